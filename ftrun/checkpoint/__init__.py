@@ -1,0 +1,1 @@
+"""Telling whole checkpoints from torn ones on disk, without torch."""

@@ -1,0 +1,1 @@
+"""What happened and why, written and read back."""

@@ -1,0 +1,1 @@
+"""The command line, the settings and the agent: what wires the other parts together."""

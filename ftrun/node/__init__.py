@@ -1,0 +1,1 @@
+"""This machine: process trees, GPUs, rank output and health checks."""
