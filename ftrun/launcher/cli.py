@@ -1,0 +1,214 @@
+"""From a command line and an environment to checked Settings."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Literal
+
+from ftrun import __version__
+from ftrun.errors import EXIT_DONE, UsageError
+from ftrun.launcher import arguments, config_file, values
+from ftrun.launcher.given import Entry, Given, from_environment, quoted
+from ftrun.launcher.options import OPTIONS, USAGE, help_text
+from ftrun.launcher.rdzv_options import read_rendezvous
+from ftrun.launcher.settings import Command, Logs, Settings
+
+MAX_RANKS_PER_NODE = 4096
+_NUMA_BINDINGS = ("node", "socket", "exclusive", "core-complex")
+_IDLE_OPTIONS = {
+    "monitor-interval": values.positive_duration_s,
+    "start-method": values.one_of("spawn", "fork", "forkserver"),
+    "event-log-handler": str,
+}
+
+
+def parse(argv: Sequence[str], environ: Mapping[str, str]) -> Settings:
+    """`argv` comes without the program's name. Raises UsageError; --help and --version print and raise SystemExit."""
+    flags, command_words = arguments.split(argv)
+    if "help" in flags or "version" in flags:
+        print(help_text().rstrip() if "help" in flags else f"ftrun {__version__}")
+        raise SystemExit(EXIT_DONE)
+    given = Given(*_layers(flags, environ))
+    notices: list[str] = []
+    _note_idle_options(given, notices)
+    _require_checkpoint_dir(given)
+    max_restarts = given.read("max-restarts", values.count, None)
+    default_without_progress = Settings.max_restarts_without_progress if max_restarts is None else None
+    return Settings(
+        rendezvous=read_rendezvous(given, environ, notices),
+        nproc=given.read("nproc-per-node", lambda text: _nproc(text, environ), Settings.nproc),
+        role=given.read("role", str, Settings.role),
+        logs=_logs(given, environ, notices),
+        virtual_local_rank=given.switch("virtual-local-rank"),
+        numa_binding=given.read("numa-binding", values.one_of(*_NUMA_BINDINGS), None),
+        stop_signals=_stop_signals(given, notices),
+        shutdown_timeout_s=given.read("shutdown-timeout", values.duration_s, Settings.shutdown_timeout_s),
+        checkpoint_dir=given.read("checkpoint-dir", _checkpoint_dir, None),
+        checkpoint_pattern=given.read("checkpoint-pattern", str, None),
+        resume_arg=given.read("resume-arg", values.words, ()),
+        max_restarts=max_restarts,
+        max_restarts_without_progress=given.read(
+            "max-restarts-without-progress", values.count, default_without_progress
+        ),
+        gpu_release_timeout_s=given.read("gpu-release-timeout", values.duration_s, Settings.gpu_release_timeout_s),
+        hang_timeout_s=given.read("hang-timeout", values.hang_timeout_s, None),
+        health_check=given.read("health-check", str, None),
+        on_event=given.read("on-event", str, None),
+        standby=not given.switch("no-standby"),
+        metrics_addr=given.read("metrics-addr", values.listening_address, None),
+        # After the options: when one of them took the script for its value, that is the error to see.
+        command=_command(given, command_words, environ, notices),
+        notices=tuple(notices),
+    )
+
+
+def _layers(flags: Mapping[str, Entry], environ: Mapping[str, str]) -> list[Mapping[str, Entry]]:
+    """Every source of options, the strongest first."""
+    layers = [flags, from_environment(environ)]
+    if config := Given(*layers).read("config", values.path, None):
+        layers.append(config_file.from_config(config))
+    layers.append(config_file.from_pyproject(Path("pyproject.toml")))
+    variable = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
+    return [*layers, {"shutdown-timeout": Entry(environ.get(variable, ""), variable)}]
+
+
+def _note_idle_options(given: Given, notices: list[str]) -> None:
+    for name, reader in _IDLE_OPTIONS.items():
+        if given.read(name, reader, None) is not None:
+            notices.append(f"{given.origin(name)} has no effect: {OPTIONS[name].help}")
+
+
+def _require_checkpoint_dir(given: Given) -> None:
+    for name in ("checkpoint-pattern", "resume-arg"):
+        if name in given and "checkpoint-dir" not in given:
+            raise UsageError(f"{given.origin(name)} needs --checkpoint-dir, the folder where the script saves")
+
+
+def _nproc(text: str, environ: Mapping[str, str]) -> int:
+    expected = f"a number from 1 to {MAX_RANKS_PER_NODE}, cpu, auto, or a kind of device that this node has"
+    if text in ("gpu", "auto"):
+        from ftrun.node.gpus import visible_gpu_count
+
+        if gpus := visible_gpu_count(environ):
+            return gpus
+        if text == "gpu":
+            raise ValueError("a number, cpu or auto, as no GPU is visible (check nvidia-smi and CUDA_VISIBLE_DEVICES)")
+    if text in ("cpu", "auto"):
+        return len(os.sched_getaffinity(0))
+    if text.isidentifier():
+        from ftrun.launcher.torch_plugins import device_count
+
+        ranks = device_count(text)
+    else:
+        ranks = int(text) if text.strip().isdecimal() and len(text) < 20 else 0
+    if not 0 < ranks <= MAX_RANKS_PER_NODE:
+        raise ValueError(expected)
+    return ranks
+
+
+def _stop_signals(given: Given, notices: list[str]) -> tuple[str, ...]:
+    names = given.read("signals-to-handle", values.signal_names, Settings.stop_signals)
+    for name in names:
+        if not values.is_catchable(name):
+            notices.append(f"ignoring {quoted(name)} in {given.origin('signals-to-handle')}: it cannot be handled")
+    return tuple(filter(values.is_catchable, names))
+
+
+def _logs(given: Given, environ: Mapping[str, str], notices: list[str]) -> Logs:
+    logs = Logs(
+        directory=given.read("log-dir", _log_dir, None),
+        redirects=given.read("redirects", values.streams, 0),
+        tee=given.read("tee", values.streams, 0),
+        console_ranks=given.read("local-ranks-filter", values.local_ranks, None),
+        stdout_filters=given.read("duplicate-stdout-filters", values.substrings, ()),
+        stderr_filters=given.read("duplicate-stderr-filters", values.substrings, ()),
+        prefix_template=environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE") or Logs.prefix_template,
+    )
+    if given.read("logs-specs", str, "default") == "default":
+        return logs
+    from ftrun.launcher.torch_plugins import apply_logs_specs
+
+    notices.append(f"{given.origin('logs-specs')} chooses the log folder; the layout inside it is the default one")
+    return given.read("logs-specs", lambda name: apply_logs_specs(name, logs), logs)
+
+
+def _log_dir(text: str) -> Path:
+    return Path(text) if text == os.devnull else _folder(text, os.W_OK, "written")
+
+
+def _checkpoint_dir(text: str) -> Path:
+    return _folder(text, os.R_OK, "read")
+
+
+def _folder(text: str, access: int, verb: str) -> Path:
+    """A folder that is not there yet is fine, if nothing stands in its way."""
+    folder = Path(os.path.abspath(values.path(text)))
+    existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    if not existing.is_dir():
+        raise ValueError(f"a folder, but {quoted(str(existing))} is a file")
+    needed = access if existing == folder or access == os.W_OK else 0
+    if not os.access(existing, needed | os.X_OK):
+        raise ValueError(f"a folder that can be {verb}, but permission on {quoted(str(existing))} is denied")
+    return folder
+
+
+def _command(given: Given, words: Sequence[str], environ: Mapping[str, str], notices: list[str]) -> Command:
+    if not words or not words[0]:
+        raise UsageError(f"no script was given; usage: {USAGE} (ftrun --help says more)")
+    target, args, kind = words[0], tuple(words[1:]), _kind(given)
+    if kind == "program":
+        _find_program(target, "the program", environ)
+        return Command(kind, target, args)
+    python = sys.executable
+    if kind != "run_path" and environ.get("PYTHON_EXEC"):
+        python = _find_program(environ["PYTHON_EXEC"], "PYTHON_EXEC", environ)
+    else:
+        _note_foreign_interpreter(environ, notices)
+    if kind != "module":
+        _check_script(target, environ)
+    return Command(kind, target, args, python)
+
+
+def _kind(given: Given) -> Literal["script", "module", "program", "run_path"]:
+    if given.switch("run-path"):
+        return "run_path"
+    if given.switch("no-python") and given.switch("module"):
+        raise UsageError(f"{given.origin('no-python')} and {given.origin('module')} exclude each other; drop one")
+    if given.switch("no-python"):
+        return "program"
+    return "module" if given.switch("module") else "script"
+
+
+def _find_program(name: str, what: str, environ: Mapping[str, str]) -> str:
+    if found := shutil.which(name, path=environ.get("PATH", os.defpath)):
+        return os.path.abspath(found)
+    if os.path.isfile(name):
+        fix = "make it executable with chmod +x" if os.sep in name else f"it is not on PATH; write ./{name}"
+        raise UsageError(f"{what} {quoted(name)} cannot be run: {fix}")
+    raise UsageError(f"{what} {quoted(name)} was not found; check its name and PATH")
+
+
+def _check_script(script: str, environ: Mapping[str, str]) -> None:
+    if "local_rank" in script and "$" in script:
+        return  # a different file for each rank
+    if not os.path.exists(script):
+        if shutil.which(script, path=environ.get("PATH", os.defpath)):
+            raise UsageError(f"{quoted(script)} is a program, not a script here; drop it, or add --no-python")
+        raise UsageError(f"the script {quoted(script)} does not exist; check its path, or add -m if it is a module")
+    if os.path.isdir(script) and not os.path.exists(os.path.join(script, "__main__.py")):
+        raise UsageError(f"the script {quoted(script)} is a folder without __main__.py; name a file in it")
+    if not os.access(script, os.R_OK):
+        raise UsageError(f"the script {quoted(script)} cannot be read; check its permissions")
+
+
+def _note_foreign_interpreter(environ: Mapping[str, str], notices: list[str]) -> None:
+    active = environ.get("VIRTUAL_ENV") or environ.get("CONDA_PREFIX")
+    if active and os.path.realpath(active) != os.path.realpath(sys.prefix):
+        notices.append(
+            f"the ranks will run on {sys.executable}, which is outside the active environment {active}; "
+            "install ftrun there, or set PYTHON_EXEC"
+        )

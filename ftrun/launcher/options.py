@@ -1,0 +1,135 @@
+"""The table of options, and the help that is made from it."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Option:
+    name: str  # with hyphens, without the leading ones
+    value: str | None  # what the help calls its value; None for a switch
+    help: str
+    short: str | None = None
+    from_torchrun: bool = True
+
+    @property
+    def variables(self) -> tuple[str, ...]:
+        """The variables that set it, the strongest first."""
+        if self.name in ANSWERED_AT_ONCE:
+            return ()
+        stem = self.name.upper().replace("-", "_")
+        has_pet_form = self.from_torchrun and self.name not in ("logs-specs", "numa-binding")
+        return (f"FTRUN_{stem}", f"PET_{stem}") if has_pet_form else (f"FTRUN_{stem}",)
+
+
+def _ours(name: str, value: str | None, help: str) -> Option:
+    return Option(name, value, help, from_torchrun=False)
+
+
+ANSWERED_AT_ONCE = ("help", "version")
+
+GROUPS: dict[str, tuple[Option, ...]] = {
+    "What to run": (
+        Option("nproc-per-node", "N", "ranks on this node: a number, gpu, cpu, xpu or auto (default 1)"),
+        Option("module", None, "the script is a module, as with python -m", short="m"),
+        Option("no-python", None, "the script is a program; run it without Python"),
+        Option("run-path", None, "run the script with runpy.run_path, in ftrun's own interpreter"),
+        Option("role", "NAME", "the role of this node's ranks (default: default)"),
+        Option("virtual-local-rank", None, "each rank sees only its own GPU, and LOCAL_RANK=0"),
+        Option("numa-binding", "MODE", "bind ranks to CPUs near their GPU: node, socket, exclusive or core-complex"),
+    ),
+    "Checkpoints": (
+        _ours("checkpoint-dir", "DIR", "where the script saves; all ranks then resume from one whole checkpoint"),
+        _ours("checkpoint-pattern", "GLOB", "the checkpoints' names, if ftrun does not recognise them"),
+        _ours("resume-arg", "TEMPLATE", "arguments to append when there is a checkpoint, with {} for its path"),
+    ),
+    "Recovery": (
+        Option("max-restarts", "N", "a cap on restarts for the whole job (default: no cap)"),
+        _ours(
+            "max-restarts-without-progress",
+            "N",
+            "restarts in a row without a newer checkpoint (default 3, unless --max-restarts is given)",
+        ),
+        _ours("hang-timeout", "T", "restart when no rank has progressed for this long, or auto (default: off)"),
+        _ours("gpu-release-timeout", "T", "how long to wait for GPU memory to come free (default 5m)"),
+        _ours("node-timeout", "T", "silence after which a node counts as lost (default 10s)"),
+        Option("shutdown-timeout", "T", "how long a rank may take to save when it is stopped (default 30s)"),
+        Option("signals-to-handle", "LIST", "signals that stop the job (default SIGTERM,SIGINT,SIGHUP,SIGQUIT)"),
+        _ours("health-check", "COMMAND", "a check that this node must pass before each launch"),
+        _ours("no-standby", None, "always start ranks cold"),
+    ),
+    "Several nodes": (
+        Option("nnodes", "N|MIN:MAX", "how many nodes train (default 1)"),
+        _ours("node-multiple", "N", "train only on a multiple of this many nodes (default 1)"),
+        Option("standalone", None, "one node, whatever the other rendezvous options say"),
+        Option("rdzv-backend", "NAME", "static (default), c10d, or etcd, which survives the loss of any node"),
+        Option("rdzv-endpoint", "HOST:PORT", "where the agents meet; for etcd, a comma list"),
+        Option("rdzv-id", "ID", "the job's id, the same on every node"),
+        Option("rdzv-conf", "KEY=VALUE,...", "timeouts and TLS files of the rendezvous"),
+        Option("node-rank", "N", "this node's place in the order of nodes"),
+        Option("master-addr", "HOST", "static: the address of node 0 (default 127.0.0.1)"),
+        Option("master-port", "PORT", "static: the agents' port (default 29500); on one node, the ranks' port"),
+        Option("local-addr", "HOST", "this node's address (default: the one that reached the rendezvous)"),
+    ),
+    "Output and monitoring": (
+        Option("log-dir", "DIR", "where logs are kept"),
+        Option("redirects", "STREAMS", "to files only: 1 stdout, 2 stderr, 3 both, or by rank as 0:1,1:3", short="r"),
+        Option("tee", "STREAMS", "to files and, with a prefix, to the console; values as for --redirects", short="t"),
+        Option("local-ranks-filter", "LIST", "show only these local ranks on the console"),
+        Option("duplicate-stdout-filters", "LIST", "copy teed stdout lines that hold any of these texts to a file"),
+        Option("duplicate-stderr-filters", "LIST", "the same for stderr"),
+        Option("logs-specs", "NAME", "a torchrun.logs_specs plug-in, which chooses the log folder"),
+        _ours("on-event", "COMMAND", "a notifier that gets each event as JSON on stdin"),
+        _ours("metrics-addr", "HOST:PORT", "serve Prometheus metrics there (default: off)"),
+    ),
+    "Accepted for torchrun's sake, with no effect": (
+        Option("monitor-interval", "T", "ftrun hears of a rank's exit at once"),
+        Option("start-method", "NAME", "every rank is a process of its own, started afresh"),
+        Option("event-log-handler", "NAME", "events go to the journal and to --on-event"),
+    ),
+    "General": (
+        _ours("config", "FILE", "read options from this TOML file"),
+        _ours("version", None, "print the version"),
+        Option("help", None, "print this help", short="h"),
+    ),
+}
+
+OPTIONS = {option.name: option for group in GROUPS.values() for option in group}
+
+USAGE = "ftrun [options] script.py [script arguments]"
+
+_CLOSING = """\
+Durations (T) read 90, 90s, 10m or 2h. Long options take - or _. Each can also be set as
+FTRUN_NAME, in a --config file, or under [tool.ftrun] in ./pyproject.toml.
+
+Examples:
+  ftrun --nproc-per-node=gpu train.py
+  ftrun --nproc-per-node=8 --checkpoint-dir=out --resume-arg='--resume {}' train.py
+  ftrun --nnodes=3:4 --nproc-per-node=gpu --rdzv-id=run7 \\
+        --rdzv-backend=etcd --rdzv-endpoint=a:2379,b:2379,c:2379 train.py
+"""
+_HELP_WIDTH, _HELP_COLUMN = 100, 37
+
+
+def help_text() -> str:
+    lines = [f"usage: {USAGE}", "", "Runs a distributed PyTorch job as torchrun does, and restarts it when it fails."]
+    for title, options in GROUPS.items():
+        lines += ["", f"{title}:", *map(_help_entry, options)]
+    return "\n".join([*lines, "", _CLOSING])
+
+
+def _help_entry(option: Option) -> str:
+    flags = f"-{option.short}, --{option.name}" if option.short else f"--{option.name}"
+    head = f"  {flags} {option.value or ''}".ljust(_HELP_COLUMN)
+    return textwrap.fill(
+        option.help, _HELP_WIDTH, initial_indent=head, subsequent_indent=" " * _HELP_COLUMN, break_on_hyphens=False
+    )
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    import difflib
+
+    return difflib.get_close_matches(name[:100], list(known), n=1, cutoff=0)[0]
