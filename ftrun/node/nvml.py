@@ -1,0 +1,177 @@
+"""Readings from NVML. Importing this loads the binding, so do it only where there is a driver."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pynvml
+
+Error: type[Exception] = pynvml.NVMLError
+
+_LOST = (15, 16)  # GPU_IS_LOST, RESET_REQUIRED
+_UNAVAILABLE = (3, 4, 13, 25)  # NOT_SUPPORTED, NO_PERMISSION, FUNCTION_NOT_FOUND, ARGUMENT_VERSION_MISMATCH
+_WHOLE_GPU = 0xFFFFFFFF
+_MAX_EVENTS_PER_POLL = 1000
+
+
+@dataclass(frozen=True, eq=False)
+class Device:
+    """A GPU, or one MIG instance of it. The handles are kept because one lost GPU can fail every later lookup."""
+
+    label: str
+    handle: Any  # None for a GPU that was lost before we first looked
+    board: Any  # the handle of the whole GPU, which events and error counters need
+    uuid: str = ""
+    model: str = ""
+    instances: tuple[Device, ...] = ()
+    instance_ids: tuple[int, int] | None = None  # GPU instance, compute instance
+
+
+@dataclass(frozen=True)
+class Usage:
+    used_bytes: int
+    bytes_by_pid: dict[int, int | None]  # None where the driver does not tell
+
+
+def start() -> bool:
+    try:
+        pynvml.nvmlInit()
+    except Error:
+        return False
+    return True
+
+
+def stop() -> None:
+    _optional(pynvml.nvmlShutdown)
+
+
+def means_lost(error: Exception) -> bool:
+    return getattr(error, "value", None) in _LOST
+
+
+def list_gpus() -> list[Device]:
+    """In PCI order, less the ones that this process may not use, which CUDA does not count either."""
+    gpus = []
+    for index in range(_optional(pynvml.nvmlDeviceGetCount) or 0):
+        try:
+            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+        except Error as error:
+            if not _means_unavailable(error):
+                gpus.append(Device(str(index), None, None))
+            continue
+        model = _optional(pynvml.nvmlDeviceGetName, handle) or ""
+        gpus.append(Device(str(index), handle, handle, _uuid(handle), model, tuple(_instances(index, handle))))
+    return gpus
+
+
+def _instances(index: int, board: Any) -> Iterator[Device]:
+    mode = _optional(pynvml.nvmlDeviceGetMigMode, board)
+    if not mode or mode[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
+        return
+    for slot in range(_optional(pynvml.nvmlDeviceGetMaxMigDeviceCount, board) or 0):
+        if handle := _optional(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, board, slot):
+            ids = (
+                _optional(pynvml.nvmlDeviceGetGpuInstanceId, handle),
+                _optional(pynvml.nvmlDeviceGetComputeInstanceId, handle),
+            )
+            yield Device(f"{index} (MIG {slot})", handle, board, _uuid(handle), instance_ids=ids)
+
+
+def processes(device: Device) -> dict[int, int | None]:
+    found: dict[int, int | None] = {}
+    for kind in ("Graphics", "Compute"):
+        newer, older = (getattr(pynvml, f"nvmlDeviceGet{kind}RunningProcesses_v{n}", None) for n in (3, 2))
+        listed = _optional(newer, device.handle) if newer else None
+        if listed is None and older:
+            listed = _optional(older, device.handle)
+        found.update((process.pid, process.usedGpuMemory) for process in listed or ())
+    return found
+
+
+def usage(device: Device) -> Usage:
+    """Raises Error if the device does not answer."""
+    before = processes(device)
+    used_bytes = _used_bytes(device)
+    after = processes(device)
+    # The readings are not atomic. The lesser size never explains memory that a process did not yet hold.
+    sizes = {pid: size and min(size, before.get(pid) or 0) for pid, size in after.items()}
+    if used_bytes is None:  # a GPU that shares the host's memory
+        used_bytes = sum(size or 0 for size in sizes.values())
+    return Usage(used_bytes, sizes)
+
+
+def _used_bytes(device: Device) -> int | None:
+    for version in (pynvml.nvmlMemory_v2, None):
+        try:
+            return int(pynvml.nvmlDeviceGetMemoryInfo(device.handle, version).used)
+        except Error as error:
+            if not _means_unavailable(error):
+                raise
+    return None
+
+
+def is_lost(device: Device) -> bool:
+    if device.handle is None:
+        return True
+    try:
+        _used_bytes(device)
+    except Error as error:
+        return means_lost(error)
+    return False
+
+
+def uncorrectable_errors(device: Device) -> int | None:
+    """Since the driver was loaded."""
+    kind, period = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
+    count: int | None = _optional(pynvml.nvmlDeviceGetTotalEccErrors, device.board, kind, period)
+    return count
+
+
+def row_remapping_failed(device: Device) -> bool:
+    rows = _optional(pynvml.nvmlDeviceGetRemappedRows, device.board)
+    return bool(rows and rows[3])
+
+
+class Xids:
+    """The driver's error reports from now on."""
+
+    def __init__(self, gpus: Sequence[Device]) -> None:
+        self._devices = [device for gpu in gpus if gpu.handle for device in gpu.instances or (gpu,)]
+        self._events = _optional(pynvml.nvmlEventSetCreate)
+        for gpu in gpus:
+            if self._events and gpu.handle:
+                _optional(
+                    pynvml.nvmlDeviceRegisterEvents, gpu.board, pynvml.nvmlEventTypeXidCriticalError, self._events
+                )
+
+    def drain(self) -> Iterator[tuple[Device, int]]:
+        for _ in range(_MAX_EVENTS_PER_POLL if self._events else 0):
+            event = _optional(pynvml.nvmlEventSetWait_v2, self._events, 0)
+            if event is None:
+                return
+            for device in self._devices:
+                in_scope = not device.instance_ids or event.gpuInstanceId in (_WHOLE_GPU, device.instance_ids[0])
+                if in_scope and _address(device.board) == _address(event.device):
+                    yield device, int(event.eventData)
+
+
+def _address(handle: Any) -> int | None:
+    return ctypes.cast(handle, ctypes.c_void_p).value
+
+
+def _uuid(handle: Any) -> str:
+    return _optional(pynvml.nvmlDeviceGetUUID, handle) or ""
+
+
+def _means_unavailable(error: Exception) -> bool:
+    return getattr(error, "value", None) in _UNAVAILABLE
+
+
+def _optional(call: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return call(*arguments)
+    except Error:
+        return None

@@ -1,0 +1,126 @@
+/* Stands in for libnvidia-ml.so.1 (and for the few calls of libcuda.so.1 that tell CUDA's device order).
+ *
+ * The state is the file named by FTRUN_TEST_GPUS, read afresh by each call: lines of "DEVICE KEY INDEX VALUE".
+ * GPU n is device n, its MIG instance m is device 100 * (n + 1) + m, and the driver is device -1.
+ * With -DOLD_DRIVER the newer calls are missing. */
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { SUCCESS, UNINITIALIZED, NOT_SUPPORTED = 3, NO_PERMISSION, NOT_FOUND = 6, INSUFFICIENT_SIZE, TIMEOUT = 10 };
+enum { DRIVER = -1, ABSENT = -2 };
+typedef unsigned long long u64;
+struct process { unsigned pid; u64 bytes; unsigned gpu_instance, compute_instance; };
+struct event { void *device; u64 type, data; unsigned gpu_instance, compute_instance; };
+
+static int sessions;
+static char registered[100];
+static long long events_read[100];
+
+static long long at(int device, const char *key, long long index) {
+  FILE *state = fopen(getenv("FTRUN_TEST_GPUS"), "r");
+  long long line_index, value, found = ABSENT;
+  int line_device;
+  char line_key[32];
+  if (!state) return ABSENT;
+  while (fscanf(state, "%d %31s %lld %lld", &line_device, line_key, &line_index, &value) == 4)
+    if (line_device == device && line_index == index && !strcmp(line_key, key)) found = value;
+  fclose(state);
+  return found;
+}
+static long long get(int device, const char *key) { long long value = at(device, key, 0); return value == ABSENT ? 0 : value; }
+static void *handle_of(int device) { return (void *)(intptr_t)(device + 1); }
+static int device_of(void *handle) { return (int)(intptr_t)handle - 1; }
+static int status(void *handle) { return sessions ? get(device_of(handle), "error") : UNINITIALIZED; }
+
+int fake_sessions(void) { return sessions; }
+int nvmlInitWithFlags(unsigned flags) { int error = get(DRIVER, "error"); sessions += !error; return error; }
+int nvmlShutdown(void) { sessions--; return SUCCESS; }
+const char *nvmlErrorString(int error) { return "stand-in error"; }
+int nvmlDeviceGetCount_v2(unsigned *count) { *count = get(DRIVER, "count"); return SUCCESS; }
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, void **handle) { return status(*handle = handle_of(index)); }
+
+int nvmlDeviceGetUUID(void *handle, char *text, unsigned room) {
+  int device = device_of(handle);
+  snprintf(text, room, "%s-ab%06x-0000-0000-0000-000000000000", device < 100 ? "GPU" : "MIG", device);
+  return status(handle);
+}
+int nvmlDeviceGetName(void *handle, char *text, unsigned room) {
+  snprintf(text, room, "Model %lld", get(device_of(handle), "model"));
+  return status(handle);
+}
+
+static int memory(void *handle, u64 *used) {
+  *used = get(device_of(handle), "used");
+  return get(device_of(handle), "instances") ? NO_PERMISSION : status(handle);
+}
+int nvmlDeviceGetMemoryInfo(void *handle, u64 *total_free_used) {
+  int result = memory(handle, &total_free_used[2]);
+  total_free_used[2] += 500 << 20; /* the driver's reserve */
+  return result;
+}
+int nvmlDeviceGetComputeRunningProcesses_v2(void *handle, unsigned *count, struct process *list) {
+  int device = device_of(handle);
+  unsigned room = *count;
+  if (status(handle)) return status(handle);
+  *count = get(device, "processes");
+  if (*count > room) return INSUFFICIENT_SIZE;
+  for (unsigned i = 0; i < *count; i++) list[i] = (struct process){at(device, "pid", i), at(device, "bytes", i)};
+  return SUCCESS;
+}
+
+#ifndef OLD_DRIVER
+int nvmlDeviceGetMemoryInfo_v2(void *handle, u64 *fields) { return memory(handle, &fields[4]); }
+int nvmlDeviceGetComputeRunningProcesses_v3(void *handle, unsigned *count, struct process *list) {
+  return nvmlDeviceGetComputeRunningProcesses_v2(handle, count, list);
+}
+int nvmlDeviceGetTotalEccErrors(void *handle, int uncorrected, int aggregate, u64 *count) {
+  *count = uncorrected && !aggregate ? get(device_of(handle), "uncorrectable") : 0;
+  return status(handle);
+}
+int nvmlDeviceGetRemappedRows(void *handle, unsigned *corrected, unsigned *uncorrected, unsigned *pending, unsigned *failed) {
+  *failed = get(device_of(handle), "remap_failed");
+  return status(handle);
+}
+
+int nvmlDeviceGetMigMode(void *handle, unsigned *current, unsigned *pending) {
+  *current = *pending = get(device_of(handle), "instances") > 0;
+  return *current ? status(handle) : NOT_SUPPORTED;
+}
+int nvmlDeviceGetMaxMigDeviceCount(void *handle, unsigned *count) { *count = 7; return status(handle); }
+int nvmlDeviceGetMigDeviceHandleByIndex(void *handle, unsigned slot, void **instance) {
+  *instance = handle_of(100 * (device_of(handle) + 1) + slot);
+  return slot < get(device_of(handle), "instances") ? SUCCESS : NOT_FOUND;
+}
+int nvmlDeviceGetGpuInstanceId(void *handle, unsigned *id) { *id = device_of(handle) % 100 + 1; return SUCCESS; }
+int nvmlDeviceGetComputeInstanceId(void *handle, unsigned *id) { *id = 0; return SUCCESS; }
+
+int nvmlEventSetCreate(void **set) { *set = registered; return SUCCESS; }
+int nvmlDeviceRegisterEvents(void *handle, u64 types, void *set) {
+  int device = device_of(handle);
+  if (device >= 100 || types != 8) return NOT_SUPPORTED;
+  registered[device] = 1;
+  events_read[device] = get(device, "xids");
+  return SUCCESS;
+}
+int nvmlEventSetWait_v2(void *set, struct event *event, unsigned timeout_ms) {
+  for (int device = 0; device < 100; device++) {
+    if (!registered[device] || events_read[device] >= get(device, "xids")) continue;
+    long long next = events_read[device]++;
+    *event = (struct event){handle_of(device), 8, at(device, "xid", next), at(device, "xid_instance", next), 0};
+    return SUCCESS;
+  }
+  return TIMEOUT;
+}
+#endif
+
+int cuInit(unsigned flags) { return SUCCESS; }
+int cuDeviceGetCount(int *count) { *count = get(DRIVER, "count"); return SUCCESS; }
+int cuDeviceGet(int *device, int ordinal) { *device = at(DRIVER, "cuda_order", ordinal); return *device == ABSENT; }
+int cuDeviceGetUuid(unsigned char *uuid, int device) {
+  memset(uuid, 0, 16);
+  uuid[0] = 0xab;
+  uuid[3] = device;
+  return SUCCESS;
+}
