@@ -1,0 +1,136 @@
+"""ftrun's hidden corner of the checkpoint folder. Every move in here is safe for several nodes to make at once."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import shutil
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+HOME = ".ftrun"
+_CLAIM_SILENCE_S = 5.0
+_CLAIM_POLL_S = 0.02
+
+
+def masked(name: str) -> str:
+    """A name that neither `epoch-*` nor `*.pt` matches, even in a recursive glob."""
+    return f"_{name[:240]}.kept"
+
+
+def make_home(root: Path, home: Path) -> None:
+    home.mkdir(exist_ok=True)
+    if not home.resolve().is_relative_to(root.resolve()):
+        raise OSError(errno.EXDEV, "it leads out of the checkpoint folder; remove the link", str(home))
+
+
+def backdate(home: Path) -> None:
+    """For scripts that resume from whichever entry changed last."""
+    with contextlib.suppress(OSError):
+        os.utime(home, (0, 0))
+
+
+def copy_durably(source: str | Path, target: Path) -> None:
+    status = os.stat(source)
+    shutil.copyfile(source, target)
+    with open(target, "rb") as file:
+        os.fsync(file.fileno())
+    os.chmod(target, status.st_mode & 0o777)
+    os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def identity(path: Path) -> tuple[int, int, int] | None:
+    try:
+        status = path.lstat()
+    except FileNotFoundError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+class Aside:
+    """One node's batch of moves, into a new folder of its own so that nothing can be overwritten."""
+
+    def __init__(self, root: Path, home: Path) -> None:
+        self._root = root
+        self._home = home
+        self._batch = home / f"set-aside-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}"
+
+    @property
+    def place(self) -> str:
+        return str(self._batch)
+
+    def move(self, name: str) -> bool:
+        """False if another node was first."""
+        if not os.path.lexists(self._root / name):
+            return False
+        try:
+            os.rename(self._root / name, self._destination(name))
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ESTALE):
+                raise
+            return False
+        return True
+
+    def replace(self, name: str, seen: tuple[int, int, int] | None, write: Callable[[Path], object]) -> bool:
+        """Set aside the version `seen`, and put a new one there in one step. False if another node was first."""
+        path = self._root / name
+        make_home(self._root, self._home)
+        claim = self._home / f"making{masked(path.name)[:100]}"
+        staged = claim / os.urandom(8).hex()
+        try:
+            claim.mkdir()
+        except FileExistsError:
+            self._wait_for(claim)
+        try:
+            if identity(path) != seen:
+                return False
+            claim.mkdir(exist_ok=True)
+            write(staged)
+            if identity(path) != seen:
+                return False
+            if seen:
+                self._keep_in_place(name)
+            os.replace(staged, path)
+        except FileNotFoundError:
+            if identity(path) == seen:
+                raise
+            return False
+        finally:
+            if identity(path) != seen:
+                shutil.rmtree(claim, ignore_errors=True)
+            else:
+                staged.unlink(missing_ok=True)
+        return True
+
+    def _keep_in_place(self, name: str) -> None:
+        try:
+            os.link(self._root / name, self._destination(name), follow_symlinks=False)
+        except OSError:  # a file system without hard links
+            self.move(name)
+
+    @staticmethod
+    def _wait_for(claim: Path) -> None:
+        """Let one node do a large copy, unless it has stopped."""
+        progress, deadline = None, 0.0
+        with contextlib.suppress(FileNotFoundError):
+            while (sizes := [file.lstat().st_size for file in claim.iterdir()]) != progress or (
+                time.monotonic() < deadline
+            ):
+                if sizes != progress:
+                    progress, deadline = sizes, time.monotonic() + _CLAIM_SILENCE_S
+                time.sleep(_CLAIM_POLL_S)
+
+    def _destination(self, name: str) -> Path:
+        make_home(self._root, self._home)
+        destination = (self._batch / name).with_name(masked(Path(name).name))
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        while os.path.lexists(destination):
+            destination = destination.with_name(f"{destination.name}~")
+        return destination
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._batch.rmdir()  # only if other nodes made every move
+        backdate(self._home)

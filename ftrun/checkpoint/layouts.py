@@ -1,0 +1,90 @@
+"""How each framework lays out one checkpoint. To add one, describe it and put it in LAYOUTS.
+
+Every layout gets these checks for free: no file is cut, no index names a missing shard, no rank's file is missing.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Patterns match the whole of a file's path inside the checkpoint's folder, or the name of a loose file."""
+
+    name: str
+    recognised_by: str
+    needs: tuple[tuple[str, str], ...] = ()  # a pattern, and what to call it when nothing matches
+    needs_if: tuple[tuple[str, str, str], ...] = ()  # the same, but only if something matches the first pattern
+    unfinished_if: str | None = None
+    committed_by: str | None = None  # a pointer that is written only once every rank has finished
+    thins_out: bool = False  # deletes parts of older checkpoints on purpose
+
+    def lacks(self, files: Collection[str]) -> str | None:
+        if self.unfinished_if and (marker := _first(self.unfinished_if, files)):
+            return f"it still has {marker}"
+        wanted = [*self.needs, *(need[1:] for need in self.needs_if if _first(need[0], files))]
+        return next((f"it has no {what}" for pattern, what in wanted if not _first(pattern, files)), None)
+
+
+_WEIGHTS = r"(.*/)?[^/]*(model|adapter)[^/]*\.(safetensors|bin|pt)|.*\.distcp"
+
+TRAINER = Layout(
+    "Hugging Face Trainer",
+    recognised_by=r"trainer_state\.json|training_args\.bin|rng_state(_\d+)?\.pth|checkpoint-is-incomplete\.txt",
+    needs=((r"trainer_state\.json", "trainer_state.json"), (_WEIGHTS, "weights")),
+    needs_if=(  # save_only_model leaves out all of these together
+        (r"scheduler\.pt|rng_state.*", r".*optim.*|global_step\d+/.*", "optimizer"),
+        (r"scheduler\.pt|optimizer\.pt", r"rng_state.*", "random state"),
+    ),
+    unfinished_if=r"checkpoint-is-incomplete\.txt",
+)
+
+ACCELERATE = Layout(
+    "Accelerate",
+    recognised_by=r"random_states_\d+\.pkl|(optimizer|scheduler|sampler)(_\d+)?\.bin",
+    needs=((r"random_states_\d+\.pkl", "random_states_0.pkl"),),
+)
+
+MEGATRON = Layout(
+    "Megatron",
+    recognised_by=r"mp_rank_[\d_]+(/.*)?|common\.pt",
+    needs=((r"mp_rank_[\d_]+/model_(optim_)?rng\.pt|\.metadata", "model"),),
+    committed_by="latest_checkpointed_iteration.txt",
+)
+
+DEEPSPEED = Layout(
+    "DeepSpeed",
+    recognised_by=r"[^/]*_(model|optim)_states\.pt",
+    needs=((r".*_model_states\.pt", "model states"),),
+)
+
+DCP = Layout(
+    "torch.distributed.checkpoint",
+    recognised_by=r"__\d+_\d+\.distcp|(__\d+)?\.metadata(\.tmp)?",
+    needs=((r"(__\d+)?\.metadata", ".metadata"),),
+    unfinished_if=r"(__\d+)?\.metadata\.tmp",
+)
+
+RETURNN = Layout(
+    "RETURNN",
+    recognised_by=r".*\.\d{3,}\.opt\.pt(\.tmp_write)?",
+    needs=((r".*\.opt\.pt", "optimizer file"), (r".*\.\d+\.pt", "model file")),
+    thins_out=True,
+)
+
+# Lightning's epoch=E-step=S.ckpt needs no more than this, with last.ckpt as in pointers.py.
+PLAIN_FILES = Layout("plain files", recognised_by=".*", thins_out=True)
+PLAIN_FOLDER = Layout("plain folder", recognised_by=".*")
+
+LAYOUTS = (TRAINER, ACCELERATE, MEGATRON, DEEPSPEED, DCP, RETURNN)
+
+
+def recognise(files: Collection[str]) -> Layout | None:
+    return next((layout for layout in LAYOUTS if _first(layout.recognised_by, files)), None)
+
+
+def _first(pattern: str, files: Collection[str]) -> str | None:
+    return next(filter(re.compile(pattern).fullmatch, files), None)

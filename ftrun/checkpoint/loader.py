@@ -1,0 +1,63 @@
+"""Did a rank fail because a checkpoint's bytes could not be decoded?"""
+
+from __future__ import annotations
+
+import re
+
+_PREFIX = re.compile(r"^\[(?:rank|default)\d+\]: ?", re.MULTILINE)
+_FRAME = re.compile(r'\s+File "(.+)", line \d+, in (\S+)')
+_EXCEPTION = re.compile(r"[A-Za-z_][\w.]*(: |:?$)")
+
+_TORCH_LOAD = re.compile(r"torch/serialization\.py:(load|_load|_legacy_load)$")
+_DCP_READ = re.compile(r"torch/distributed/checkpoint/\w+\.py:(read_metadata|read_data)$")
+_DECODING = re.compile(
+    r"PytorchStreamReader failed|(_?pickle\.)?UnpicklingError|EOFError|UnicodeDecodeError|struct\.error|BadZipFile"
+    r"|Invalid magic number|unexpected EOF|storage has wrong (byte )?size|record size \(\d+ bytes\) does not match"
+    r"|Expected hasRecord\(|OSError: \[Errno 22\]"
+)
+_REFUSAL = re.compile(r"Unsupported (global|class)|safe_globals|Trying to (load unsupported|call)|(?i:memory|alloc)")
+_GARBLED_PICKLE = re.compile(r"Unsupported operand (\d+)")
+_NEWER_PICKLE_OPCODES = range(0x8B, 0x99)  # what a weights_only load meets in a sound file of protocol 4 or 5
+_SAFETENSORS = re.compile(r"[\w.]*SafetensorError: .*(deserializing|[Hh]eader|MetadataIncomplete|InvalidOffset)")
+
+
+def failed_to_decode(traceback_text: str) -> bool:
+    """Judged by the last exception, and by those that it was raised from or wraps."""
+    for block in reversed(re.split(r"^.*Traceback \(most recent call last\):.*$", _clean(traceback_text), flags=re.M)):
+        frames, message = _split(block)
+        if _SAFETENSORS.match(message):
+            return True
+        if any(_TORCH_LOAD.search(frame) or _DCP_READ.search(frame) for frame in frames):
+            return _is_decoding(message, frames[-1])
+        if frames and not _may_wrap(traceback_text):
+            return False
+    return False
+
+
+def _clean(text: str) -> str:
+    return re.sub(r"\x1b\[[0-9;]*m", "", _PREFIX.sub("", text))
+
+
+def _may_wrap(text: str) -> bool:
+    return "was the direct cause of the following exception" in text or "CheckpointException" in text
+
+
+def _split(block: str) -> tuple[list[str], str]:
+    frames = []
+    lines = block.splitlines()
+    for index, line in enumerate(lines):
+        if frame := _FRAME.match(line):
+            frames.append(f"{frame[1]}:{frame[2]}")
+        elif frames and _EXCEPTION.match(line):
+            return frames, "\n".join(lines[index:])
+    return frames, ""
+
+
+def _is_decoding(message: str, innermost: str) -> bool:
+    if "Weights only load failed" in message:
+        operand = _GARBLED_PICKLE.search(message)
+        return bool(operand and int(operand[1]) not in _NEWER_PICKLE_OPCODES)
+    first_line = message.partition("\n")[0]
+    if "_weights_only_unpickler.py" in innermost and first_line.startswith(("IndexError", "KeyError")):
+        return True
+    return bool(_DECODING.search(first_line)) and not _REFUSAL.search(first_line)

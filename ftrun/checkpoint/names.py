@@ -1,0 +1,105 @@
+"""What a name says: its place in a series, the rank that wrote it, and how much it sounds like a checkpoint."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import re
+from dataclasses import dataclass
+
+SURE_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".pth.tar")
+SUFFIXES = (*SURE_SUFFIXES, ".bin", ".pkl", ".tar")
+
+_EPOCH = "epochs?|ep|e"
+_STEP = "steps?|iterations?|iters?|it|updates?|ba|batch"
+_COUNTER = re.compile(rf"(?<![a-z])(?:({_EPOCH})|(?:global)?(?:{_STEP}))[-_=. ]?(\d{{1,18}})(k(?![a-z]))?")
+_BARE_NUMBER = re.compile(r"(?:(?<![a-z\d])|(?<=ckpt)|(?<=point)|(?<=model)|(?<=shot))(\d{1,18})(k?)(?![a-z\d])")
+_RANK = re.compile(r"(?<!mp_)(?<!tp_)(?<!ep_)(rank[-_=]?|rng_state_|random_states_|^__(?=\d+\.metadata))(\d{1,7})")
+_SHARD = re.compile(r"(\d{1,7})-of-(\d{1,7})")
+_VERSION = re.compile(r"-v(\d{1,9})$")
+_MEASURE = re.compile(
+    r"(?:(?<=[=_])-)?(?:\d+\.\d+(?:e[-+]?\d+)?|(?<![a-z\d])\d+e-\d+)"
+    r"|(?:(?<=loss)|(?<=acc)|(?<=ppl)|(?<=score))[-_=]?(?:\d+(?:\.\d+)?(?:e[-+]?\d+)?|nan|inf)"
+)
+_UNCOUNTED = re.compile(r"\d{4}-\d\d-\d\d(?:[-_t:]\d\d){0,3}|\d{6,}|(?<==)\d+")
+
+_CHECKPOINT_WORDS = re.compile(r"ckpt|checkpoint|chkpt|snapshot|model|weights|state|(?<![a-z])(net|save)(?![a-z])")
+_PROGRESS_WORDS = re.compile(r"epoch|step|iter|update")
+_OTHER_WORDS = re.compile(
+    r"(?<![a-z])(best|final|tmp|temp|partial|bak|backup|pretrained|init|samples?|preds?|predictions?|emb(ed\w*)?"
+    r"|features?|feats|data|dataset|cache|logits|activations|grads?|stats|metrics|results?|outputs?|logs?|images?"
+    r"|tokens|eval|export)(?![a-z=])"
+)
+_OPTIMIZER = re.compile(r"optim|(?<![a-z])opt(?![a-z])")
+_COMPANION = re.compile(r"sched|scaler|loader|sampler|(?<![a-z])(ema|rng|random|meta|extra|trainer)(?![a-z])")
+
+
+class Sound(enum.IntEnum):
+    OTHER = 0  # something else that a training run saves
+    UNKNOWN = 1
+    PROGRESS = 2  # counts epochs or steps
+    CHECKPOINT = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Name:
+    series: str  # the name with all that varies taken out
+    order: tuple[int, ...]
+    sound: Sound
+    counts_steps: bool
+    version: int  # Lightning's "-v1" for a name that was taken
+    rank: int | None
+    shards: int | None  # the N of "1-of-N"
+    is_optimizer: bool
+    is_companion: bool  # optimizer, scheduler and the like: never a checkpoint by itself
+
+
+@functools.lru_cache(maxsize=1 << 15)
+def parse(name: str) -> Name:
+    text = name.lower()
+    suffix = max((suffix for suffix in SUFFIXES if text.endswith(suffix)), key=len, default="")
+    text = text.removesuffix(suffix)
+    version, rank, shard = _VERSION.search(text), _RANK.search(text), _SHARD.search(text)
+    text = _VERSION.sub("", text) if version else text
+    text = _RANK.sub(r"\1*", text) if rank else text
+    text = _SHARD.sub("*", text) if shard else text
+    text = _MEASURE.sub("~", text)
+    counters = _COUNTER.findall(text)
+    if counters:
+        order = tuple(_number(digits, k) for epoch, digits, k in sorted(counters, key=lambda found: not found[0]))
+        text = _UNCOUNTED.sub("~", _COUNTER.sub(lambda found: found[0][: found.start(2) - found.start()] + "#", text))
+    else:
+        order = tuple(_number(digits, k) for digits, k in _BARE_NUMBER.findall(text))
+        text = _BARE_NUMBER.sub("#", text)
+    sound, is_optimizer, is_companion = _meaning(text, suffix)
+    return Name(
+        series=text + suffix,
+        order=order,
+        sound=sound,
+        counts_steps=any(not epoch for epoch, _, _ in counters),
+        version=int(version[1]) if version else 0,
+        rank=int(rank[2]) if rank else None,
+        shards=int(shard[2]) if shard else None,
+        is_optimizer=is_optimizer,
+        is_companion=is_companion,
+    )
+
+
+def _number(digits: str, thousands: str) -> int:
+    return int(digits) * (1000 if thousands else 1)
+
+
+@functools.lru_cache(maxsize=256)
+def _meaning(text: str, suffix: str) -> tuple[Sound, bool, bool]:
+    if _OTHER_WORDS.search(text) and not re.search("data.?loader", text):
+        # "ckpt_epoch3_eval_loss0.1" is a checkpoint all the same, and so is a top-k file of Lightning's.
+        is_measured = "~" in text and not re.search("best|tmp|temp", text) and _CHECKPOINT_WORDS.search(text + suffix)
+        sound = Sound.CHECKPOINT if is_measured else Sound.OTHER
+    elif _CHECKPOINT_WORDS.search(text + suffix):
+        sound = Sound.CHECKPOINT
+    elif _PROGRESS_WORDS.search(text) or not re.search("[a-z]", text.replace("rank", "")):
+        sound = Sound.PROGRESS
+    else:
+        sound = Sound.UNKNOWN
+    is_optimizer = bool(_OPTIMIZER.search(text))
+    return sound, is_optimizer, is_optimizer or bool(_COMPANION.search(text))
