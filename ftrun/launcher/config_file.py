@@ -28,7 +28,7 @@ def from_config(path: Path) -> dict[str, Entry]:
         raise UsageError(f"cannot read the --config file {quoted(str(path))}: {error.strerror}") from None
     section = _tool_section(document)
     if section is None:
-        section = document["ftrun"] if "ftrun" in document else document
+        section = document.get("ftrun", document)
     if section is not document:
         for key in document:
             if key.replace("_", "-") in _KEYS:

@@ -60,6 +60,8 @@ class Observer(Protocol):
 class Store(ABC):
     """One agent's link to one job. It reconnects by itself, and stands for leader whenever there is none."""
 
+    recoverable: bool = True  # False once the store is known to be gone for good; set before link_changed tells of it
+
     @abstractmethod
     async def open(self, observer: Observer) -> str:
         """Connect, tell the observer the current plan, and return the local address that reached the store.
