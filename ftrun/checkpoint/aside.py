@@ -7,10 +7,12 @@ import errno
 import os
 import shutil
 import time
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 
 HOME = ".ftrun"
+NUMBERED_HOME = ".ftrun-0"  # for a folder whose every entry is sorted by number
 _CLAIM_SILENCE_S = 5.0
 _CLAIM_POLL_S = 0.02
 
@@ -77,7 +79,7 @@ class Aside:
         """Set aside the version `seen`, and put a new one there in one step. False if another node was first."""
         path = self._root / name
         make_home(self._root, self._home)
-        claim = self._home / f"making{masked(path.name)[:100]}"
+        claim = self._home / f"making-{zlib.crc32(repr((name, seen and seen[1:])).encode()):08x}"
         staged = claim / os.urandom(8).hex()
         try:
             claim.mkdir()
@@ -93,7 +95,7 @@ class Aside:
             if seen:
                 self._keep_in_place(name)
             os.replace(staged, path)
-        except FileNotFoundError:
+        except (FileNotFoundError, FileExistsError):
             if identity(path) == seen:
                 raise
             return False
@@ -113,11 +115,10 @@ class Aside:
     @staticmethod
     def _wait_for(claim: Path) -> None:
         """Let one node do a large copy, unless it has stopped."""
-        progress, deadline = None, 0.0
+        progress, deadline = None, float("inf")
         with contextlib.suppress(FileNotFoundError):
-            while (sizes := [file.lstat().st_size for file in claim.iterdir()]) != progress or (
-                time.monotonic() < deadline
-            ):
+            while time.monotonic() < deadline:
+                sizes = [file.lstat().st_size for file in claim.iterdir()]
                 if sizes != progress:
                     progress, deadline = sizes, time.monotonic() + _CLAIM_SILENCE_S
                 time.sleep(_CLAIM_POLL_S)

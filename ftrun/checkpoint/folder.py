@@ -7,8 +7,9 @@ import errno
 import os
 from pathlib import Path, PurePosixPath
 
-from ftrun.checkpoint import overwritten
-from ftrun.checkpoint.aside import HOME, Aside, backdate, make_home
+from ftrun.checkpoint import names, overwritten
+from ftrun.checkpoint.aside import HOME, NUMBERED_HOME, Aside
+from ftrun.checkpoint.history import History
 from ftrun.checkpoint.judge import WHOLE_WANTED
 from ftrun.checkpoint.safe_copy import SafeCopy
 from ftrun.checkpoint.scan import Scan, Scanner
@@ -16,10 +17,6 @@ from ftrun.checkpoint.settle import Settlement, lag, pointer_defect
 from ftrun.checkpoint.survey import Checkpoint, Survey, Torn
 from ftrun.errors import UsageError
 
-# An attribute of the folder rather than a file in it, which a script's listdir() would meet in a healthy run.
-_HELD_WHOLE_ATTRIBUTE = "user.ftrun.held-whole"
-_ALL_LOST_FILE = "all-checkpoints-were-torn"
-_NUMBERED_HOME = f"{HOME}-0"
 _MAX_PASSES = 64
 
 
@@ -33,8 +30,7 @@ class CheckpointFolder:
         self._safe_copy = SafeCopy(self._root)
         self._scanner = Scanner(str(self._root), pattern or None, self._safe_copy)
         self._last: Scan | None = None
-        self._saw_whole = False
-        self._marked = False
+        self._history = History(self._root)
         self._notices: set[str] = set()
 
     def note_launch(self, world_size: int) -> None:
@@ -76,9 +72,9 @@ class CheckpointFolder:
             raise FileNotFoundError(errno.ENOENT, "the agreed checkpoint is not whole here", f"{self._root}/{keep}")
         home = self._home(scan, keep)
         aside = Aside(self._root, home)
-        if keep is None and not scan.is_empty and (scan.has_whole or self._shows_loss(scan)):
-            make_home(self._root, home)
-            (home / _ALL_LOST_FILE).touch()
+        if keep is None and not scan.is_empty and self._shows_loss(scan):
+            lost = {part for found in scan.broken for part in found.parts if scan.numbered.thinned}
+            self._history.record_loss(home, (part for part in lost if names.parse(part).is_optimizer))
         actions: list[str] = []
         try:
             for _ in range(_MAX_PASSES):  # each pass brings older checkpoints into view
@@ -103,61 +99,47 @@ class CheckpointFolder:
         return [notice]
 
     def had_checkpoints(self) -> bool:
-        """None is whole now, but some were once."""
+        """None is whole now, but some were once. To start afresh, the user removes the folder's .ftrun/ too."""
         scan = self._scan()
-        if scan.has_whole:
-            return False
-        noted = any((self._root / home / _ALL_LOST_FILE).exists() for home in (HOME, _NUMBERED_HOME))
-        return noted or self._shows_loss(scan)
+        return not scan.whole and (self._history.recorded_loss() is not None or self._shows_loss(scan))
 
     def _scan(self, reach: str = "") -> Scan:
+        self._scanner.judge.lost_parts = self._history.recorded_loss() or set()
         scan = self._last = self._scanner.scan(reach)
-        self._saw_whole |= scan.has_whole
+        self._history.note(scan.whole, scan.broken)
         return scan
 
     def _shows_loss(self, scan: Scan) -> bool:
-        if self._saw_whole or len({candidate.order for candidate in scan.numbered.candidates}) > 1:
+        if self._history.saw_whole or len({candidate.order for candidate in scan.numbered.candidates}) > 1:
             return True
-        if not scan.torn and not scan.overwritten:  # emptied on purpose, to start afresh
+        if not scan.broken:  # emptied on purpose, to start afresh
             return False
-        torn = [found.candidate for found, _ in scan.torn]
+        torn = [found.candidate for found in scan.broken]
         names_an_earlier_one = any(p.target and not any(map(p.names_it, torn)) for p in scan.pointers)
-        with contextlib.suppress(OSError):
-            return names_an_earlier_one or bool(os.getxattr(self._root, _HELD_WHOLE_ATTRIBUTE))
-        return False
+        return names_an_earlier_one or self._history.earlier_job_saw_whole(scan.broken)
 
     def _safeguard(self) -> str | None:
         scan = self._last
         if not scan or scan.overwritten or not scan.numbered.whole:  # else the surveys tell all that is needed
             scan = self._scan()
-        if scan.has_whole and not self._marked:
-            self._marked = True
-            self._mark_as_holding_whole()
-        elif scan.is_empty and not self._saw_whole:
-            with contextlib.suppress(OSError):
-                os.removexattr(self._root, _HELD_WHOLE_ATTRIBUTE)
+        if scan.whole:
+            self._history.publish()
+        elif scan.is_empty and not self._history.saw_whole:
+            self._history.start_afresh()
             self._safe_copy.discard()
         rolling = scan.overwritten
         if rolling and rolling.usable and not rolling.defect:
             return self._safe_copy.update(rolling.usable)
         return None
 
-    def _mark_as_holding_whole(self) -> None:
-        with contextlib.suppress(OSError):  # not every file system has attributes
-            os.setxattr(self._root, _HELD_WHOLE_ATTRIBUTE, b"1")
-        with contextlib.suppress(OSError):
-            (self._root / HOME / _ALL_LOST_FILE).unlink()
-            backdate(self._root / HOME)
-
     def _home(self, scan: Scan, keep: str | None) -> Path:
         """Accelerate sorts everything in its checkpoints/ by number, and fails on a name without one."""
         main = scan.numbered.candidates[0].main if scan.numbered.candidates else None
         if self._root.name == "checkpoints" and main and main.is_dir and main.name.series == "checkpoint_#":
             is_folder = keep and (self._root / keep).is_dir() and not (self._root / keep).is_symlink()
-            return self._root / keep / HOME if keep and is_folder else self._root / _NUMBERED_HOME
+            return self._root / keep / HOME if keep and is_folder else self._root / NUMBERED_HOME
         return self._root / HOME
 
 
 def _whole_names(scan: Scan) -> list[str]:
-    rolling = [scan.overwritten.found] if scan.overwritten and scan.overwritten.usable else []
-    return [found.candidate.name for found in (*rolling, *scan.numbered.whole)]
+    return [found.candidate.name for found in scan.whole]

@@ -54,7 +54,7 @@ def locate(root: str, candidate: Candidate) -> dict[str, str]:
     for entry in candidate.entries:
         path, name = os.path.join(root, entry.path), os.path.basename(entry.path)
         if entry.is_dir:
-            _walk(path, "" if entry is candidate.main else f"{entry.name.series}/", _MAX_DEPTH, paths)
+            _walk(path, "" if entry is candidate.main else f"{name}/", _MAX_DEPTH, paths)
         else:
             paths[name] = path
     return paths
@@ -84,7 +84,7 @@ def inspect(candidate: Candidate, paths: dict[str, str], reader: Reader, any_for
         found.files = found.files or {name: _read(reader, path) for name, path in paths.items()}
         found.has_tensors = True
     found.has_tensors |= is_dir and layout is not None
-    _list_parts(found)
+    _list_parts(found, names_vary=any_format and not is_dir)
     found.damage = found.damage or _missing_shard(found)
     found.lack = found.layout.lacks(paths)
     return found
@@ -109,13 +109,16 @@ def _defect(name: str, file: File, in_folder: bool, any_format: bool) -> str | N
     return file.content.defect
 
 
-def _list_parts(found: Inspection) -> None:
+def _list_parts(found: Inspection, names_vary: bool) -> None:
     ranks = defaultdict(list)
+    for entry in found.candidate.entries:
+        if entry.is_dir and entry.name.rank is not None:
+            ranks[entry.name.series].append(entry.name.rank)
     for path in (*found.files, *filter(_MARKER.fullmatch, found.listed)):
         folder, name = os.path.split(path)
         parsed = names.parse(name)
         part = re.sub(r"\d+", "#", os.path.join(folder, parsed.series))
-        found.parts.add(part)
+        found.parts.add("main file" if names_vary and not parsed.is_companion else part)
         if parsed.rank is not None:
             ranks[part].append(parsed.rank)
     found.ranks = {part: sorted(numbers) for part, numbers in ranks.items()}

@@ -34,7 +34,10 @@ class Judge:
     def __init__(self, root: str, any_format: bool) -> None:
         self.reader = Reader()
         self.world_size: int | None = None  # None until the job's first launch
+        self.lost_parts: set[str] = set()  # what every whole checkpoint had, when none is left to show it
         self._root = root
+        self._saw_several = False
+        self._habits: set[tuple[int | None, str, tuple[int, ...]]] = set()  # world size, part, the ranks that save it
         self._any_format = any_format
         self._written_by: dict[str, int | None] = {}  # the world that ran when a name appeared
         self._inherited: dict[str, dict[str, tuple[int, int]]] = {}
@@ -60,6 +63,7 @@ class Judge:
         judged = Judged(candidates)
         if not self._are_checkpoints([look(index) for index in range(min(len(candidates), _FOREIGN_PROBES))]):
             return Judged()
+        self._saw_several |= len(candidates) > 1
         layout = self._layout_of_files(candidates)
         last_needed = next((index for index, candidate in enumerate(candidates) if candidate.name == reach), 0)
         lacking: list[tuple[Inspection, str]] = []
@@ -69,7 +73,7 @@ class Judge:
             found = look(index)
             older = [look(other) for other in range(index + 1, min(index + 3, len(candidates)))]
             lack = (layout.lacks(found.listed) if layout else None) or found.lack or self._uncommitted(found, committed)
-            lack = lack or _missing_part(found, older, seen[0] if not judged.whole else judged.whole[0])
+            lack = lack or _missing_part(found, older, (judged.whole or [seen[0]])[0], self.lost_parts)
             lack = lack or self._missing_rank(found, older[:1] + ([seen[index - 1]] if index else []))
             if found.damage:
                 judged.torn.append((found, found.damage))
@@ -80,7 +84,7 @@ class Judge:
             else:
                 lacking.append((found, lack))
         # With none whole, what remains of thinned ones is still the user's trained models.
-        spare = not judged.whole and len(candidates) > 1
+        spare = not judged.whole and (len(candidates) > 1 or bool(self.lost_parts))
         judged.thinned += [found for found, _ in lacking if spare and found.layout.thins_out]
         judged.torn += [(found, lack) for found, lack in lacking if not (spare and found.layout.thins_out)]
         return judged
@@ -126,6 +130,8 @@ class Judge:
         return layouts.recognise([*paths, *({unfinished} & self._written_by.keys())])
 
     def _uncommitted(self, found: Inspection, committed: Callable[[str], int | None]) -> str | None:
+        if not self._saw_several and layouts.has_only_begun(f"{self._root}/{found.candidate.name}", found.listed):
+            return "only its weights were written"
         pointer = found.layout.committed_by
         if not pointer or not found.candidate.main.name.series.startswith("iter_"):
             return None
@@ -142,7 +148,9 @@ class Judge:
                 continue
             # Some scripts save on only some ranks, and then do so every time.
             peers = (other for other in neighbours if self._written_by.get(other.candidate.name) == world)
-            if not any(other.ranks.get(part) == ranks for other in peers):
+            if any(other.ranks.get(part) == ranks and not other.damage for other in peers) and not found.damage:
+                self._habits.add((world, part, tuple(ranks)))
+            if (world, part, tuple(ranks)) not in self._habits:
                 return f"it has {part} for only {len(ranks)} of {expected} ranks"
         return None
 
@@ -165,7 +173,7 @@ class Judge:
         return None
 
 
-def _missing_part(found: Inspection, older: list[Inspection], newest: Inspection) -> str | None:
+def _missing_part(found: Inspection, older: list[Inspection], newest: Inspection, lost: set[str]) -> str | None:
     if not found.has_tensors:
         return "it holds no checkpoint file"
     if found.layout in (layouts.TRAINER, layouts.ACCELERATE):  # their last file vouches for the rest
@@ -174,5 +182,5 @@ def _missing_part(found: Inspection, older: list[Inspection], newest: Inspection
     wanted = set.intersection(*(other.parts for other in older)) if older else set()
     for other in (*older[:1], newest):
         wanted |= {part for part in other.parts if names.parse(part).is_optimizer}
-    missing = sorted(wanted - found.parts)
+    missing = sorted((wanted | lost) - found.parts)
     return f"it has no {missing[0]}, as its neighbours do" if missing else None

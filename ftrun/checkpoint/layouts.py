@@ -20,6 +20,7 @@ class Layout:
     needs_if: tuple[tuple[str, str, str], ...] = ()  # the same, but only if something matches the first pattern
     unfinished_if: str | None = None
     committed_by: str | None = None  # a pointer that is written only once every rank has finished
+    begins_as: str | None = None  # "FOLDER: FILES" of a first save that has written only sound weights so far
     thins_out: bool = False  # deletes parts of older checkpoints on purpose
 
     def lacks(self, files: Collection[str]) -> str | None:
@@ -39,6 +40,7 @@ TRAINER = Layout(
         (r"scheduler\.pt|rng_state.*", r".*optim.*|global_step\d+/.*", "optimizer"),
         (r"scheduler\.pt|optimizer\.pt", r"rng_state.*", "random state"),
     ),
+    begins_as=r"(.*/)?checkpoint-\d+: (adapter_)?config\.json( \S+\.(safetensors|json))*",
     unfinished_if=r"checkpoint-is-incomplete\.txt",
 )
 
@@ -46,6 +48,7 @@ ACCELERATE = Layout(
     "Accelerate",
     recognised_by=r"random_states_\d+\.pkl|(optimizer|scheduler|sampler)(_\d+)?\.bin",
     needs=((r"random_states_\d+\.pkl", "random_states_0.pkl"),),
+    begins_as=r".*/checkpoints/checkpoint_\d+:( model(_\d+)?\.safetensors)+",
 )
 
 MEGATRON = Layout(
@@ -84,6 +87,11 @@ LAYOUTS = (TRAINER, ACCELERATE, MEGATRON, DEEPSPEED, DCP, RETURNN)
 
 def recognise(files: Collection[str]) -> Layout | None:
     return next((layout for layout in LAYOUTS if _first(layout.recognised_by, files)), None)
+
+
+def has_only_begun(folder: str, files: Collection[str]) -> bool:
+    listing = f"{folder}: {' '.join(sorted(files))}"
+    return any(layout.begins_as and re.fullmatch(layout.begins_as, listing) for layout in LAYOUTS)
 
 
 def _first(pattern: str, files: Collection[str]) -> str | None:

@@ -17,7 +17,11 @@ _DECODING = re.compile(
 )
 _REFUSAL = re.compile(r"Unsupported (global|class)|safe_globals|Trying to (load unsupported|call)|(?i:memory|alloc)")
 _GARBLED_PICKLE = re.compile(r"Unsupported operand (\d+)")
-_NEWER_PICKLE_OPCODES = range(0x8B, 0x99)  # what a weights_only load meets in a sound file of protocol 4 or 5
+_REFUSED_OPCODES = {*b"01BC", *range(0x8B, 0x99)}  # a weights_only load may meet these in a sound file
+_DCP_METADATA = re.compile(  # DCP keeps only the text of the error
+    r"AssertionError: metadata is None;.* read failed: "
+    r"(pickle data was truncated|Ran out of input|invalid load key|unpickling stack underflow|'utf-8' codec)"
+)
 _SAFETENSORS = re.compile(r"[\w.]*SafetensorError: .*(deserializing|[Hh]eader|MetadataIncomplete|InvalidOffset)")
 
 
@@ -25,7 +29,7 @@ def failed_to_decode(traceback_text: str) -> bool:
     """Judged by the last exception, and by those that it was raised from or wraps."""
     for block in reversed(re.split(r"^.*Traceback \(most recent call last\):.*$", _clean(traceback_text), flags=re.M)):
         frames, message = _split(block)
-        if _SAFETENSORS.match(message):
+        if _SAFETENSORS.match(message) or _DCP_METADATA.match(message):
             return True
         if any(_TORCH_LOAD.search(frame) or _DCP_READ.search(frame) for frame in frames):
             return _is_decoding(message, frames[-1])
@@ -56,7 +60,7 @@ def _split(block: str) -> tuple[list[str], str]:
 def _is_decoding(message: str, innermost: str) -> bool:
     if "Weights only load failed" in message:
         operand = _GARBLED_PICKLE.search(message)
-        return bool(operand and int(operand[1]) not in _NEWER_PICKLE_OPCODES)
+        return bool(operand and int(operand[1]) not in _REFUSED_OPCODES)
     first_line = message.partition("\n")[0]
     if "_weights_only_unpickler.py" in innermost and first_line.startswith(("IndexError", "KeyError")):
         return True

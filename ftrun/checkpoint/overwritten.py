@@ -62,11 +62,14 @@ def stamp(found: Inspection, paths: dict[str, str]) -> str:
     return digest.hexdigest()[:16]
 
 
+def essential(candidate: Candidate) -> list[Entry]:
+    return [entry for entry in candidate.entries if entry.name.is_optimizer or not entry.name.is_companion]
+
+
 def half_overwritten(now: Inspection, before: Inspection) -> str | None:
     """Model and optimizer, or one file a rank, of which a save has reached only some."""
     old = before.versions
-    essential = [entry for entry in now.candidate.entries if entry.name.is_optimizer or not entry.name.is_companion]
-    files = [os.path.basename(entry.path) for entry in essential]
+    files = [os.path.basename(entry.path) for entry in essential(now.candidate)]
     unchanged = [name for name in files if old.get(name) == now.versions[name]]
     if unchanged and any(name in old and name not in unchanged for name in files):
         return f"{unchanged[0]} is left from the save before"

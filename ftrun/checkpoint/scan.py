@@ -42,8 +42,13 @@ class Scan:
         return self.numbered.torn + self.other_torn
 
     @property
-    def has_whole(self) -> bool:
-        return bool(self.numbered.whole or (self.overwritten and self.overwritten.usable))
+    def whole(self) -> list[Inspection]:
+        return ([self.overwritten.usable] if self.overwritten and self.overwritten.usable else []) + self.numbered.whole
+
+    @property
+    def broken(self) -> list[Inspection]:
+        rolling = [self.overwritten.found] if self.overwritten and self.overwritten.defect else []
+        return rolling + [found for found, _ in self.torn]
 
     @property
     def is_empty(self) -> bool:
@@ -132,7 +137,8 @@ class Scanner:
         paths = locate(self._root, candidate)
         copied = self._safe_copy.files()
         copy = None
-        if not candidate.main.is_dir and os.path.basename(candidate.name) in copied:
+        essential = {os.path.basename(entry.path) for entry in overwritten.essential(candidate)}
+        if not candidate.main.is_dir and essential <= copied.keys():
             copy = inspect(candidate, copied, self.judge.reader, any_format=True)
         holds_many = candidate.main.is_dir and found.layout not in layouts.LAYOUTS and not self._pattern
         if holds_many or not (copy or _is_ours(found)):
@@ -147,7 +153,7 @@ class Scanner:
 
     def _hints(self, entry: Entry) -> bool:
         name = os.path.basename(entry.path).lower()
-        if name.endswith(_NO_HINT) or (entry.name.sound is Sound.OTHER and not re.search("best|final", name)):
+        if name.endswith(_NO_HINT) or (entry.name.sound is Sound.OTHER and not re.search("best|final|lightning", name)):
             return False
         if not (_HINT.search(name) or (entry.name.order and entry.name.sound > Sound.UNKNOWN)):
             return False

@@ -41,7 +41,7 @@ class Settlement:
         self._keeps_overwritten = bool(scan.overwritten and scan.overwritten.found.candidate.name == keep)
         whole = scan.numbered.whole
         self._kept = next((found for found in whole if self._keeps_overwritten or found.candidate.name == keep), None)
-        replaceable = [*(pointer.entry for pointer in scan.pointers)]
+        replaceable = [pointer.entry for pointer in scan.pointers]
         replaceable += scan.overwritten.found.candidate.entries if scan.overwritten else ()
         self._seen = {entry.path: identity(root / entry.path) for entry in replaceable}
 
@@ -87,7 +87,7 @@ class Settlement:
                 staged.write_bytes(os.fsencode(target))
 
         if self._aside.replace(name, self._seen[name], write):
-            yield f"set aside {name} ({defect}) in {self._aside.place}, and made it again for {self._kept.candidate.name}"
+            yield f"set aside {name} ({defect}) in {self._aside.place}, and made it name {target}"
 
     def _mend_overwritten(self, rolling: Overwritten, went_back: bool) -> Iterator[str]:
         candidate, kept = rolling.found.candidate, self._kept
@@ -108,11 +108,14 @@ class Settlement:
         # Not a link: the script's next save would write through it, into the numbered checkpoint.
         write = functools.partial(copy_durably, self._root / kept.candidate.name)
         if self._aside.replace(candidate.name, self._seen[candidate.name], write):
-            yield f"set aside {candidate.name} ({why}) in {self._aside.place}, and made it again from {self._keep}"
+            yield f"set aside {candidate.name} ({why}) in {self._aside.place}, and made it again"
 
     def _put_back(self, rolling: Overwritten) -> Iterator[str]:
         assert rolling.usable
         folder = os.path.dirname(rolling.found.candidate.name)
+        for entry in rolling.found.candidate.entries:
+            if os.path.basename(entry.path) not in rolling.paths:
+                yield from self._set_aside(Candidate((entry,)), "it belongs to a torn save")
         for file, copy in rolling.paths.items():
             name = os.path.join(folder, file)
             seen = self._seen.get(name)

@@ -1,0 +1,329 @@
+import errno
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support.checkpoints import contents, cut, save, settle, torn, visible, whole
+
+from ftrun.checkpoint.folder import CheckpointFolder
+from ftrun.errors import UsageError
+
+
+@pytest.fixture
+def root(tmp_path):
+    (tmp_path / "my run [1]").mkdir()
+    return tmp_path / "my run [1]"
+
+
+@pytest.fixture
+def folder(root):
+    return CheckpointFolder(root, None)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("epoch-9.pt", "epoch-999.pt", "epoch-1000.pt"),
+        ("ckpt_0009.pth", "ckpt_0010.pth", "ckpt_0011.pth"),
+        ("9.pt", "10.pt", "11.pt"),
+        ("checkpoint9.pth.tar", "checkpoint10.pth.tar", "checkpoint11.pth.tar"),
+        ("gpt2_9.pt", "gpt2_10.pt", "gpt2_11.pt"),
+        ("resnet50_e9_acc91.pt", "resnet50_e10_acc7.pt", "resnet50_e11_acc80.pt"),
+        (
+            "epoch=3-step=400-val_loss=0.92.ckpt",
+            "epoch=3-step=500-val_loss=nan.ckpt",
+            "epoch=4-step=600-val_loss=0.12.ckpt",
+        ),
+        ("epoch=1-step=9.ckpt", "epoch=1-step=9-v1.ckpt", "epoch=2-step=18.ckpt"),
+        ("step900_epoch1.pt", "step5_epoch2.pt", "step6_epoch2.pt"),
+        ("weights.09-0.95.pt", "weights.10-0.35.pt", "weights.11-0.75.pt"),
+        (
+            "llama-7b_20250101_120000_step9.pt",
+            "llama-7b_20250101_130000_step10.pt",
+            "llama-7b_20250102_110000_step11.pt",
+        ),
+        ("opt-125m_step_900.pt", "opt-125m_step_1k.pt", "opt-125m_step_2k.pt"),
+        ("model_9.bin", "model_10.bin", "model_11.bin"),
+        ("step-9/model.pt", "step-10/model.pt", "step-11/model.pt"),
+        ("9/state/model.pt", "10/state/model.pt", "11/state/model.pt"),
+    ],
+    ids=lambda names: names[0],
+)
+def test_names_as_people_write_them(root, folder, names):
+    save(root, *reversed(names))
+    oldest, middle, newest = (name.split("/")[0] for name in names)
+    assert whole(folder) == [newest, middle, oldest]
+    cut(root / names[2])
+    assert (whole(folder), torn(folder)) == ([middle, oldest], [newest])
+    [action] = settle(folder, root, middle)
+    assert newest in action
+    assert visible(root) == sorted([oldest, middle])
+    assert folder.resume_path(middle) == root / middle
+
+
+def test_a_folder_that_does_not_exist_is_empty_and_stays_so(root):
+    folder = CheckpointFolder(root / "later", None)
+    assert (whole(folder), folder.settle(None), folder.safeguard(), folder.had_checkpoints()) == ([], [], [], False)
+    assert os.listdir(root) == []
+
+
+@pytest.mark.parametrize("unreadable", ["", "step-2", "step-2/model.pt"])
+def test_what_cannot_be_read_is_neither_absent_nor_torn(root, folder, monkeypatch, unreadable):
+    def failing(call):  # permissions would not stop root
+        def guarded(path, *arguments):
+            if os.path.normpath(path) == str(root / unreadable):
+                raise OSError(errno.EIO, "Input/output error", path)
+            return call(path, *arguments)
+
+        return guarded
+
+    save(root, "step-1/model.pt", "step-2/model.pt")
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "open", failing(os.open))
+        patch.setattr(os, "scandir", failing(os.scandir))
+        for call in (folder.survey, lambda: folder.settle("step-1"), folder.had_checkpoints):
+            with pytest.raises(OSError, match="Input/output"):
+                call()
+    assert whole(folder) == ["step-2", "step-1"]
+
+
+def test_files_that_are_no_checkpoints_are_never_touched(root, folder):
+    save(root, "epoch-1.pt", "epoch-2.pt", "model-best.pt", "model.pt", "samples_9.pt", "vocab_50000.pt", "run_7/a.pt")
+    cut(root / "samples_9.pt")
+    for name in ("log_9.txt", "epoch-9.json", "train_9.bin", "step_9.bin", "epoch-9.pt.tmp", "epoch_9/plot.png"):
+        (root / name).parent.mkdir(exist_ok=True)
+        (root / name).write_text("text")
+    os.mkfifo(root / "pipe_9.pt")
+    (root / ".step-9").mkdir()
+    before = set(visible(root))
+    assert (whole(folder), torn(folder)) == (["epoch-2.pt", "epoch-1.pt"], [])
+    settle(folder, root, "epoch-1.pt")
+    assert before - set(visible(root)) == {"epoch-2.pt"}
+
+
+@pytest.mark.parametrize("data", [b"", b"\0" * 500, b"junk"])
+def test_an_empty_or_garbled_member_of_the_series_is_torn(root, folder, data):
+    save(root, "epoch-1.pt")
+    (root / "epoch-2.pt").write_bytes(data)
+    assert (whole(folder), torn(folder)) == (["epoch-1.pt"], ["epoch-2.pt"])
+
+
+def test_what_is_set_aside_is_kept_each_time_and_out_of_sight(root, folder):
+    save(root, "epoch-1.pt", "model-best.pt")
+    cut(root / "model-best.pt")
+    for size in (900, 901):
+        (root / "epoch-2.pt").write_bytes((root / "epoch-1.pt").read_bytes()[:size])
+        settle(folder, root, "epoch-1.pt")
+    assert {900, 901} <= {len(data) for data in contents(root)}
+    assert [*root.rglob("*.pt")] == [*root.rglob("epoch-*")] == [root / "epoch-1.pt"]
+    assert max(root.iterdir(), key=os.path.getmtime).name == "epoch-1.pt"
+
+
+def test_only_the_newest_few_are_listed_but_any_can_be_kept(root, folder):
+    save(root, *(f"epoch-{n}.pt" for n in range(60)))
+    cut(root / "epoch-1.pt")
+    assert whole(folder) == [f"epoch-{n}.pt" for n in range(59, 43, -1)]
+    settle(folder, root, "epoch-2.pt")
+    assert visible(root) == ["epoch-0.pt", "epoch-2.pt"]
+
+
+@pytest.mark.parametrize("keep", ["epoch-7.pt", "../epoch-1.pt", "/", ""])
+def test_nothing_moves_for_a_checkpoint_that_is_not_here(root, folder, keep):
+    save(root, "epoch-1.pt", "epoch-2.pt", "../epoch-1.pt")
+    cut(root / "epoch-2.pt")
+    with pytest.raises(FileNotFoundError):
+        folder.settle(keep)
+    assert sorted(os.listdir(root)) == ["epoch-1.pt", "epoch-2.pt"]
+
+
+def test_nothing_leads_out_of_the_folder(root, folder, tmp_path):
+    with pytest.raises(UsageError):
+        folder.resume_path("../other.pt")
+    for pattern in ("../*.pt", "/tmp/*.pt", "."):
+        with pytest.raises(UsageError, match="--checkpoint-pattern"):
+            CheckpointFolder(root, pattern)
+    save(tmp_path, "elsewhere/epoch-1.pt")
+    (root / "checkpoints").symlink_to(tmp_path / "elsewhere")
+    assert (folder.settle(None), folder.survey().unrecognised) == ([], ("checkpoints",))
+
+
+def test_model_and_optimizer_in_separate_files(root, folder):
+    save(root, "model_1.pt", "model_2.pt", "optimizer_2.pt", "model_3.pt")
+    assert (whole(folder), torn(folder)) == (["model_2.pt"], ["model_3.pt"])
+    save(root, "optimizer_3.pt", "optimizer_4.pt")
+    assert (whole(folder), torn(folder)) == (["model_3.pt", "model_2.pt"], ["optimizer_4.pt"])
+    cut(root / "optimizer_3.pt")
+    settle(folder, root, "model_2.pt")
+    assert visible(root) == ["model_1.pt", "model_2.pt", "optimizer_2.pt"]
+
+
+def test_a_part_that_is_saved_only_now_and_then_is_optional(root, folder):
+    save(root, "model_1.pt", "model_2.pt", "ema_2.pt", "model_3.pt")
+    assert (whole(folder)[0], torn(folder)) == ("model_3.pt", [])
+
+
+def test_two_networks_saved_together(root, folder):
+    save(root, "G_1.pt", "D_1.pt", "G_2.pt", "D_2.pt", "G_3.pt")
+    settle(folder, root, "D_2.pt")
+    assert visible(root) == ["D_1.pt", "D_2.pt", "G_1.pt", "G_2.pt"]
+
+
+def test_another_runs_series_is_left_alone(root, folder):
+    save(root, "seed1_epoch1.pt", "seed1_epoch9.pt", "seed2_epoch1.pt", "seed2_epoch2.pt")
+    os.utime(root / "seed1_epoch9.pt", (1, 1))
+    assert whole(folder) == ["seed2_epoch2.pt", "seed2_epoch1.pt"]
+    settle(folder, root, "seed2_epoch1.pt")
+    assert visible(root) == ["seed1_epoch1.pt", "seed1_epoch9.pt", "seed2_epoch1.pt"]
+
+
+@pytest.mark.parametrize("template", ["ckpt_{}_rank{}.pt", "step-{}/rank_{}.pt"])
+def test_one_file_per_rank_across_worlds_of_different_sizes(root, folder, template):
+    def write(step, ranks):
+        save(root, *(template.format(step, rank) for rank in ranks))
+        return template.format(step, 0).split("/")[0]
+
+    first = write(1, range(3))
+    assert whole(folder) == [first]
+    folder.note_launch(4)
+    second = write(2, range(3))
+    assert (whole(folder), torn(folder)) == ([first], [second])
+    write(2, [3])
+    assert whole(folder) == [second, first]
+    folder.note_launch(2)
+    third = write(3, range(2))
+    assert whole(folder) == whole(CheckpointFolder(root)) == [third, second, first]
+    gapped = write(4, [0, 2])
+    assert torn(CheckpointFolder(root)) == [gapped]
+
+
+def test_a_script_that_always_saves_on_some_ranks_only(root, folder):
+    folder.note_launch(4)
+    save(root, "ckpt_1_rank0.pt", "ckpt_2_rank0.pt")
+    assert whole(folder) == ["ckpt_2_rank0.pt", "ckpt_1_rank0.pt"]
+    settle(folder, root, "ckpt_1_rank0.pt")
+
+
+def test_a_folder_that_lacks_what_the_others_have(root, folder):
+    save(root, "step-1/model.pt", "step-1/optim.pt", "step-2/model.pt")
+    (root / "step-3").mkdir()
+    assert (whole(folder), torn(folder)) == (["step-1"], ["step-2", "step-3"])
+
+
+def test_unknown_files_are_reported_and_a_pattern_takes_them(root, folder):
+    for name in ("ckpt-9-af.msgpack", "ckpt-10-0c.msgpack", "notes.txt"):
+        (root / name).write_text("data")
+    (root / "ckpt-11-ee.msgpack").touch()
+    survey = folder.survey()
+    assert (survey.whole, survey.torn, len(survey.unrecognised)) == ((), (), 3)
+    assert "notes.txt" not in survey.unrecognised
+    by_pattern = CheckpointFolder(root, "ckpt-*.msgpack")
+    assert (whole(by_pattern), torn(by_pattern)) == (
+        ["ckpt-10-0c.msgpack", "ckpt-9-af.msgpack"],
+        ["ckpt-11-ee.msgpack"],
+    )
+    settle(by_pattern, root, "ckpt-10-0c.msgpack")
+
+
+def test_a_pattern_may_reach_into_folders(root, folder):
+    old, new = (f"lightning_logs/version_{n}/checkpoints/epoch={n}-step={n}0.ckpt" for n in (1, 2))
+    save(root, old, new)
+    assert folder.survey().unrecognised == ("lightning_logs",)
+    by_pattern = CheckpointFolder(root, "lightning_logs/*/checkpoints/*.ckpt")
+    assert whole(by_pattern) == [new, old]
+    settle(by_pattern, root, old)
+
+
+@pytest.mark.parametrize("state", ["torn", "newer", "missing"])
+def test_a_latest_link_is_made_again(root, folder, state):
+    save(root, "epoch-1.pt", "epoch-2.pt")
+    (root / "latest.pt").symlink_to("epoch-2.pt")
+    assert torn(folder) == []
+    {"torn": cut, "newer": str, "missing": os.unlink}[state](root / "epoch-2.pt")
+    settle(folder, root, "epoch-1.pt")
+    assert os.readlink(root / "latest.pt") == "epoch-1.pt"
+
+
+def test_a_pointer_to_something_else_is_left_alone(root, folder):
+    save(root, "epoch-1.pt", "../base/epoch-5.pt")
+    (root / "latest").symlink_to("../base/epoch-5.pt")
+    (root / "latest.txt").write_text("loss was fine")
+    assert (torn(folder), folder.settle("epoch-1.pt")) == ([], [])
+
+
+def test_nodes_may_settle_one_folder_at_once(tmp_path):
+    for attempt in range(10):
+        root = tmp_path / str(attempt)
+        for epoch in range(1, 9):
+            save(root, f"model_{epoch}.pt", f"optim_{epoch}.pt", epoch=epoch)
+        save(root, "last.pt", epoch=8)
+        cut(root / "model_8.pt")
+        cut(root / "last.pt")
+        (root / "latest").write_text("model_8.pt")
+        before, start = contents(root), threading.Barrier(4)
+
+        def node(_, root=root, start=start):
+            folder = CheckpointFolder(root)
+            start.wait()
+            folder.settle("model_2.pt")
+            return whole(folder), torn(folder)
+
+        with ThreadPoolExecutor(4) as pool:
+            assert list(pool.map(node, range(4))) == [(["model_2.pt", "model_1.pt"], [])] * 4
+        assert before <= contents(root)
+        assert visible(root) == ["last.pt", "latest", "model_1.pt", "model_2.pt", "optim_1.pt", "optim_2.pt"]
+        assert (root / "latest").read_text() == "model_2.pt"
+        assert (root / "last.pt").read_bytes() == (root / "model_2.pt").read_bytes()
+
+
+@pytest.mark.parametrize("name", ["epoch-1.pt", "snapshot.pt", "checkpoint-5/model.pt"])
+def test_a_job_that_dies_in_its_first_save_starts_from_zero_again_and_again(root, name):
+    for _ in range(2):
+        folder = CheckpointFolder(root)
+        folder.note_launch(1)
+        save(root, name)
+        cut(root / name)
+        assert (folder.safeguard(), folder.had_checkpoints()) == ([], False)
+        assert len(settle(folder, root, None)) == 1
+        assert not folder.had_checkpoints()
+
+
+def test_losing_every_checkpoint_is_remembered_by_later_jobs(root, folder):
+    save(root, "epoch-1.pt", "epoch-2.pt")
+    assert not CheckpointFolder(root).had_checkpoints()
+    cut(root / "epoch-1.pt")
+    cut(root / "epoch-2.pt")
+    assert folder.had_checkpoints()
+    settle(folder, root, None)
+    assert CheckpointFolder(root).had_checkpoints()
+
+
+def test_a_script_that_deletes_before_it_saves_is_not_taken_for_new(root, folder):
+    save(root, "epoch-1.pt")
+    folder.safeguard()
+    assert os.listdir(root) == ["epoch-1.pt"]
+    (root / "epoch-1.pt").rename(root / "epoch-2.pt")
+    cut(root / "epoch-2.pt")
+    assert folder.had_checkpoints()
+    if not os.listxattr(root):
+        pytest.skip("this file system has no user attributes")
+    assert CheckpointFolder(root).had_checkpoints()
+    (root / "epoch-2.pt").unlink()  # the user starts afresh
+    CheckpointFolder(root).safeguard()
+    (root / "epoch-1.pt").touch()
+    assert not CheckpointFolder(root).had_checkpoints()
+
+
+@pytest.mark.parametrize(
+    "files", [("model_1.pt", "optim_1.pt"), ("model.pt", "optim.pt"), ("1/model.pt", "1/optim.pt")]
+)
+def test_a_first_save_that_looked_whole_between_two_files_was_not(root, folder, files):
+    folder.note_launch(1)
+    save(root, files[0])
+    folder.safeguard()
+    save(root, files[1])
+    cut(root / files[1])
+    assert not folder.had_checkpoints()
+    assert not CheckpointFolder(root).had_checkpoints()
+    settle(folder, root, None)
+    assert (visible(root), folder.had_checkpoints()) == ([], False)

@@ -1,0 +1,168 @@
+"""Each layout's traps. tests/frameworks/ has the frameworks themselves; DeepSpeed and Megatron follow their source."""
+
+import json
+import os
+import re
+import shutil
+
+import pytest
+import safetensors.torch
+import torch
+import torch.distributed.checkpoint as dcp
+from support.checkpoints import cut, save, settle, torn, visible, whole
+
+from ftrun.checkpoint.folder import CheckpointFolder
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return CheckpointFolder(tmp_path)
+
+
+def trainer(path, ranks=2, only_model=False):
+    save(path, "training_args.bin")
+    shards = {name: f"model-0000{n}-of-00002.safetensors" for n, name in enumerate("ab", 1)}
+    for name, shard in shards.items():
+        safetensors.torch.save_file({name: torch.ones(9)}, path / shard)
+    (path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    if not only_model:
+        save(path, "optimizer.pt", "scheduler.pt", *(f"rng_state_{rank}.pth" for rank in range(ranks)))
+    (path / "trainer_state.json").write_text(json.dumps({"global_step": 1, "log_history": []}))
+
+
+def test_a_trainer_checkpoint_needs_each_of_its_files(tmp_path):
+    trainer(tmp_path / "template")
+    needed = {*os.listdir(tmp_path / "template")} - {
+        "training_args.bin",
+        "scheduler.pt",
+        "model.safetensors.index.json",
+    }
+    for name in needed:
+        for damage in (cut, os.unlink):
+            root = tmp_path / f"{name}-{damage.__name__}"
+            folder = CheckpointFolder(root)
+            folder.note_launch(2)
+            for step in (9, 10):
+                shutil.copytree(tmp_path / "template", root / f"checkpoint-{step}")
+            damage(root / "checkpoint-10" / name)
+            assert (whole(folder), torn(folder)) == (["checkpoint-9"], ["checkpoint-10"]), root.name
+
+
+def test_trainer_checkpoints_that_are_thinned_unfinished_or_only_the_model(tmp_path, folder):
+    for step in (1, 2, 3, 4):
+        trainer(tmp_path / f"checkpoint-{step}", ranks=step, only_model=step == 3)
+    (tmp_path / "checkpoint-1/optimizer.pt").unlink()
+    (tmp_path / "checkpoint-4/checkpoint-is-incomplete.txt").touch()
+    assert (whole(folder), torn(folder)) == (["checkpoint-3", "checkpoint-2"], ["checkpoint-4"])
+    settle(folder, tmp_path, "checkpoint-3")
+    assert visible(tmp_path) == ["checkpoint-1", "checkpoint-2", "checkpoint-3"]
+
+
+def test_a_first_save_that_wrote_only_its_config_is_torn_but_a_foreign_format_is_not(tmp_path, folder):
+    (tmp_path / "checkpoint-5").mkdir()
+    (tmp_path / "checkpoint-5/config.json").write_text("{}")
+    assert torn(folder) == ["checkpoint-5"]
+    (tmp_path / "checkpoint-5/flax_model.msgpack").write_text("data")
+    assert (torn(folder), folder.survey().unrecognised) == ([], ("checkpoint-5",))
+
+
+@pytest.mark.parametrize("given", ["", "checkpoints"])
+def test_accelerate_meets_nothing_of_ours_among_its_checkpoints(tmp_path, given):
+    root, folder = tmp_path / "checkpoints", CheckpointFolder(tmp_path / given)
+    save(root, "checkpoint_0/optimizer.bin", "checkpoint_0/random_states_0.pkl", "checkpoint_1/optimizer.bin")
+    folder.safeguard()
+    [name] = whole(folder)
+    assert folder.resume_path(name) == root / "checkpoint_0"
+    settle(folder, tmp_path, name)
+    assert os.listdir(root) == ["checkpoint_0"]
+    settle(folder, tmp_path, None)
+    assert all(re.search("[0-9]", name) for name in os.listdir(root))
+
+
+def save_dcp(path, **options):
+    dcp.save({"a": torch.randn(99), "b": torch.randn(99)}, checkpoint_id=path, no_dist=True, **options)
+
+
+@pytest.mark.parametrize("file", [".metadata", "__0_0.distcp"])
+@pytest.mark.parametrize("damage", [os.unlink, lambda path: os.truncate(path, 0), lambda path: os.truncate(path, 99)])
+def test_dcp_needs_its_metadata_and_shards(tmp_path, folder, file, damage):
+    save_dcp(tmp_path / "step-1")
+    save_dcp(tmp_path / "step-2")
+    damage(tmp_path / "step-2" / file)
+    assert (whole(folder), torn(folder)) == (["step-1"], ["step-2"])
+
+
+def test_dcp_without_collectives(tmp_path, folder):
+    save_dcp(tmp_path / "step-1", use_collectives=False)
+    assert whole(folder) == ["step-1"]
+
+
+@pytest.mark.parametrize("name", ["step-1", "checkpoint"])
+def test_an_interrupted_dcp_overwrite_is_torn_but_a_copy_is_not(tmp_path, folder, name):
+    save_dcp(tmp_path / name)
+    os.utime(tmp_path / name / ".metadata", (1, 1))  # as a copy that took it first would leave it
+    os.utime(tmp_path / name / "__0_0.distcp", (2, 2))
+    assert whole(folder) == [name]
+    folder.note_launch(1)
+    assert whole(folder) == [name]
+    save_dcp(tmp_path / ".next")
+    shutil.copyfile(tmp_path / ".next/__0_0.distcp", tmp_path / name / "__0_0.distcp")
+    assert (whole(folder), torn(folder)) == ([], [name])
+
+
+def test_returnn_keeps_thinned_models_even_when_nothing_is_whole(tmp_path, folder):
+    save(tmp_path, "epoch.001.pt", "epoch.002.pt", "epoch.003.pt", "epoch.003.opt.pt", "epoch.004.pt")
+    assert (whole(folder), torn(folder)) == (["epoch.003.pt"], ["epoch.004.pt"])
+    settle(folder, tmp_path, "epoch.003.pt")
+    cut(tmp_path / "epoch.003.opt.pt")
+    assert (whole(folder), torn(folder), folder.had_checkpoints()) == ([], ["epoch.003.pt"], True)
+    folder.settle(None)
+    assert visible(tmp_path) == ["epoch.001.pt", "epoch.002.pt"]
+    later = CheckpointFolder(tmp_path)
+    assert (whole(later), torn(later), later.had_checkpoints()) == ([], [], True)
+
+
+@pytest.mark.parametrize(("name", "config"), [("checkpoint-5", True), ("checkpoints/checkpoint_0", False)])
+def test_a_frameworks_first_save_that_got_no_further_than_its_weights(tmp_path, folder, name, config):
+    (tmp_path / name).mkdir(parents=True)
+    safetensors.torch.save_file({"a": torch.ones(9)}, tmp_path / name / "model.safetensors")
+    if config:
+        (tmp_path / name / "config.json").write_text("{}")
+    assert (whole(folder), torn(folder), folder.had_checkpoints()) == ([], [name], False)
+
+
+def test_returnn_dying_in_its_first_optimizer_file(tmp_path, folder):
+    save(tmp_path, "epoch.001.pt", "epoch.001.opt.pt.tmp_write")
+    assert (whole(folder), torn(folder), folder.had_checkpoints()) == ([], ["epoch.001.pt"], False)
+
+
+def deepspeed(path, ranks):
+    save(
+        path, "mp_rank_00_model_states.pt", *(f"bf16_zero_pp_rank_{r}_mp_rank_00_optim_states.pt" for r in range(ranks))
+    )
+
+
+@pytest.mark.parametrize("latest", ["global_step10", "global_step20", "global_s", ""])
+@pytest.mark.parametrize("ranks", [0, 1])
+def test_deepspeed(tmp_path, folder, latest, ranks):
+    folder.note_launch(2)
+    deepspeed(tmp_path / "global_step10", 2)
+    deepspeed(tmp_path / "global_step20", ranks)
+    (tmp_path / "latest").write_text(latest)
+    assert torn(folder) == ["global_step20", *(["latest"] if latest != "global_step10" else [])]
+    settle(folder, tmp_path, "global_step10")
+    assert (tmp_path / "latest").read_text() == "global_step10"
+
+
+def test_megatron_counts_only_what_its_tracker_has_reached(tmp_path, folder):
+    tracker = tmp_path / "latest_checkpointed_iteration.txt"
+    save(tmp_path, *(f"iter_00000{n}0/mp_rank_0{rank}/model_optim_rng.pt" for n in (1, 2, 3) for rank in (0, 1)))
+    tracker.write_text("20\n")
+    assert (whole(folder), torn(folder)) == (["iter_0000020", "iter_0000010"], ["iter_0000030"])
+    settle(folder, tmp_path, "iter_0000010")
+    assert tracker.read_text() == "10"
+    tracker.write_text("")
+    settle(folder, tmp_path, "iter_0000010")
+    assert tracker.read_text() == "10"

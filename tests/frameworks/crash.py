@@ -1,0 +1,42 @@
+"""Importing this kills the process, once, halfway through writing the file that CRASH_WRITING matches.
+
+The kernel does it: a limit on file size ends the writer at that very byte, and no clean-up runs.
+"""
+
+import fnmatch
+import os
+import resource
+import signal
+import sys
+from pathlib import Path
+
+import torch
+
+CUT_AT_BYTES = 1000
+_save = torch.save
+
+
+def _arm(path):
+    if not isinstance(path, str | os.PathLike) or not fnmatch.fnmatch(os.fspath(path), os.environ["CRASH_WRITING"]):
+        return
+    crashed = Path(os.environ["CRASH_MARKER"])
+    if not crashed.exists():
+        crashed.touch()
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (CUT_AT_BYTES, CUT_AT_BYTES))
+
+
+def _on_audit(event, arguments):
+    if event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):
+        _arm(arguments[0])
+
+
+def _armed_save(state, file, *arguments, **options):  # torch opens its files from C++, unseen by the audit hook
+    _arm(file)
+    return _save(state, file, *arguments, **options)
+
+
+if "CRASH_WRITING" in os.environ:
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    sys.addaudithook(_on_audit)
+    torch.save = _armed_save
