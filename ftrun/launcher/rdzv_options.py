@@ -36,6 +36,8 @@ _IDLE_CONF = ("close_timeout", "heartbeat_timeout", "rank")
 
 
 def read_rendezvous(given: Given, environ: Mapping[str, str], notices: list[str]) -> Rendezvous:
+    if "@" in given.read("rdzv-endpoint", str, ""):  # before any other message can quote it
+        raise UsageError(f"the endpoint must hold no login; set {ETCD_USER_VARIABLE} and {ETCD_PASSWORD_VARIABLE}")
     standalone = given.switch("standalone")
     backends = values.one_of("static", "c10d", "etcd", "etcd-v2")
     backend = "c10d" if standalone else given.read("rdzv-backend", backends, "static").removesuffix("-v2")
@@ -155,8 +157,6 @@ def _single_endpoint(text: str, default_port: int) -> Endpoint:
 
 def _etcd(base: Rendezvous, given: Given, conf: Given, environ: Mapping[str, str]) -> Rendezvous:
     option = given.origin("rdzv-endpoint")
-    if "@" in given.read("rdzv-endpoint", str, ""):
-        raise UsageError(f"{option} must hold no login; set {ETCD_USER_VARIABLE} and {ETCD_PASSWORD_VARIABLE}")
     scheme, endpoints = given.read("rdzv-endpoint", _etcd_endpoints, (None, (Endpoint("localhost", ETCD_PORT),)))
     protocol = conf.read("protocol", values.one_of("http", "https"), scheme)
     if scheme and scheme != protocol:

@@ -98,7 +98,7 @@ class EtcdStore(Store):
             # A caller that tries again at once should do so on the plan that won.
             await self._changes.until(lambda: self._version != version, _SETTLE_S)
             return False
-        if self._version == version:
+        if self._version == version and self._problem is None:
             self._show_plan(written, plan)
         return True
 

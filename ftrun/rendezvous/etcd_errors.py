@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 import socket
 import ssl
+from contextlib import suppress
 
 import aiohttp
 
 from ftrun.rendezvous.store import Credentials, Endpoint, StoreUnavailable
 
 _LOGIN = "FTRUN_ETCD_USER and FTRUN_ETCD_PASSWORD"
+_SPEAKS_TLS = "speaks TLS; add protocol=https to --rdzv-conf"
+_SPEAKS_NO_TLS = "does not speak TLS; use protocol=http in --rdzv-conf"
 _CLIENT_CERTIFICATE = "ssl_cert=FILE,ssl_cert_key=FILE in --rdzv-conf"
 
 
@@ -61,7 +65,7 @@ _BY_PHRASE: tuple[tuple[str, type[StoreUnavailable], str], ...] = (
         Refused,
         f"takes no client certificate with a CN while login is on; issue one without a CN, and set {_LOGIN}",
     ),
-    ("HTTP request to an HTTPS server", Refused, "speaks TLS; add protocol=https to --rdzv-conf"),
+    ("HTTP request to an HTTPS server", Refused, _SPEAKS_TLS),
     ("database space exceeded", StoreUnavailable, "is full; compact and defragment it, then disarm its alarm"),
 )
 _GATEWAY_LOCKED_OUT = (
@@ -70,6 +74,8 @@ _GATEWAY_LOCKED_OUT = (
 
 
 def from_reply(endpoint: Endpoint, status: int, text: str, credentials: Credentials) -> StoreUnavailable:
+    if "permission denied" in text and not credentials.user:
+        text = "user name is empty"  # behind TLS, etcd takes the gateway's own certificate for the user
     for phrase, kind, meaning in _BY_PHRASE:
         if phrase in text:
             return kind(f"etcd at {endpoint} {meaning}")
@@ -100,10 +106,25 @@ def from_exception(endpoint: Endpoint, error: Exception, credentials: Credential
     return HungUp(f"etcd at {endpoint} closed the connection")
 
 
-def hang_up_hint(credentials: Credentials) -> str:
-    if credentials.tls:
-        return f"check whether it speaks TLS, and whether it wants a client certificate ({_CLIENT_CERTIFICATE})"
-    return "if it speaks TLS, add protocol=https to --rdzv-conf"
+async def explain_hang_up(endpoint: Endpoint, credentials: Credentials, timeout_s: float) -> Refused | None:
+    """etcd hangs up without a word on the wrong protocol, so try the other one. Nothing secret is sent."""
+    with suppress(OSError, asyncio.TimeoutError):
+        if await asyncio.wait_for(_speaks(endpoint, tls=not credentials.tls), timeout_s):
+            return Refused(f"etcd at {endpoint} {_SPEAKS_NO_TLS if credentials.tls else _SPEAKS_TLS}")
+    return None
+
+
+async def _speaks(endpoint: Endpoint, tls: bool) -> bool:
+    trusts_nobody = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) if tls else None
+    try:
+        reader, writer = await asyncio.open_connection(endpoint.host, endpoint.port, ssl=trusts_nobody)
+    except ssl.SSLCertVerificationError:
+        return True  # it showed a certificate
+    try:
+        writer.write(b"GET /version HTTP/1.0\r\n\r\n")
+        return b" 200 " in await reader.read(100)
+    finally:
+        writer.close()
 
 
 def _root_cause(error: BaseException) -> BaseException:
@@ -119,7 +140,7 @@ def _tls_problem(error: ssl.SSLError, credentials: Credentials) -> str:
             "give its authority as ca_cert=FILE in --rdzv-conf, and use a name that the certificate holds"
         )
     if "ALERT" not in (error.reason or ""):
-        return "does not speak TLS; use protocol=http in --rdzv-conf"
+        return _SPEAKS_NO_TLS
     if credentials.cert:
         return "refused our client certificate; give one from the authority in its --trusted-ca-file"
     return f"wants a client certificate; give {_CLIENT_CERTIFICATE}"

@@ -21,6 +21,7 @@ MAX_REPLY_BYTES = 64 << 20
 PAGE_KEYS = 500
 _LOGIN_TIMEOUT_S = 30.0  # etcd hashes each password for 80 ms, and a whole job logs in at once
 _TCP_PROBE_INTERVAL_S = 5
+_MALFORMED = (msgspec.DecodeError, ValueError, RecursionError)
 
 Request = dict[str, Any]  # bytes go as base64, which is what the gateway wants
 T = TypeVar("T")
@@ -114,11 +115,14 @@ class Gateway:
         self._tls = _tls_context(credentials) if credentials.tls else None
         self._http: aiohttp.ClientSession | None = None
         self._token: str | None = None if credentials.user else ""  # None until we have logged in
+        self._has_answered = False
         self._logging_in = asyncio.Lock()
         self._failures: dict[Endpoint, StoreUnavailable] = {}
 
     async def move_on(self, failure: StoreUnavailable) -> None:
         """Turn to the next member. Calls that still wait for this one fail now."""
+        if isinstance(failure, HungUp) and not self._has_answered:
+            failure = await etcd_errors.explain_hang_up(self.endpoint, self._credentials, self._timeout_s) or failure
         self._failures[self.endpoint] = failure
         self.endpoint = self.endpoints[(self.endpoints.index(self.endpoint) + 1) % len(self.endpoints)]
         await self.close()
@@ -142,8 +146,6 @@ class Gateway:
             if isinstance(failure, Refused):
                 return UsageError(str(failure))
         hint = "check --rdzv-endpoint, and that etcd is running"
-        if all(isinstance(failure, HungUp) for failure in failures):
-            hint = etcd_errors.hang_up_hint(self._credentials)
         return MachineError(f"{'; '.join(map(str, failures))}; gave up after {waited_s:g} s: {hint}")
 
     async def read(self, keys: Request, revision: int = 0, timeout_s: float | None = None) -> Range:
@@ -262,6 +264,7 @@ class Gateway:
             async with await self._post(path, request, token, timeout_s) as response:
                 while await self._read_more(response, body):
                     pass
+        self._has_answered = True
         return self._decode(response.status, body, reply)
 
     async def _post(self, path: str, request: Request, token: str, timeout_s: float | None) -> aiohttp.ClientResponse:
@@ -291,11 +294,11 @@ class Gateway:
         return chunk
 
     def _decode(self, status: int, body: bytearray, reply: type[T]) -> T:
-        with suppress(ValueError, RecursionError):
+        with suppress(*_MALFORMED):
             if status == 200:
                 return msgspec.json.decode(body, type=reply, strict=False)
         text = body[:1000].decode(errors="replace")
-        with suppress(ValueError, RecursionError):
+        with suppress(*_MALFORMED):
             failure = msgspec.json.decode(body, type=_Failure)
             if isinstance(failure.error, _Problem):  # from inside a stream
                 status, text = failure.error.http_code, failure.error.message

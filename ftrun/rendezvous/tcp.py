@@ -37,7 +37,7 @@ from ftrun.rendezvous.tcp_messages import (
 from ftrun.rendezvous.waiting import Changes, cancel, race
 
 _BEATS_PER_TTL = 4
-_KNOCK_INTERVAL_S = 0.05
+_KNOCK_INTERVAL_S = (0.05, 0.5)  # at first, and after a long wait: each knock may be a DNS query
 _CALL_TIMEOUT_S = 5.0
 # How long a port may be open without ftrun answering. Elsewhere, a proxy may accept for a host that is not up yet.
 _STRANGER_HERE_S, _STRANGER_ELSEWHERE_S = 4.0, 15.0
@@ -129,7 +129,8 @@ class TcpStore(Store):
         await self._drop_link(goodbye=True)
 
     async def _find_host(self) -> str:
-        deadline = time.monotonic() + self._connect_timeout_s
+        started = time.monotonic()
+        deadline = started + self._connect_timeout_s
         stranger_since: float | None = None
         while True:
             tried_at = time.monotonic()
@@ -147,7 +148,7 @@ class TcpStore(Store):
                         f"no host appeared at {self._endpoint} in {self._connect_timeout_s:g} s ({reason}); "
                         f"check that its node has started, and that {self._option} is the same everywhere"
                     ) from None
-            await asyncio.sleep(_KNOCK_INTERVAL_S if own_address else 2 * _KNOCK_INTERVAL_S)
+            await asyncio.sleep(min(_KNOCK_INTERVAL_S[1], max(_KNOCK_INTERVAL_S[0], (tried_at - started) / 50)))
 
     async def _bounded(self, lookup: asyncio.Future[str | None]) -> str | None:
         done, _ = await asyncio.wait([lookup], timeout=max(self._connect_timeout_s, _CALL_TIMEOUT_S))
@@ -157,7 +158,7 @@ class TcpStore(Store):
 
     async def _host_or_join(self, own_address: str | None, patience_s: float) -> str:
         should_host = own_address is not None and self._is_host is not False
-        if should_host and own_address and await self._host():
+        if own_address and should_host and await self._host():
             return own_address
         try:
             route = await off_loop(lambda: tcp_ports.knock(self._endpoint))

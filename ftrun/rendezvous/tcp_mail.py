@@ -62,7 +62,7 @@ def load_torch() -> Any:
         if quieten:
             os.putenv(_LOG_LEVEL_VARIABLE, "FATAL")
         try:
-            from torch.distributed import TCPStore
+            from torch.distributed import TCPStore  # type: ignore[attr-defined, unused-ignore]
         except (ImportError, OSError) as error:
             raise UsageError(
                 f"static and c10d need torch beside ftrun ({error}); install it, or use --rdzv-backend=etcd"

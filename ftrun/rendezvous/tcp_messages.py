@@ -88,12 +88,12 @@ def decode_to_host(line: bytes) -> ToHost | None:
     """None for a line that is none of ours: anybody can write to a TCPStore."""
     try:
         return _to_host.decode(line)
-    except (ValueError, RecursionError):
+    except (msgspec.DecodeError, ValueError, RecursionError):
         return None
 
 
 def decode_to_member(line: bytes) -> ToMember | None:
     try:
         return _to_member.decode(line)
-    except (ValueError, RecursionError):
+    except (msgspec.DecodeError, ValueError, RecursionError):
         return None

@@ -9,6 +9,7 @@ import os
 import shutil
 import signal
 import socket
+import ssl
 import subprocess
 import time
 from collections.abc import Iterator, Sequence
@@ -18,7 +19,7 @@ from typing import Any
 
 import pytest
 
-from ftrun.rendezvous.store import Endpoint
+from ftrun.rendezvous.store import Credentials, Endpoint
 
 START_TIMEOUT_S = 60.0
 
@@ -96,9 +97,13 @@ class EtcdMember:
         self.kill()
         shutil.rmtree(self._data, ignore_errors=True)
 
-    def call(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
-        """One request to the JSON gateway, over plain HTTP and with no login."""
+    def call(self, path: str, body: dict[str, Any], tls: Credentials | None = None) -> dict[str, Any]:
+        """One request to the JSON gateway, with no login."""
         connection = http.client.HTTPConnection(self.endpoint.host, self.endpoint.port, timeout=20)
+        if tls and tls.cert:
+            context = ssl.create_default_context(cafile=tls.ca_cert)
+            context.load_cert_chain(tls.cert, tls.key)
+            connection = http.client.HTTPSConnection(connection.host, connection.port, timeout=20, context=context)
         try:
             connection.request("POST", f"/v3/{path}", json.dumps(body))
             response = connection.getresponse()
