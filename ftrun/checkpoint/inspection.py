@@ -71,7 +71,7 @@ def _walk(folder: str, prefix: str, depth: int, paths: dict[str, str]) -> None:
 def inspect(candidate: Candidate, paths: dict[str, str], reader: Reader, any_format: bool) -> Inspection:
     """With `any_format`, a file in a format that we do not know counts as whole unless it is empty."""
     is_dir = candidate.main.is_dir
-    layout = layouts.recognise(paths) if is_dir else layouts.PLAIN_FILES
+    layout = layouts.recognise(os.path.basename(candidate.name), paths) if is_dir else layouts.PLAIN_FILES
     found = Inspection(candidate, layout or layouts.PLAIN_FOLDER, list(paths), {})
     for name, path in sorted(paths.items()):
         holds_tensors = not is_dir or name.endswith(_TENSOR_SUFFIXES)

@@ -17,6 +17,7 @@ WHOLE_WANTED = 16
 _ALWAYS_REREAD = 4
 _MAX_REMEMBERED = 64
 _FOREIGN_PROBES = 8
+_SURELY_CHECKPOINT = re.compile("checkpoint|ckpt|snapshot")
 _JUST_BEGUN = re.compile(r"(.*/)?(\.tmp\w*|[^/]*config\.json)")
 
 
@@ -37,6 +38,7 @@ class Judge:
         self.lost_parts: set[str] = set()  # what every whole checkpoint had, when none is left to show it
         self._root = root
         self._saw_several = False
+        self._waived: set[str] = set()
         self._habits: set[tuple[int | None, str, tuple[int, ...]]] = set()  # world size, part, the ranks that save it
         self._any_format = any_format
         self._written_by: dict[str, int | None] = {}  # the world that ran when a name appeared
@@ -72,7 +74,8 @@ class Judge:
                 break
             found = look(index)
             older = [look(other) for other in range(index + 1, min(index + 3, len(candidates)))]
-            lack = (layout.lacks(found.listed) if layout else None) or found.lack or self._uncommitted(found, committed)
+            lack = layout.lacks(found.listed) if layout else self._layouts_lack(found, [] if index else older)
+            lack = lack or self._uncommitted(found, committed)
             lack = lack or _missing_part(found, older, (judged.whole or [seen[0]])[0], self.lost_parts)
             lack = lack or self._missing_rank(found, older[:1] + ([seen[index - 1]] if index else []))
             if found.damage:
@@ -112,12 +115,16 @@ class Judge:
             return True
         if main.is_dir and main.name.sound <= names.Sound.UNKNOWN:  # run_3/ holds checkpoints, but is none
             return any(found.layout in layouts.LAYOUTS for found in newest)
+        if main.is_dir and not _SURELY_CHECKPOINT.search(main.name.series):  # epoch_3/features.pt is none
+            sounds = {names.parse(name).sound for found in newest for name in found.files}
+            if sounds == {names.Sound.OTHER}:
+                return False
         if any(found.has_tensors for found in newest):
             return not main.name.is_companion or len(newest) > 1 or not newest[0].is_whole
         # A first save that had hardly begun.
         if main.is_dir:
             begun = all(_JUST_BEGUN.fullmatch(name) for found in newest for name in found.listed)
-            return begun and bool(re.search("checkpoint|ckpt|global_step|iter_", main.name.series))
+            return begun and main.name.sound is names.Sound.CHECKPOINT
         is_empty = not any(file.size_bytes for found in newest for file in found.files.values())
         return is_empty and main.name.series.endswith(names.SURE_SUFFIXES)
 
@@ -127,7 +134,14 @@ class Judge:
             return None
         paths = [entry.path for candidate in candidates[:WHOLE_WANTED] for entry in candidate.entries]
         unfinished = f"{candidates[0].name.removesuffix('.pt')}.opt.pt.tmp_write"
-        return layouts.recognise([*paths, *({unfinished} & self._written_by.keys())])
+        return layouts.recognise("", [*paths, *({unfinished} & self._written_by.keys())])
+
+    def _layouts_lack(self, found: Inspection, older: list[Inspection]) -> str | None:
+        """A script that borrows a framework's file names may leave out the same optional one every time."""
+        is_habit = older and all(other.lack == found.lack and not other.damage for other in (found, *older))
+        if found.lack and is_habit and not found.layout.lacks(found.listed, optional=False):
+            self._waived.add(found.lack)
+        return None if found.lack in self._waived else found.lack
 
     def _uncommitted(self, found: Inspection, committed: Callable[[str], int | None]) -> str | None:
         if not self._saw_several and layouts.has_only_begun(f"{self._root}/{found.candidate.name}", found.listed):

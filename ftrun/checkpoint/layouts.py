@@ -16,6 +16,7 @@ class Layout:
 
     name: str
     recognised_by: str
+    suggested_by: tuple[str, str] | None = None  # a folder's name, and a file that tells only in such a folder
     needs: tuple[tuple[str, str], ...] = ()  # a pattern, and what to call it when nothing matches
     needs_if: tuple[tuple[str, str, str], ...] = ()  # the same, but only if something matches the first pattern
     unfinished_if: str | None = None
@@ -23,10 +24,15 @@ class Layout:
     begins_as: str | None = None  # "FOLDER: FILES" of a first save that has written only sound weights so far
     thins_out: bool = False  # deletes parts of older checkpoints on purpose
 
-    def lacks(self, files: Collection[str]) -> str | None:
+    def matches(self, folder: str, files: Collection[str]) -> bool:
+        if self.suggested_by and re.fullmatch(self.suggested_by[0], folder) and _first(self.suggested_by[1], files):
+            return True
+        return bool(_first(self.recognised_by, files))
+
+    def lacks(self, files: Collection[str], optional: bool = True) -> str | None:
         if self.unfinished_if and (marker := _first(self.unfinished_if, files)):
             return f"it still has {marker}"
-        wanted = [*self.needs, *(need[1:] for need in self.needs_if if _first(need[0], files))]
+        wanted = [*self.needs, *(need[1:] for need in self.needs_if if optional and _first(need[0], files))]
         return next((f"it has no {what}" for pattern, what in wanted if not _first(pattern, files)), None)
 
 
@@ -34,11 +40,12 @@ _WEIGHTS = r"(.*/)?[^/]*(model|adapter)[^/]*\.(safetensors|bin|pt)|.*\.distcp"
 
 TRAINER = Layout(
     "Hugging Face Trainer",
-    recognised_by=r"trainer_state\.json|training_args\.bin|rng_state(_\d+)?\.pth|checkpoint-is-incomplete\.txt",
+    recognised_by=r"trainer_state\.json|checkpoint-is-incomplete\.txt",
+    suggested_by=(r"checkpoint-\d+", r"training_args\.bin|rng_state(_\d+)?\.pth"),
     needs=((r"trainer_state\.json", "trainer_state.json"), (_WEIGHTS, "weights")),
     needs_if=(  # save_only_model leaves out all of these together
         (r"scheduler\.pt|rng_state.*", r".*optim.*|global_step\d+/.*", "optimizer"),
-        (r"scheduler\.pt|optimizer\.pt", r"rng_state.*", "random state"),
+        (r"scheduler\.pt", r"rng_state.*", "random state"),
     ),
     begins_as=r"(.*/)?checkpoint-\d+: (adapter_)?config\.json( \S+\.(safetensors|json))*",
     unfinished_if=r"checkpoint-is-incomplete\.txt",
@@ -46,7 +53,8 @@ TRAINER = Layout(
 
 ACCELERATE = Layout(
     "Accelerate",
-    recognised_by=r"random_states_\d+\.pkl|(optimizer|scheduler|sampler)(_\d+)?\.bin",
+    recognised_by=r"random_states_\d+\.pkl",
+    suggested_by=(r"checkpoint_\d+", r"(optimizer|scheduler|sampler)(_\d+)?\.bin"),
     needs=((r"random_states_\d+\.pkl", "random_states_0.pkl"),),
     begins_as=r".*/checkpoints/checkpoint_\d+:( model(_\d+)?\.safetensors)+",
 )
@@ -85,8 +93,8 @@ PLAIN_FOLDER = Layout("plain folder", recognised_by=".*")
 LAYOUTS = (TRAINER, ACCELERATE, MEGATRON, DEEPSPEED, DCP, RETURNN)
 
 
-def recognise(files: Collection[str]) -> Layout | None:
-    return next((layout for layout in LAYOUTS if _first(layout.recognised_by, files)), None)
+def recognise(folder: str, files: Collection[str]) -> Layout | None:
+    return next((layout for layout in LAYOUTS if layout.matches(folder, files)), None)
 
 
 def has_only_begun(folder: str, files: Collection[str]) -> bool:

@@ -14,7 +14,8 @@ _EPOCH = "epochs?|ep|e"
 _STEP = "steps?|iterations?|iters?|it|updates?|ba|batch"
 _COUNTER = re.compile(rf"(?<![a-z])(?:({_EPOCH})|(?:global)?(?:{_STEP}))[-_=. ]?(\d{{1,18}})(k(?![a-z]))?")
 _BARE_NUMBER = re.compile(r"(?:(?<![a-z\d])|(?<=ckpt)|(?<=point)|(?<=model)|(?<=shot))(\d{1,18})(k?)(?![a-z\d])")
-_RANK = re.compile(r"(?<!mp_)(?<!tp_)(?<!ep_)(rank[-_=]?|rng_state_|random_states_|^__(?=\d+\.metadata))(\d{1,7})")
+_NOT_OF_A_SUBGROUP = r"(?<!(?<![a-z])[mted]p_)(?<!(?<![a-z])[mted]p)(?<!expp_)"
+_RANK = re.compile(_NOT_OF_A_SUBGROUP + r"(rank[-_=]?|rng_state_|random_states_|^__(?=\d+\.metadata))(\d{1,7})")
 _SHARD = re.compile(r"(\d{1,7})-of-(\d{1,7})")
 _VERSION = re.compile(r"-v(\d{1,9})$")
 _MEASURE = re.compile(
@@ -25,6 +26,7 @@ _UNCOUNTED = re.compile(r"\d{4}-\d\d-\d\d(?:[-_t:]\d\d){0,3}|\d{6,}|(?<==)\d+")
 
 _CHECKPOINT_WORDS = re.compile(r"ckpt|checkpoint|chkpt|snapshot|model|weights|state|(?<![a-z])(net|save)(?![a-z])")
 _PROGRESS_WORDS = re.compile(r"epoch|step|iter|update")
+_ONLY_PROGRESS = re.compile(r"([^a-z]*(global_?)?(epoch|step|iter(ation)?|rank))+[^a-z]*")
 _OTHER_WORDS = re.compile(
     r"(?<![a-z])(best|final|tmp|temp|partial|bak|backup|pretrained|init|samples?|preds?|predictions?|emb(ed\w*)?"
     r"|features?|feats|data|dataset|cache|logits|activations|grads?|stats|metrics|results?|outputs?|logs?|images?"
@@ -95,7 +97,7 @@ def _meaning(text: str, suffix: str) -> tuple[Sound, bool, bool]:
         # "ckpt_epoch3_eval_loss0.1" is a checkpoint all the same, and so is a top-k file of Lightning's.
         is_measured = "~" in text and not re.search("best|tmp|temp", text) and _CHECKPOINT_WORDS.search(text + suffix)
         sound = Sound.CHECKPOINT if is_measured else Sound.OTHER
-    elif _CHECKPOINT_WORDS.search(text + suffix):
+    elif _CHECKPOINT_WORDS.search(text + suffix) or _ONLY_PROGRESS.fullmatch(text):
         sound = Sound.CHECKPOINT
     elif _PROGRESS_WORDS.search(text) or not re.search("[a-z]", text.replace("rank", "")):
         sound = Sound.PROGRESS

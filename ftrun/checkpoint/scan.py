@@ -93,9 +93,10 @@ class Scanner:
             if not sounds_right and (scan.numbered.candidates or (rolling and overwritten.is_resumable(rolling.main))):
                 continue
             if scan.numbered.whole:
-                scan.other_torn += self._cut(candidates[:1])
+                if candidates[0].main.name.sound is Sound.CHECKPOINT:
+                    scan.other_torn += self._cut(candidates[:1])
             elif (judged := self.judge.judge(candidates, numbers.get, reach)).candidates:
-                scan.other_torn += scan.numbered.torn
+                scan.other_torn += [(found, why) for found, why in scan.numbered.torn if found.files]
                 scan.numbered = judged
         scan.overwritten = self._overwritten(rolling, scan.numbered)
         if not self._pattern:
@@ -133,6 +134,8 @@ class Scanner:
     def _overwritten(self, candidate: Candidate | None, numbered: Judged) -> Overwritten | None:
         if not candidate or (numbered.candidates and not overwritten.is_resumable(candidate.main)):
             return None
+        if numbered.candidates and candidate.main.is_dir:
+            return None
         found = self.judge.inspect(candidate)
         paths = locate(self._root, candidate)
         copied = self._safe_copy.files()
@@ -147,7 +150,13 @@ class Scanner:
         if copy and not result.defect and self.judge.world_size is not None:
             result.defect = overwritten.half_overwritten(found, copy)
         usable, paths = (copy, copied) if result.defect else (found, paths)
-        if usable and usable.is_whole and (not numbered.whole or _is_ahead(usable, numbered.whole[0])):
+        is_tracker = candidate.name == "latest_train_state.pt" and bool(numbered.candidates)  # Megatron's
+        if (
+            usable
+            and usable.is_whole
+            and not is_tracker
+            and (not numbered.whole or _is_ahead(usable, numbered.whole[0]))
+        ):
             result.usable, result.paths = usable, paths
         return result
 

@@ -50,7 +50,9 @@ class Settlement:
         newer = [candidate for candidate in self._newer() if candidate not in torn]
         # Pointers go first: what is set aside below is the evidence that they are wrong.
         if self._scan.overwritten:
-            yield from self._mend_overwritten(self._scan.overwritten, went_back=bool(newer))
+            # Megatron's latest_train_state.pt outranks its tracker, and may be a save ahead of it.
+            uncommitted = self._kept and self._kept.layout.committed_by and self._newer()
+            yield from self._mend_overwritten(self._scan.overwritten, went_back=bool(newer or uncommitted))
         for pointer in self._scan.pointers:
             if defect := pointer_defect(pointer, self._kept):
                 yield from self._mend_pointer(pointer, defect)

@@ -1,5 +1,6 @@
 import errno
 import os
+import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -327,3 +328,42 @@ def test_a_first_save_that_looked_whole_between_two_files_was_not(root, folder, 
     assert not CheckpointFolder(root).had_checkpoints()
     settle(folder, root, None)
     assert (visible(root), folder.had_checkpoints()) == ([], False)
+
+
+def test_tensors_that_are_dumped_beside_the_checkpoints_are_not_taken_for_them(root, folder):
+    save(root, "epoch-1.pt", "attention_step_900.pt", "step_900/features.pt")
+    cut(root / "attention_step_900.pt")
+    (root / "iter_900").mkdir()
+    assert (whole(folder), torn(folder), folder.settle("epoch-1.pt")) == (["epoch-1.pt"], [], [])
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize(
+    "files",
+    [
+        ("epoch-{}.pt",),
+        ("model_{}.pt", "optimizer_{}.pt", "scheduler_{}.pt"),
+        ("ckpt_{}_rank0.pt", "ckpt_{}_rank1.pt", "ckpt_{}_rank2.pt"),
+        (
+            "step-{}/model.pt",
+            "step-{}/optimizer.pt",
+            "step-{}/rng_rank0.pt",
+            "step-{}/rng_rank1.pt",
+            "step-{}/rng_rank2.pt",
+        ),
+    ],
+    ids=lambda files: files[0],
+)
+def test_a_death_at_any_point_of_a_save_leaves_the_one_before(root, folder, files, seed):
+    chance = random.Random(seed)
+    for step in range(1, 6):
+        folder.note_launch(3)
+        save(root, *(name.format(step) for name in files))
+        begun = [name.format(step + 1) for name in chance.sample(files, chance.randint(1, len(files)))]
+        save(root, *begun)
+        if len(begun) == len(files) or chance.random() < 0.5:
+            os.truncate(root / begun[-1], chance.randrange((root / begun[-1]).stat().st_size))
+        newest = folder.survey().whole[0]
+        assert newest.order == (step,)
+        settle(folder, root, newest.name)
+        assert not any((root / name).exists() for name in begun)

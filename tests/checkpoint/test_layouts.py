@@ -160,9 +160,28 @@ def test_megatron_counts_only_what_its_tracker_has_reached(tmp_path, folder):
     tracker = tmp_path / "latest_checkpointed_iteration.txt"
     save(tmp_path, *(f"iter_00000{n}0/mp_rank_0{rank}/model_optim_rng.pt" for n in (1, 2, 3) for rank in (0, 1)))
     tracker.write_text("20\n")
+    save(tmp_path, "latest_train_state.pt")
     assert (whole(folder), torn(folder)) == (["iter_0000020", "iter_0000010"], ["iter_0000030"])
+    settle(folder, tmp_path, "iter_0000020")
+    assert "latest_train_state.pt" not in visible(tmp_path)
     settle(folder, tmp_path, "iter_0000010")
     assert tracker.read_text() == "10"
     tracker.write_text("")
     settle(folder, tmp_path, "iter_0000010")
     assert tracker.read_text() == "10"
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        ("step_{}/model.bin", "step_{}/optimizer.bin"),
+        ("epoch_{}/model.pt", "epoch_{}/training_args.bin", "epoch_{}/rng_state.pth"),
+        ("checkpoint-{}/model.pt", "checkpoint-{}/optimizer.pt", "checkpoint-{}/scheduler.pt"),
+    ],
+)
+def test_a_script_may_borrow_a_frameworks_file_names(tmp_path, folder, files):
+    for step in (1, 2):
+        save(tmp_path, *(name.format(step) for name in files))
+        if files[0].startswith("checkpoint"):
+            (tmp_path / f"checkpoint-{step}/trainer_state.json").write_text("{}")
+    assert (len(whole(folder)), torn(folder)) == (2, [])
