@@ -14,7 +14,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import suppress
 
 from ftrun.rendezvous.addresses import advertised
-from ftrun.rendezvous.etcd_errors import FutureRevision, HistoryLost, LeaseLost
+from ftrun.rendezvous.etcd_errors import FutureRevision, HistoryLost, LeaseLost, Refused
 from ftrun.rendezvous.etcd_gateway import Event, Gateway, KeyValue, Lease, Range
 from ftrun.rendezvous.etcd_job import EtcdJob, member_id_of
 from ftrun.rendezvous.store import NO_PLAN, Credentials, Endpoint, Observer, Store, StoreUnavailable
@@ -53,7 +53,7 @@ class EtcdStore(Store):
         self._changes = Changes()
         self._sessions: asyncio.Task[None] | None = None
         self._address: str | None = None  # set by the first session that works
-        self._problem: str | None = None
+        self._problem: StoreUnavailable | None = None
         self._failures_in_a_row = 0
 
         self._lease = Lease()
@@ -133,13 +133,13 @@ class EtcdStore(Store):
             try:
                 await self._session()
             except StoreUnavailable as failure:
-                self._report(str(failure))
+                self._report(failure)
                 if isinstance(failure, LeaseLost):
                     self._lease, self._member_revision = Lease(), 0
                 elif not isinstance(failure, HistoryLost):
                     await self._gateway.move_on(failure)
             except Exception as error:  # a link that died in silence would look like a healthy job
-                self._report(f"the link to etcd failed on {error!r}")
+                self._report(StoreUnavailable(f"the link to etcd failed on {error!r}"))
             self._changes.notify()
             self._failures_in_a_row += 1
             rounds, tried = divmod(self._failures_in_a_row, max(2, len(self._gateway.endpoints)))
@@ -160,11 +160,12 @@ class EtcdStore(Store):
             self._changes.notify()
             await race(self._follow_head(events), self._keep_member(), self._take_part(head))
 
-    def _report(self, problem: str | None) -> None:
-        """Only the first cause of an outage is told."""
-        if self._address is not None and (problem is None) != (self._problem is None):
+    def _report(self, problem: StoreUnavailable | None) -> None:
+        """Of one outage, only the first cause is told, and the first refusal, since that names a fix."""
+        first_refusal = isinstance(problem, Refused) and not isinstance(self._problem, Refused)
+        if self._address is not None and (first_refusal or (problem is None) != (self._problem is None)):
             self._problem = problem
-            self._observer.link_changed(problem)
+            self._observer.link_changed(None if problem is None else str(problem))
 
     async def _renew_lease(self) -> None:
         asked_at = time.monotonic()
@@ -178,6 +179,7 @@ class EtcdStore(Store):
         while True:
             await asyncio.sleep(self._lease.ttl_s / _RENEWALS_PER_TTL)
             await self._renew_lease()
+            self._failures_in_a_row = 0
 
     async def _keep_member(self) -> None:
         while True:
@@ -248,7 +250,6 @@ class EtcdStore(Store):
         await self._changes.until(
             lambda: self._has_caught_up(head) and (self._written is not None or self._member is None)
         )
-        self._failures_in_a_row = 0
         self._report(None)
         await self._changes.until(lambda: self._written is not None)
         while True:

@@ -6,12 +6,13 @@ import asyncio
 import os
 import socket
 import ssl
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import aiohttp
 
 from ftrun.rendezvous.store import Credentials, Endpoint, StoreUnavailable
 
+_ALERT_WAIT_S = 1.0
 _LOGIN = "FTRUN_ETCD_USER and FTRUN_ETCD_PASSWORD"
 _SPEAKS_TLS = "speaks TLS; add protocol=https to --rdzv-conf"
 _SPEAKS_NO_TLS = "does not speak TLS; use protocol=http in --rdzv-conf"
@@ -106,11 +107,27 @@ def from_exception(endpoint: Endpoint, error: Exception, credentials: Credential
     return HungUp(f"etcd at {endpoint} closed the connection")
 
 
-async def explain_hang_up(endpoint: Endpoint, credentials: Credentials, timeout_s: float) -> Refused | None:
+async def explain_hang_up(
+    endpoint: Endpoint, credentials: Credentials, tls: ssl.SSLContext | None, timeout_s: float
+) -> Refused | None:
     """etcd hangs up without a word on the wrong protocol, so try the other one. Nothing secret is sent."""
     with suppress(OSError, asyncio.TimeoutError):
         if await asyncio.wait_for(_speaks(endpoint, tls=not credentials.tls), timeout_s):
             return Refused(f"etcd at {endpoint} {_SPEAKS_NO_TLS if credentials.tls else _SPEAKS_TLS}")
+    with suppress(OSError, asyncio.TimeoutError):
+        if tls and (alert := await asyncio.wait_for(_tls_alert(endpoint, tls), min(timeout_s, _ALERT_WAIT_S))):
+            return Refused(f"etcd at {endpoint} {_tls_problem(alert, credentials)}")
+    return None
+
+
+async def _tls_alert(endpoint: Endpoint, tls: ssl.SSLContext) -> ssl.SSLError | None:
+    """TLS 1.3 refuses a client after the handshake, and a request sent meanwhile can wipe out the reason."""
+    try:
+        reader, writer = await asyncio.open_connection(endpoint.host, endpoint.port, ssl=tls)
+        with closing(writer):
+            await reader.read(1)
+    except ssl.SSLError as error:
+        return error if "ALERT" in (error.reason or "") else None
     return None
 
 
@@ -120,11 +137,9 @@ async def _speaks(endpoint: Endpoint, tls: bool) -> bool:
         reader, writer = await asyncio.open_connection(endpoint.host, endpoint.port, ssl=trusts_nobody)
     except ssl.SSLCertVerificationError:
         return True  # it showed a certificate
-    try:
+    with closing(writer):
         writer.write(b"GET /version HTTP/1.0\r\n\r\n")
         return b" 200 " in await reader.read(100)
-    finally:
-        writer.close()
 
 
 def _root_cause(error: BaseException) -> BaseException:

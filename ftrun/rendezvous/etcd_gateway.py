@@ -122,7 +122,8 @@ class Gateway:
     async def move_on(self, failure: StoreUnavailable) -> None:
         """Turn to the next member. Calls that still wait for this one fail now."""
         if isinstance(failure, HungUp) and not self._has_answered:
-            failure = await etcd_errors.explain_hang_up(self.endpoint, self._credentials, self._timeout_s) or failure
+            refusal = await etcd_errors.explain_hang_up(self.endpoint, self._credentials, self._tls, self._timeout_s)
+            failure = refusal or failure
         self._failures[self.endpoint] = failure
         self.endpoint = self.endpoints[(self.endpoints.index(self.endpoint) + 1) % len(self.endpoints)]
         await self.close()

@@ -12,13 +12,14 @@ import os
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 
 from ftrun.errors import MachineError, UsageError
 from ftrun.rendezvous import tcp_mail, tcp_ports
 from ftrun.rendezvous.addresses import advertised
 from ftrun.rendezvous.store import Endpoint, Observer, Store, StoreUnavailable
 from ftrun.rendezvous.tcp_link import GuestLink, HostLink, Link
-from ftrun.rendezvous.tcp_mail import Connection, off_loop
+from ftrun.rendezvous.tcp_mail import HANDSHAKE_TIMEOUT_S, Connection, off_loop
 from ftrun.rendezvous.tcp_messages import (
     FORMAT,
     Answer,
@@ -40,7 +41,8 @@ _BEATS_PER_TTL = 4
 _KNOCK_INTERVAL_S = (0.05, 0.5)  # at first, and after a long wait: each knock may be a DNS query
 _CALL_TIMEOUT_S = 5.0
 # How long a port may be open without ftrun answering. Elsewhere, a proxy may accept for a host that is not up yet.
-_STRANGER_HERE_S, _STRANGER_ELSEWHERE_S = 4.0, 15.0
+_STRANGER_HERE_S, _STRANGER_ELSEWHERE_S = 4.0, 30.0
+_PING_INTERVAL_S = 0.25
 
 
 class _NotYet(Exception):
@@ -49,6 +51,19 @@ class _NotYet(Exception):
 
 class _Stranger(_NotYet):
     pass
+
+
+async def _lose_patience(address: Endpoint, patience_s: float) -> None:
+    """Returns when a handshake has taken too long. A real TCPStore gets longer, as its DNS may be slow."""
+    started = time.monotonic()
+    while time.monotonic() < started + patience_s:
+        await asyncio.sleep(_PING_INTERVAL_S)
+        try:
+            if await off_loop(lambda: tcp_ports.pings_like_a_tcp_store(address)):
+                patience_s = HANDSHAKE_TIMEOUT_S
+                await asyncio.sleep(4 * _PING_INTERVAL_S)
+        except ConnectionRefusedError:
+            raise _NotYet("the host went away") from None
 
 
 class TcpStore(Store):
@@ -168,7 +183,7 @@ class TcpStore(Store):
                 return self._endpoint.host
             kind = _Stranger if should_host or self._is_host else _NotYet
             raise kind((error.strerror or str(error)).lower()) from None
-        await race(self._join(route.remote), timeout_s=patience_s)
+        await race(self._join(route.remote), _lose_patience(route.remote, patience_s))
         if not self._is_admitted():
             raise _Stranger
         return route.local_address
@@ -264,13 +279,15 @@ class TcpStore(Store):
 
     async def _reconnect(self) -> bool:
         """Tries for as long as the host may come back; the agent decides when to give up."""
+        timeout_s = 1.0  # short at first: torch keeps trying for that long if the host dies just after our knock
         while True:
             with suppress(RuntimeError, OSError):
                 try:
                     await off_loop(lambda: tcp_ports.knock(self._host_address))
                 except ConnectionRefusedError:
                     return False
-                connection = await off_loop(lambda: Connection(self._host_address))
+                timeout_s = min(2 * timeout_s, HANDSHAKE_TIMEOUT_S)
+                connection = await off_loop(partial(Connection, self._host_address, timeout_s))
                 if connection.label != self._host_label:
                     return False
                 link = GuestLink(connection, self._on_message, self._changes.notify)

@@ -20,7 +20,7 @@ from typing import Any, TypeVar
 from ftrun.errors import UsageError
 from ftrun.rendezvous.store import Endpoint
 
-CONNECT_TIMEOUT_S = 2.0
+HANDSHAKE_TIMEOUT_S = 60.0  # torch looks up each peer's name as it connects, and DNS can be slow
 _LONG = timedelta(days=1)
 _HOST_KEY = "ftrun/host"
 _LOG_LEVEL_VARIABLE = "TORCH_CPP_LOG_LEVEL"
@@ -82,7 +82,7 @@ class Server:
             own_address.port,
             is_master=True,
             wait_for_workers=False,
-            timeout=timedelta(seconds=30),
+            timeout=timedelta(seconds=HANDSHAKE_TIMEOUT_S),
             master_listen_fd=listener.detach(),
         )
         self._store.set(_HOST_KEY, label)
@@ -94,19 +94,19 @@ class Server:
 class Connection:
     """Two clients, since one that waits can do nothing else. Making one blocks."""
 
-    def __init__(self, address: Endpoint) -> None:
-        self._writer = self._client(address)
+    def __init__(self, address: Endpoint, timeout_s: float = HANDSHAKE_TIMEOUT_S) -> None:
+        self._writer = self._client(address, timeout_s)
         # What the agent that serves this store wrote; None if it is somebody else's TCPStore.
         self.label: bytes | None = self._writer.get(_HOST_KEY) if self._writer.check([_HOST_KEY]) else None
-        self._reader = self._client(address)
+        self._reader = self._client(address, timeout_s)
         self._outbox: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._threads: list[asyncio.Future[None]] = []
         self._box = ""
         self._closing = False
 
     @staticmethod
-    def _client(address: Endpoint) -> Any:
-        timeout = timedelta(seconds=CONNECT_TIMEOUT_S)
+    def _client(address: Endpoint, timeout_s: float) -> Any:
+        timeout = timedelta(seconds=timeout_s)
         client = load_torch()(address.host, address.port, is_master=False, wait_for_workers=False, timeout=timeout)
         client.set_timeout(_LONG)
         return client

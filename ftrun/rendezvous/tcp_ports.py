@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import ipaddress
 import socket
+import struct
 from dataclasses import dataclass
 
 from ftrun.rendezvous.addresses import is_loopback
 from ftrun.rendezvous.store import Endpoint
 
 _KNOCK_TIMEOUT_S = 2.0
+_ECHO = b"\r\n\r\n"
+_PING = struct.pack("=BIB", 0, 0x3C85F7CE, 13) + _ECHO  # a TCPStore's greeting, then its ping
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,18 @@ def knock(endpoint: Endpoint) -> Route:
         if probe.getsockname() == probe.getpeername():  # Linux can connect a socket to itself
             raise ConnectionRefusedError("connection refused")
         return Route(Endpoint(probe.getpeername()[0], endpoint.port), probe.getsockname()[0])
+
+
+def pings_like_a_tcp_store(address: Endpoint) -> bool:
+    """Raises ConnectionRefusedError if nothing listens. The format is torch's private one, so a no proves nothing."""
+    try:
+        with socket.create_connection((address.host, address.port), _KNOCK_TIMEOUT_S) as probe:
+            probe.sendall(_PING)
+            return probe.recv(len(_ECHO)) == _ECHO
+    except ConnectionRefusedError:
+        raise
+    except OSError:
+        return False
 
 
 def _pinned(host: str) -> str:

@@ -141,3 +141,13 @@ async def test_an_open_etcd_takes_a_needless_login_but_not_tls(etcd):
     await a.write(b"plan")
     with pytest.raises(UsageError, match="protocol=http"):
         await join(etcd, Credentials(tls=True), "b")
+
+
+@on_a_loop
+async def test_a_refusal_in_the_middle_of_an_outage_is_told(etcd):
+    a = await join(etcd, Credentials())
+    etcd.kill()
+    await eventually(lambda: a.links)
+    etcd.members[0].command.append("--enable-grpc-gateway=false")
+    await asyncio.to_thread(etcd.restart)
+    await eventually(lambda: "enable-grpc-gateway: true" in (a.links[-1] or ""))

@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 
 import psutil
@@ -18,7 +19,7 @@ from ftrun.rendezvous import tcp, tcp_ports
 from ftrun.rendezvous.addresses import advertised
 from ftrun.rendezvous.store import NO_PLAN, Endpoint, StoreUnavailable
 from ftrun.rendezvous.tcp import TcpStore
-from ftrun.rendezvous.tcp_mail import load_torch
+from ftrun.rendezvous.tcp_mail import Connection, load_torch
 
 AGENT = """
 import asyncio, sys
@@ -117,6 +118,15 @@ async def test_a_taken_port_fails_soon_and_names_the_option(monkeypatch, squatte
             await join(endpoint, "a", is_host, connect_s=600)
         if squatter != "silent":
             assert store.num_keys() == keys
+
+
+@on_a_loop
+async def test_a_slow_name_lookup_in_torch_is_not_taken_for_a_stranger(endpoint, monkeypatch):
+    await join(endpoint, "host")
+    connect = Connection._client
+    monkeypatch.setattr(tcp, "_STRANGER_HERE_S", 0.3)
+    monkeypatch.setattr(Connection, "_client", staticmethod(lambda *args: time.sleep(0.5) or connect(*args)))
+    assert (await join(endpoint, "b")).plans == [(NO_PLAN, None)]
 
 
 @on_a_loop
