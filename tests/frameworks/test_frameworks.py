@@ -1,0 +1,47 @@
+"""Each real framework is killed in the middle of its third save under ftrun, and goes on from its second."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from ftrun.checkpoint.folder import CheckpointFolder
+
+CASES = {  # ranks, the file that the crash cuts, the checkpoint that this tears, and the last one
+    "trainer": (2, "*/checkpoint-6/optimizer.pt", "checkpoint-6", "checkpoint-8"),
+    "accelerate": (2, "*/checkpoint_2/random_states_1.pkl", "checkpoint_2", "checkpoints/checkpoint_3"),
+    "lightning": (1, "*/epoch=2-step=6.ckpt", "epoch=2-step=6.ckpt", "epoch=3-step=8.ckpt"),
+    "dcp": (2, "*/step-6/__1_0.distcp", "step-6", "step-8"),
+    "returnn": (1, "*/epoch.003.opt.pt*", "epoch.003.pt", "epoch.004.pt"),
+}
+
+
+@pytest.mark.parametrize("framework", CASES)
+def test_killed_in_the_middle_of_a_save(tmp_path, framework):
+    ranks, crash_writing, torn, last = CASES[framework]
+    folder = tmp_path / "run"
+    folder.mkdir()
+    script = Path(__file__).with_name(f"with_{framework}.py")
+    command = [sys.executable, "-m", "ftrun", f"--nproc-per-node={ranks}", f"--checkpoint-dir={folder}", script, folder]
+    # Lightning stages in TMPDIR, and writes in place only when that is another file system.
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as staging:
+        environment = {
+            **os.environ,
+            "CRASH_WRITING": crash_writing,
+            "CRASH_MARKER": str(tmp_path / "crashed"),
+            "HF_HUB_OFFLINE": "1",
+            "TMPDIR": staging,
+        }
+        job = subprocess.run(
+            command, cwd=tmp_path, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        )
+    assert job.returncode == 0, job.stdout
+    assert list(dict.fromkeys(re.findall(r"starting after (\d+) steps", job.stdout))) == ["0", "4"], job.stdout
+    assert "finished after 8 steps" in job.stdout
+    assert [path.name for path in folder.glob(".ftrun/set-aside-*/**/*.kept")] == [f"_{torn}.kept"]
+    survey = CheckpointFolder(folder).survey()
+    assert (survey.whole[0].name, len(survey.whole), survey.torn) == (last, 4, ())
