@@ -1,1 +1,1 @@
-pytest_plugins = ["support.etcd", "support.fake_gpus"]
+pytest_plugins = ["support.etcd", "support.fake_gpus", "support.jobs"]

@@ -57,6 +57,9 @@ def parse(argv: Sequence[str], environ: Mapping[str, str]) -> Settings:
         gpu_release_timeout_s=given.read("gpu-release-timeout", values.duration_s, Settings.gpu_release_timeout_s),
         hang_timeout_s=given.read("hang-timeout", values.hang_timeout_s, None),
         health_check=given.read("health-check", str, None),
+        health_check_timeout_s=given.read(
+            "health-check-timeout", values.positive_duration_s, Settings.health_check_timeout_s
+        ),
         on_event=given.read("on-event", str, None),
         standby=not given.switch("no-standby"),
         metrics_addr=given.read("metrics-addr", values.listening_address, None),

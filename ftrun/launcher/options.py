@@ -59,6 +59,7 @@ GROUPS: dict[str, tuple[Option, ...]] = {
         Option("shutdown-timeout", "T", "how long a rank may take to save when it is stopped (default 30s)"),
         Option("signals-to-handle", "LIST", "signals that stop the job (default SIGTERM,SIGINT,SIGHUP,SIGQUIT)"),
         _ours("health-check", "COMMAND", "a check that this node must pass before each launch"),
+        _ours("health-check-timeout", "T", "how long that check may take (default 2m)"),
         _ours("no-standby", None, "always start ranks cold"),
     ),
     "Several nodes": (

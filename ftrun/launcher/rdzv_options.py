@@ -126,7 +126,7 @@ def _static(base: Rendezvous, given: Given, conf: Given) -> Rendezvous:
             f"{given.origin('node-rank')} is {node_rank}, but {base.max_nodes} nodes count from 0 to "
             f"{base.max_nodes - 1}; check --nnodes"
         )
-    return replace(_on_tcp_store(base, conf, endpoint, option), node_rank=node_rank, is_host=node_rank == 0)
+    return replace(_on_tcp_store(base, conf, endpoint, option), static=True, node_rank=node_rank, is_host=node_rank == 0)
 
 
 def _c10d(base: Rendezvous, given: Given, conf: Given) -> Rendezvous:

@@ -32,6 +32,7 @@ class Rendezvous:
     credentials: Credentials = field(default_factory=Credentials)
     etcd_prefix: str = "/ftrun"
     is_host: bool | None = None  # of the TCPStore; None finds out by trying to bind
+    static: bool = False  # every node has a node_rank of its own
     min_nodes: int = 1
     max_nodes: int = 1
     node_multiple: int = 1
@@ -76,6 +77,7 @@ class Settings:
     gpu_release_timeout_s: float = 300.0
     hang_timeout_s: float | Literal["auto"] | None = None
     health_check: str | None = None
+    health_check_timeout_s: float = 120.0
     on_event: str | None = None
     standby: bool = True
     metrics_addr: Endpoint | None = None

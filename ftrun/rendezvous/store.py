@@ -60,6 +60,7 @@ class Observer(Protocol):
 class Store(ABC):
     """One agent's link to one job. It reconnects by itself, and stands for leader whenever there is none."""
 
+    serves: bool = False  # the store lives in this agent and others need it; known once it is open
     recoverable: bool = True  # False once the store is known to be gone for good; set before link_changed tells of it
 
     @abstractmethod

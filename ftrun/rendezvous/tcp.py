@@ -202,6 +202,7 @@ class TcpStore(Store):
         except RuntimeError as error:
             raise MachineError(f"torch cannot serve on {self._endpoint}: {str(error).splitlines()[0]}") from None
         await self._greet(link, self._job_id)
+        self.serves = True
         return True
 
     async def _join(self, address: Endpoint) -> None:

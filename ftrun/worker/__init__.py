@@ -1,1 +1,17 @@
-"""What runs inside a rank."""
+"""What runs inside a rank, and what a training script may import."""
+
+from __future__ import annotations
+
+import sys
+
+__all__ = ["heartbeat"]
+
+
+def heartbeat(step: int | None = None, *, quiet_s: float | None = None) -> None:
+    """Tell ftrun that this rank has made progress. Outside ftrun it does nothing.
+
+    `step` is the number of the training step just done. `quiet_s` declares that up to so many seconds may pass
+    before the next heartbeat, as in a long evaluation; `--hang-timeout` does not run meanwhile.
+    """
+    if probe := getattr(sys.modules.get("_ftrun_hook"), "running_probe", None):
+        probe.beat(None if step is None else int(step), float(quiet_s or 0))

@@ -1,0 +1,179 @@
+"""The agent's loop: gather what is known, call `decide`, act, and wait for the next change."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import signal
+import time
+from collections.abc import Coroutine, Hashable, Mapping
+from typing import Any, Protocol
+
+from msgspec.structs import replace
+
+from ftrun.errors import EXIT_SIGNAL_BASE
+from ftrun.launcher.narrator import Narrator
+from ftrun.node.identity import known_dead
+from ftrun.rendezvous.link import Link
+from ftrun.rendezvous.protocol import decide
+from ftrun.rendezvous.records import Cause, Departure, Member, Plan, Seat, Settlement
+from ftrun.rendezvous.situation import (
+    Action,
+    Clear,
+    Exit,
+    Join,
+    Knock,
+    Launch,
+    Senses,
+    Settle,
+    Timing,
+    View,
+    Wait,
+    WritePlan,
+)
+from ftrun.rendezvous.store import Store
+
+TICK_S = 0.5
+SUSPENDED_AFTER_S = 2.0  # a wake-up that is this late was not just a busy machine
+
+
+class Self:
+    """The agent's own member record, which the node's work keeps up to date."""
+
+    def __init__(self, member: Member, changed: asyncio.Event) -> None:
+        self.member, self._changed = member, changed
+        self.suspended_s = 0.0
+
+    def update(self, **fields: Any) -> None:
+        if any(getattr(self.member, name) != value for name, value in fields.items()):
+            self.member = replace(self.member, **fields)
+            self._changed.set()
+
+    def depart(self, kind: Any, reason: str, exit_code: int) -> None:
+        me = self.member
+        if me.departure is None:
+            self.update(departure=Departure(member=me.id, node=me.node, kind=kind, reason=reason, exit_code=exit_code))
+
+    def now(self) -> float:
+        """Stands still while the job is suspended, so that no deadline runs out meanwhile."""
+        return time.monotonic() - self.suspended_s
+
+
+class Node(Protocol):
+    """What the loop needs of the machine that it runs on."""
+
+    def attach(self, me: Self) -> None: ...
+    def sense(self, plan: Plan | None) -> Senses: ...
+    async def launch(self, plan: Plan, seat: Seat) -> None: ...
+    async def clear(self, cause: Cause | None) -> None: ...
+    async def settle(self, order: Settlement) -> None: ...
+    async def finish(self, verdict: Plan | None) -> None: ...
+    def stop(self, number: int, delivered: bool, at_once: bool) -> None: ...
+
+
+class Agent:
+    def __init__(self, member: Member, timing: Timing, store: Store, node: Node, narrator: Narrator) -> None:
+        self._changed = asyncio.Event()
+        self._me = Self(member, self._changed)
+        self._timing, self._store, self._node, self._narrator = timing, store, node, narrator
+        self._link = Link(store, self._me.now, self._changed.set, narrator.plan_changed, narrator.say_once)
+        self._work: asyncio.Task[None] | None = None
+        self._connected = False
+        node.attach(self._me)
+
+    async def connect(self, local_addr: str | None) -> None:
+        patience = asyncio.get_running_loop().call_later(5, self._narrator.say, "waiting for the rendezvous to answer")
+        try:
+            address = await self._link.open()
+        finally:
+            patience.cancel()
+        self._connected = True
+        self._me.update(address=local_addr or address, serves_store=self._store.serves)
+
+    async def run(self) -> int:
+        since: Mapping[Hashable, float] = {}
+        while True:
+            self._changed.clear()
+            if self._work and self._work.done():
+                self._work.result()
+                self._work = None
+            view = self._link.view()
+            senses = self._sense(view)
+            self._link.publish(self._me.member)
+            self._narrator.store_changed(view.problem)
+            decision = decide(view, self._me.member, senses, self._timing, self._me.now(), since)
+            since = decision.since
+            self._narrator.waiting(next((each.reason for each in decision.actions if isinstance(each, Wait)), ""))
+            for action in decision.actions:
+                if isinstance(action, Exit):
+                    return await self._exit(action)
+                self._act(action)
+            await self._sleep(min(decision.wake_at - self._me.now(), TICK_S))
+
+    async def close(self) -> None:
+        if self._connected:
+            await self._link.close()
+
+    def stop(self, number: int, delivered: bool) -> None:
+        again = self._me.member.departure is not None and number == signal.SIGINT
+        self._node.stop(number, delivered, at_once=again or number == signal.SIGKILL)
+        name = signal.Signals(number).name
+        reason = "its ftrun was killed" if number == signal.SIGKILL else f"it got {name}"
+        self._me.depart("signal", reason, EXIT_SIGNAL_BASE + number)
+
+    def _sense(self, view: View) -> Senses:
+        senses = self._node.sense(view.remembered)
+        if view.roster and view.members is not None and view.members.keys().isdisjoint(view.roster):
+            return dataclasses.replace(senses, known_dead=frozenset(filter(known_dead, view.roster)))
+        return senses
+
+    def _act(self, action: Action) -> None:
+        match action:
+            case WritePlan():
+                self._link.write(action)
+            case Knock(version):
+                self._me.update(knock=version)
+            case Join(job):
+                self._me.update(job=job, knock=None, stage="new", generation=-1)
+            case Launch(plan, seat):
+                self._me.update(stage="working", generation=plan.generation, seat=seat, **_FRESH)
+                self._start(self._node.launch(plan, seat))
+            case Clear(generation, cause):
+                self._me.update(stage="clearing", generation=generation, **({} if cause else _FRESH))
+                self._start(self._node.clear(cause))
+            case Settle(order) if self._work is None:
+                self._start(self._node.settle(order))
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        """The node does one thing at a time, in the order decided."""
+
+        async def in_turn(earlier: asyncio.Task[None] | None) -> None:
+            if earlier:
+                await earlier
+            await work
+
+        self._work = asyncio.create_task(in_turn(self._work))
+        self._work.add_done_callback(lambda _: self._changed.set())
+
+    async def _sleep(self, timeout_s: float) -> None:
+        due = time.monotonic() + timeout_s
+        timer = asyncio.get_running_loop().call_later(timeout_s, self._changed.set)
+        await asyncio.sleep(0)  # even when something has changed already, the tasks get their turn
+        await self._changed.wait()
+        timer.cancel()
+        if (late_s := time.monotonic() - due) > SUSPENDED_AFTER_S:
+            self._me.suspended_s += late_s
+            self._link.distrust_absences()
+
+    async def _exit(self, action: Exit) -> int:
+        if action.verdict and action.verdict.phase == "stopped":
+            self._narrator.stopping(action.verdict)
+        self._start(self._node.finish(action.verdict))
+        assert self._work
+        await self._work
+        if action.verdict:
+            return self._narrator.ended(action.verdict)
+        return self._narrator.left(action.code, f"this node leaves: {action.reason}")
+
+
+_FRESH: dict[str, Any] = {"failure": None, "stall": None, "waiting_percent": (), "ran_s": 0.0}

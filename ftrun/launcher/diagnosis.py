@@ -1,0 +1,78 @@
+"""Gathering the stacks of ranks that stand still."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ftrun.node.offloop import OffLoop
+from ftrun.node.rank import Rank
+from ftrun.node.stacks import Dump, StackReader
+from ftrun.rendezvous.records import RankState, Stall, detail
+from ftrun.text import printable
+
+MAX_FRAMES, MAX_WORKER_FRAMES = 10, 4
+MAX_STACKS = 8  # of one node, in its member record
+DEADLINE_S = 8.0
+_LIBRARY_PATH = re.compile(r"\((?:[^()]*/site-packages|[^()]*/lib/python[\d.]+)/")
+
+
+async def with_stacks(stall: Stall, ranks: Sequence[Rank], reader: StackReader, logs: OffLoop) -> Stall:
+    """Also leaves the full dumps and torch's flight record in each rank's log folder."""
+    tasks = [
+        asyncio.create_task(_examine(rank, state, reader, logs)) for rank, state in zip(ranks, stall.ranks, strict=True)
+    ]
+    _, late = await asyncio.wait(tasks, timeout=DEADLINE_S) if tasks else ((), ())
+    for task in late:
+        task.cancel()
+    texts = ["" if task in late else task.result() for task in tasks]
+    # Where there is not room for all, the ranks that are not waiting matter most.
+    by_interest = sorted(zip(stall.ranks, texts, strict=True), key=lambda each: _waits(each[0]))
+    stacks = tuple(dict.fromkeys(text for _, text in by_interest))[:MAX_STACKS]
+    states = (
+        replace(state, stack=stacks.index(text) if text in stacks else None)
+        for state, text in zip(stall.ranks, texts, strict=True)
+    )
+    return replace(stall, ranks=tuple(states), stacks=stacks)
+
+
+def _waits(state: RankState) -> bool:
+    return any(each.waiting_in for each in state.positions)
+
+
+async def _examine(rank: Rank, state: RankState, reader: StackReader, logs: OffLoop) -> str:
+    dumps = await reader.read(rank, with_workers=not _waits(state))
+    if dumps and rank.spec.error_file:
+        folder = rank.spec.error_file.parent
+        with suppress(OSError):
+            await logs.call(partial(_keep, folder / "stacks.txt", dumps), 1)
+        if state.condition != "stopped":
+            await rank.ask(0.5, record=str(folder / "flight_record.json"))
+    return detail(printable(_condense(dumps))) if dumps else ""
+
+
+def _keep(path: Path, dumps: Sequence[Dump]) -> None:
+    with path.open("a") as file:
+        file.writelines(f"=== pid {dump.pid}\n{dump.text}\n" for dump in dumps)
+
+
+def _condense(dumps: Sequence[Dump]) -> str:
+    rows = _shorten(dumps[0].frames, MAX_FRAMES)
+    for frames, count in Counter(each.frames for each in dumps[1:] if each.frames).most_common()[::-1][:3]:
+        rows.append(f"{count} of its worker processes:")
+        rows += [f"    {row}" for row in _shorten(frames, MAX_WORKER_FRAMES)]
+    return "\n".join(rows)
+
+
+def _shorten(frames: Sequence[str], limit: int) -> list[str]:
+    """The innermost frames, and beyond those the script's own."""
+    own = [each for each in frames[limit // 2 :] if not _LIBRARY_PATH.search(each)]
+    kept = list(frames) if len(frames) <= limit else [*frames[: limit // 2], "...", *own[: limit // 2]]
+    return [_LIBRARY_PATH.sub("(", each)[:200] for each in kept]

@@ -1,0 +1,106 @@
+"""The process that the user started. It forks the agent, passes signals on, and cleans up if the agent is killed.
+
+The agent does the same for the guard: it sees the end of their pipe. Both adopt orphans, so whichever survives has
+every rank beneath it.
+"""
+
+from __future__ import annotations
+
+import os
+import select
+import signal
+import sys
+import time
+from contextlib import suppress
+from typing import NoReturn
+
+from ftrun.errors import EXIT_MACHINES_FAILED, EXIT_SIGNAL_BASE
+from ftrun.launcher.settings import Settings
+from ftrun.node import tree
+
+PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)
+_SWEEP_S = 10.0
+
+
+def run(settings: Settings) -> int:
+    stops = {signal.Signals[name] for name in settings.stop_signals}
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # nohup
+        stops.discard(signal.SIGHUP)
+    watched = {*stops, *PASSED_ON, signal.SIGCHLD}
+    _fill_closed_streams()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, no exit status is kept
+    signal.pthread_sigmask(signal.SIG_BLOCK, watched)
+    tree.adopt_orphans()
+    inherited = set(tree.children_of(os.getpid()))  # after `helper & exec ftrun`; not ours to signal
+    from_guard, to_agent = os.pipe()
+    agent_pid = os.fork()
+    if agent_pid == 0:
+        os.close(to_agent)
+        _become_agent(settings, stops, from_guard)
+    os.close(from_guard)
+    status = _await_agent(agent_pid, watched, to_agent)
+    if status < 0 or not inherited:  # orphans of those may have come to us too
+        _sweep(inherited)
+    if status < 0:
+        _complain(f"the agent (pid {agent_pid}) was killed by signal {-status}; its ranks have been ended")
+    return status if status >= 0 else EXIT_SIGNAL_BASE - status
+
+
+def _fill_closed_streams() -> None:
+    """Otherwise the next file that is opened would become stdout."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+    os.close(fd)
+
+
+def _become_agent(settings: Settings, stops: set[signal.Signals], from_guard: int) -> NoReturn:
+    code = EXIT_MACHINES_FAILED
+    try:
+        os.setsid()  # a signal to the user's process group must not take both of us at once
+        from ftrun.launcher.startup import serve
+
+        code = serve(settings, stops, from_guard)
+    except BaseException:
+        _complain("internal error in the agent; please report it")
+        sys.excepthook(*sys.exc_info())
+    finally:
+        os._exit(code)  # without waiting for threads that hang in a driver or a mount
+
+
+def _await_agent(agent_pid: int, watched: set[signal.Signals], to_agent: int) -> int:
+    # Handlers and not sigwait: a library may have started a thread, which would take the signal and die of it.
+    arrived, wakeup = os.pipe()
+    for fd in (wakeup, to_agent):
+        os.set_blocking(fd, False)
+    signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+    if signal.SIGINT not in watched:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    for number in watched:
+        signal.signal(number, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, watched)
+    while True:
+        pid, status = os.waitpid(-1, os.WNOHANG)
+        if pid == agent_pid:
+            return os.waitstatus_to_exitcode(status)
+        if pid == 0 and (numbers := os.read(arrived, 64).replace(bytes([signal.SIGCHLD]), b"")):
+            with suppress(OSError):
+                os.write(to_agent, numbers)
+
+
+def _sweep(inherited: set[int]) -> None:
+    deadline = time.monotonic() + _SWEEP_S
+    while pids := tree.descendants(inherited):
+        if time.monotonic() > deadline:
+            _complain(f"cannot kill {tree.describe(pids)}")
+            return
+        tree.signal_groups(pids, signal.SIGKILL)
+        time.sleep(0.002)
+        with suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0] and time.monotonic() < deadline:
+                pass
+
+
+def _complain(text: str) -> None:
+    with suppress(OSError):
+        if select.select([], [2], [], 1)[1]:
+            os.write(2, f"ftrun: {text}\n".encode())

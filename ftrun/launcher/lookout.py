@@ -1,0 +1,135 @@
+"""Watching a generation while it runs: its progress, its GPUs and its checkpoints."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+
+from msgspec.structs import replace
+
+from ftrun.errors import EXIT_MACHINES_FAILED
+from ftrun.launcher.diagnosis import with_stacks
+from ftrun.launcher.fitness import Fitness
+from ftrun.launcher.progress import PROOF_S, Progress
+from ftrun.launcher.saves import Saves
+from ftrun.launcher.world import Surroundings, World
+from ftrun.node.stacks import StackReader
+from ftrun.rendezvous.records import Checkpoint, Plan, Request, Stall
+from ftrun.rendezvous.situation import Senses
+
+JOURNAL_EVERY_S = 30.0
+_GPUS_EVERY_S = 2.0
+
+
+class Lookout:
+    def __init__(
+        self, around: Surroundings, world: World, progress: Progress, fitness: Fitness, saves: Saves | None, plan: Plan
+    ) -> None:
+        self._around, self._world, self._fitness, self._saves = around, world, fitness, saves
+        self.progress, self._plan = progress, plan
+        self._began_at = time.time()
+        self._stacks = StackReader(around.children)
+        self._request: Request | None = None
+        self._at_request: tuple[Checkpoint | None, float] | None = None  # the newest, and the work unsaved, back then
+        self._stepped = False
+        self._journal_due = 0.0
+        progress.has_saved = plan.checkpoint is not None and plan.generation > 0
+        watches = [(self._watch_progress, 0.25), (self._watch_gpus, _GPUS_EVERY_S), (self._watch_saves, 1.0)]
+        self._tasks = [asyncio.create_task(_every(*watch)) for watch in watches]
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        self._journal_progress(force=True)
+
+    def sense(self, plan: Plan | None, silence_s: float) -> Senses:
+        for task in self._tasks:
+            if task.done() and not task.cancelled():
+                task.result()
+        request = plan.request if plan and plan.request and plan.request.after_checkpoint else None
+        if request != self._request:
+            self._request, self._at_request = request, None
+        newest, unsaved_s = self._at_request or (None, float("inf"))
+        return Senses(
+            world_advancing=bool(plan and plan.silent) and self.progress.world_advancing(silence_s),
+            saved_since_request=self._saves is None or bool(self._at_request and self._saves.newest != newest),
+            unsaved_work_s=unsaved_s,
+        )
+
+    async def diagnose(self, stacks: bool) -> Stall:
+        if stacks:
+            await self.progress.inspect(0.5)
+        stall = self.progress.stall(failed=[rank for rank, cause in self._world.failures.items() if cause.status])
+        return await with_stacks(stall, self._world.ranks, self._stacks, self._around.logs) if stacks else stall
+
+    async def _watch_progress(self) -> None:
+        me, progress = self._around.me, self.progress
+        self._journal_progress(force=False)
+        me.update(waiting_percent=progress.waiting_percent)
+        for pulse in progress.pulses:
+            if pulse.blind:
+                fallback = "hangs are told from what remains, and from ftrun.worker.heartbeat()"
+                self._around.narrator.say_once(f"this torch does not show {pulse.blind}; {fallback}")
+        allowance_s = progress.allowance_s()
+        if allowance_s and not progress.visible and progress.quiet_s > allowance_s:
+            self._around.narrator.say_once(
+                "--hang-timeout sees no collectives to go by, and does nothing; call ftrun.worker.heartbeat() each step"
+            )
+        if me.member.stage == "finished" or progress.overdue() or progress.suspicious():
+            await self._publish_stall()
+        else:
+            me.update(stall=None)
+
+    async def _publish_stall(self) -> None:
+        me, progress = self._around.me, self.progress
+        if not progress.overdue() and any(each.pending for each in progress.pulses):
+            await progress.inspect(0.5)
+        stall, shown = progress.stall(), me.member.stall
+        notable = any(each.condition != "running" or any(p.waiting_in for p in each.positions) for each in stall.ranks)
+        if not (notable or stall.long or stall.overdue):
+            return
+        unusual = progress.quiet_s >= max(PROOF_S, 2 * progress.longest_pause_s) and not stall.overdue
+        if shown and _essence(shown) == _essence(stall) and (shown.stacks or not unusual):
+            return
+        if unusual:
+            stall = await with_stacks(stall, self._world.ranks, self._stacks, self._around.logs)
+        if progress.quiet_s >= stall.quiet_s or me.member.stage == "finished":  # they may have moved on meanwhile
+            me.update(stall=stall)
+
+    def _journal_progress(self, force: bool) -> None:
+        pulses, record, generation = self.progress.pulses, self._around.narrator.record, self._plan.generation
+        firsts = [each.first_step_at for each in pulses if each.first_step_at]
+        if not self._stepped and firsts and (force or len(firsts) == len(self._world.ranks)):
+            self._stepped = True
+            record("first_step", generation=generation, step_at=max(firsts))
+        if force or time.monotonic() >= self._journal_due:
+            self._journal_due = time.monotonic() + JOURNAL_EVERY_S
+            step = max((each.step for each in pulses if each.step is not None), default=None)
+            record("progress", generation=generation, moved_at=self.progress.moved_at_wall, step=step)
+
+    async def _watch_gpus(self) -> None:
+        await self._fitness.note_users(self._around.children.job_pids(), 10)
+        if fault := await self._fitness.gpu_fault():
+            self._around.me.depart("node_unfit", fault, EXIT_MACHINES_FAILED)
+
+    async def _watch_saves(self) -> None:
+        saves, request, seat = self._saves, self._request, self._around.me.member.seat
+        if saves is None:
+            return
+        await saves.safeguard()
+        if request or (seat and seat.group_rank == 0):  # one node is enough to ask a shared file system
+            await saves.follow(at_once=request is not None)
+        self.progress.has_saved |= saves.newest != self._plan.checkpoint
+        if request and request == self._request and self._at_request is None:
+            self._at_request = saves.newest, time.time() - max(saves.newest_saved_at, self._began_at)
+
+
+def _essence(stall: Stall) -> Stall:
+    return replace(stall, quiet_s=0.0, stacks=(), ranks=tuple(replace(each, stack=None) for each in stall.ranks))
+
+
+async def _every(watch: Callable[[], Awaitable[None]], period_s: float) -> None:
+    while True:
+        await asyncio.sleep(period_s)
+        await watch()

@@ -1,0 +1,227 @@
+"""What the agent's decisions mean on a real machine: launch, clear, settle, finish."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import signal
+import time
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ftrun.errors import EXIT_MACHINES_FAILED, UsageError
+from ftrun.launcher import error_files
+from ftrun.launcher.agent import Self
+from ftrun.launcher.fitness import Fitness
+from ftrun.launcher.lookout import Lookout
+from ftrun.launcher.narrator import Narrator
+from ftrun.launcher.progress import AUTO_MARGIN, Progress
+from ftrun.launcher.rank_specs import Generation
+from ftrun.launcher.saves import Saves
+from ftrun.launcher.settings import STDERR, STDOUT, Settings
+from ftrun.launcher.world import Surroundings, World
+from ftrun.node import tree
+from ftrun.node.children import Children
+from ftrun.node.identity import PortReservation
+from ftrun.node.offloop import OffLoop
+from ftrun.node.teardown import Manner, Teardown
+from ftrun.rendezvous.records import SCRIPT_FAULTS, Cause, Plan, Seat, Settlement, line
+from ftrun.rendezvous.situation import Senses
+
+_RELIST_EVERY_S, _SPARE_RELIST_EVERY_S = 0.25, 5.0
+_STALLED_S = 3.0  # a failure after so long a standstill may be a timeout in disguise
+
+
+class Machine:
+    _me: Self
+
+    def __init__(self, settings: Settings, narrator: Narrator) -> None:
+        self._settings, self._narrator = settings, narrator
+        self._children = Children()
+        self._logs = OffLoop("the log folder")
+        self._fitness = Fitness(settings, self._children, narrator)
+        self._teardown = Teardown(self._children, settings.checkpoint_dir, settings.shutdown_timeout_s, narrator.say)
+        self._saves: Saves | None = None
+        self._folder: Path | None = None
+        self._port: PortReservation | None = None
+        self._running: tuple[World, Lookout] | None = None
+        self._launched_at = 0.0
+        self._failed_at = float("inf")
+        self._stop: Manner | None = None
+        self._plan: Plan | None = None
+        self._relisting: asyncio.Task[None] | None = None
+        self._relist_at = 0.0
+        self.stop_is_coming: Callable[[], bool] = lambda: False
+
+    def attach(self, me: Self) -> None:
+        self._me = me
+
+    async def open(self, log_folder: Path | None) -> None:
+        settings, self._folder = self._settings, log_folder
+        if settings.checkpoint_dir:
+            self._saves = Saves(settings.checkpoint_dir, settings.checkpoint_pattern, self._narrator)
+        if port := settings.rendezvous.master_port:
+            try:
+                PortReservation(settings.rendezvous.local_addr or "", port).release()
+            except OSError as error:
+                option = settings.rendezvous.endpoint_option
+                raise UsageError(f"port {port} ({option}) cannot be used: {error.strerror}; choose another") from None
+        await self._fitness.open()
+
+    def sense(self, plan: Plan | None) -> Senses:
+        self._plan = plan
+        self._keep_listing_fresh(plan)
+        if self._running and self._me.member.stage != "clearing":
+            return self._running[1].sense(plan, self._settings.rendezvous.node_timeout_s / 2)
+        return Senses()
+
+    async def launch(self, plan: Plan, seat: Seat) -> None:
+        settings, me, narrator, saves = self._settings, self._me, self._narrator, self._saves
+        resume_from = None
+        if saves:
+            saves.folder.note_launch(plan.world_size)
+            resume_from = saves.folder.resume_path(plan.checkpoint.name) if plan.checkpoint else None
+        consoles = {STDOUT: narrator.stdout, STDERR: narrator.stderr}
+        specs = Generation(settings, plan, seat, resume_from, await self._attempt_folder(plan), consoles).specs()
+        around = Surroundings(
+            me,
+            narrator,
+            self._children,
+            self._logs,
+            self._fitness.gpu_label,
+            self.stop_is_coming,
+            record_errors=settings.command.kind == "run_path",
+        )
+        if self._port:
+            self._port.release()
+        world = World(around)
+        world.start(specs)
+        progress = Progress(world.ranks, plan.world_size, me.now, settings.hang_timeout_s, plan.budget.longest_pause_s)
+        self._running = world, Lookout(around, world, progress, self._fitness, saves, plan)
+        self._launched_at = me.now()
+        narrator.record("launched", generation=plan.generation, seat=seat, pids=[r.child.pid for r in world.ranks])
+
+    async def _attempt_folder(self, plan: Plan) -> Path | None:
+        if self._folder is None:
+            return None
+        folder = self._folder / f"attempt_{plan.generation}"
+
+        def make() -> None:
+            for local_rank in range(self._settings.nproc):
+                (folder / str(local_rank)).mkdir(parents=True, exist_ok=True)
+
+        try:
+            await self._logs.call(make, 5)
+        except OSError as error:
+            self._narrator.say_once(f"cannot make log folders under {self._folder}: {error.strerror or error}")
+            return None
+        return folder
+
+    async def clear(self, cause: Cause | None) -> None:
+        me, began = self._me, time.monotonic()
+        had_ranks, fault = self._running is not None, await self._end_ranks(cause)
+        ended = time.monotonic()
+        fault = fault or await self._fitness.await_gpus(me.member.node, me.now, self._leaving)
+        freed = time.monotonic()
+        if not (fault or self._leaving()):
+            fault = await self._unless_stopped(self._fitness.health_check())
+        if fault:
+            me.depart("node_unfit", line(fault), EXIT_MACHINES_FAILED)
+        if self._saves and not self._stop:
+            self._saves.forget_settlements()
+            await self._saves.safeguard()
+            me.update(listing=await self._saves.look(self._failed_at))
+        if had_ranks:
+            timings = {"teardown_s": ended - began, "gpu_release_s": freed - ended}
+            self._narrator.record("cleared", generation=me.member.generation, began_at=self._failed_at, **timings)
+        self._relist_at = time.monotonic() + _RELIST_EVERY_S
+        me.update(stage="ready", port=self._reserve_port())
+
+    def _leaving(self) -> bool:
+        return self._me.member.departure is not None or bool(self._plan and self._plan.over)
+
+    async def _unless_stopped(self, check: Coroutine[Any, Any, str | None]) -> str | None:
+        task = asyncio.create_task(check)
+        while not task.done() and not self._leaving():
+            await asyncio.wait([task], timeout=0.1)
+        return None if task.cancel() else task.result()
+
+    async def _end_ranks(self, cause: Cause | None) -> str | None:
+        """Returns what is wrong with this node, if something would not die."""
+        if self._running is None:
+            return None
+        (world, lookout), me = self._running, self._me
+        self._failed_at = time.time()
+        lookout.close()
+        progress = lookout.progress
+        longest_pause_s = progress.longest_pause_s
+        if cause and cause.kind == "hang" and self._settings.hang_timeout_s == "auto":
+            # It may have been a pause longer than any so far, so the next one gets twice the time.
+            longest_pause_s = max(longest_pause_s, 2 * progress.quiet_s / AUTO_MARGIN)
+        me.update(ran_s=me.now() - self._launched_at, longest_pause_s=longest_pause_s)
+        if cause and (cause.kind in ("hang", "timeout") or cause.secondary):
+            stalled = not cause.secondary or (progress.visible and progress.quiet_s > _STALLED_S)
+            me.update(stall=await lookout.diagnose(stacks=stalled))
+        await self._fitness.note_users(self._children.job_pids(), 0.05)
+        world.begin_teardown()
+        failed = cause is not None and cause.kind in (*SCRIPT_FAULTS, "node_lost", "node_unfit")
+        survivors = await self._teardown.run(world.ranks, self._stop or Manner(graceful=not failed))
+        await world.conclude()
+        self._running = None
+        return f"{tree.describe(survivors)} cannot be killed" if survivors else None
+
+    def _reserve_port(self) -> int:
+        if port := self._settings.rendezvous.master_port:
+            return port
+        if self._port:
+            self._port.release()
+        self._port = PortReservation(self._me.member.address)
+        return self._port.port
+
+    async def settle(self, order: Settlement) -> None:
+        assert self._saves
+        await self._saves.settle(order)
+        self._me.update(listing=await self._saves.look(self._failed_at))
+
+    def _keep_listing_fresh(self, plan: Plan | None) -> None:
+        """A peer may finish a save after we looked, and a file system may show it late."""
+        saves, me = self._saves, self._me
+        if saves is None or plan is None or me.member.stage != "ready" or time.monotonic() < self._relist_at:
+            return
+
+        async def relist() -> None:
+            before = me.member.listing
+            listing = await saves.look(self._failed_at)
+            if me.member.stage == "ready" and me.member.listing is before:
+                me.update(listing=listing)
+
+        if self._relisting is None or self._relisting.done():
+            self._relist_at = time.monotonic() + (_SPARE_RELIST_EVERY_S if plan.phase == "running" else _RELIST_EVERY_S)
+            self._relisting = asyncio.create_task(relist())
+
+    async def finish(self, verdict: Plan | None) -> None:
+        if fault := await self._end_ranks(None):
+            self._narrator.say(fault)
+        own_file, cause = os.environ.get("TORCHELASTIC_ERROR_FILE"), verdict.cause if verdict else None
+        if own_file and verdict and verdict.phase == "failed":
+            cause = cause or Cause(kind="setup", summary=verdict.note, at=time.time())
+            message = cause.summary.partition(" failed: ")[2] or cause.summary
+            fields = message, cause.detail, cause.at, cause.status or 1
+            with suppress(OSError):
+                await self._logs.call(lambda: error_files.write(Path(own_file), *fields), 5)
+
+    def stop(self, number: int, delivered: bool, at_once: bool) -> None:
+        self._stop = self._stop or Manner(number, graceful=True, delivered=delivered)
+        self._teardown.hurry |= at_once
+
+    def pass_on(self, number: int, delivered: bool) -> None:
+        world = self._running[0] if self._running else None
+        if number == signal.SIGWINCH:
+            for rank in world.ranks if world else ():
+                rank.resize()
+        elif world is None:
+            self._narrator.say(f"got {signal.Signals(number).name} while no rank runs here; nobody is told")
+        elif not delivered:
+            world.send(number)

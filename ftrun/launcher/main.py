@@ -1,0 +1,27 @@
+"""The `ftrun` command."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+
+from ftrun.errors import EXIT_SIGNAL_BASE, EXIT_USAGE, FtrunError
+from ftrun.text import printable
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    if sys.platform != "linux":
+        print(f"ftrun: this is {sys.platform}, and ftrun runs on Linux only", file=sys.stderr)
+        return EXIT_USAGE
+    from ftrun.launcher import cli, guard
+
+    try:
+        return guard.run(cli.parse(sys.argv[1:] if argv is None else argv, os.environ))
+    except FtrunError as error:
+        with suppress(OSError):
+            os.write(2, f"ftrun: {printable(str(error))}\n".encode())
+        return error.exit_code
+    except KeyboardInterrupt:
+        return EXIT_SIGNAL_BASE + 2

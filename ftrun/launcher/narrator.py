@@ -1,0 +1,159 @@
+"""Telling what happens: in words on stderr, and as events in the journal."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from ftrun.journal.writer import Journal
+from ftrun.node.console import open_consoles
+from ftrun.rendezvous.causes import plural
+from ftrun.rendezvous.records import Cause, Plan, line
+from ftrun.text import printable
+
+LAST_LINES = 30  # of a traceback; the journal has the rest
+_STORE_TROUBLE_AFTER_S = 2.0
+
+
+class Narrator:
+    def __init__(self) -> None:
+        self.stdout, self.stderr = open_consoles()
+        self.folder: Path | None = None
+        self.plan_listeners: list[Callable[[Plan], None]] = []
+        self._journal: Journal | None = None
+        self._colour = self.stderr.is_terminal and not os.environ.get("NO_COLOR")
+        self._said_once: set[str] = set()
+        self._plan: Plan | None = None
+        self._told = ""  # the cause that was last given
+        self._stopped_at: float | None = None
+        self._waiting = ""
+        self._store_trouble: tuple[float, bool] | None = None  # since when, and whether it has been told
+
+    def begin(self, folder: Path | None, **agent: object) -> None:
+        self.folder, self._journal = folder, Journal(folder, self._print)
+        self.record("agent", **{name: _encodable(value) for name, value in agent.items()})
+        if folder:
+            self._print(f"logs are in {folder}")
+
+    def record(self, event: str, **fields: object) -> None:
+        if self._journal:
+            self._journal.write(event, **fields)
+
+    def say(self, text: str) -> None:
+        self._print(text)
+        self.record("message", text=printable(text))
+
+    def say_once(self, text: str) -> None:
+        if text not in self._said_once and len(self._said_once) < 100:
+            self._said_once.add(text)
+            self.say(text)
+
+    def waiting(self, reason: str) -> None:
+        if reason and reason != self._waiting:
+            self.say(reason)
+        self._waiting = reason
+
+    def store_changed(self, problem: str | None) -> None:
+        since, told = self._store_trouble or (time.monotonic(), False)
+        if problem is None and told:
+            self.say("the rendezvous answers again")
+        elif problem and not told and time.monotonic() - since > _STORE_TROUBLE_AFTER_S:
+            told = True
+            self.say(f"{problem}; any ranks keep running, but cannot be restarted meanwhile")
+        self._store_trouble = (since, told) if problem else None
+
+    def plan_changed(self, plan: Plan) -> None:
+        before, self._plan = self._plan, plan
+        self.record("plan", plan=plan)
+        for listener in self.plan_listeners:
+            listener(plan)
+        if plan.over:
+            return
+        if before and plan.cause and (plan.phase, plan.cause) != (before.phase, before.cause):
+            self._tell_cause(plan, plan.cause)
+        for departure in plan.departures if before else ():
+            if before and departure not in before.departures:
+                self._tell(f"node {departure.node} leaves: {departure.reason}")
+        if plan.note and plan.note != (before.note if before else plan.note):
+            self._print(plan.note.removeprefix(before.note + "\n" if before else ""))
+        if plan.phase == "running" and (before is None or before.generation != plan.generation):
+            self._tell_start(plan)
+
+    def _tell_cause(self, plan: Plan, cause: Cause) -> None:
+        self._stopped_at = self._stopped_at or time.monotonic()
+        if plan.phase == "stopping":
+            # Anything else may yet turn out to have been somebody else's fault.
+            if not (cause.secondary or cause.kind in ("timeout", "hang")):
+                self._tell(cause.summary)
+            return
+        self._tell(cause.summary)
+        if cause.kind in ("timeout", "hang"):
+            self._print_plain(cause.detail)
+        if cause.kind == "crash" and plan.world_size > 1:
+            followed = f"; {cause.followers} of them had failed only because rank {cause.rank} was gone"
+            self._print(f"{plural(plan.world_size - 1, 'other rank')} stopped{followed if cause.followers else ''}")
+
+    def _tell(self, summary: str) -> None:
+        if summary != self._told:
+            self._print(summary)
+        self._told = summary
+
+    def _tell_start(self, plan: Plan) -> None:
+        parts = [f"generation {plan.generation}: {plural(plan.world_size, 'rank')} on {plural(plan.nodes, 'node')}"]
+        if plan.snapshot is not None:
+            parts.append(f"resuming from step {plan.snapshot} in memory")
+        elif plan.checkpoint:
+            parts.append(f"resuming from {plan.checkpoint.name}")
+        elif plan.shape.checkpoints and not plan.resume_unknown:
+            parts.append("with no checkpoint yet")
+        if self._stopped_at:
+            parts.append(f"{time.monotonic() - self._stopped_at:.1f} s after the last one was stopped")
+        self._stopped_at, self._told = None, ""
+        self._print(", ".join(parts))
+
+    def stopping(self, verdict: Plan) -> None:
+        if verdict.cause:
+            self._tell(verdict.cause.summary)
+
+    def ended(self, verdict: Plan) -> int:
+        cause, logs = verdict.cause, f"; logs are in {self.folder}" if self.folder else ""
+        if verdict.phase == "succeeded" and verdict.generation:
+            self._print(f"the job succeeded after {plural(verdict.generation, 'restart')}")
+        elif verdict.phase == "stopped":
+            self._print("the job was stopped")
+        elif verdict.phase == "failed":
+            self._print(f"the job failed with exit code {verdict.exit_code}{logs}")
+            self._print(verdict.note)
+            if cause and cause.kind != "grow":
+                self._print(cause.summary)
+                rows = cause.detail.rstrip().splitlines()
+                self._print_plain("\n".join(rows[-LAST_LINES:] if cause.kind == "crash" else rows))
+        self.record("exit", code=verdict.exit_code, reason=verdict.note, cause=cause if verdict.exit_code else None)
+        return verdict.exit_code
+
+    def left(self, code: int, reason: str) -> int:
+        self._print(reason)
+        self.record("exit", code=code, reason=line(reason))
+        return code
+
+    def close(self) -> None:
+        if self._journal:
+            self._journal.close(5)
+        self.stdout.flush()
+        self.stderr.flush()
+
+    def _print(self, text: str) -> None:
+        label = "\x1b[1;36mftrun:\x1b[0m" if self._colour else "ftrun:"
+        self.stderr.say(f"{label} {printable(text)}\n")
+
+    def _print_plain(self, text: str) -> None:
+        if text:
+            self.stderr.say(printable(text) + "\n")
+
+
+def _encodable(value: object) -> object:
+    if isinstance(value, list):
+        return [_encodable(each) for each in value]
+    return line(value) if isinstance(value, str) else value

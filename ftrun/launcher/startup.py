@@ -1,0 +1,137 @@
+"""Putting an agent together."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import signal
+import socket
+from collections.abc import Collection
+
+from ftrun import __version__
+from ftrun.errors import EXIT_SIGNAL_BASE, FtrunError, UsageError
+from ftrun.journal.places import make_log_folder
+from ftrun.launcher.agent import Agent
+from ftrun.launcher.machine import Machine
+from ftrun.launcher.narrator import Narrator
+from ftrun.launcher.settings import Rendezvous, Settings
+from ftrun.launcher.signals import Signals
+from ftrun.node import identity
+from ftrun.node.offloop import OffLoop
+from ftrun.rendezvous.records import Member, Shape
+from ftrun.rendezvous.situation import Timing
+from ftrun.rendezvous.store import Store
+
+
+def serve(settings: Settings, stops: Collection[int], from_guard: int) -> int:
+    """The agent's whole life. Returns its exit code."""
+    loop = asyncio.new_event_loop()  # not asyncio.run, which would wait for a DNS lookup that hangs
+    asyncio.set_event_loop(loop)
+    return loop.run_until_complete(_serve(settings, stops, from_guard))
+
+
+async def _serve(settings: Settings, stops: Collection[int], from_guard: int) -> int:
+    narrator = Narrator()
+    machine = Machine(settings, narrator)
+    timing = timing_of(settings)
+    me = member_of(settings, identity.member_id())
+    agent = Agent(me, timing, open_store(settings.rendezvous, me.id, timing), machine, narrator)
+    setting_up = asyncio.create_task(_set_up(settings, me, machine, agent, narrator))
+    stopped_by = 0
+
+    def on_signal(number: int, delivered: bool) -> None:
+        nonlocal stopped_by
+        if number not in stops and number != signal.SIGKILL:
+            machine.pass_on(number, delivered)
+        elif setting_up.cancel():
+            stopped_by = number
+        else:
+            agent.stop(number, delivered)
+
+    signals = Signals(stops, from_guard, "SLURM_STEP_ID" in os.environ, on_signal)
+    machine.stop_is_coming = lambda: not signals.undecided.isdisjoint(stops)
+    try:
+        await setting_up
+        return await agent.run()
+    except asyncio.CancelledError:
+        return narrator.left(EXIT_SIGNAL_BASE + stopped_by, f"stopped by {signal.Signals(stopped_by).name}")
+    except FtrunError as error:
+        return narrator.left(error.exit_code, str(error))
+    finally:
+        await agent.close()
+        narrator.close()
+
+
+async def _set_up(settings: Settings, me: Member, machine: Machine, agent: Agent, narrator: Narrator) -> None:
+    rendezvous, log_dir = settings.rendezvous, settings.logs.directory
+    for notice in settings.notices:
+        narrator.say(notice)
+    try:
+        folder = await OffLoop("the log folder").call(
+            lambda: make_log_folder(log_dir, rendezvous.job_id, os.environ), 30
+        )
+    except OSError as error:
+        raise UsageError(f"cannot make a log folder: {error}; choose another --log-dir") from None
+    narrator.begin(
+        folder,
+        version=__version__,
+        member=me.id,
+        node=me.node,
+        run_id=rendezvous.job_id,
+        command=[settings.command.target, *settings.command.args],
+        cwd=os.getcwd(),
+        nproc=settings.nproc,
+        store=rendezvous.store,
+        endpoints=[str(each) for each in rendezvous.endpoints],
+        slurm_job=os.environ.get("SLURM_JOB_ID"),
+    )
+    await machine.open(folder)
+    await agent.connect(rendezvous.local_addr)
+
+
+def timing_of(settings: Settings) -> Timing:
+    rendezvous = settings.rendezvous
+    return Timing(
+        node_timeout_s=rendezvous.node_timeout_s,
+        join_timeout_s=rendezvous.join_timeout_s,
+        last_call_s=rendezvous.last_call_s,
+        stuck_s=Timing.stuck_s + settings.shutdown_timeout_s + settings.gpu_release_timeout_s,
+    )
+
+
+def member_of(settings: Settings, member_id: str) -> Member:
+    rendezvous = settings.rendezvous
+    shape = Shape(
+        min_nodes=rendezvous.min_nodes,
+        max_nodes=rendezvous.max_nodes,
+        node_multiple=rendezvous.node_multiple,
+        max_restarts=settings.max_restarts,
+        max_restarts_without_progress=settings.max_restarts_without_progress,
+        checkpoints=settings.checkpoint_dir is not None,
+        static=rendezvous.static,
+    )
+    return Member(
+        id=member_id,
+        node=rendezvous.node_name or socket.gethostname(),
+        address="",
+        shape=shape,
+        nproc=settings.nproc,
+        role=settings.role,
+        node_rank=rendezvous.node_rank,
+    )
+
+
+def open_store(rendezvous: Rendezvous, member_id: str, timing: Timing) -> Store:
+    """Each store's imports are paid for only by the jobs that use it."""
+    common = rendezvous.job_id, member_id, timing.lease_s, rendezvous.connect_timeout_s
+    if rendezvous.store == "etcd":
+        from ftrun.rendezvous.etcd import EtcdStore
+
+        return EtcdStore(rendezvous.endpoints, rendezvous.credentials, rendezvous.etcd_prefix, *common)
+    if rendezvous.store == "tcp":
+        from ftrun.rendezvous.tcp import TcpStore
+
+        return TcpStore(rendezvous.endpoints[0], rendezvous.endpoint_option, rendezvous.is_host, *common)
+    from ftrun.rendezvous.memory import MemoryStore
+
+    return MemoryStore(member_id)

@@ -1,0 +1,112 @@
+"""The agent's end of the private socket to the hook inside a rank. The rank's end is `ftrun.worker.hook`."""
+
+from __future__ import annotations
+
+import asyncio
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta
+
+MAX_MESSAGE_BYTES = 128 * 1024
+
+Count = Annotated[int, Meta(ge=0, le=2**31)]
+Name = Annotated[str, Meta(max_length=200, pattern=r"\A[^\x00]*\Z")]
+
+
+class Group(msgspec.Struct, frozen=True):
+    name: Name
+    size: Count
+    entered: Count
+
+
+class Blocked(msgspec.Struct, frozen=True):
+    """A collective that has not returned."""
+
+    group: Name
+    sequence: Count
+    operation: Name
+
+
+class Pulse(msgspec.Struct, frozen=True, tag="pulse"):
+    """The probe's regular report."""
+
+    groups: Annotated[tuple[Group, ...], Meta(max_length=64)] = ()
+    completed: int = 0
+    pending: bool = False
+    beats: int = 0  # calls of heartbeat()
+    step: int | None = None
+    quiet_s: float = 0.0  # what is left of a declared quiet phase
+    first_step_at: float | None = None
+    under_way: bool = False
+    joining: bool = False  # inside init_process_group
+    debugged: bool = False
+    left: bool = False  # the script has ended, and only exit handlers run
+    handling_signal: bool = False  # the main thread is inside the script's SIGTERM handler
+    nccl_aborts: bool = True
+    blind: Name = ""  # what this torch does not let the probe see
+    blocked: Annotated[tuple[Blocked, ...], Meta(max_length=64)] | None = None  # only when it was looked for
+    answers: int = 0  # the number of the last question that it answered
+
+
+class Raised(msgspec.Struct, frozen=True, tag="raised"):
+    """An exception that nobody caught, in the main thread."""
+
+    summary: str
+    traceback: str
+    at: Annotated[float, Meta(ge=0, le=1e12)]
+    cannot_start: bool = False
+    interrupted: bool = False
+
+
+Message = Pulse | Raised
+_decoder: msgspec.json.Decoder[Message] = msgspec.json.Decoder(Message)
+
+
+class Channel:
+    def __init__(self) -> None:
+        self.ours, self.theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self.ours.setblocking(False)
+        self._loop = asyncio.get_running_loop()
+
+    def listen(self, on_message: Callable[[Message], None], on_refused: Callable[[str], None]) -> None:
+        self._on_message, self._on_refused = on_message, on_refused
+        self._loop.add_reader(self.ours, self.receive)
+
+    def receive(self) -> None:
+        for _ in range(256):
+            try:
+                data = self.ours.recv(MAX_MESSAGE_BYTES)
+            except (BlockingIOError, ConnectionResetError):  # a reset is reported once, ahead of what is unread
+                if self._readable():
+                    continue
+                return
+            except OSError:
+                return
+            if not data:
+                self._loop.remove_reader(self.ours)
+                return
+            try:
+                message = _decoder.decode(data)
+            except (msgspec.MsgspecError, ValueError, RecursionError) as error:
+                self._on_refused(str(error)[:200])
+            else:
+                self._on_message(message)
+
+    def _readable(self) -> bool:
+        with suppress(OSError):
+            return bool(self.ours.recv(1, socket.MSG_PEEK))
+        return False
+
+    def send(self, **fields: object) -> None:
+        with suppress(OSError):  # a rank that is gone, or does not read, gives no answer
+            self.ours.send(msgspec.json.encode(fields))
+
+    def close(self) -> None:
+        if self.ours.fileno() >= 0:
+            self._loop.remove_reader(self.ours)
+        self.ours.close()
+        self.theirs.close()

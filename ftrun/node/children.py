@@ -1,0 +1,124 @@
+"""Starting and reaping the agent's children. A subreaper must reap strays too, so one place waits for all."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import signal
+import subprocess
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from ftrun.node import tree
+
+MAX_CAPTURE_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Child:
+    pid: int
+    exited: asyncio.Future[int]  # its exit code, or minus its signal
+
+    def send(self, number: int) -> None:
+        """Signal its process group, unless its pid may already be somebody else's."""
+        if not self.exited.done():
+            tree.signal_groups([self.pid], number)
+
+
+class Children:
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._known: dict[int, tuple[subprocess.Popen[bytes], Child]] = {}
+        self.helpers: set[int] = set()  # children that are not ranks, and that a teardown leaves alone
+        self._reaped = asyncio.Event()
+        tree.adopt_orphans()
+        self._loop.add_signal_handler(signal.SIGCHLD, self.reap)
+
+    def spawn(
+        self,
+        argv: Sequence[str],
+        *,
+        env: Mapping[str, str] | None = None,
+        stdin: int | None = None,
+        stdout: int | None = None,
+        stderr: int | None = None,
+        pass_fds: Sequence[int] = (),
+        before_exec: Callable[[], None] | None = None,
+        helper: bool = False,
+    ) -> Child:
+        def prepare() -> None:
+            tree.die_with_parent()  # for when the guard and the agent are killed together
+            if before_exec:
+                before_exec()
+
+        process = subprocess.Popen(
+            argv,
+            env=env,
+            stdin=stdin,
+            stdout=stdout,
+            stderr=stderr,
+            pass_fds=pass_fds,
+            start_new_session=True,
+            preexec_fn=prepare,
+        )
+        child = Child(process.pid, self._loop.create_future())
+        self._known[child.pid] = process, child
+        if helper:
+            self.helpers.add(child.pid)
+        return child
+
+    async def run(
+        self, argv: Sequence[str], timeout_s: float, *, env: Mapping[str, str] | None = None, stdin: bytes = b""
+    ) -> tuple[int | None, str]:
+        """Run a helper to its end. Returns its status, or None if it ran out of time, and the end of its output."""
+        with open(os.memfd_create("input"), "w+b") as source, open(os.memfd_create("output"), "w+b") as sink:
+            source.write(stdin)
+            source.seek(0)
+            out = sink.fileno()
+            child = self.spawn(argv, env=env, stdin=source.fileno(), stdout=out, stderr=out, helper=True)
+            deadline = self._loop.time() + timeout_s
+            try:
+                while not child.exited.done() and (left_s := deadline - self._loop.time()) > 0:
+                    await asyncio.wait([child.exited], timeout=min(left_s, 0.1))
+                    if os.fstat(out).st_size > 16 * MAX_CAPTURE_BYTES:  # endless output must not fill the memory
+                        sink.truncate(0)
+                        os.lseek(out, 0, os.SEEK_SET)
+            finally:
+                if not child.exited.done():
+                    tree.signal_groups(tree.with_descendants([child.pid]), signal.SIGKILL)
+            output = os.pread(out, MAX_CAPTURE_BYTES, max(0, os.fstat(out).st_size - MAX_CAPTURE_BYTES))
+        return child.exited.result() if child.exited.done() else None, output.decode(errors="replace")
+
+    def reap(self) -> None:
+        for _ in range(1000):  # a fork bomb must not hold the loop; each further death signals again
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                break
+            if pid == 0:
+                break
+            self.helpers.discard(pid)
+            if pid in self._known:
+                process, child = self._known.pop(pid)
+                process.returncode = os.waitstatus_to_exitcode(status)
+                child.exited.set_result(process.returncode)
+        self._reaped.set()
+
+    def job_pids(self) -> list[int]:
+        """The ranks and everything that they started."""
+        return tree.descendants(self.helpers)
+
+    async def next_death(self, timeout_s: float) -> None:
+        self._reaped.clear()
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._reaped.wait(), timeout_s)
+
+    async def kill_job(self, timeout_s: float) -> list[int]:
+        """Kill until nothing is left, and return what outlived the deadline."""
+        deadline = self._loop.time() + timeout_s
+        while (pids := self.job_pids()) and self._loop.time() < deadline:
+            tree.signal_groups(pids, signal.SIGKILL)
+            await self.next_death(0.02)
+            self.reap()
+        return pids

@@ -1,0 +1,43 @@
+"""What the kernel says about this job's memory."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from pathlib import Path
+
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+def cgroup_folder() -> Path | None:
+    """Of our memory cgroup, under version 1 or 2."""
+    with suppress(OSError):
+        rows = [row.split(":", 2) for row in Path("/proc/self/cgroup").read_text().splitlines()]
+        places = [(_CGROUPS / "memory", path) for _, kinds, path in rows if "memory" in kinds.split(",")]
+        places += [(_CGROUPS, path) for _, kinds, path in rows if not kinds]
+        for root, path in places:
+            for folder in (root / path.lstrip("/"), root):  # a container may see its own cgroup as the root
+                if (folder / "memory.stat").exists():
+                    return folder
+    return None
+
+
+class OomWatch:
+    """Has the out-of-memory killer struck since this was made?"""
+
+    def __init__(self) -> None:
+        folder = cgroup_folder()
+        own = [folder / name for name in ("memory.events", "memory.oom_control")] if folder else []
+        self._counter = next((path for path in own if _kills(path) is not None), Path("/proc/vmstat"))
+        self.is_ours = self._counter in own  # otherwise the victim may have been anybody on this machine
+        self._before = _kills(self._counter)
+
+    def struck(self) -> bool:
+        return _kills(self._counter) != self._before
+
+
+def _kills(counter: Path) -> int | None:
+    with suppress(OSError, ValueError):
+        for row in counter.read_text().splitlines():
+            if row.startswith("oom_kill "):
+                return int(row.split()[1])
+    return None

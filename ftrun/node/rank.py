@@ -1,0 +1,142 @@
+"""One rank as the agent sees it: its process, its output, and what its hook has reported."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ftrun.node.channel import Channel, Message, Pulse, Raised
+from ftrun.node.children import Child, Children
+from ftrun.node.relay import Relay, Route
+
+BOOT_FOLDER = str(Path(__file__).resolve().parent.parent / "worker" / "boot")
+
+# NCCL's watchdog writes from C++, so no hook sees it. Only log prefixes may come before: a quotation is no timeout.
+_WATCHDOG_HINT = b"Watchdog caught collective operation timeout"
+_WATCHDOG = re.compile(rb"(?:^|[\r\n\]]) ?\[(?:[^\]\n]{0,80} )?Rank \d+\] (" + _WATCHDOG_HINT + rb"[^\n]*)\n")
+
+
+@dataclass(frozen=True)
+class RankSpec:
+    rank: int
+    local_rank: int
+    argv: Sequence[str]
+    env: Mapping[str, str]
+    stdout: Route
+    stderr: Route
+    error_file: Path | None = None
+    before_exec: Callable[[], None] | None = None
+
+
+def hooked(env: Mapping[str, str], channel_fd: int, stacks_fd: int) -> dict[str, str]:
+    """The environment that makes Python load our hook, which then puts the user's own back."""
+    path = BOOT_FOLDER + (os.pathsep + env["PYTHONPATH"] if "PYTHONPATH" in env else "")
+    return {**env, "PYTHONPATH": path, "_FTRUN_HOOK": f"{os.getpid()}:{channel_fd}:{stacks_fd}"}
+
+
+class Rank:
+    def __init__(self, spec: RankSpec, on_news: Callable[[Rank], None], warn: Callable[[str], None]) -> None:
+        self.spec = spec
+        self.pulse: Pulse | None = None
+        self.raised: Raised | None = None
+        self.watchdog = ""  # NCCL's line
+        self.on_pulse: Callable[[Pulse], None] = lambda _: None
+        self._on_news, self._warn = on_news, warn
+        self._loop = asyncio.get_running_loop()
+        self._questions = 0
+        self._heard = asyncio.Event()
+        self._relays: list[Relay] = []
+
+    def start(self, children: Children) -> None:
+        """Raises OSError if the program cannot be run."""
+        self.channel, self.stacks_fd = Channel(), os.memfd_create("stacks")
+        stdout, stderr = self._open_output()
+        shared = self.channel.theirs.fileno(), self.stacks_fd
+        try:
+            self.child: Child = children.spawn(
+                self.spec.argv,
+                env=hooked(self.spec.env, *shared),
+                stdout=stdout,
+                stderr=stderr,
+                pass_fds=shared,
+                before_exec=self.spec.before_exec,
+            )
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            for fd in {stdout, stderr}:
+                os.close(fd)
+        self.channel.theirs.close()
+        self.channel.listen(self._hear, lambda why: self._warn(f"ignoring malformed messages from a rank: {why}"))
+        self.child.exited.add_done_callback(self._exited)
+
+    def _open_output(self) -> tuple[int, int]:
+        def warn(text: str) -> None:
+            self._loop.call_soon_threadsafe(self._warn, text)
+
+        self._relays = [Relay(self.spec.stderr, warn, self._scan)]
+        if self.spec.stdout != self.spec.stderr:  # one stream for one destination keeps the two in order
+            self._relays.append(Relay(self.spec.stdout, warn, None))
+        return self._relays[-1].rank_fd, self._relays[0].rank_fd
+
+    def _scan(self, data: bytes) -> None:
+        if not self.watchdog and _WATCHDOG_HINT in data and (found := _WATCHDOG.search(data)):
+            self.watchdog = found[1].decode(errors="replace")
+            self._loop.call_soon_threadsafe(self._on_news, self)
+
+    def _hear(self, message: Message) -> None:
+        if isinstance(message, Pulse):
+            self.pulse = message
+            self.on_pulse(message)
+        else:
+            self.raised = self.raised or message
+        self._heard.set()
+        self._on_news(self)
+
+    def _exited(self, _: object) -> None:
+        self.channel.receive()
+        self._heard.set()
+        self._on_news(self)
+
+    @property
+    def status(self) -> int | None:
+        return self.child.exited.result() if self.child.exited.done() else None
+
+    @property
+    def last_output(self) -> str:
+        """The end of its stderr, or of its stdout if it wrote no errors."""
+        return next((each.tail for each in self._relays if each.tail.strip()), b"").decode(errors="replace")
+
+    async def ask(self, timeout_s: float, **question: object) -> Pulse | None:
+        """A fresh report from the probe; None from a rank that is gone, stopped, or holding the GIL."""
+        self._questions += 1
+        number, deadline = self._questions, self._loop.time() + timeout_s
+        self.channel.send(number=number, **question)
+        while self.pulse and self.status is None and (left_s := deadline - self._loop.time()) > 0:
+            if self.pulse.answers >= number:
+                break
+            self._heard.clear()
+            timer = self._loop.call_later(left_s, self._heard.set)
+            await self._heard.wait()
+            timer.cancel()
+        return self.pulse if self.pulse and self.pulse.answers >= number else None
+
+    async def drain(self, timeout_s: float, to_the_end: bool = False) -> None:
+        deadline = self._loop.time() + timeout_s
+        while self._loop.time() < deadline:
+            if all(each.ended if to_the_end else each.caught_up for each in self._relays):
+                return
+            await asyncio.sleep(0.001)
+
+    def resize(self) -> None:
+        for relay in self._relays:
+            relay.resize()
+
+    def close(self) -> None:
+        self.channel.close()
+        os.close(self.stacks_fd)

@@ -1,0 +1,79 @@
+"""Finding and ending the processes beneath this one. The guard uses it too, so it imports little."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import signal
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_prctl = ctypes.CDLL(None, use_errno=True).prctl
+_KERNEL_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
+
+
+def adopt_orphans() -> None:
+    """From now on a descendant whose parent dies becomes our child, so none can slip away by detaching."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def die_with_parent() -> None:
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+
+
+def children_of(pid: int) -> list[int]:
+    """Zombies included."""
+    if not _KERNEL_LISTS_CHILDREN:
+        import psutil  # reads all of /proc, which is slow on a large machine
+
+        with suppress(psutil.Error):
+            return [child.pid for child in psutil.Process(pid).children()]
+        return []
+    found: list[int] = []
+    with suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with suppress(OSError), open(f"/proc/{pid}/task/{thread}/children", "rb") as listing:
+                found += map(int, listing.read().split())
+    return found
+
+
+def with_descendants(roots: Iterable[int]) -> list[int]:
+    found = list(roots)
+    for pid in found:
+        found += children_of(pid)
+    return found
+
+
+def descendants(spared: Collection[int] = ()) -> list[int]:
+    """Everything beneath this process, except the children in `spared` and what is beneath them."""
+    return with_descendants(pid for pid in children_of(os.getpid()) if pid not in spared)
+
+
+def signal_groups(pids: Iterable[int], number: int) -> None:
+    """Signal the whole group of each, once: unlike a list of pids, a group cannot be outrun by forking.
+
+    Every child of ours starts a session, so these groups hold nothing but our descendants.
+    """
+    own_session, done = os.getsid(0), set()
+    for pid in pids:
+        with suppress(ProcessLookupError, PermissionError):
+            if os.getsid(pid) == own_session:
+                os.kill(pid, number)
+            elif (group := os.getpgid(pid)) not in done:
+                done.add(group)
+                os.killpg(group, number)
+
+
+def status_of(pid: int) -> dict[str, str]:
+    """The fields of /proc/PID/status, or none if it is gone."""
+    try:
+        with open(f"/proc/{pid}/status", errors="replace") as status:
+            return {key: value.strip() for key, _, value in (row.partition(":") for row in status)}
+    except OSError:
+        return {}
+
+
+def describe(pids: Iterable[int]) -> str:
+    statuses = [(pid, status_of(pid)) for pid in list(pids)[:8]]
+    return ", ".join(f"pid {pid} ({each.get('Name', '?')}, state {each.get('State', '?')})" for pid, each in statuses)

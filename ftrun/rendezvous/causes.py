@@ -1,0 +1,82 @@
+"""Choosing and wording the one cause that ended a generation."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from msgspec.structs import replace
+
+from ftrun.rendezvous.records import Cause, Departure, Member, Request, Seat, detail, line
+
+NAMES_SHOWN = 8
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def some_of(names: Iterable[str]) -> str:
+    every = list(names)
+    rest = len(every) - NAMES_SHOWN
+    return ", ".join(every[:NAMES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def rank_ranges(ranks: Iterable[int]) -> str:
+    """Like "rank 3", or "ranks 0-2, 5"."""
+    runs: list[list[int]] = []
+    ordered = sorted(ranks)
+    for rank in ordered:
+        if runs and runs[-1][1] == rank - 1:
+            runs[-1][1] = rank
+        else:
+            runs.append([rank, rank])
+    spans = some_of(str(low) if low == high else f"{low}-{high}" for low, high in runs)
+    return f"rank {spans}" if len(ordered) == 1 else f"ranks {spans}"
+
+
+def brief(cause: Cause) -> Cause:
+    """The cause without its bulk, for a plan that every agent watches."""
+    return replace(cause, detail="")
+
+
+def departure_cause(departure: Departure) -> Cause:
+    summary = line(f"node {departure.node} leaves: {departure.reason}")
+    return Cause(kind=departure.kind, summary=summary, member=departure.member, node=departure.node)
+
+
+def request_cause(request: Request) -> Cause:
+    summary = {
+        "grow": "more nodes have arrived",
+        "restart": "a restart was requested",
+        "drain": f"node {request.node} is being drained on request",
+        "stop": "a stop was requested",
+    }[request.kind]
+    return Cause(kind=request.kind, summary=summary, node=request.node)
+
+
+def lost_cause(seats: Sequence[Seat]) -> Cause:
+    places = some_of(
+        f"{seat.node} ({rank_ranges(range(seat.first_rank, seat.first_rank + seat.nproc))})" for seat in seats
+    )
+    summary = f"node {places} was lost" if len(seats) == 1 else f"nodes {places} were lost"
+    return Cause(kind="node_lost", summary=line(summary), member=seats[0].member, node=seats[0].node)
+
+
+def first_cause(opening: Cause, members: Sequence[Member], lost: Sequence[Seat]) -> Cause:
+    """The cause that the others followed from. `opening` won the race to stop the world, which needs no clocks."""
+    failures = sorted((each.failure for each in members if each.failure), key=lambda failure: failure.at)
+    primary = [each for each in failures if not each.secondary]
+    departures = [each.departure for each in members if each.departure]
+    same = [each for each in failures if (each.member, each.rank) == (opening.member, opening.rank)]
+    cause = same[0] if same else opening  # the member's copy has the traceback
+    explains = cause.secondary or cause.kind == "timeout"
+    # A signal or a broken GPU kills ranks before its agent has said so.
+    if own := [each for each in departures if explains or each.member == cause.member]:
+        evidence = f"{cause.summary}\n{cause.detail}" if same and own[0].kind == "node_unfit" else ""
+        cause = replace(departure_cause(own[0]), detail=detail(evidence.strip()))
+    elif cause.secondary and primary:
+        cause = primary[0]
+    elif explains and lost:
+        cause = lost_cause(lost)
+    followers = sum(each.followers + each.secondary for each in failures) - cause.secondary
+    return replace(cause, followers=max(followers, 0), at=cause.at or opening.at)

@@ -1,0 +1,142 @@
+"""When to restart and when to give up."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from msgspec.structs import replace
+
+from ftrun.errors import EXIT_MACHINES_FAILED, EXIT_TRAINING_FAILED
+from ftrun.rendezvous.agreement import common_snapshot
+from ftrun.rendezvous.causes import plural
+from ftrun.rendezvous.records import SCRIPT_FAULTS, Budget, Cause, Checkpoint, Member, Plan
+
+Progress = Literal["none", "newer", "overwritten"]
+
+MAX_MACHINE_RESTARTS = 10  # in a row, with no progress and no calm stretch between them
+CALM_S = 1800.0
+MAX_OVERWRITE_RESTARTS_PER_HOUR = 6  # a rewritten file may hold the same step, so it cannot earn restarts forever
+DECODE_FAILURES_TO_GO_BACK = 2
+HARMLESS_CHURN = 2
+CHURN_DELAY_S = 30.0
+
+
+@dataclass(frozen=True)
+class Ruling:
+    budget: Budget
+    give_up: str = ""  # the reason
+    exit_code: int = EXIT_TRAINING_FAILED
+
+
+def progress_of(plan: Plan, members: Sequence[Member]) -> Progress:
+    """A save that a failure itself set off is no progress, or a crash loop that saves on SIGTERM would never end."""
+    budget = plan.budget
+    listings = [each.listing for each in members if each.listing]
+    late = {each for listing in listings for each in listing.whole[: listing.late]}
+    timely = {each for listing in listings for each in listing.whole} - late
+    if any(each.order and (budget.best is None or each.order > budget.best.order) for each in timely):
+        return "newer"
+    snapshot = common_snapshot(members) if len(members) == plan.nodes else None
+    if snapshot is not None and snapshot > _best_step(budget) and not any(each.late_snapshot for each in members):
+        return "newer"
+    rewritten = any(not each.order and each != plan.checkpoint for each in timely)
+    if rewritten and not (budget.best and budget.best.order):
+        credit = _drained_credit(budget, members)
+        return "overwritten" if credit + 1 <= MAX_OVERWRITE_RESTARTS_PER_HOUR else "none"
+    return "none"
+
+
+def charge(plan: Plan, cause: Cause, progress: Progress, members: Sequence[Member]) -> Ruling:
+    budget = _remember(plan, progress, members)
+    if cause.kind in SCRIPT_FAULTS:
+        return _charge_script(plan, cause, budget)
+    if cause.kind in ("restart", "drain"):
+        return Ruling(budget)
+    if budget.machine_restarts >= MAX_MACHINE_RESTARTS:
+        reason = f"giving up: nodes came or went {MAX_MACHINE_RESTARTS + 1} times with no progress in between"
+        return Ruling(budget, reason, EXIT_MACHINES_FAILED)
+    churn = budget.churn + (cause.kind != "grow")
+    return Ruling(replace(budget, machine_restarts=budget.machine_restarts + 1, churn=churn))
+
+
+def _remember(plan: Plan, progress: Progress, members: Sequence[Member]) -> Budget:
+    budget = plan.budget
+    for member in members:
+        if member.listing and member.listing.whole:
+            budget = _with_best(budget, member.listing.whole[0])
+    steps = [step for each in members for step in each.snapshots]
+    budget = replace(
+        budget,
+        best_snapshot=max([_best_step(budget), *steps]) if steps else budget.best_snapshot,
+        overwrite_credit=_drained_credit(budget, members) + (progress == "overwritten"),
+        longest_pause_s=max([budget.longest_pause_s, *(each.longest_pause_s for each in members)]),
+    )
+    if _ran_s(members) >= CALM_S:
+        budget = replace(budget, machine_restarts=0, churn=0)
+    if progress != "none":
+        budget = replace(budget, without_progress=0, machine_restarts=0, decode_failures=0, went_back=False)
+    return budget
+
+
+def _charge_script(plan: Plan, cause: Cause, budget: Budget) -> Ruling:
+    shape = plan.shape
+    if cause.permanent and plan.generation == 0 and shape.max_restarts is None:
+        return Ruling(budget, "not restarting: the script cannot start, and would fail the same way again")
+    if shape.max_restarts is not None and budget.restarts >= shape.max_restarts:
+        return Ruling(
+            budget, f"giving up after {plural(budget.restarts, 'restart')} (--max-restarts={shape.max_restarts})"
+        )
+    limit = shape.max_restarts_without_progress
+    if limit is not None and budget.without_progress >= limit:
+        return Ruling(budget, _no_progress_reason(plan, budget, limit))
+    budget = replace(budget, restarts=budget.restarts + 1, without_progress=budget.without_progress + 1)
+    if cause.undecodable and plan.checkpoint and not budget.went_back:
+        budget = replace(budget, decode_failures=budget.decode_failures + 1)
+        if budget.decode_failures >= DECODE_FAILURES_TO_GO_BACK:
+            budget = replace(budget, rejected=plan.checkpoint, went_back=True)
+    return Ruling(budget)
+
+
+def _no_progress_reason(plan: Plan, budget: Budget, limit: int) -> str:
+    restarts = plural(limit, "restart")
+    if not plan.shape.checkpoints:
+        return f"giving up after {restarts}; with --checkpoint-dir, ftrun goes on for as long as attempts save progress"
+    if budget.overwrite_credit + 1 > MAX_OVERWRITE_RESTARTS_PER_HOUR:
+        cap = f"{MAX_OVERWRITE_RESTARTS_PER_HOUR} restarts an hour"
+        return f"giving up: overwriting one checkpoint earns only {cap}; put the step in its name to earn more"
+    beyond = f"beyond {budget.best.name}" if budget.best else "saved"
+    return f"giving up after {restarts} in a row with no checkpoint {beyond}"
+
+
+def resumed(budget: Budget, checkpoint: Checkpoint | None) -> Budget:
+    """The budget of a generation that starts from `checkpoint`."""
+    return replace(_with_best(budget, checkpoint) if checkpoint else budget, rejected=None)
+
+
+def growth_delay_s(budget: Budget, debounce_s: float) -> float:
+    """Where nodes keep coming and going, a newcomer must stay ever longer before the job restarts for it."""
+    excess = min(budget.churn - HARMLESS_CHURN, 10)
+    return debounce_s if excess <= 0 else min(CHURN_DELAY_S * 2.0 ** (excess - 1), CALM_S)
+
+
+def sees_checkpoints(member: Member, budget: Budget) -> bool:
+    listing = member.listing
+    return listing is None or (not listing.error and bool(listing.whole or not budget.best))
+
+
+def _with_best(budget: Budget, checkpoint: Checkpoint) -> Budget:
+    return replace(budget, best=checkpoint) if not budget.best or checkpoint.order >= budget.best.order else budget
+
+
+def _best_step(budget: Budget) -> int:
+    return -1 if budget.best_snapshot is None else budget.best_snapshot
+
+
+def _ran_s(members: Sequence[Member]) -> float:
+    return max((each.ran_s for each in members), default=0.0)
+
+
+def _drained_credit(budget: Budget, members: Sequence[Member]) -> float:
+    return max(0.0, budget.overwrite_credit - _ran_s(members) / 3600 * MAX_OVERWRITE_RESTARTS_PER_HOUR)

@@ -1,0 +1,288 @@
+"""The records that agents exchange through the store: data only, versioned, and bounded."""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta
+
+FORMAT_VERSION = 1
+MAX_RECORD_BYTES = 512 * 1024
+MAX_NODES = 2048
+MAX_LINE_CHARS = 1000
+MAX_DETAIL_CHARS = 12_000
+MAX_LISTED = 64
+
+Line = Annotated[str, Meta(max_length=MAX_LINE_CHARS)]
+Detail = Annotated[str, Meta(max_length=MAX_DETAIL_CHARS)]
+Word = Annotated[str, Meta(max_length=255, pattern=r"\A[^\x00]*\Z")]  # may reach a rank's environment
+Count = Annotated[int, Meta(ge=0, le=2**31)]
+Positive = Annotated[int, Meta(ge=1, le=2**31)]
+Generation = Annotated[int, Meta(ge=-1, le=2**31)]  # -1 before the first
+Port = Annotated[int, Meta(ge=0, le=65535)]
+ExitCode = Annotated[int, Meta(ge=0, le=255)]
+Seconds = Annotated[float, Meta(ge=0, le=1e12)]
+
+Phase = Literal["gathering", "running", "stopping", "succeeded", "failed", "stopped"]
+Stage = Literal["new", "working", "finished", "clearing", "ready"]
+CauseKind = Literal[
+    "crash", "timeout", "hang", "node_lost", "node_unfit", "signal", "grow", "restart", "drain", "stop", "setup"
+]
+SCRIPT_FAULTS = ("crash", "timeout", "hang")
+
+
+class Record(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
+    pass
+
+
+class Cause(Record, frozen=True, kw_only=True):
+    """Why a generation ended."""
+
+    kind: CauseKind
+    summary: Line
+    detail: Detail = ""  # a traceback, last output or diagnosis
+    member: Word = ""  # whose node it began on, if that is known
+    node: Word = ""
+    rank: Count | None = None
+    at: Seconds = 0.0  # by the clock of the node that saw it; shown and used to break ties, never for liveness
+    status: int | None = None  # the rank's exit code, or minus its signal
+    secondary: bool = False  # it looks like the effect of a peer's failure
+    permanent: bool = False  # no retry can mend it
+    undecodable: bool = False  # the checkpoint's loader could not decode it
+    followers: Count = 0  # ranks that failed only because of it
+
+
+class Shape(Record, frozen=True, kw_only=True):
+    """What all agents of a job must agree on."""
+
+    min_nodes: Positive = 1
+    max_nodes: Positive = 1
+    node_multiple: Positive = 1
+    max_restarts: Count | None = None
+    max_restarts_without_progress: Count | None = 3
+    checkpoints: bool = False
+    static: bool = False  # every node has a --node-rank of its own
+
+
+class Checkpoint(Record, frozen=True, kw_only=True):
+    name: Line
+    order: tuple[int, ...] = ()
+    stamp: Word = ""  # tells one content from the next under a name that is overwritten
+
+
+class Listing(Record, frozen=True, kw_only=True):
+    """One node's look at its checkpoint folder."""
+
+    whole: Annotated[tuple[Checkpoint, ...], Meta(max_length=MAX_LISTED)] = ()  # newest first
+    late: Count = 0  # how many of the first were saved only after the failure
+    torn: Line = ""  # the first torn one, and why
+    had_whole: bool = False  # the folder shows that whole ones once existed
+    unrecognised: bool = False
+    error: Line = ""  # the node could not look
+    settled: Count = 0  # the last Settlement.number that it carried out
+
+
+class Position(Record, frozen=True, kw_only=True):
+    """How far a rank has come in one process group."""
+
+    group: Word
+    size: Count = 0
+    entered: Count = 0  # operations, sends and receives among them
+    waiting_in: Word = ""  # the collective that has not returned
+    sequence: Count = 0  # its number among the group's collectives
+
+
+class RankState(Record, frozen=True, kw_only=True):
+    rank: Count
+    condition: Literal["running", "stopped", "debugged", "left", "failed"] = "running"
+    stopped_long: bool = False
+    positions: Annotated[tuple[Position, ...], Meta(max_length=MAX_LISTED)] = ()
+    stack: Count | None = None  # an index into Stall.stacks
+
+
+class Stall(Record, frozen=True, kw_only=True):
+    """A node whose ranks have all stood still for a while."""
+
+    ranks: tuple[RankState, ...]
+    long: bool = False  # for long enough to count as proof
+    overdue: bool = False  # for longer than --hang-timeout
+    quiet_s: Seconds = 0.0  # when this was written
+    stacks: tuple[Detail, ...] = ()
+
+
+class Departure(Record, frozen=True, kw_only=True):
+    """Why a node leaves the job before its verdict."""
+
+    member: Word
+    node: Word
+    kind: Literal["signal", "node_unfit", "drain", "setup"]
+    reason: Line
+    exit_code: ExitCode
+
+
+class Seat(Record, frozen=True, kw_only=True):
+    """A member's place in a generation."""
+
+    member: Word
+    node: Word
+    group_rank: Count
+    first_rank: Count
+    nproc: Positive
+    first_role_rank: Count
+    role_size: Positive
+
+
+class Member(Record, frozen=True, kw_only=True):
+    id: Word
+    node: Word
+    address: Word
+    shape: Shape
+    nproc: Positive = 1
+    role: Word = "default"
+    node_rank: Count | None = None
+    serves_store: bool = False  # the job cannot outlive this agent
+
+    job: Word = ""  # empty until it has joined
+    knock: int | None = None  # the plan version at which it asked to join
+    stage: Stage = "new"
+    generation: Generation = -1  # the one that `stage` is about; ready means ready for the one after
+    seat: Seat | None = None  # its last one
+    port: Port = 0  # free for the next generation's ranks
+    failure: Cause | None = None
+    departure: Departure | None = None
+    listing: Listing | None = None
+    snapshots: Annotated[tuple[int, ...], Meta(max_length=MAX_LISTED)] = ()  # steps that are complete in its memory
+    late_snapshot: bool = False  # all that are new were taken only after the failure
+    stall: Stall | None = None
+    waiting_percent: tuple[Count, ...] = ()  # how much of its time each rank lately spent in collectives
+    ran_s: Seconds = 0.0
+    longest_pause_s: Seconds = 0.0
+
+
+class Budget(Record, frozen=True, kw_only=True):
+    """The restart policy's memory."""
+
+    restarts: Count = 0  # after the script's failures
+    without_progress: Count = 0  # of those, since the last progress
+    machine_restarts: Count = 0  # after lost nodes and resizes, since the last progress
+    churn: Count = 0  # nodes that went away lately
+    best: Checkpoint | None = None
+    best_snapshot: int | None = None
+    overwrite_credit: float = 0.0  # restarts lately earned by overwriting one file; drains with time
+    decode_failures: Count = 0
+    rejected: Checkpoint | None = None  # looks whole, but cannot be decoded
+    went_back: bool = False
+    longest_pause_s: Seconds = 0.0
+
+
+class Benched(Record, frozen=True, kw_only=True):
+    """A node that stays out of the plan because failures kept beginning there."""
+
+    member: Word
+    node: Word
+    reason: Line
+
+
+class Blame(Record, frozen=True, kw_only=True):
+    suspect: Word = ""  # the member that the last failure began on
+    benched: Annotated[tuple[Benched, ...], Meta(max_length=MAX_LISTED)] = ()
+    moved_rank: Count | None = None  # the rank that failed on the last benched node; on trial elsewhere
+    script_at_fault: bool = False
+
+
+class Request(Record, frozen=True, kw_only=True):
+    kind: Literal["grow", "restart", "drain", "stop"]
+    node: Word = ""
+    after_checkpoint: bool = False
+
+
+class Settlement(Record, frozen=True, kw_only=True):
+    """An order to set aside whatever is torn, or newer than `keep`."""
+
+    number: Positive
+    keep: Line | None
+
+
+class Plan(Record, frozen=True, kw_only=True):
+    job: Word  # unique to this use of the rendezvous id
+    shape: Shape
+    phase: Phase = "gathering"
+    generation: Generation = -1  # the last one that was started
+    roster: Word = ""  # names the seats
+    nodes: Count = 0
+    world_size: Count = 0
+    master_addr: Word = ""
+    master_port: Port = 0
+    checkpoint: Checkpoint | None = None
+    resume_unknown: bool = False  # the folder holds something that was not recognised
+    snapshot: int | None = None
+    cause: Cause | None = None
+    budget: Budget = Budget()
+    blame: Blame = Blame()
+    departures: Annotated[tuple[Departure, ...], Meta(max_length=MAX_LISTED)] = ()
+    silent: Cause | None = None  # nodes that count as lost unless the ranks still make progress
+    lost: Annotated[tuple[Word, ...], Meta(max_length=MAX_LISTED)] = ()  # nodes that have not come back
+    lost_any: bool = False  # some agent may be cut off, and come looking for the verdict later
+    request: Request | None = None
+    settlement: Settlement | None = None
+    named_slow_rank: bool = False
+    admissions: Count = 0
+    waiting: Line = ""  # what the leader waits for
+    note: Detail = ""  # news for everyone; with a verdict, its reason
+    exit_code: ExitCode = 0
+
+    @property
+    def over(self) -> bool:
+        return self.phase in ("succeeded", "failed", "stopped")
+
+    def departure_of(self, member_id: str) -> Departure | None:
+        return next((each for each in self.departures if each.member == member_id), None)
+
+
+class BadRecord(Exception):
+    pass
+
+
+class _Envelope(msgspec.Struct):
+    format: int
+    record: msgspec.Raw
+
+
+R = TypeVar("R", bound=Record)
+
+
+def encode(record: Record) -> bytes:
+    return msgspec.json.encode({"format": FORMAT_VERSION, "record": record})
+
+
+def decode(data: bytes, kind: type[R]) -> R:
+    name = kind.__name__.lower()
+    if len(data) > MAX_RECORD_BYTES:
+        raise BadRecord(f"the {name} record has {len(data)} bytes, over the limit of {MAX_RECORD_BYTES}")
+    try:
+        envelope = msgspec.json.decode(data, type=_Envelope)
+        if envelope.format != FORMAT_VERSION:
+            raise BadRecord(
+                f"the {name} record has format {envelope.format} and this ftrun reads format {FORMAT_VERSION}; "
+                "run the same ftrun on every node"
+            )
+        return msgspec.json.decode(envelope.record, type=kind)
+    except (ValueError, msgspec.MsgspecError, RecursionError) as error:
+        raise BadRecord(f"the {name} record is malformed ({str(error)[:200]})") from None
+
+
+def line(text: str) -> str:
+    """Text cut down to fit a Line."""
+    text = _encodable(text)
+    return text if len(text) <= MAX_LINE_CHARS else text[: MAX_LINE_CHARS - 3] + "..."
+
+
+def detail(text: str) -> str:
+    """Text cut down to fit a Detail. The middle goes: a traceback says most at its ends."""
+    text, half = _encodable(text), MAX_DETAIL_CHARS // 2 - 10
+    return text if len(text) <= MAX_DETAIL_CHARS else f"{text[:half]}\n[...]\n{text[-half:]}"
+
+
+def _encodable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()  # file names can hold lone surrogates

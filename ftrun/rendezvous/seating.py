@@ -1,0 +1,64 @@
+"""Which nodes a generation uses, and in what order."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from ftrun.rendezvous.records import Member, Seat, Shape
+
+
+def usable_count(available: int, shape: Shape) -> int:
+    """The size of the largest world that so many nodes allow, or 0."""
+    count = min(available, shape.max_nodes) // shape.node_multiple * shape.node_multiple
+    return count if count >= shape.min_nodes else 0
+
+
+def choose(candidates: Sequence[Member], count: int, last: Mapping[str, Seat]) -> list[Member]:
+    """`count` members in the order of their ranks. Those who had a place keep it, and newcomers fill the gaps."""
+    veterans = sorted((each for each in candidates if each.id in last), key=lambda each: last[each.id].group_rank)
+    veterans = veterans[:count]
+    newcomers = sorted((each for each in candidates if each.id not in last), key=_natural_order)[
+        : count - len(veterans)
+    ]
+    if {each.node_rank for each in veterans + newcomers} == set(range(count)):
+        return sorted(veterans + newcomers, key=_natural_order)
+    places = {last[each.id].group_rank: each for each in veterans if last[each.id].group_rank < count}
+    displaced = [each for each in veterans if last[each.id].group_rank >= count]
+    if displaced:
+        return veterans + newcomers  # the world has shrunk, so some ranks must move; keep their order at least
+    for member in list(newcomers):
+        if last and member.node_rank is not None and member.node_rank < count and member.node_rank not in places:
+            places[member.node_rank] = member
+            newcomers.remove(member)
+    rest = iter(newcomers)
+    return [places.get(index) or next(rest) for index in range(count)]
+
+
+def seats_of(members: Sequence[Member]) -> tuple[Seat, ...]:
+    role_sizes: Counter[str] = Counter()
+    for member in members:
+        role_sizes[member.role] += member.nproc
+    seats, ranks_before, role_ranks_before = [], 0, Counter[str]()
+    for index, member in enumerate(members):
+        seats.append(
+            Seat(
+                member=member.id,
+                node=member.node,
+                group_rank=index,
+                first_rank=ranks_before,
+                nproc=member.nproc,
+                first_role_rank=role_ranks_before[member.role],
+                role_size=role_sizes[member.role],
+            )
+        )
+        ranks_before += member.nproc
+        role_ranks_before[member.role] += member.nproc
+    return tuple(seats)
+
+
+def _natural_order(member: Member) -> tuple[bool, int, str, str]:
+    """By --node-rank, then by name, with n2 before n10."""
+    name = re.sub(r"\d+", lambda digits: digits[0].zfill(12), member.node)
+    return member.node_rank is None, member.node_rank or 0, name, member.id

@@ -1,0 +1,87 @@
+"""Reading torch's counters of collectives. All of these calls are private, so each may be missing."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from typing import Any
+
+_RECORDERS = ("_dump_fr_trace_json", "_dump_nccl_trace_json")  # NCCL keeps a record of its own
+_MAX_GROUPS = 64
+
+
+class Collectives:
+    """Looks only at what the script has imported."""
+
+    def __init__(self) -> None:
+        self.blind = ""
+
+    def groups(self) -> list[dict[str, Any]]:
+        c10d = sys.modules.get("torch.distributed.distributed_c10d")
+        if c10d is None or getattr(c10d.__spec__, "_initializing", False):
+            return []
+        try:
+            known = list(c10d._world.pg_map)[:_MAX_GROUPS]
+            return [
+                {"name": str(each.group_name)[:200], "size": each.size(), "entered": _entered(each)} for each in known
+            ]
+        except Exception:
+            self.blind = "its process groups"
+            return []
+
+    def totals(self) -> tuple[int, bool]:
+        """How many collectives have completed, and whether one may be unfinished."""
+        completed, pending = 0, False
+        for record in self.records(entries=False):
+            for status in record.get("pg_status", {}).values():
+                done = int(status["last_completed_collective"])
+                completed += max(done, 0)
+                pending |= int(status["last_enqueued_collective"]) > done
+        return completed, pending
+
+    def entries(self) -> list[dict[str, Any]]:
+        """The last few thousand collectives, oldest first. This takes up to 0.1 s, so it is not for every pulse."""
+        return [entry for record in self.records(entries=True) for entry in record.get("entries", ())]
+
+    def records(self, entries: bool) -> list[dict[str, Any]]:
+        module = sys.modules.get("torch._C._distributed_c10d")
+        dumps = [getattr(module, name) for name in _RECORDERS if hasattr(module, name)]
+        try:
+            records = [json.loads(dump(entries, False)) for dump in dumps]
+        except Exception:
+            records = []
+        if not records:
+            self.blind = self.blind or "its flight recorder"
+        return records
+
+
+def _entered(group: Any) -> int:
+    try:
+        return int(group._get_sequence_number_for_group()) % 2**31
+    except (AttributeError, RuntimeError):  # not every backend counts; the recorder's totals still show progress
+        return 0
+
+
+def blocked_in(entries: list[dict[str, Any]], failed: bool) -> list[dict[str, Any]]:
+    """The oldest unfinished collective of each group. One that failed counts as finished, so then it is the last."""
+    unfinished = [each for each in entries if not each.get("retired", True) and each.get("state") != "completed"]
+    oldest = {each["process_group"][0]: each for each in reversed(unfinished or (entries[-1:] if failed else []))}
+    return [
+        {
+            "group": str(group)[:200],
+            "sequence": (entry["collective_seq_id"] + entry["profiling_name"].startswith("gloo")) % 2**31,
+            "operation": entry["profiling_name"].rpartition(":")[2][:200],
+        }
+        for group, entry in list(oldest.items())[:_MAX_GROUPS]
+    ]
+
+
+def reduction_times(entries: list[dict[str, Any]]) -> list[float]:
+    """When gradients were reduced, which is the nearest thing to a step that shows from outside."""
+    return [each["time_created_ns"] / 1e9 for each in entries if "reduce" in each["profiling_name"]]
+
+
+def nccl_aborts_on_timeout() -> bool:
+    handling = os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "3")
+    return handling not in ("0", "2") and os.environ.get("TORCH_NCCL_BLOCKING_WAIT", "0") != "1"

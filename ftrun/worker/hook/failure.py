@@ -1,0 +1,66 @@
+"""Reporting an uncaught exception at once, since the process may hang in its exit handlers and never die of it."""
+
+from __future__ import annotations
+
+import atexit
+import sys
+import time
+from types import TracebackType
+
+from .line import Line
+from .probe import Probe
+
+_MAX_CHARS = 8000
+
+
+class FailureReporter:
+    def __init__(self, line: Line, probe: Probe) -> None:
+        self._line, self._probe = line, probe
+        self._reported = False
+        self._next_hook = sys.excepthook
+        sys.excepthook = self._excepthook
+        atexit.register(self.check)
+
+    def _excepthook(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        at = time.time()
+        try:
+            # After Ctrl-C every rank would print where it happened to be. The journal keeps that.
+            if not (kind is KeyboardInterrupt and self._line.is_ours):
+                self._next_hook(kind, error, trace)
+        finally:
+            self.check(at)
+
+    def check(self, at: float | None = None) -> None:
+        """Python notes the exception before it calls any hook, so this works even if the script replaced ours."""
+        error, trace = getattr(sys, "last_value", None), getattr(sys, "last_traceback", None)
+        if self._reported or error is None or not _ended_the_script(error, trace) or not self._line.is_ours:
+            return
+        self._reported = True
+        import traceback
+
+        self._probe.report_failure()
+        summary = traceback.format_exception_only(type(error), error)
+        text = "".join(traceback.format_exception(type(error), error, trace))
+        in_source = isinstance(error, SyntaxError) and not str(error.filename).startswith("<")
+        fields = {
+            "summary": _plain(next((row for row in summary if not row.startswith(" ")), summary[-1])),
+            "traceback": _plain(text),
+            "at": at or time.time(),
+            "cannot_start": in_source or isinstance(error, ImportError),
+            "interrupted": isinstance(error, KeyboardInterrupt),
+        }
+        self._line.send("raised", fields)
+
+
+def _ended_the_script(error: BaseException, trace: TracebackType | None) -> bool:
+    """Consoles, test runners and C extensions note the exceptions that they survive in the same place."""
+    if trace is None:  # the script did not compile, or else none of its frames would be gone
+        return isinstance(error, SyntaxError) and error.filename == sys.argv[0]
+    frame = trace.tb_frame
+    return frame.f_back is None and frame.f_code.co_name in ("<module>", "_run_module_as_main")
+
+
+def _plain(text: str) -> str:
+    if len(text) > _MAX_CHARS:
+        text = f"{text[: _MAX_CHARS // 2]}\n[...]\n{text[-_MAX_CHARS // 2 :]}"
+    return text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,133 @@
+"""A thread that tells the agent twice a second how far this rank has come."""
+
+from __future__ import annotations
+
+import _thread
+import atexit
+import faulthandler
+import json
+import signal
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+from .collectives import Collectives, blocked_in, nccl_aborts_on_timeout, reduction_times
+from .line import Line
+
+INTERVAL_S = 0.5
+_UNDER_WAY_REDUCTIONS = 3
+_UNDER_WAY_COLLECTIVES = 200
+_LIVE_ROOTS = ("<module>", "_run_module_as_main", "_shutdown")  # the last waits for threads that may be training
+_DEBUGGERS = ("bdb", "pydevd", "_pydevd_bundle.pydevd_frame")
+
+
+class Probe:
+    def __init__(self, line: Line, stacks_fd: int) -> None:
+        self._line, self._stacks_fd = line, stacks_fd
+        self._main_thread = _thread.get_ident()
+        self._torch = Collectives()
+        self._in_torch = _thread.allocate_lock()  # a thread that is inside torch when Python ends aborts the process
+        self._ended = False
+        self._beats, self._quiet_until = 0, 0.0
+        self._step: int | None = None
+        self._first_step_at: float | None = None
+        self._under_way = False
+        self._groups: list[dict[str, Any]] = []
+        self._moved_at = time.monotonic()
+        self._answers = 0
+        self.on_tick: Callable[[], None] = lambda: None
+
+    def start(self) -> None:
+        atexit.register(self._end)
+        _thread.start_new_thread(self._run, ())  # unlike a threading.Thread, it is in nobody's list of threads
+
+    def beat(self, step: int | None, quiet_s: float) -> None:
+        self._beats += 1
+        self._quiet_until = time.monotonic() + min(quiet_s, 1e9)
+        if step is not None:
+            self._step = step
+            self._first_step_at = self._first_step_at or time.time()
+        self._under_way |= not quiet_s
+
+    def report_failure(self) -> None:
+        """If the script died after standing still, the collective that it stood in is evidence."""
+        if self._groups and time.monotonic() - self._moved_at > 2 * INTERVAL_S:
+            self._report({"inspect": True, "failed": True})
+
+    def _run(self) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they must interrupt the script, not us
+        question: dict[str, Any] | None = None
+        try:
+            while not self._ended:
+                self.on_tick()
+                self._report(question or {})
+                question = self._line.question(INTERVAL_S)
+        except EOFError:
+            return
+
+    def _end(self) -> None:
+        if self._line.is_ours:
+            self._report({})
+            if self._in_torch.acquire(timeout=5):
+                self._ended = True
+                self._in_torch.release()
+
+    def _report(self, question: dict[str, Any]) -> None:
+        with self._in_torch:
+            if self._ended:
+                return
+            try:
+                fields = self._look(question)
+            except Exception as error:  # torch's record has changed its form
+                fields = {"blind": f"its flight record ({type(error).__name__})", "groups": self._groups}
+        self._answers = question.get("number", self._answers)
+        quiet_s = max(0.0, self._quiet_until - time.monotonic())
+        own = {"beats": self._beats, "step": self._step, "quiet_s": quiet_s, "answers": self._answers}
+        start = {"first_step_at": self._first_step_at, "under_way": self._under_way}
+        self._line.send("pulse", {**fields, **own, **start})
+
+    def _look(self, question: dict[str, Any]) -> dict[str, Any]:
+        groups = self._torch.groups()
+        moved = bool(groups) and groups != self._groups
+        if moved:  # a group that the script has destroyed keeps its last count
+            self._groups, self._moved_at = groups, time.monotonic()
+        fields: dict[str, Any] = {"groups": self._groups, "nccl_aborts": nccl_aborts_on_timeout()}
+        if groups:
+            fields["completed"], fields["pending"] = self._torch.totals()
+        if moved and not self._under_way:
+            reductions = reduction_times(self._torch.entries())
+            self._first_step_at = self._first_step_at or min(reductions, default=None)
+            many = sum(each["entered"] for each in groups) >= _UNDER_WAY_COLLECTIVES
+            self._under_way = many or len(reductions) >= _UNDER_WAY_REDUCTIONS
+        if question.get("inspect"):
+            failed = bool(question.get("failed"))
+            look = self._groups and (failed or fields.get("pending"))
+            fields["blocked"] = blocked_in(self._torch.entries(), failed) if look else []
+        if question.get("stacks"):
+            faulthandler.dump_traceback(self._stacks_fd)
+        if question.get("record") and groups:
+            self._save_record(question["record"])
+        if question or not moved:
+            fields.update(self._main_thread_state())
+        return {**fields, "blind": self._torch.blind}
+
+    def _main_thread_state(self) -> dict[str, bool]:
+        handler = signal.getsignal(signal.SIGTERM)
+        handler_code = getattr(handler, "__code__", None) or getattr(type(handler).__call__, "__code__", None)
+        state = {"joining": False, "debugged": False, "handling_signal": False}
+        frame, outermost = sys._current_frames().get(self._main_thread), ""
+        while frame:
+            module, outermost = frame.f_globals.get("__name__", ""), frame.f_code.co_name
+            state["joining"] |= frame.f_code.co_name == "init_process_group"
+            state["debugged"] |= module in _DEBUGGERS and frame.f_code.co_name not in ("run", "_exec", "main")
+            state["handling_signal"] |= frame.f_code is handler_code
+            frame = frame.f_back
+        return {**state, "left": bool(self._groups) and outermost not in _LIVE_ROOTS}
+
+    def _save_record(self, path: str) -> None:
+        try:
+            with open(path, "w") as file:
+                json.dump(self._torch.records(entries=True), file)
+        except OSError:
+            return  # the diagnosis does not depend on it
