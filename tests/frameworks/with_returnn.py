@@ -18,11 +18,13 @@ batch_size, max_seqs, num_epochs, learning_rate = 100, 1, 4, 0.01
 optimizer = {"class": "adam"}
 torch_dataloader_opts = {"num_workers": 0}
 
-def get_model(*, step, **_):
-    print(f"starting after {step} steps")
+def get_model(**_):
     return torch.nn.Linear(16, 16)
 
 def train_step(*, model, extern_data, **_):
+    if not hasattr(model, "started"):
+        model.started = True
+        print(f"starting after {rf.get_run_ctx().step} steps")
     rf.get_run_ctx().mark_as_loss(model(extern_data["data"].raw_tensor).square().mean(), "square")
 """
 
