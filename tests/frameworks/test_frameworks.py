@@ -44,4 +44,5 @@ def test_killed_in_the_middle_of_a_save(tmp_path, framework):
     assert "finished after 8 steps" in job.stdout
     assert [path.name for path in folder.glob(".ftrun/set-aside-*/**/*.kept")] == [f"_{torn}.kept"]
     survey = CheckpointFolder(folder).survey()
-    assert (survey.whole[0].name, len(survey.whole), survey.torn) == (last, 4, ())
+    resumable = 2 if framework == "returnn" else 4  # RETURNN deletes all but the last two optimizer files
+    assert (survey.whole[0].name, len(survey.whole), survey.torn) == (last, resumable, ())
