@@ -77,6 +77,7 @@ class Agent:
         self._me = Self(member, self._changed)
         self._timing, self._store, self._node, self._narrator = timing, store, node, narrator
         self._link = Link(store, self._me.now, self._changed.set, narrator.plan_changed, narrator.say_once)
+        narrator.leads = self._link.leads
         self._work: asyncio.Task[None] | None = None
         self._connected = False
         node.attach(self._me)

@@ -15,7 +15,8 @@ from ftrun.launcher import arguments, config_file, values
 from ftrun.launcher.given import Entry, Given, from_environment, quoted
 from ftrun.launcher.options import OPTIONS, USAGE, help_text
 from ftrun.launcher.rdzv_options import read_rendezvous
-from ftrun.launcher.settings import Command, Logs, Settings
+from ftrun.launcher.settings import Command, Logs, Rendezvous, Settings
+from ftrun.launcher.slurm.step import read_step
 
 MAX_RANKS_PER_NODE = 4096
 _NUMA_BINDINGS = ("node", "socket", "exclusive", "core-complex")
@@ -38,13 +39,18 @@ def parse(argv: Sequence[str], environ: Mapping[str, str]) -> Settings:
     _require_checkpoint_dir(given)
     max_restarts = given.read("max-restarts", values.count, None)
     default_without_progress = Settings.max_restarts_without_progress if max_restarts is None else None
+    rendezvous = read_rendezvous(given, environ, notices)
+    slurm_gpus = rendezvous.slurm.step.gpus if rendezvous.slurm else 0
+    nproc = given.read("nproc-per-node", lambda text: _nproc(text, environ), slurm_gpus or Settings.nproc)
+    numa_binding = given.read("numa-binding", values.one_of(*_NUMA_BINDINGS), None)
     return Settings(
-        rendezvous=read_rendezvous(given, environ, notices),
-        nproc=given.read("nproc-per-node", lambda text: _nproc(text, environ), Settings.nproc),
+        rendezvous=rendezvous,
+        nproc=nproc,
         role=given.read("role", str, Settings.role),
         logs=_logs(given, environ, notices),
-        virtual_local_rank=given.switch("virtual-local-rank"),
-        numa_binding=given.read("numa-binding", values.one_of(*_NUMA_BINDINGS), None),
+        virtual_local_rank=_virtual_local_rank(given, nproc, environ),
+        numa_binding=numa_binding,
+        rank_cpus=_rank_cpus(numa_binding, nproc, environ, notices) if numa_binding else (),
         stop_signals=_stop_signals(given, notices),
         shutdown_timeout_s=given.read("shutdown-timeout", values.duration_s, Settings.shutdown_timeout_s),
         checkpoint_dir=given.read("checkpoint-dir", _checkpoint_dir, None),
@@ -63,6 +69,7 @@ def parse(argv: Sequence[str], environ: Mapping[str, str]) -> Settings:
         on_event=given.read("on-event", str, None),
         standby=not given.switch("no-standby"),
         metrics_addr=given.read("metrics-addr", values.listening_address, None),
+        shared_output=_shared_output(rendezvous, environ),
         # After the options: when one of them took the script for its value, that is the error to see.
         command=_command(given, command_words, environ, notices),
         notices=tuple(notices),
@@ -111,6 +118,41 @@ def _nproc(text: str, environ: Mapping[str, str]) -> int:
     if not 0 < ranks <= MAX_RANKS_PER_NODE:
         raise ValueError(expected)
     return ranks
+
+
+def _virtual_local_rank(given: Given, nproc: int, environ: Mapping[str, str]) -> bool:
+    if not given.switch("virtual-local-rank"):
+        return False
+    from ftrun.node.gpus import visible_gpu_count
+
+    if (visible := environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        devices, where = visible_gpu_count(environ) or nproc, "this node has"
+    else:
+        devices, where = sum(bool(each.strip()) for each in visible.split(",")[:nproc]), "CUDA_VISIBLE_DEVICES lists"
+    if devices < nproc:
+        raise UsageError(
+            f"{given.origin('virtual-local-rank')} needs a GPU for each of {nproc} rank(s), but {where} {devices}; "
+            "lower --nproc-per-node"
+        )
+    return True
+
+
+def _rank_cpus(mode: str, nproc: int, environ: Mapping[str, str], notices: list[str]) -> tuple[frozenset[int], ...]:
+    from ftrun.node import numa
+    from ftrun.node.gpus import visible_pci_addresses
+
+    try:
+        return numa.cpus_by_gpu(mode, visible_pci_addresses(environ), nproc, os.sched_getaffinity(0))
+    except numa.CannotBind as why:
+        notices.append(f"--numa-binding={mode} has no effect, and the ranks run unbound: {why}")
+        return ()
+
+
+def _shared_output(rendezvous: Rendezvous, environ: Mapping[str, str]) -> Literal["first", "other"] | None:
+    step = read_step(environ)
+    if step is None or len(step.nodes) == 1 or rendezvous.max_nodes == 1:
+        return None
+    return "other" if step.node_index else "first"
 
 
 def _stop_signals(given: Given, notices: list[str]) -> tuple[str, ...]:

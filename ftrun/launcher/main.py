@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from ftrun.errors import EXIT_SIGNAL_BASE, EXIT_USAGE, FtrunError
+from ftrun.launcher.settings import Settings
 from ftrun.text import printable
 
 
@@ -15,13 +16,23 @@ def main(argv: Sequence[str] | None = None) -> int:
     if sys.platform != "linux":
         print(f"ftrun: this is {sys.platform}, and ftrun runs on Linux only", file=sys.stderr)
         return EXIT_USAGE
-    from ftrun.launcher import cli, guard
+    from ftrun.launcher import cli
 
     try:
-        return guard.run(cli.parse(sys.argv[1:] if argv is None else argv, os.environ))
+        return run(cli.parse(sys.argv[1:] if argv is None else argv, os.environ))
     except FtrunError as error:
         with suppress(OSError):
             os.write(2, f"ftrun: {printable(str(error))}\n".encode())
         return error.exit_code
     except KeyboardInterrupt:
         return EXIT_SIGNAL_BASE + 2
+
+
+def run(settings: Settings) -> int:
+    from ftrun.launcher import guard
+
+    if settings.rendezvous.slurm:
+        from ftrun.launcher.slurm import task
+
+        return task.run(settings, guard.run)
+    return guard.run(settings)

@@ -4,21 +4,37 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 from ftrun.journal.writer import Journal
 from ftrun.node.console import open_consoles
-from ftrun.rendezvous.causes import plural
+from ftrun.rendezvous.causes import plural, request_cause
 from ftrun.rendezvous.records import Cause, Plan, line
 from ftrun.text import printable
 
 LAST_LINES = 30  # of a traceback; the journal has the rest
 _STORE_TROUBLE_AFTER_S = 2.0
+T = TypeVar("T")
+
+
+def _job_wide(method: Callable[[Narrator, Plan], T]) -> Callable[[Narrator, Plan], T]:
+    """Where srun merges the nodes' output, only the leader prints what every agent hears."""
+
+    def told_once(narrator: Narrator, plan: Plan) -> T:
+        with narrator._muted_if(bool(narrator._shared_output) and not narrator.leads()):
+            return method(narrator, plan)
+
+    return told_once
 
 
 class Narrator:
-    def __init__(self) -> None:
+    def __init__(self, shared_output: str | None = None, journal_copy: Path | None = None) -> None:
+        self.leads: Callable[[], bool] = lambda: True
+        self._shared_output, self._muted = shared_output, False
+        self._copy = Journal(journal_copy, self._print) if journal_copy else None
         self.stdout, self.stderr = open_consoles()
         self.folder: Path | None = None
         self.plan_listeners: list[Callable[[Plan], None]] = []
@@ -34,16 +50,31 @@ class Narrator:
     def begin(self, folder: Path | None, **agent: object) -> None:
         self.folder, self._journal = folder, Journal(folder, self._print)
         self.record("agent", **{name: _encodable(value) for name, value in agent.items()})
-        if folder:
-            self._print(f"logs are in {folder}")
+        if folder and self._shared_output != "other":
+            self._print(f"logs are in {folder}{', and likewise for each node' if self._shared_output else ''}")
 
     def record(self, event: str, **fields: object) -> None:
         if self._journal:
             self._journal.write(event, **fields)
+        if self._copy:
+            self._copy.write(event, **fields)
 
     def say(self, text: str) -> None:
         self._print(text)
         self.record("message", text=printable(text))
+
+    def say_of_all(self, text: str) -> None:
+        """For what every node would say alike."""
+        with self._muted_if(self._shared_output == "other"):
+            self.say(text)
+
+    @contextmanager
+    def _muted_if(self, condition: bool) -> Iterator[None]:
+        self._muted = condition
+        try:
+            yield
+        finally:
+            self._muted = False
 
     def say_once(self, text: str) -> None:
         if text not in self._said_once and len(self._said_once) < 100:
@@ -52,7 +83,9 @@ class Narrator:
 
     def waiting(self, reason: str) -> None:
         if reason and reason != self._waiting:
-            self.say(reason)
+            job_wide = self._shared_output and self._plan and reason == self._plan.waiting
+            with self._muted_if(bool(job_wide) and not self.leads()):
+                self.say(reason)
         self._waiting = reason
 
     def store_changed(self, problem: str | None) -> None:
@@ -64,6 +97,7 @@ class Narrator:
             self.say(f"{problem}; any ranks keep running, but cannot be restarted meanwhile")
         self._store_trouble = (since, told) if problem else None
 
+    @_job_wide
     def plan_changed(self, plan: Plan) -> None:
         before, self._plan = self._plan, plan
         self.record("plan", plan=plan)
@@ -76,6 +110,8 @@ class Narrator:
         for departure in plan.departures if before else ():
             if before and departure not in before.departures:
                 self._tell(f"node {departure.node} leaves: {departure.reason}")
+        if plan.request and plan.request.after_checkpoint and plan.request != (before and before.request):
+            self._print(f"{request_cause(plan.request).summary}; acting on it after the next checkpoint")
         if plan.note and plan.note != (before.note if before else plan.note):
             self._print(plan.note.removeprefix(before.note + "\n" if before else ""))
         if plan.phase == "running" and (before is None or before.generation != plan.generation):
@@ -98,7 +134,7 @@ class Narrator:
     def _tell(self, summary: str) -> None:
         if summary != self._told:
             self._print(summary)
-        self._told = summary
+        self._told = "" if self._muted else summary
 
     def _tell_start(self, plan: Plan) -> None:
         parts = [f"generation {plan.generation}: {plural(plan.world_size, 'rank')} on {plural(plan.nodes, 'node')}"]
@@ -113,10 +149,12 @@ class Narrator:
         self._stopped_at, self._told = None, ""
         self._print(", ".join(parts))
 
+    @_job_wide
     def stopping(self, verdict: Plan) -> None:
         if verdict.cause:
             self._tell(verdict.cause.summary)
 
+    @_job_wide
     def ended(self, verdict: Plan) -> int:
         cause, logs = verdict.cause, f"; logs are in {self.folder}" if self.folder else ""
         if verdict.phase == "succeeded" and verdict.generation:
@@ -141,15 +179,18 @@ class Narrator:
     def close(self) -> None:
         if self._journal:
             self._journal.close(5)
+        if self._copy:
+            self._copy.close(5)
         self.stdout.flush()
         self.stderr.flush()
 
     def _print(self, text: str) -> None:
         label = "\x1b[1;36mftrun:\x1b[0m" if self._colour else "ftrun:"
-        self.stderr.say(f"{label} {printable(text)}\n")
+        if not self._muted:
+            self.stderr.say(f"{label} {printable(text)}\n")
 
     def _print_plain(self, text: str) -> None:
-        if text:
+        if text and not self._muted:
             self.stderr.say(printable(text) + "\n")
 
 

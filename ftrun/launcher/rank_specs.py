@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from string import Template
 
@@ -13,6 +14,7 @@ from ftrun.launcher.settings import STDERR, STDOUT, Settings
 from ftrun.node.console import Console
 from ftrun.node.rank import RankSpec
 from ftrun.node.relay import Route
+from ftrun.rendezvous.addresses import is_loopback
 from ftrun.rendezvous.records import Plan, Seat
 
 _WITHHELD = (ETCD_USER_VARIABLE, ETCD_PASSWORD_VARIABLE, "FTRUN_RESUME_FROM")
@@ -45,9 +47,20 @@ class Generation:
                 stdout=self._route(local_rank, STDOUT),
                 stderr=self._route(local_rank, STDERR),
                 error_file=self._error_file(local_rank),
+                before_exec=self._binding(local_rank),
             )
             for local_rank in range(self.settings.nproc)
         ]
+
+    def _binding(self, local_rank: int) -> Callable[[], None] | None:
+        cpus = self.settings.rank_cpus
+        return partial(os.sched_setaffinity, 0, cpus[local_rank]) if cpus else None
+
+    def _master_addr(self) -> str:
+        """A host that was given `localhost` knows no other address of itself. Ours for it is the one that works."""
+        rendezvous, address = self.settings.rendezvous, self.plan.master_addr
+        elsewhere = rendezvous.store == "tcp" and not is_loopback(rendezvous.endpoints[0].host)
+        return rendezvous.endpoints[0].host if elsewhere and is_loopback(address) else address
 
     def _argv(self, local_rank: int) -> list[str]:
         command = self.settings.command
@@ -74,7 +87,7 @@ class Generation:
             "GROUP_WORLD_SIZE": plan.nodes,
             "ROLE_NAME": settings.role,
             "ROLE_WORLD_SIZE": seat.role_size,
-            "MASTER_ADDR": plan.master_addr,
+            "MASTER_ADDR": self._master_addr(),
             "MASTER_PORT": plan.master_port,
             "TORCHELASTIC_RESTART_COUNT": plan.generation,
             "TORCHELASTIC_MAX_RESTARTS": cap or 0,

@@ -11,12 +11,14 @@ from ftrun.launcher import values
 from ftrun.launcher.given import Entry, Given, quoted
 from ftrun.launcher.options import nearest
 from ftrun.launcher.settings import Rendezvous
+from ftrun.launcher.slurm import options as slurm
 from ftrun.rendezvous.store import Credentials, Endpoint
 
 ETCD_USER_VARIABLE, ETCD_PASSWORD_VARIABLE = "FTRUN_ETCD_USER", "FTRUN_ETCD_PASSWORD"
 STATIC_PORT, C10D_PORT, ETCD_PORT = 29500, 29400, 2379
 MAX_ID_CHARACTERS = 200
 _SHARED_DEFAULT_ID = "none"  # torchrun's; nodes that were given no id must still agree on one
+_SLURM_LAST_CALL_S = 30.0  # the missing nodes are known to be on their way
 
 _CONF_ALIASES = {"ssl_cert": "cert", "ssl_cert_key": "key", "cacert": "ca_cert"}
 _COMMON_CONF = (
@@ -38,6 +40,19 @@ _IDLE_CONF = ("close_timeout", "heartbeat_timeout", "rank")
 def read_rendezvous(given: Given, environ: Mapping[str, str], notices: list[str]) -> Rendezvous:
     if "@" in given.read("rdzv-endpoint", str, ""):  # before any other message can quote it
         raise UsageError(f"the endpoint must hold no login; set {ETCD_USER_VARIABLE} and {ETCD_PASSWORD_VARIABLE}")
+    if step := slurm.step_to_meet_in(given, environ):
+        conf = _read_conf(given, "static", notices)
+        base = _shaped(given, len(step.nodes))
+        if base.max_nodes <= len(step.nodes):
+            base = replace(base, last_call_s=_SLURM_LAST_CALL_S)
+        return slurm.from_step(_timed(base, given, conf), given, step)
+    rendezvous = slurm.beside_options(_from_options(given, environ, notices), given, environ, notices)
+    if rendezvous.store == "etcd" and "rdzv-id" not in given and rendezvous.job_id == _SHARED_DEFAULT_ID:
+        notices.append("no --rdzv-id was given, so every other job on this etcd without one counts as this job")
+    return rendezvous
+
+
+def _from_options(given: Given, environ: Mapping[str, str], notices: list[str]) -> Rendezvous:
     standalone = given.switch("standalone")
     backends = values.one_of("static", "c10d", "etcd", "etcd-v2")
     backend = "c10d" if standalone else given.read("rdzv-backend", backends, "static").removesuffix("-v2")
@@ -51,13 +66,11 @@ def read_rendezvous(given: Given, environ: Mapping[str, str], notices: list[str]
         notices.append(f"{given.origin('master-addr')} has no effect with {backend}; use --rdzv-endpoint")
     if backend == "c10d":
         return _c10d(base, given, conf)
-    if "rdzv-id" not in given:
-        notices.append("no --rdzv-id was given, so every other job on this etcd without one counts as this job")
     return _etcd(base, given, conf, environ)
 
 
-def _shaped(given: Given) -> Rendezvous:
-    least, most = given.read("nnodes", values.node_range, (1, 1))
+def _shaped(given: Given, default_nodes: int = 1) -> Rendezvous:
+    least, most = given.read("nnodes", values.node_range, (default_nodes, default_nodes))
     multiple = given.read("node-multiple", values.positive_count, 1)
     if most // multiple * multiple < least:
         raise UsageError(
@@ -126,7 +139,9 @@ def _static(base: Rendezvous, given: Given, conf: Given) -> Rendezvous:
             f"{given.origin('node-rank')} is {node_rank}, but {base.max_nodes} nodes count from 0 to "
             f"{base.max_nodes - 1}; check --nnodes"
         )
-    return replace(_on_tcp_store(base, conf, endpoint, option), static=True, node_rank=node_rank, is_host=node_rank == 0)
+    return replace(
+        _on_tcp_store(base, conf, endpoint, option), static=True, node_rank=node_rank, is_host=node_rank == 0
+    )
 
 
 def _c10d(base: Rendezvous, given: Given, conf: Given) -> Rendezvous:

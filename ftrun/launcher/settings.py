@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from ftrun.launcher.slurm.step import Step
 from ftrun.rendezvous.store import Credentials, Endpoint
 
 STDOUT, STDERR = 1, 2  # also the bits of --redirects and --tee
@@ -21,6 +22,16 @@ class Command:
     target: str
     args: tuple[str, ...] = ()
     python: str = sys.executable
+
+
+@dataclass(frozen=True)
+class SlurmMeeting:
+    """The options left it to Slurm where the agents meet."""
+
+    step: Step
+    size_given: bool = False
+    tcp_only: bool = False
+    port: int = 0  # for a TCPStore
 
 
 @dataclass(frozen=True)
@@ -44,6 +55,7 @@ class Rendezvous:
     join_timeout_s: float = 600.0
     last_call_s: float = 5.0
     node_timeout_s: float = 10.0
+    slurm: SlurmMeeting | None = None  # until that meeting is over, the store and its endpoints mean nothing
 
 
 @dataclass(frozen=True)
@@ -66,6 +78,7 @@ class Settings:
     logs: Logs = field(default_factory=Logs)
     virtual_local_rank: bool = False
     numa_binding: str | None = None
+    rank_cpus: tuple[frozenset[int], ...] = ()  # by local rank, if the binding applies
     stop_signals: tuple[str, ...] = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
     shutdown_timeout_s: float = 30.0
 
@@ -82,4 +95,6 @@ class Settings:
     standby: bool = True
     metrics_addr: Endpoint | None = None
 
+    shared_output: Literal["first", "other"] | None = None  # our place among the nodes whose output srun merges
+    journal_copy: Path | None = None  # a folder, for the Python caller that waits for us
     notices: tuple[str, ...] = ()  # lines to print once at the start

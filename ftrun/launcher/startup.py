@@ -18,6 +18,7 @@ from ftrun.launcher.settings import Rendezvous, Settings
 from ftrun.launcher.signals import Signals
 from ftrun.node import identity
 from ftrun.node.offloop import OffLoop
+from ftrun.rendezvous.addresses import is_loopback
 from ftrun.rendezvous.records import Member, Shape
 from ftrun.rendezvous.situation import Timing
 from ftrun.rendezvous.store import Store
@@ -31,7 +32,7 @@ def serve(settings: Settings, stops: Collection[int], from_guard: int) -> int:
 
 
 async def _serve(settings: Settings, stops: Collection[int], from_guard: int) -> int:
-    narrator = Narrator()
+    narrator = Narrator(settings.shared_output, settings.journal_copy)
     machine = Machine(settings, narrator)
     timing = timing_of(settings)
     me = member_of(settings, identity.member_id())
@@ -65,7 +66,7 @@ async def _serve(settings: Settings, stops: Collection[int], from_guard: int) ->
 async def _set_up(settings: Settings, me: Member, machine: Machine, agent: Agent, narrator: Narrator) -> None:
     rendezvous, log_dir = settings.rendezvous, settings.logs.directory
     for notice in settings.notices:
-        narrator.say(notice)
+        narrator.say_of_all(notice)
     try:
         folder = await OffLoop("the log folder").call(
             lambda: make_log_folder(log_dir, rendezvous.job_id, os.environ), 30
@@ -131,7 +132,9 @@ def open_store(rendezvous: Rendezvous, member_id: str, timing: Timing) -> Store:
     if rendezvous.store == "tcp":
         from ftrun.rendezvous.tcp import TcpStore
 
-        return TcpStore(rendezvous.endpoints[0], rendezvous.endpoint_option, rendezvous.is_host, *common)
+        # People give the host `localhost`, and the other nodes its real address.
+        everywhere = not is_loopback(rendezvous.local_addr or "")
+        return TcpStore(rendezvous.endpoints[0], rendezvous.endpoint_option, rendezvous.is_host, *common, everywhere)
     from ftrun.rendezvous.memory import MemoryStore
 
     return MemoryStore(member_id)

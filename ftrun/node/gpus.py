@@ -13,7 +13,7 @@ from ftrun.node.visible_gpus import in_cuda_order, select_visible
 if TYPE_CHECKING:
     from ftrun.node.nvml import Device
 
-__all__ = ["Gpus", "Held", "visible_gpu_count"]
+__all__ = ["Gpus", "Held", "visible_gpu_count", "visible_pci_addresses"]
 
 _HARDWARE_XIDS = {
     48: "double-bit memory error",
@@ -36,6 +36,18 @@ def visible_gpu_count(environ: Mapping[str, str]) -> int:
 
     try:
         return len(select_visible(nvml.list_gpus(), environ))
+    finally:
+        nvml.stop()
+
+
+def visible_pci_addresses(environ: Mapping[str, str]) -> list[str]:
+    """In CUDA's order, and as sysfs names them. Leaves NVML shut down too."""
+    if not _start_nvml():
+        return []
+    from ftrun.node import nvml
+
+    try:
+        return [nvml.pci_address(each) for each in select_visible(in_cuda_order(nvml.list_gpus(), environ), environ)]
     finally:
         nvml.stop()
 

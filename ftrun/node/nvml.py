@@ -80,6 +80,11 @@ def _instances(index: int, board: Any) -> Iterator[Device]:
             yield Device(f"{index} (MIG {slot})", handle, board, _uuid(handle), instance_ids=ids)
 
 
+def pci_address(device: Device) -> str:
+    pci = _optional(pynvml.nvmlDeviceGetPciInfo, device.board) if device.board else None
+    return f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0" if pci else "unknown"
+
+
 def processes(device: Device) -> dict[int, int | None]:
     found: dict[int, int | None] = {}
     for kind in ("Graphics", "Compute"):

@@ -23,12 +23,20 @@ _BATCH_SEATS = 120
 _BATCH_BYTES = 512 << 10
 
 
+def _root_of(prefix: str, job_id: str) -> bytes:
+    return prefix.rstrip("/").encode(errors="surrogateescape") + b"/" + _escaped(job_id) + b"/"
+
+
+def members_prefix(prefix: str, job_id: str) -> bytes:
+    return _root_of(prefix, job_id) + b"members/"
+
+
 class EtcdJob:
     def __init__(self, gateway: Gateway, prefix: str, job_id: str) -> None:
         self._gateway = gateway
-        self._root = prefix.rstrip("/").encode(errors="surrogateescape") + b"/" + _escaped(job_id) + b"/"
+        self._root = _root_of(prefix, job_id)
         self.head = under(self._root + b"head/")
-        self.members = under(self._root + b"members/")
+        self.members = under(members_prefix(prefix, job_id))
         self.plan_key = self._root + b"head/plan"
         self.leader_key = self._root + b"head/leader"
         self._roster_key = self._root + b"roster"

@@ -87,6 +87,9 @@ class Link:
             steady_since=self._steady_since,
         )
 
+    def leads(self) -> bool:
+        return self._members is not None
+
     def distrust_absences(self) -> None:
         self._steady_since = self._now()
 

@@ -78,7 +78,10 @@ class TcpStore(Store):
         member_id: str,
         lease_ttl_s: float,
         connect_timeout_s: float,
+        everywhere: bool = False,
     ) -> None:
+        """With `everywhere`, even a loopback endpoint is served on every interface."""
+        self._everywhere = everywhere
         self._endpoint = endpoint
         self._option = endpoint_option
         self._is_host = is_host
@@ -190,7 +193,7 @@ class TcpStore(Store):
 
     async def _host(self) -> bool:
         try:
-            listener, address = tcp_ports.listen(self._endpoint)
+            listener, address = tcp_ports.listen(self._endpoint, self._everywhere)
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
                 return False

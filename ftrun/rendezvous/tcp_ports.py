@@ -42,9 +42,9 @@ def listening_address(endpoint: Endpoint) -> str:
     return _pinned(endpoint.host) if is_loopback(endpoint.host) else ""
 
 
-def listen(endpoint: Endpoint) -> tuple[socket.socket, Endpoint]:
+def listen(endpoint: Endpoint, everywhere: bool = False) -> tuple[socket.socket, Endpoint]:
     """The socket, and where this machine itself reaches it. Raises OSError."""
-    address = listening_address(endpoint)
+    address = "" if everywhere else listening_address(endpoint)
     both = not address and socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both or ":" in address else socket.AF_INET
     listener = socket.create_server((address, endpoint.port), family=family, backlog=4096, dualstack_ipv6=both)

@@ -12,6 +12,7 @@ enum { SUCCESS, UNINITIALIZED, NOT_SUPPORTED = 3, NO_PERMISSION, NOT_FOUND = 6, 
 enum { DRIVER = -1, ABSENT = -2 };
 typedef unsigned long long u64;
 struct process { unsigned pid; u64 bytes; unsigned gpu_instance, compute_instance; };
+struct pci { char old_name[16]; unsigned domain, bus, device; };
 struct event { void *device; u64 type, data; unsigned gpu_instance, compute_instance; };
 
 static int sessions;
@@ -48,6 +49,12 @@ int nvmlDeviceGetUUID(void *handle, char *text, unsigned room) {
 }
 int nvmlDeviceGetName(void *handle, char *text, unsigned room) {
   snprintf(text, room, "Model %lld", get(device_of(handle), "model"));
+  return status(handle);
+}
+
+int nvmlDeviceGetPciInfo_v3(void *handle, struct pci *pci) {
+  pci->bus = get(device_of(handle), "pci_bus");
+  pci->device = get(device_of(handle), "pci_device");
   return status(handle);
 }
 

@@ -1,0 +1,84 @@
+"""The private folder through which a step's agents agree on a rendezvous, and from which later comers learn it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal, TypeVar
+
+import msgspec
+
+from ftrun.journal.places import index_folder
+from ftrun.rendezvous.store import Credentials, Endpoint
+
+RECORD_FILE = "rendezvous.json"
+T = TypeVar("T")
+
+
+class Offer(msgspec.Struct, frozen=True):
+    """A node's word that it can run a member of etcd on these ports. With none, it cannot."""
+
+    client_port: int = 0
+    peer_port: int = 0
+
+
+class Record(msgspec.Struct, frozen=True, kw_only=True):
+    job_id: str
+    store: Literal["etcd", "tcp"]
+    endpoints: tuple[Endpoint, ...]
+    peers: tuple[Endpoint, ...] = ()  # where etcd's members reach each other
+    key_file: str | None = None  # one PEM file: the authority, the client's certificate and its key
+    step: int  # the one whose nodes serve the store
+    nodes: tuple[str, ...]
+    min_nodes: int
+    max_nodes: int
+    command_digest: str
+
+    @property
+    def credentials(self) -> Credentials:
+        return Credentials(tls=bool(self.key_file), ca_cert=self.key_file, cert=self.key_file, key=self.key_file)
+
+    def answers(self) -> bool:
+        """A record outlives a step that was killed outright."""
+        from ftrun.rendezvous.tcp_ports import knock
+
+        for endpoint in self.endpoints:
+            with suppress(OSError):
+                knock(endpoint)
+                return True
+        return False
+
+
+def records_folder(environ: Mapping[str, str]) -> Path:
+    """Holds a folder named CLUSTER.JOB.REQUEUES.STEP.TURN for each ftrun that runs under srun."""
+    return index_folder(environ) / ".slurm"
+
+
+def find_records(environ: Mapping[str, str], pattern: str = "*") -> list[Record]:
+    """Those whose folder's name matches, the latest step first."""
+    found = (read(folder / RECORD_FILE, Record) for folder in records_folder(environ).glob(pattern))
+    return sorted(filter(None, found), key=lambda record: -record.step)
+
+
+def make_folder(folder: Path) -> None:
+    for each in reversed((folder, *folder.parents[:2])):
+        each.mkdir(0o700, parents=True, exist_ok=True)
+
+
+def read(path: Path, kind: type[T]) -> T | None:
+    """None unless the file is there, whole, and our own."""
+    with suppress(OSError, ValueError, msgspec.MsgspecError):
+        if path.name in os.listdir(path.parent):  # listing makes NFS forget that the file was missing
+            with path.open("rb") as file:
+                if os.fstat(file.fileno()).st_uid == os.getuid():
+                    return msgspec.json.decode(file.read(), type=kind)
+    return None
+
+
+def write(path: Path, content: bytes | msgspec.Struct) -> None:
+    staged = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    with open(staged, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        file.write(content if isinstance(content, bytes) else msgspec.json.encode(content))
+    staged.replace(path)
