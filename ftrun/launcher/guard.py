@@ -39,6 +39,7 @@ def run(settings: Settings) -> int:
         _become_agent(settings, stops, from_guard)
     os.close(from_guard)
     status = _await_agent(agent_pid, watched, to_agent)
+    signal.pthread_sigmask(signal.SIG_BLOCK, watched)  # the verdict stands, whatever comes now
     if status < 0 or not inherited:  # orphans of those may have come to us too
         _sweep(inherited)
     if status < 0:

@@ -31,7 +31,7 @@ def install(wiring: str) -> None:
     running_probe = Probe(line, stacks_fd)
     # Under a wrapper script this may be any Python that it runs, whose failure the wrapper may well expect.
     if os.getppid() == agent_pid:
-        running_probe.on_tick = FailureReporter(line, running_probe).check
+        running_probe.on_exception_noted = FailureReporter(line, running_probe).check
     running_probe.start()
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import os
 import sys
 import time
 from types import TracebackType
@@ -54,8 +55,11 @@ class FailureReporter:
 
 def _ended_the_script(error: BaseException, trace: TracebackType | None) -> bool:
     """Consoles, test runners and C extensions note the exceptions that they survive in the same place."""
-    if trace is None:  # the script did not compile, or else none of its frames would be gone
-        return isinstance(error, SyntaxError) and error.filename == sys.argv[0]
+    if trace is None:  # the script did not compile
+        return isinstance(error, SyntaxError) and error.filename in (
+            sys.argv[0],
+            os.path.join(os.getcwd(), sys.argv[0]),
+        )
     frame = trace.tb_frame
     return frame.f_back is None and frame.f_code.co_name in ("<module>", "_run_module_as_main")
 

@@ -36,7 +36,7 @@ class Probe:
         self._groups: list[dict[str, Any]] = []
         self._moved_at = time.monotonic()
         self._answers = 0
-        self.on_tick: Callable[[], None] = lambda: None
+        self.on_exception_noted: Callable[[], None] = lambda: None
 
     def start(self) -> None:
         atexit.register(self._end)
@@ -60,7 +60,8 @@ class Probe:
         question: dict[str, Any] | None = None
         try:
             while not self._ended:
-                self.on_tick()
+                if hasattr(sys, "last_value") and not self._main_thread_state()["debugged"]:
+                    self.on_exception_noted()
                 self._report(question or {})
                 question = self._line.question(INTERVAL_S)
         except EOFError:

@@ -1,0 +1,141 @@
+"""Nothing that a rank started outlives its generation, and nothing else is touched."""
+
+import os
+import signal
+import subprocess
+
+import pytest
+from support.jobs import STEADY, alive, until
+
+TWO = "--nproc-per-node=2"
+DETACHED = """
+    def detach(then):
+        if os.fork() == 0:
+            os.setsid()
+            for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+                signal.signal(number, signal.SIG_IGN)
+            os.fork() and os._exit(0)
+            note("helper")
+            touch(f"helper-{RANK}")
+            then()
+        wait_for(f"helper-{RANK}")
+
+    def sleep():
+        time.sleep(600)
+
+    def hop():
+        while True:
+            os.fork() and os._exit(0)
+            os.setsid()
+"""
+
+
+@pytest.mark.parametrize("habit", ["sleep", "hop"])
+def test_detached_helpers_are_gone_before_the_next_generation(job, habit):
+    script = job.script(f"""{DETACHED}
+    import fcntl
+    lock = open(f"lock-{{RANK}}", "w")
+    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # held for as long as any old descendant lives
+    if GENERATION == 0:
+        detach({habit})
+        meet()
+        sys.exit(1) if RANK else sleep()
+    """)
+    node = job.run(TWO, "--max-restarts=1", script)
+    assert len(job.notes("helper")) == 2 and not node.processes()
+
+
+def test_helpers_do_not_outlive_a_success(job):
+    job.run(job.script(f"{DETACHED}\n    detach(sleep)"))
+    assert not alive(job.notes("helper")[0]["pid"])
+
+
+@pytest.mark.parametrize("victim", ["guard", "agent"])
+def test_nothing_stays_behind_when_ftrun_is_killed(job, victim):
+    node = job.start(TWO, job.script(f"{DETACHED}\n    detach(sleep)\n    signal.signal(15, signal.SIG_IGN); sleep()"))
+    until(lambda: len(job.notes("helper")) == 2)
+    os.kill(node.process.pid if victim == "guard" else node.agent_pid, signal.SIGKILL)
+    assert node.exit_code() in (-9, 137)
+    until(lambda: not node.processes(), patience_s=25)  # well within the shutdown timeout
+
+
+def test_ranks_die_even_when_both_are_killed_at_once(job):
+    node = job.start(TWO, job.script(STEADY))
+    job.started(0, size=2)
+    both = node.agent_pid, node.process.pid
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for pid in both:
+            os.kill(pid, number)
+    until(lambda: not node.processes())
+
+
+def test_a_child_from_before_exec_is_not_ours(job):
+    job.run(job.script(""), wrapper=("sh", "-c", 'sleep 600 & echo $! > stranger; exec "$@"', "sh"))
+    assert alive(int((job.home / "stranger").read_text()))
+
+
+SLOW_SAVE = """
+    if GENERATION == 0 and RANK == 0:
+        save("whole/epoch-1.pt")
+        data = open("whole/epoch-1.pt", "rb").read()
+        os.makedirs("c")
+        with open("c/epoch-1.pt", "wb", buffering=0) as file:
+            file.write(data[:100])
+            touch("saving")
+            wait_for("go-on")
+            file.write(data[100:])
+        time.sleep(600)
+    if GENERATION == 0:
+        wait_for("saving")
+        sys.exit(1)
+"""
+
+
+def test_a_rank_may_finish_its_save(job):
+    node = job.start(TWO, "--checkpoint-dir=c", "--shutdown-timeout=100", job.script(SLOW_SAVE))
+    node.says("epoch-1.pt to be written")
+    job.touch("go-on")
+    assert node.exit_code() == 0
+    assert job.started(1, size=2)[0]["resume"] == str(job.home / "c/epoch-1.pt")
+
+
+def test_a_save_gets_no_more_than_the_shutdown_timeout(job):
+    job.run(TWO, "--checkpoint-dir=c", "--shutdown-timeout=1", job.script(SLOW_SAVE))
+    assert job.started(1, size=2)[0]["resume"] == ""
+
+
+def test_an_open_log_and_a_deaf_rank_do_not_get_the_shutdown_timeout(job):
+    script = job.script("""
+        os.makedirs("c", exist_ok=True)
+        log = open("c/train.log", "a", buffering=1)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        meet()
+        while GENERATION == 0:
+            print("step", file=log)
+            sys.exit(1) if RANK else time.sleep(0.01)
+    """)
+    job.run(TWO, "--checkpoint-dir=c", "--shutdown-timeout=1000", script)
+
+
+def test_a_process_that_cannot_be_killed_is_named(job, tmp_path):
+    """A frozen version 1 cgroup holds its processes as a dead mount does: SIGKILL stays pending."""
+    freezer = f"/sys/fs/cgroup/freezer/ftrun-test-{os.getpid()}"
+    if subprocess.run(["mkdir", freezer], capture_output=True).returncode:
+        pytest.skip("needs the right to make a version 1 freezer cgroup")
+
+    def control(name, value):
+        with open(f"{freezer}/{name}", "w") as file:
+            file.write(str(value))
+
+    try:
+        node = job.start(TWO, job.script(STEADY))
+        stuck = job.started(0, size=2)[0]["pid"]
+        control("cgroup.procs", stuck)
+        control("freezer.state", "FROZEN")
+        job.touch("crash-0")
+        assert node.exit_code() == 75
+        assert f"pid {stuck} (" in node.output and "cannot be killed" in node.output and job.generations() == 1
+    finally:
+        control("freezer.state", "THAWED")
+        job.close()
+        until(lambda: subprocess.run(["rmdir", freezer], capture_output=True).returncode == 0)

@@ -1,0 +1,139 @@
+"""A rank cannot tell ftrun from plain Python, and its output is never in the job's way."""
+
+import fcntl
+import os
+import pty
+import select
+import struct
+import subprocess
+import sys
+import termios
+
+import pytest
+from support.jobs import until
+
+VIEW = """
+import json, multiprocessing, os, signal, sys, threading
+if __name__ == "__main__":
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        spawned = pool.apply(os.getenv, ["PYTHONPATH"])
+    import sitecustomize
+    print(json.dumps([
+        sys.argv, sys.path, __file__, __package__, sorted(globals()), spawned, sitecustomize.MINE,
+        [t.name for t in threading.enumerate()], sorted(signal.pthread_sigmask(0, [])), sys.stdin.read(),
+        [name for name in os.environ if name.startswith("_FTRUN")],
+    ]))
+    for number in range(50):
+        print(number, file=sys.stderr if number % 2 else sys.stdout)
+    raise ValueError("the end")
+"""
+
+
+@pytest.mark.parametrize("target", [["view.py"], ["-m", "view"]])
+def test_a_rank_sees_and_prints_what_plain_python_does(job, target):
+    job.script(VIEW, name="view.py", prelude="")
+    (job.home / "lib").mkdir()
+    (job.home / "lib/sitecustomize.py").write_text("MINE = 42")
+    (job.home / "input").write_text("typed")
+    env, command = {"PYTHONPATH": "lib"}, [*target, "a b", "--nnodes=3"]
+    with open(job.home / "input") as stdin:
+        streams = {"stdin": stdin, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        plain = subprocess.run([sys.executable, "-u", *command], cwd=job.home, env=job.env | env, text=True, **streams)
+        stdin.seek(0)
+        node = job.run("--max-restarts=0", *command, code=1, env=env, stdin=stdin)
+    own = [row for row in node.output.splitlines() if not row.startswith("ftrun:")]
+    assert own[: len(plain.stdout.splitlines())] == plain.stdout.splitlines()
+
+
+FLOOD = """
+    for _ in range(400):
+        os.write(1, os.urandom(1 << 16).replace(b"\\n", b""))
+    sys.exit(GENERATION == 0)
+"""
+
+
+def test_endless_binary_output_does_not_hide_a_failure(job):
+    job.run(job.script(FLOOD), stdout=subprocess.DEVNULL)
+    assert job.generations() == 2
+
+
+@pytest.mark.parametrize("reader", ["never reads", "has gone"])
+def test_a_dead_end_for_output_does_not_stall_the_job(job, reader):
+    unread, pipe = os.pipe()
+    if reader == "has gone":
+        os.close(unread)
+    job.run(job.script(FLOOD), stdout=pipe, stderr=pipe)
+    assert job.generations() == 2
+
+
+def test_closed_streams_are_harmless(job):
+    job.run(job.script("print('hello'); sys.exit(GENERATION == 0)"), wrapper=("sh", "-c", '"$@" <&- >&- 2>&-', "sh"))
+    assert job.generations() == 2
+
+
+def test_teed_lines_are_whole_and_none_is_lost(job):
+    script = job.script("""
+        for number in range(5000):
+            os.write(1, f"{RANK} {number}".encode())
+            os.write(1, b" end\\n")
+    """)
+    rows = job.run("--nproc-per-node=3", "--tee=3", script).output.splitlines()
+    for rank in range(3):
+        own = [row.removeprefix(f"[default{rank}]:") for row in rows if row.startswith(f"[default{rank}]:")]
+        assert "".join(own) == "".join(f"{rank} {number} end" for number in range(5000))
+    assert all(row.startswith(("[default", "ftrun:")) and row.count("[") <= 1 for row in rows)
+
+
+def test_an_unfinished_line_is_never_cut_by_a_prefix(job):
+    script = job.script("""
+        if RANK == 0:
+            os.write(1, b"one")
+            wait_for("a"), os.write(1, b" two"), wait_for("c"), os.write(1, b" three\\n")
+        else:
+            wait_for("b"), print("other")
+    """)
+    node = job.start("--nproc-per-node=2", "--tee=1", script)
+    for shown, go_on in (("one", "a"), ("one two", "b"), ("other", "c")):
+        node.says(shown)
+        job.touch(go_on)
+    assert node.exit_code() == 0
+    assert node.output.splitlines()[-3:] == ["[default0]:one two", "[default1]:other", "[default0]: three"]
+
+
+def test_a_terminal_stays_a_terminal(job):
+    screen, terminal = pty.openpty()
+    fcntl.ioctl(screen, termios.TIOCSWINSZ, struct.pack("4H", 30, 111, 0, 0))
+    script = job.script("""
+        note("terminal", is_one=[os.isatty(fd) for fd in range(3)], columns=os.get_terminal_size(2).columns)
+        sys.stderr.write("\\r10%"), sys.stderr.write("\\r20%")
+        secret = 6 * 7
+        breakpoint()
+        pass
+    """)
+    node = job.start(script, stdin=terminal, stdout=terminal, stderr=terminal)
+    seen = bytearray()
+
+    def shows(text):
+        if select.select([screen], [], [], 0)[0]:
+            seen.extend(os.read(screen, 4096))
+        return text in seen
+
+    until(lambda: shows(b"(Pdb) "))
+    os.write(screen, b"p f'<{secret}>'\n")
+    until(lambda: shows(b"<42>"))
+    os.write(screen, b"c\n")
+    assert node.exit_code() == 0 and b"\r10%\r20%" in seen
+    assert job.notes("terminal", is_one=[True] * 3, columns=111)
+
+
+def test_a_full_disk_under_the_logs_stops_nothing(job):
+    script = job.script("""
+        if GENERATION == 0:
+            next_log = pathlib.Path(os.environ["TORCHELASTIC_ERROR_FILE"]).parents[2] / "attempt_1/0/stdout.log"
+            next_log.parent.mkdir(parents=True)
+            next_log.symlink_to("/dev/full")
+            sys.exit(1)
+        print("still here")
+    """)
+    node = job.run("--tee=1", script)
+    assert "No space left on device" in node.output and "[default0]:still here" in node.output
