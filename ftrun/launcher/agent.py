@@ -6,7 +6,7 @@ import asyncio
 import dataclasses
 import signal
 import time
-from collections.abc import Coroutine, Hashable, Mapping
+from collections.abc import Callable, Coroutine, Hashable, Mapping
 from typing import Any, Protocol
 
 from msgspec.structs import replace
@@ -34,7 +34,7 @@ from ftrun.rendezvous.situation import (
 from ftrun.rendezvous.store import Store
 
 TICK_S = 0.5
-SUSPENDED_AFTER_S = 2.0  # a wake-up that is this late was not just a busy machine
+SUSPENDED_AFTER_S = 2.5  # a gap this long between ticks was not just a busy machine
 
 
 class Self:
@@ -42,7 +42,9 @@ class Self:
 
     def __init__(self, member: Member, changed: asyncio.Event) -> None:
         self.member, self._changed = member, changed
-        self.suspended_s = 0.0
+        self._suspended_s = 0.0
+        self._asked_at = time.monotonic()
+        self.on_resume: Callable[[], None] = lambda: None
 
     def update(self, **fields: Any) -> None:
         if any(getattr(self.member, name) != value for name, value in fields.items()):
@@ -55,8 +57,16 @@ class Self:
             self.update(departure=Departure(member=me.id, node=me.node, kind=kind, reason=reason, exit_code=exit_code))
 
     def now(self) -> float:
-        """Stands still while the job is suspended, so that no deadline runs out meanwhile."""
-        return time.monotonic() - self.suspended_s
+        """Stands still while the job is suspended, so that no deadline runs out meanwhile.
+
+        The loop asks at every tick, so whoever asks first after a long gap has found the suspension.
+        """
+        gap_s = time.monotonic() - self._asked_at
+        self._asked_at += gap_s
+        if gap_s > SUSPENDED_AFTER_S:
+            self._suspended_s += gap_s
+            self.on_resume()
+        return self._asked_at - self._suspended_s
 
 
 class Node(Protocol):
@@ -89,11 +99,15 @@ class Agent:
         finally:
             patience.cancel()
         self._connected = True
+        self._narrator.connected()
         self._me.update(address=local_addr or address, serves_store=self._store.serves)
 
     async def run(self) -> int:
         since: Mapping[Hashable, float] = {}
+        self._me.now()
+        self._me.on_resume = self._link.distrust_absences
         while True:
+            now = self._me.now()
             self._changed.clear()
             if self._work and self._work.done():
                 self._work.result()
@@ -102,7 +116,7 @@ class Agent:
             senses = self._sense(view)
             self._link.publish(self._me.member)
             self._narrator.store_changed(view.problem)
-            decision = decide(view, self._me.member, senses, self._timing, self._me.now(), since)
+            decision = decide(view, self._me.member, senses, self._timing, now, since)
             since = decision.since
             self._narrator.waiting(next((each.reason for each in decision.actions if isinstance(each, Wait)), ""))
             for action in decision.actions:
@@ -157,14 +171,10 @@ class Agent:
         self._work.add_done_callback(lambda _: self._changed.set())
 
     async def _sleep(self, timeout_s: float) -> None:
-        due = time.monotonic() + timeout_s
         timer = asyncio.get_running_loop().call_later(timeout_s, self._changed.set)
         await asyncio.sleep(0)  # even when something has changed already, the tasks get their turn
         await self._changed.wait()
         timer.cancel()
-        if (late_s := time.monotonic() - due) > SUSPENDED_AFTER_S:
-            self._me.suspended_s += late_s
-            self._link.distrust_absences()
 
     async def _exit(self, action: Exit) -> int:
         if action.verdict and action.verdict.phase == "stopped":

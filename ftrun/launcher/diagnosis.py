@@ -48,12 +48,12 @@ def _waits(state: RankState) -> bool:
 
 
 async def _examine(rank: Rank, state: RankState, reader: StackReader, logs: OffLoop) -> str:
-    dumps = await reader.read(rank, with_workers=not _waits(state))
+    dumps = [] if rank.raised else await reader.read(rank, with_workers=not _waits(state))
     if dumps and rank.spec.error_file:
         folder = rank.spec.error_file.parent
         with suppress(OSError):
             await logs.call(partial(_keep, folder / "stacks.txt", dumps), 1)
-        if state.condition != "stopped":
+        if state.condition != "stopped" and state.positions:
             await rank.ask(0.5, record=str(folder / "flight_record.json"))
     return detail(printable(_condense(dumps))) if dumps else ""
 

@@ -60,7 +60,7 @@ class Lookout:
     async def diagnose(self, stacks: bool) -> Stall:
         if stacks:
             await self.progress.inspect(0.5)
-        stall = self.progress.stall(failed=[rank for rank, cause in self._world.failures.items() if cause.status])
+        stall = self.progress.stall(failed=list(self._world.failures))
         return await with_stacks(stall, self._world.ranks, self._stacks, self._around.logs) if stacks else stall
 
     async def _watch_progress(self) -> None:

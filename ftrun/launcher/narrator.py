@@ -12,7 +12,7 @@ from typing import TypeVar
 from ftrun.journal.writer import Journal
 from ftrun.node.console import open_consoles
 from ftrun.rendezvous.causes import plural, request_cause
-from ftrun.rendezvous.records import Cause, Plan, line
+from ftrun.rendezvous.records import SCRIPT_FAULTS, Cause, Plan, line
 from ftrun.text import printable
 
 LAST_LINES = 30  # of a traceback; the journal has the rest
@@ -50,8 +50,10 @@ class Narrator:
     def begin(self, folder: Path | None, **agent: object) -> None:
         self.folder, self._journal = folder, Journal(folder, self._print)
         self.record("agent", **{name: _encodable(value) for name, value in agent.items()})
-        if folder and self._shared_output != "other":
-            self._print(f"logs are in {folder}{', and likewise for each node' if self._shared_output else ''}")
+
+    def connected(self) -> None:
+        if self.folder and self._shared_output != "other":
+            self._print(f"logs are in {self.folder}{', and likewise for each node' if self._shared_output else ''}")
 
     def record(self, event: str, **fields: object) -> None:
         if self._journal:
@@ -118,15 +120,15 @@ class Narrator:
             self._tell_start(plan)
 
     def _tell_cause(self, plan: Plan, cause: Cause) -> None:
-        self._stopped_at = self._stopped_at or time.monotonic()
+        if cause.kind in SCRIPT_FAULTS:
+            self._stopped_at = self._stopped_at or time.monotonic()
         if plan.phase == "stopping":
             # Anything else may yet turn out to have been somebody else's fault.
             if not (cause.secondary or cause.kind in ("timeout", "hang")):
                 self._tell(cause.summary)
             return
         self._tell(cause.summary)
-        if cause.kind in ("timeout", "hang"):
-            self._print_plain(cause.detail)
+        self._print_plain(cause.diagnosis)
         if cause.kind == "crash" and plan.world_size > 1:
             followed = f"; {cause.followers} of them had failed only because rank {cause.rank} was gone"
             self._print(f"{plural(plan.world_size - 1, 'other rank')} stopped{followed if cause.followers else ''}")
@@ -145,7 +147,7 @@ class Narrator:
         elif plan.shape.checkpoints and not plan.resume_unknown:
             parts.append("with no checkpoint yet")
         if self._stopped_at:
-            parts.append(f"{time.monotonic() - self._stopped_at:.1f} s after the last one was stopped")
+            parts.append(f"{time.monotonic() - self._stopped_at:.1f} s after the failure")
         self._stopped_at, self._told = None, ""
         self._print(", ".join(parts))
 
@@ -166,8 +168,8 @@ class Narrator:
             self._print(verdict.note)
             if cause and cause.kind != "grow":
                 self._print(cause.summary)
-                rows = cause.detail.rstrip().splitlines()
-                self._print_plain("\n".join(rows[-LAST_LINES:] if cause.kind == "crash" else rows))
+                self._print_plain(cause.diagnosis)
+                self._print_plain("\n".join(cause.detail.rstrip().splitlines()[-LAST_LINES:]))
         self.record("exit", code=verdict.exit_code, reason=verdict.note, cause=cause if verdict.exit_code else None)
         return verdict.exit_code
 

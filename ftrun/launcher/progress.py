@@ -21,6 +21,7 @@ START_UP_FACTOR, START_UP_AT_LEAST_S = 5, 300.0
 AUTO_MARGIN = 10
 AUTO_AT_LEAST_S, AUTO_UNTIL_FIRST_SAVE_S = 60.0, 600.0  # the first evaluation and save are yet to be seen
 PACE_SAMPLES = 40
+_SILENT_PROBE_S = 2.0
 
 
 class _Track:
@@ -29,7 +30,8 @@ class _Track:
         self.place: object = ((), 0, 0)
         self.blocked: tuple[Blocked, ...] = ()
         self.world_entered = 0
-        self.quiet_until = 0.0
+        self.quiet_until = self.heard_at = 0.0
+        self.held = False  # by a stop signal or a debugger
         self.stopped_since: float | None = None
         self.samples = self.samples_waiting = 0
 
@@ -57,7 +59,7 @@ class Progress:
             track.rank.on_pulse = partial(self._on_pulse, track)
 
     def _on_pulse(self, track: _Track, pulse: Pulse) -> None:
-        now = self._now()
+        now = track.heard_at = self._now()
         track.quiet_until = now + pulse.quiet_s if pulse.quiet_s else track.quiet_until
         place = (pulse.groups, pulse.completed, pulse.beats)
         if place != track.place:
@@ -130,7 +132,7 @@ class Progress:
 
     async def inspect(self, timeout_s: float) -> None:
         """Learn which collective each rank is in, where that is not known yet."""
-        unknown = [each for each in self._tracks if not each.blocked and each.rank.pulse and each.rank.pulse.groups]
+        unknown = [each for each in self._tracks if not each.blocked and each.rank.pulse and not each.rank.raised]
         await asyncio.gather(*(each.rank.ask(timeout_s, inspect=True) for each in unknown))
 
     def stall(self, failed: Sequence[int] = ()) -> Stall:
@@ -156,7 +158,12 @@ class Progress:
             condition = "debugged"
         elif stopped:
             condition = "stopped"
-        blocked = {each.group: each for each in track.blocked}
+        was_held, track.held = track.held, condition in ("stopped", "debugged")
+        if was_held and not track.held:
+            self._moved_at = now  # it has had no chance to make progress yet
+        # Waiting in a collective releases the GIL, so a probe that has fallen silent is in something else.
+        current = condition == "failed" or now - track.heard_at < _SILENT_PROBE_S
+        blocked = {each.group: each for each in track.blocked if current}
         positions = tuple(
             Position(
                 group=group.name,

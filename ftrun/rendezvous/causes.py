@@ -35,7 +35,7 @@ def rank_ranges(ranks: Iterable[int]) -> str:
 
 
 def brief(cause: Cause) -> Cause:
-    """The cause without its bulk, for a plan that every agent watches."""
+    """For a plan that every agent watches. The traceback is in its own node's output."""
     return replace(cause, detail="")
 
 

@@ -77,11 +77,11 @@ def judge(members: Sequence[Member]) -> Cause | str | None:
         return None
     if not any(each.state.condition == "running" for each in still.ranks):
         return None  # the scheduler has suspended the job
-    if cause := _proof(still):
-        return cause
     if still.everywhere and all(each.overdue for each in still.stalls):
         quiet_s = min((each.stall.quiet_s for each in still.ranks if each.state.condition != "left"), default=0)
         return Cause(kind="hang", summary=f"no rank has made progress for {quiet_s:.0f} s (--hang-timeout)")
+    if cause := _proof(still):
+        return cause
     looked = all(each.stack or each.state.condition != "running" or each.stall.stacks for each in still.ranks)
     if still.everywhere and still.waiting and looked:
         advice = "this may be healthy, so ftrun waits; --hang-timeout would restart the job instead"
@@ -117,17 +117,18 @@ def explain(cause: Cause, members: Sequence[Member]) -> Cause:
         return replace(early, kind="crash", status=0, at=cause.at, followers=cause.followers + 1)
     if cause.kind not in ("hang", "timeout"):
         return cause
-    report = detail("\n".join(filter(None, [*_diagnosis(still), cause.detail])))
+    report = detail("\n".join(_diagnosis(still)))
     if cause.kind == "hang" and cause.rank is not None:
-        return replace(cause, detail=report)
+        return replace(cause, diagnosis=report)
     absent = [each for each in still.absent() if each.state.condition != "failed"]
     if not (culprits := absent or still.mismatch()):
-        return replace(cause, detail=report, member="")
+        return replace(cause, diagnosis=report, member="")
     awaited = still.awaited(culprits[0])
     what = f"never arrived at {awaited[0][1].waiting_in}" if awaited else "is stuck" if absent else "took another path"
     guilty = _blaming(culprits[0], what)
-    summary = line(f"{guilty.summary}; {cause.summary}")
-    return replace(guilty, kind=cause.kind, summary=summary, detail=report, at=cause.at)
+    effect = cause.summary if cause.kind == "hang" else f"rank {cause.rank} timed out waiting"
+    summary = line(f"{guilty.summary}; {effect}")
+    return replace(guilty, kind=cause.kind, summary=summary, detail=cause.detail, diagnosis=report, at=cause.at)
 
 
 def _diagnosis(still: _Standstill) -> list[str]:

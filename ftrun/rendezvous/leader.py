@@ -13,6 +13,7 @@ from ftrun.rendezvous.records import MAX_LISTED, Cause, Departure, Plan, Request
 from ftrun.rendezvous.seating import usable_count
 from ftrun.rendezvous.situation import Situation, Wait, WritePlan
 
+PROOF_HOLDS_S = 3.0
 EXIT_ON_REQUEST = 143  # as for SIGTERM
 
 
@@ -87,8 +88,10 @@ def _watch(crowd: Crowd) -> Plan | Wait | None:
     if len(stalls) == len(crowd.roster):
         finding = hangs.judge(stalls)
         if isinstance(finding, Cause):
-            return stopping(plan, finding)
-        if finding and finding != plan.note:
+            # Proof is pieced together from several nodes' reports, and one of them may be a moment out of date.
+            if finding.rank is None or s.clock.held(("proof", finding.rank), PROOF_HOLDS_S):
+                return stopping(plan, finding)
+        elif finding and finding != plan.note:
             return replace(plan, note=finding)
         if not plan.named_slow_rank and (slow := hangs.slow_ranks(stalls)):
             return replace(plan, note=slow, named_slow_rank=True)
@@ -149,8 +152,7 @@ def _charge(crowd: Crowd, lost: list[Seat]) -> Plan:
         return verdict(plan, "failed", ruling.exit_code, ruling.give_up)
     usable = [each for each in crowd.staying if not crowd.is_benched(each)]
     blamed, news = blame.assign(plan, cause, progress != "none", usable)
-    shown = cause if cause.kind in ("hang", "timeout") else brief(cause)  # a traceback is in its own node's output
-    return replace(plan, phase="gathering", cause=shown, blame=blamed, note=news)
+    return replace(plan, phase="gathering", cause=brief(cause), blame=blamed, note=news)
 
 
 def _unheard_of(crowd: Crowd) -> Wait | None:

@@ -89,6 +89,8 @@ def _own_step(s: Situation) -> Action | None:
         return Clear(me.generation, cause)
     if plan is None:
         return _join(s)
+    if plan.silent and s.senses.world_advancing:
+        return Wait(f"the agent on {plan.silent.node} is silent, but its ranks still train; nothing is restarted")
     if me.stage not in ("new", "ready") or s.view.problem:
         return None
     if plan.phase == "running" and me.generation == plan.generation:

@@ -41,7 +41,8 @@ class Cause(Record, frozen=True, kw_only=True):
 
     kind: CauseKind
     summary: Line
-    detail: Detail = ""  # a traceback, last output or diagnosis
+    detail: Detail = ""  # a traceback, or the last output
+    diagnosis: Detail = ""  # who waited for whom, and where
     member: Word = ""  # whose node it began on, if that is known
     node: Word = ""
     rank: Count | None = None

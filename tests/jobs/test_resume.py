@@ -57,10 +57,9 @@ def test_an_overwritten_snapshot_survives_a_death_in_mid_write(job):
             whole = open("c/snapshot.pt", "rb").read()
             pathlib.Path("whole").write_bytes(whole)
             def copies():
-                return [p for p in pathlib.Path("c/.ftrun").rglob("snapshot.pt") if p.read_bytes() == whole]
+                return [p for p in pathlib.Path("c/.ftrun").glob("safe-copy-*/*") if p.read_bytes() == whole]
             while not copies():
                 time.sleep(0.05)
-            time.sleep(0.2)
             open("c/snapshot.pt", "wb").write(whole[:60])
             sys.exit(1)
     """)
