@@ -93,7 +93,8 @@ class Agent:
         node.attach(self._me)
 
     async def connect(self, local_addr: str | None) -> None:
-        patience = asyncio.get_running_loop().call_later(5, self._narrator.say, "waiting for the rendezvous to answer")
+        say = self._narrator.say_of_all
+        patience = asyncio.get_running_loop().call_later(5, say, "waiting for the rendezvous to answer")
         try:
             address = await self._link.open()
         finally:
