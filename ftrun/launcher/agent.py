@@ -15,14 +15,12 @@ from ftrun.errors import EXIT_SIGNAL_BASE
 from ftrun.launcher.narrator import Narrator
 from ftrun.node.identity import known_dead
 from ftrun.rendezvous.link import Link
-from ftrun.rendezvous.protocol import decide
+from ftrun.rendezvous.protocol import decide, member_changes
 from ftrun.rendezvous.records import Cause, Departure, Member, Plan, Seat, Settlement
 from ftrun.rendezvous.situation import (
     Action,
     Clear,
     Exit,
-    Join,
-    Knock,
     Launch,
     Senses,
     Settle,
@@ -144,18 +142,13 @@ class Agent:
         return senses
 
     def _act(self, action: Action) -> None:
+        self._me.update(**member_changes(action))
         match action:
             case WritePlan():
                 self._link.write(action)
-            case Knock(version):
-                self._me.update(knock=version)
-            case Join(job):
-                self._me.update(job=job, knock=None, stage="new", generation=-1)
             case Launch(plan, seat):
-                self._me.update(stage="working", generation=plan.generation, seat=seat, **_FRESH)
                 self._start(self._node.launch(plan, seat))
-            case Clear(generation, cause):
-                self._me.update(stage="clearing", generation=generation, **({} if cause else _FRESH))
+            case Clear(_, cause):
                 self._start(self._node.clear(cause))
             case Settle(order) if self._work is None:
                 self._start(self._node.settle(order))
@@ -186,6 +179,3 @@ class Agent:
         if action.verdict:
             return self._narrator.ended(action.verdict)
         return self._narrator.left(action.code, f"this node leaves: {action.reason}")
-
-
-_FRESH: dict[str, Any] = {"failure": None, "stall": None, "waiting_percent": (), "ran_s": 0.0}

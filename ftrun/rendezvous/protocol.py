@@ -14,6 +14,7 @@ write whose outcome is unknown cost a retry and nothing else.
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -52,6 +53,21 @@ def decide(
     own = _exit(s) or _own_step(s)
     write = None if isinstance(own, Exit) or view.problem else _report(s) or leader.lead(s)
     return Decision(tuple(each for each in (own, write) if each), s.clock.since, s.clock.wake_at)
+
+
+def member_changes(action: Action) -> dict[str, Any]:
+    """What taking an action does to the agent's own record at once. The node reports the rest as it happens."""
+    fresh = {"failure": None, "stall": None, "waiting_percent": (), "ran_s": 0.0}
+    match action:
+        case Knock(version):
+            return {"knock": version}
+        case Join(job):
+            return {"job": job, "knock": None, "stage": "new", "generation": -1}
+        case Launch(plan, seat):
+            return {"stage": "working", "generation": plan.generation, "seat": seat, **fresh}
+        case Clear(generation, cause):
+            return {"stage": "clearing", "generation": generation, **({} if cause else fresh)}
+    return {}
 
 
 def _our_plan(s: Situation) -> Plan | None:
