@@ -28,7 +28,7 @@ class Crowd:
             if seat.member not in members and seat.member not in sent_away and not self._said_farewell(seat)
         ]
         self.last_records = self.seated + [
-            s.view.gone[each.member] for each in self.absent if each.member in s.view.gone
+            last for name, last in s.view.gone.items() if name in roster and name not in members
         ]
 
     def is_benched(self, member: Member) -> bool:

@@ -141,7 +141,10 @@ def _conclude(crowd: Crowd) -> Plan | Wait | None:
 def _charge(crowd: Crowd, lost: list[Seat]) -> Plan:
     plan = crowd.plan
     assert plan.cause
-    cause = hangs.explain(first_cause(plan.cause, crowd.seated, lost), crowd.seated)
+    cause = hangs.explain(
+        first_cause(plan.cause, [each for each in crowd.last_records if each.generation == plan.generation], lost),
+        crowd.seated,
+    )
     progress = policy.progress_of(plan, crowd.seated)
     ruling = policy.charge(plan, cause, progress, crowd.seated)
     lost_nodes = (*plan.lost, *(seat.node for seat in lost))[-MAX_LISTED:]

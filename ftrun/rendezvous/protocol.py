@@ -168,11 +168,11 @@ def _report(s: Situation) -> WritePlan | None:
 def _as_seated(s: Situation, plan: Plan) -> Plan | None:
     me = s.me
     failure = me.failure if me.generation == plan.generation else None
-    if plan.phase == "stopping" and plan.cause and plan.cause.secondary and failure and not failure.secondary:
-        return replace(plan, cause=brief(failure))
+    cause = departure_cause(me.departure) if me.departure else failure
+    if plan.phase == "stopping" and plan.cause and plan.cause.secondary and cause and not cause.secondary:
+        return replace(plan, cause=brief(cause))
     if plan.phase != "running":
         return None
-    cause = departure_cause(me.departure) if me.departure else failure
     if cause is None and me.generation == plan.generation and not s.senses.world_advancing:
         cause = plan.silent
     if cause:
