@@ -81,7 +81,7 @@ async def _set_up(settings: Settings, me: Member, machine: Machine, agent: Agent
         run_id=rendezvous.job_id,
         command=[settings.command.target, *settings.command.args],
         cwd=os.getcwd(),
-        folder=folder and str(folder),
+        log_folder=folder and str(folder),
         nproc=settings.nproc,
         store=rendezvous.store,
         endpoints=[str(each) for each in rendezvous.endpoints],
