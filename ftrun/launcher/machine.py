@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import dataclasses
 import os
 import signal
 import time
@@ -21,6 +22,7 @@ from ftrun.launcher.progress import AUTO_MARGIN, Progress
 from ftrun.launcher.rank_specs import Generation
 from ftrun.launcher.saves import Saves
 from ftrun.launcher.settings import STDERR, STDOUT, Settings
+from ftrun.launcher.snapshots import Snapshots
 from ftrun.launcher.world import Surroundings, World
 from ftrun.node import tree
 from ftrun.node.children import Children
@@ -44,6 +46,7 @@ class Machine:
         self._fitness = Fitness(settings, self._children, narrator)
         self._teardown = Teardown(self._children, settings.checkpoint_dir, settings.shutdown_timeout_s, narrator.say)
         self._saves: Saves | None = None
+        self._snapshots = Snapshots(settings.checkpoint_dir, narrator) if settings.checkpoint_dir else None
         self._folder: Path | None = None
         self._port: PortReservation | None = None
         self._running: tuple[World, Lookout] | None = None
@@ -73,6 +76,10 @@ class Machine:
     def sense(self, plan: Plan | None) -> Senses:
         self._plan = plan
         self._keep_listing_fresh(plan)
+        me = self._me.member
+        if self._snapshots and me.snapshots and plan and plan.roster != me.snapshots_roster:
+            self._snapshots.release()  # the job has gone on with other nodes
+            self._me.update(snapshots=())
         if self._running and self._me.member.stage != "clearing":
             return self._running[1].sense(plan, self._settings.rendezvous.node_timeout_s / 2)
         return Senses()
@@ -80,6 +87,8 @@ class Machine:
     async def launch(self, plan: Plan, seat: Seat) -> None:
         settings, me, narrator, saves = self._settings, self._me, self._narrator, self._saves
         resume_from = None
+        for_snapshots = await self._snapshots.begin(plan, seat) if self._snapshots else {}
+        me.update(snapshots=(), snapshots_roster=plan.roster)
         if saves:
             saves.folder.note_launch(plan.world_size)
             resume_from = saves.folder.resume_path(plan.checkpoint.name) if plan.checkpoint else None
@@ -97,7 +106,7 @@ class Machine:
         if self._port:
             self._port.release()
         world = World(around)
-        world.start(specs)
+        world.start([dataclasses.replace(spec, env={**spec.env, **for_snapshots}) for spec in specs])
         progress = Progress(world.ranks, plan.world_size, me.now, settings.hang_timeout_s, plan.budget.longest_pause_s)
         self._running = world, Lookout(around, world, progress, self._fitness, saves, plan)
         self._launched_at = me.now()
@@ -129,6 +138,7 @@ class Machine:
             fault = await self._unless_stopped(self._fitness.health_check())
         if fault:
             me.depart("node_unfit", line(fault), EXIT_MACHINES_FAILED)
+        await self._account_for_snapshots(persist=me.member.departure is not None)
         if self._saves and not self._stop:
             self._saves.forget_settlements()
             await self._saves.safeguard()
@@ -138,6 +148,13 @@ class Machine:
             self._narrator.record("cleared", generation=me.member.generation, began_at=self._failed_at, **timings)
         self._relist_at = time.monotonic() + _RELIST_EVERY_S
         me.update(stage="ready", port=self._reserve_port())
+
+    async def _account_for_snapshots(self, persist: bool) -> None:
+        if snapshots := self._snapshots:
+            snapshots.end()
+            if persist:
+                await snapshots.persist(lambda: self._teardown.hurry)
+            self._me.update(snapshots=snapshots.steps(), late_snapshot=snapshots.all_taken_after(self._failed_at))
 
     def _leaving(self) -> bool:
         return self._me.member.departure is not None or bool(self._plan and self._plan.over)
@@ -182,6 +199,8 @@ class Machine:
 
     async def settle(self, order: Settlement) -> None:
         assert self._saves
+        if order.persist:
+            await self._account_for_snapshots(persist=True)
         await self._saves.settle(order)
         self._me.update(listing=await self._saves.look(self._failed_at))
 
@@ -204,6 +223,7 @@ class Machine:
     async def finish(self, verdict: Plan | None) -> None:
         if fault := await self._end_ranks(None):
             self._narrator.say(fault)
+        await self._account_for_snapshots(persist=True)
         own_file, cause = os.environ.get("TORCHELASTIC_ERROR_FILE"), verdict.cause if verdict else None
         if own_file and verdict and verdict.phase == "failed":
             cause = cause or Cause(kind="setup", summary=verdict.note, at=time.time())

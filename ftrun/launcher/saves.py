@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,6 +17,7 @@ from ftrun.rendezvous.records import MAX_LISTED, Checkpoint, Listing, Settlement
 LOOK_TIMEOUT_S = 20.0
 MOVE_TIMEOUT_S = 600.0  # putting a safe copy back may be a large write
 SURVEY_EVERY_S = 3.0
+_SETTLE_TRIES, _SETTLE_RETRY_S = 4, 0.25
 _IDLE_SHARE = 300  # time between surveys, as a multiple of what one costs
 
 
@@ -24,7 +26,7 @@ class Saves:
         self.folder = CheckpointFolder(path, pattern)
         self._narrator = narrator
         self._mount = OffLoop(str(path))
-        self._settled = 0
+        self._settled = self._failed_tries = 0
         self._next_survey_at = 0.0
         self._told_unrecognised = False
         self._unrecognised_before = False
@@ -55,18 +57,25 @@ class Saves:
         )
 
     async def settle(self, order: Settlement) -> None:
-        await self._report(lambda: self.folder.settle(order.keep))
-        self._settled = order.number
+        """An order that fails stays open, and is tried again for a while. Then the leader hears what is still torn."""
+        done = order.persist or await self._report(lambda: self.folder.settle(order.keep))
+        self._failed_tries = 0 if done else self._failed_tries + 1
+        if 0 < self._failed_tries < _SETTLE_TRIES:
+            await asyncio.sleep(_SETTLE_RETRY_S)
+        else:
+            self._settled, self._failed_tries = order.number, 0
 
     async def safeguard(self) -> None:
         await self._report(self.folder.safeguard)
 
-    async def _report(self, work: Callable[[], list[str]]) -> None:
+    async def _report(self, work: Callable[[], list[str]]) -> bool:
         try:
             for sentence in await self._mount.call(work, MOVE_TIMEOUT_S):
                 self._narrator.say(sentence)
         except OSError as error:
             self._narrator.say_once(f"trouble in the checkpoint folder: {error}")
+            return False
+        return True
 
     async def follow(self, at_once: bool) -> None:
         """Keep `newest` current while ranks run."""

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 _CGROUPS = Path("/sys/fs/cgroup")
+_LIMITS = (("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"))
 
 
 def cgroup_folder() -> Path | None:
@@ -19,6 +20,23 @@ def cgroup_folder() -> Path | None:
                 if (folder / "memory.stat").exists():
                     return folder
     return None
+
+
+def available_bytes() -> int:
+    """What the job can still take before the machine, or any cgroup above it, runs out. Cached files count as free."""
+    amounts = [1024 * _numbers(Path("/proc/meminfo")).get("MemAvailable:", 2**50)]
+    own = cgroup_folder()
+    for folder in (own, *own.parents) if own else ():
+        for limit, usage, prefix in _LIMITS:
+            with suppress(OSError, ValueError):  # no such file, or "max"
+                free = int((folder / limit).read_text()) - int((folder / usage).read_text())
+                stat = _numbers(folder / "memory.stat")
+                amounts.append(free + stat.get(f"{prefix}active_file", 0) + stat.get(f"{prefix}inactive_file", 0))
+    return min(amounts)
+
+
+def _numbers(table: Path) -> dict[str, int]:
+    return {name: int(value) for name, value, *_ in map(str.split, table.read_text().splitlines())}
 
 
 class OomWatch:

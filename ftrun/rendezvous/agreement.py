@@ -67,5 +67,7 @@ def _lack(listing: Listing, newest: Checkpoint) -> str:
 
 def common_snapshot(members: Sequence[Member]) -> int | None:
     """The newest step that is complete in the memory of every node."""
+    if len({each.snapshots_roster for each in members}) > 1:
+        return None
     common = set.intersection(*(set(each.snapshots) for each in members)) if members else set()
     return max(common, default=None)

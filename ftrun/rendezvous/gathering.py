@@ -67,10 +67,15 @@ def _too_few(crowd: Crowd) -> Plan | None:
 
 def _agree(crowd: Crowd, chosen: list[Member], ready: list[Member]) -> Plan | WritePlan | None:
     s, plan = crowd.s, crowd.plan
+    if plan.settlement and plan.settlement.persist:
+        if any(each.listing and each.listing.settled < plan.settlement.number for each in ready):
+            return waiting(crowd, "waiting for the snapshots in memory to be saved")
+    elif _strands_snapshots(crowd, chosen, ready) and not plan.settlement:
+        return replace(plan, settlement=Settlement(number=1, keep=None, persist=True))
     found = agreement.compare(chosen, ready, plan.budget)
     if found.only_torn:
         reason = f"no whole checkpoint is left, though there was one ({found.only_torn})"
-        advice = "restore one, or use an empty --checkpoint-dir to train from the start"
+        advice = "restore one, or empty --checkpoint-dir, .ftrun/ included, to train from the start"
         return verdict(plan, "failed", EXIT_TRAINING_FAILED, f"{reason}; {advice}")
     if found.stale:
         return _leave_out_stale(crowd, found.stale)
@@ -92,6 +97,13 @@ def _agree(crowd: Crowd, chosen: list[Member], ready: list[Member]) -> Plan | Wr
     return replace(plan, settlement=Settlement(number=number, keep=keep), note=detail(news))
 
 
+def _strands_snapshots(crowd: Crowd, chosen: list[Member], ready: list[Member]) -> bool:
+    """Other seats can resume only from disk. A node that leaves has written its part, unless it was lost."""
+    cause = crowd.plan.cause
+    moved = {seat.member: seat for seat in seats_of(chosen)} != crowd.roster
+    return moved and any(each.snapshots for each in ready) and not (cause and cause.kind == "node_lost")
+
+
 def _leave_out_stale(crowd: Crowd, stale: dict[str, str]) -> Plan | None:
     s, plan = crowd.s, crowd.plan
     nodes = {each.id: each.node for each in crowd.staying}
@@ -109,11 +121,17 @@ def _leave_out_stale(crowd: Crowd, stale: dict[str, str]) -> Plan | None:
     return machines_failed(plan, "too few nodes see the checkpoints; --checkpoint-dir must be shared by all")
 
 
+def _is_beyond(checkpoint: Checkpoint | None, step: int) -> bool:
+    return checkpoint is not None and checkpoint.order > (step,)
+
+
 def _start(crowd: Crowd, chosen: list[Member], checkpoint: Checkpoint | None) -> WritePlan:
     s, plan = crowd.s, crowd.plan
     seats, used = seats_of(chosen), {each.id for each in chosen}
     unchanged = {seat.member: seat for seat in seats} == crowd.roster
     snapshot = agreement.common_snapshot(chosen) if unchanged and not plan.budget.rejected else None
+    if snapshot is not None and (chosen[0].snapshots_roster != plan.roster or _is_beyond(checkpoint, snapshot)):
+        snapshot = None
     unknown = checkpoint is None and any(each.listing and each.listing.unrecognised for each in chosen)
     running = replace(
         plan,

@@ -3,8 +3,20 @@
 from __future__ import annotations
 
 import sys
+from typing import TYPE_CHECKING
 
-__all__ = ["heartbeat"]
+if TYPE_CHECKING:
+    from ftrun.worker.checkpointer import Checkpointer
+
+__all__ = ["Checkpointer", "heartbeat"]
+
+
+def __getattr__(name: str) -> type[Checkpointer]:
+    if name != "Checkpointer":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from ftrun.worker.checkpointer import Checkpointer  # only now, since it imports torch
+
+    return Checkpointer
 
 
 def heartbeat(step: int | None = None, *, quiet_s: float | None = None) -> None:

@@ -1,0 +1,80 @@
+"""Memory for one rank's part of one snapshot. A rank fills it; its agent keeps it, and reads it once the rank is gone.
+
+    header | the rank's DCP shard, byte for byte | DCP's .metadata (rank 0 only)
+
+It is a memfd, so it has no name, and the kernel frees it when the last process that holds it has died.
+"""
+
+from __future__ import annotations
+
+import os
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta
+
+HEADER_BYTES = 4096
+SLOTS_PER_RANK = 2
+AGENT_VARIABLE = "_FTRUN_SNAPSHOTS"  # names the agent's socket, in the abstract namespace
+
+Count = Annotated[int, Meta(ge=0)]
+
+
+class Header(msgspec.Struct, frozen=True, kw_only=True):
+    """Present only while what follows it is complete."""
+
+    id: Annotated[str, Meta(pattern=r"\A[0-9a-f]{1,32}\Z")]  # the same on all ranks
+    step: Count
+    rank: Count
+    world_size: Count
+    shard_bytes: Count
+    metadata_bytes: Count
+    keep: Annotated[int, Meta(ge=1)]
+    taken_at: float
+    unfinished_loads: Count = 0
+
+
+class Hello(msgspec.Struct, frozen=True):
+    generation: int
+    rank: int
+
+
+class Welcome(msgspec.Struct, frozen=True):
+    """The agent's answer. The rank's slots come with it, the first time that it asks."""
+
+    folder: bytes
+    job: str
+    local_ranks: int
+    resume_step: int | None  # in memory
+
+
+class Slot:
+    def __init__(self, fd: int | None = None) -> None:
+        self.fd = os.memfd_create("ftrun-snapshot") if fd is None else fd
+
+    def header(self) -> Header | None:
+        try:
+            return msgspec.json.decode(os.pread(self.fd, HEADER_BYTES, 0).partition(b"\0")[0], type=Header)
+        except msgspec.MsgspecError:
+            return None
+
+    def seal(self, header: Header) -> None:
+        os.pwrite(self.fd, msgspec.json.encode(header) + b"\0", 0)
+
+    def forget(self) -> None:
+        if os.fstat(self.fd).st_size:
+            os.pwrite(self.fd, b"\0", 0)
+
+    def metadata(self, header: Header) -> bytes:
+        return os.pread(self.fd, header.metadata_bytes, HEADER_BYTES + header.shard_bytes)
+
+    def copy_shard(self, header: Header, target_fd: int) -> None:
+        done = 0
+        while done < header.shard_bytes:
+            sent = os.sendfile(target_fd, self.fd, HEADER_BYTES + done, min(header.shard_bytes - done, 64 << 20))
+            if not sent:
+                raise OSError("the snapshot is shorter than its header says")
+            done += sent
+
+    def close(self) -> None:
+        os.close(self.fd)

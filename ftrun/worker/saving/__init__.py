@@ -1,0 +1,1 @@
+"""The parts of the Checkpointer that run in a rank."""

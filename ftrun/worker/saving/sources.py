@@ -1,0 +1,95 @@
+"""The two places that a state comes back from."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import pickle
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
+from torch.distributed.checkpoint.filesystem import FileSystemReader
+from torch.distributed.checkpoint.metadata import MetadataIndex
+from torch.distributed.checkpoint.state_dict_loader import load
+
+from ftrun.checkpoint.slot import HEADER_BYTES, Header, Slot
+from ftrun.checkpoint.staging import shard_name
+from ftrun.errors import UsageError
+from ftrun.worker.saving.image import view
+from ftrun.worker.saving.layout import Chunk, chunks_of, local, unpickled
+from ftrun.worker.saving.peers import Peers
+from ftrun.worker.saving.state import outline_key
+
+Move = tuple[Chunk, int, int, list[int]]  # its owner, its offset there, and the other ranks that need it
+
+
+class Disk:
+    """A checkpoint, from a world of any size."""
+
+    def __init__(self, path: Path, rank: int) -> None:
+        self._path, self._rank = path, rank
+
+    def outline(self) -> dict[str, Any]:
+        places = FileSystemReader(self._path).read_metadata().storage_data
+        writers = len({each.relative_path for each in places.values()})
+        place = places[MetadataIndex(outline_key(self._rank % writers))]
+        with open(self._path / place.relative_path, "rb") as shard:
+            shard.seek(place.offset)
+            return dict(unpickled(shard.read(place.length)))
+
+    def fill(self, targets: dict[str, torch.Tensor]) -> None:
+        planner = DefaultLoadPlanner(flatten_state_dict=False)
+        load(targets, storage_reader=FileSystemReader(self._path), planner=planner, no_dist=True)
+
+
+class Memory:
+    """A snapshot of this same world. Each rank reads its own slot, and sends others what it saved for them."""
+
+    def __init__(self, slot: Slot, header: Header, peers: Peers) -> None:
+        self._slot, self._peers = slot, peers
+        metadata = pickle.loads(slot.metadata(header)) if peers.rank == 0 else None
+        self._places, self._saved = (metadata.storage_data, metadata.state_dict_metadata) if metadata else ({}, {})
+
+    def outline(self) -> dict[str, Any]:
+        place = self._peers.ask_first(outline_key(self._peers.rank), self._find)
+        return dict(unpickled(os.pread(self._slot.fd, place.length, HEADER_BYTES + place.offset)))
+
+    def _find(self, keys: list[str]) -> list[Any]:
+        return [self._places[MetadataIndex(key)] for key in keys]
+
+    def fill(self, targets: dict[str, torch.Tensor]) -> None:
+        peers, memory = self._peers, mmap.mmap(self._slot.fd, 0)
+        wanted = [chunk for chunk in chunks_of(targets) if chunk.size_bytes]
+        for chunk, owner, offset, takers in peers.ask_first(wanted, self._moves):
+            is_ours = owner == peers.rank
+            numbers = (
+                view(memory, chunk, offset) if is_ours else torch.empty(chunk.shape, dtype=chunk.dtype, device="cpu")
+            )
+            if takers:
+                peers.hand_over(numbers.view(-1).view(torch.uint8), owner, takers)
+            if chunk.key in targets:
+                local(targets[chunk.key]).copy_(numbers)
+
+    def _moves(self, wanted: list[list[Chunk]]) -> list[list[Move]]:
+        """For each rank, in one order for all."""
+        needers: dict[Chunk, list[int]] = defaultdict(list)
+        for rank, chunks in enumerate(wanted):
+            for chunk in chunks:
+                needers[chunk].append(rank)
+        owners = {shard_name(rank): rank for rank in range(len(wanted))}
+        moves: list[list[Move]] = [[] for _ in wanted]
+        for chunk, ranks in needers.items():
+            place = self._places.get(chunk.index)
+            if place is None or self._saved[chunk.key].properties.dtype != chunk.dtype or not self._has(chunk):
+                raise UsageError(f"{chunk.key} is not sharded or typed as it is in the snapshot")
+            owner = owners[place.relative_path]
+            takers = [rank for rank in ranks if rank != owner]
+            for rank in (owner, *takers):
+                moves[rank].append((chunk, owner, place.offset, takers))
+        return moves
+
+    def _has(self, chunk: Chunk) -> bool:
+        return any((each.offsets, each.sizes) == (chunk.offsets, chunk.shape) for each in self._saved[chunk.key].chunks)
