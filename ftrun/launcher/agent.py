@@ -114,7 +114,8 @@ class Agent:
             view = self._link.view()
             senses = self._sense(view)
             self._link.publish(self._me.member)
-            self._narrator.store_changed(view.problem)
+            if self._me.member.departure is None:  # scancel ends the job's own etcd too
+                self._narrator.store_changed(view.problem)
             decision = decide(view, self._me.member, senses, self._timing, now, since)
             since = decision.since
             self._narrator.waiting(next((each.reason for each in decision.actions if isinstance(each, Wait)), ""))
