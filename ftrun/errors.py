@@ -19,3 +19,11 @@ class UsageError(FtrunError):
 
 class MachineError(FtrunError):
     exit_code = EXIT_MACHINES_FAILED
+
+
+class LaunchError(Exception):
+    """A job that `ftrun.launch` ran did not succeed. `exit_code` is the command's; `rank` failed first, if any did."""
+
+    def __init__(self, message: str, exit_code: int = EXIT_TRAINING_FAILED, rank: int | None = None) -> None:
+        super().__init__(message)
+        self.exit_code, self.rank = exit_code, rank

@@ -1,1 +1,19 @@
-"""The command line, the settings and the agent: what wires the other parts together."""
+"""The command line, the settings and the agent: what wires the other parts together.
+
+It also stands in for `torch.distributed.launcher`, and imports torch only when one of those names is used.
+"""
+
+from typing import TYPE_CHECKING
+
+__all__ = ["LaunchConfig", "elastic_launch", "launch_agent"]
+
+if TYPE_CHECKING:
+    from ftrun.launcher.api import LaunchConfig, elastic_launch, launch_agent
+else:
+
+    def __getattr__(name):
+        if name not in __all__:
+            raise AttributeError(f"module 'ftrun.launcher' has no attribute {name!r}")
+        from ftrun.launcher import api
+
+        return getattr(api, name)

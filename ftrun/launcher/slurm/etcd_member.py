@@ -44,7 +44,7 @@ _TUNING = {
 class EtcdMember:
     def __init__(self, record: Record, index: int) -> None:
         """Starts it. Raises OSError."""
-        assert record.key_file
+        assert record.cert_file and record.key_file
         _remove_abandoned_folders()
         self._endpoint = record.endpoints[index]
         self._folder = Path(tempfile.mkdtemp(prefix=_FOLDER_PREFIX))
@@ -53,7 +53,8 @@ class EtcdMember:
             with suppress(OSError):
                 fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             # etcd reads the key for each connection, and must not wait for a network file system then.
-            self._key = self._folder / "key.pem"
+            self._cert, self._key = self._folder / "cert.pem", self._folder / "key.pem"
+            records.write(self._cert, Path(record.cert_file).read_bytes())
             records.write(self._key, Path(record.key_file).read_bytes())
             self._process = self._start(record, index)
         except OSError:
@@ -77,8 +78,8 @@ class EtcdMember:
             f"--listen-peer-urls=https://{_listening(record.peers[index])}",
         ]
         for side in ("--", "--peer-"):
-            command += [f"{side}{name}={self._key}" for name in ("cert-file", "key-file", "trusted-ca-file")]
-            command.append(f"{side}client-cert-auth")
+            command += [f"{side}cert-file={self._cert}", f"{side}key-file={self._key}"]
+            command += [f"{side}trusted-ca-file={self._cert}", f"{side}client-cert-auth"]
         env = {"PATH": os.environ.get("PATH", os.defpath), **_TUNING}  # no proxy, and no ETCD_* of the user's
         if os.uname().machine == "aarch64":
             env["ETCD_UNSUPPORTED_ARCH"] = "arm64"
@@ -115,8 +116,8 @@ class EtcdMember:
         key, end = (base64.b64encode(each).decode() for each in (prefix, prefix[:-1] + b"0"))
         request = json.dumps({"key": key, "range_end": end, "count_only": True, "serializable": True})
         with suppress(OSError, ValueError, http.client.HTTPException):
-            tls = ssl.create_default_context(cafile=self._key)
-            tls.load_cert_chain(self._key)
+            tls = ssl.create_default_context(cafile=self._cert)
+            tls.load_cert_chain(self._cert, self._key)
             connection = http.client.HTTPSConnection(self._endpoint.host, self._endpoint.port, timeout=2, context=tls)
             try:
                 connection.request("POST", "/v3/kv/range", request, {"Grpc-Metadata-hasleader": "true"})

@@ -15,7 +15,7 @@ _CLOCK_SKEW = datetime.timedelta(days=2)
 _LIFETIME = datetime.timedelta(days=3650)
 
 
-def new_key(hosts: Iterable[str]) -> bytes:
+def new_key(hosts: Iterable[str]) -> tuple[bytes, bytes]:
     """A certificate that signs itself, and its key, as PEM. Members and agents all show it, and trust nothing else."""
     key = ec.generate_private_key(ec.SECP256R1())
     name = x509.Name([x509.NameAttribute(NameOID.ORGANIZATION_NAME, "ftrun")])
@@ -31,7 +31,7 @@ def new_key(hosts: Iterable[str]) -> bytes:
     )
     pem = serialization.Encoding.PEM
     secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    return certificate.public_bytes(pem) + secret
+    return certificate.public_bytes(pem), secret
 
 
 def _subject(host: str) -> x509.GeneralName:

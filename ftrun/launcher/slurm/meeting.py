@@ -7,10 +7,12 @@ any record.
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import itertools
 import os
-import shutil
+import re
+import subprocess
 import tempfile
 import time
 import zlib
@@ -31,6 +33,7 @@ from ftrun.rendezvous.store import Endpoint
 
 ETCD_MEMBERS = 3
 OFFER_WAIT_S = 20.0
+_ETCD = "etcd 3.4 or later"
 _PORTS = range(20000, 29000)  # below the ephemeral ones, and below torchrun's
 _RECORD_FIRST_S = 2.0
 _ANNOUNCE_AFTER_S = 10.0
@@ -41,8 +44,7 @@ class Meeting:
         assert settings.rendezvous.slurm
         self._rendezvous, self._wishes = settings.rendezvous, settings.rendezvous.slurm
         self._step, self._environ, self._say = self._wishes.step, environ, say
-        self._job = f"{self._step.cluster}.{self._step.job}.{self._step.requeues}"
-        name = f"{self._job}.{self._step.number}"
+        name = f"{self._step.cluster}.{self._step.job}.{self._step.requeues}.{self._step.number}"
         if self._rendezvous.max_nodes > 1:
             name += f".{_next_turn(name, self._step)}"
         self.folder = records.records_folder(environ) / name
@@ -73,10 +75,12 @@ class Meeting:
         """One that this step is too small to be, and so is meant to join."""
         wanted, nodes = self._rendezvous, len(self._step.nodes)
         needs_company = nodes < wanted.min_nodes
+        # An srun from outside the allocation is told neither the cluster's name nor the number of requeues.
         candidates = [
             each
-            for each in records.find_records(self._environ, f"{self._job}.*")
-            if each.job_id == wanted.job_id and each.step != self._step.number and nodes < each.max_nodes
+            for each in records.find_records(self._environ, f"*.{self._step.job}.*.*.*")
+            if each.step != self._step.number and nodes < each.max_nodes
+            if wanted.job_id in (each.job_id, self._step.job_id)
             if not self._wishes.size_given or (each.min_nodes, each.max_nodes) == (wanted.min_nodes, wanted.max_nodes)
             if needs_company or each.command_digest == self._digest
         ]
@@ -114,7 +118,7 @@ class Meeting:
             return "--rdzv-backend asks for it"
         if len(self._step.nodes) < ETCD_MEMBERS:
             return f"etcd would need {ETCD_MEMBERS} nodes"
-        return None if shutil.which("etcd") else "etcd is not on PATH"
+        return None if _has_etcd() else f"{_ETCD} is not on PATH"
 
     def _on_etcd(self, record: Record, hosts: list[str]) -> Record | str:
         """Or why not."""
@@ -128,19 +132,21 @@ class Meeting:
                     return f"{node} is late, or does not share {self.folder.parent}"
                 time.sleep(0.05)
             if not offer.client_port:
-                return f"etcd is not on PATH on {node}"
+                return f"{_ETCD} is not on PATH on {node}"
             offers.append(offer)
-        records.write(self.folder / "key.pem", new_key(hosts))
+        for name, content in zip(("cert.pem", "key.pem"), new_key(hosts), strict=True):
+            records.write(self.folder / name, content)
         return replace(
             record,
             store="etcd",
             endpoints=tuple(Endpoint(host, each.client_port) for host, each in zip(hosts, offers, strict=True)),
             peers=tuple(Endpoint(host, each.peer_port) for host, each in zip(hosts, offers, strict=True)),
+            cert_file=str(self.folder / "cert.pem"),
             key_file=str(self.folder / "key.pem"),
         )
 
     def _offer(self) -> None:
-        offer = Offer(self._reserve_port(), self._reserve_port()) if shutil.which("etcd") else Offer()
+        offer = Offer(self._reserve_port(), self._reserve_port()) if _has_etcd() else Offer()
         records.make_folder(self.folder)
         records.write(self.folder / f"offer.{self._step.node_index}", offer)
 
@@ -151,7 +157,7 @@ class Meeting:
 
     def _follow(self) -> Record:
         step, wanted = self._step, self._rendezvous
-        if step.node_index < ETCD_MEMBERS:
+        if step.node_index < ETCD_MEMBERS <= len(step.nodes):
             with suppress(OSError):
                 self._offer()
         began, announced, guess = time.monotonic(), step.node_index > 1, None
@@ -182,6 +188,16 @@ class Meeting:
             max_nodes=wanted.max_nodes,
             command_digest=self._digest,
         )
+
+
+@functools.cache
+def _has_etcd() -> bool:
+    try:
+        answer = subprocess.run(["etcd", "--version"], stdin=subprocess.DEVNULL, capture_output=True, timeout=10)
+    except (OSError, subprocess.TimeoutExpired):
+        return False
+    version = re.search(rb"etcd Version: (\d+)\.(\d+)", answer.stdout)
+    return version is not None and (int(version[1]), int(version[2])) >= (3, 4)
 
 
 def _next_turn(step_name: str, step: Step) -> int:

@@ -29,7 +29,8 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     store: Literal["etcd", "tcp"]
     endpoints: tuple[Endpoint, ...]
     peers: tuple[Endpoint, ...] = ()  # where etcd's members reach each other
-    key_file: str | None = None  # one PEM file: the authority, the client's certificate and its key
+    cert_file: str | None = None  # both the authority and the client's certificate
+    key_file: str | None = None
     step: int  # the one whose nodes serve the store
     nodes: tuple[str, ...]
     min_nodes: int
@@ -38,7 +39,7 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def credentials(self) -> Credentials:
-        return Credentials(tls=bool(self.key_file), ca_cert=self.key_file, cert=self.key_file, key=self.key_file)
+        return Credentials(tls=bool(self.key_file), ca_cert=self.cert_file, cert=self.cert_file, key=self.key_file)
 
     def answers(self) -> bool:
         """A record outlives a step that was killed outright."""

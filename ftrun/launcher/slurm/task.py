@@ -62,6 +62,7 @@ def _on_store(wanted: Rendezvous, record: Record, step: Step) -> Rendezvous:
     first = step.node_index % len(record.endpoints)  # spreads the agents over etcd's members
     return replace(
         wanted,
+        job_id=record.job_id,
         store=record.store,
         endpoints=record.endpoints[first:] + record.endpoints[:first],
         credentials=record.credentials,

@@ -1,0 +1,168 @@
+"""`ftrun.launch`. The job runs in a child process, so the caller's signals, threads and children stay its own."""
+
+from __future__ import annotations
+
+import json
+import os
+import pickle
+import shlex
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import ftrun
+from ftrun.errors import EXIT_SIGNAL_BASE, LaunchError
+from ftrun.journal.writer import FILE_NAME
+from ftrun.launcher.options import ANSWERED_AT_ONCE, OPTIONS, nearest
+from ftrun.worker import call
+
+Event = dict[str, Any]
+
+# Without the working directory on the path, where a file of the user's could hide a module of ours.
+_START = (
+    "import sys; sys.path[:] = [*filter(None, sys.path), sys.argv[1]]; "
+    "from ftrun.launcher.embedded import main; sys.exit(main(*sys.argv[2:]))"
+)
+
+
+def launch(
+    target: str | os.PathLike[str] | Callable[..., Any], args: Sequence[Any] = (), **options: object
+) -> dict[int, Any]:
+    """Run a script or a picklable function on every rank, and restart the job when it fails.
+
+    The options are those of the command line: `launch(train, (config,), nproc_per_node=8, checkpoint_dir="out")`.
+    Returns what the function returned on this node, by global rank; for a script each value is None.
+    Raises LaunchError unless the job succeeds.
+    """
+    if isinstance(args, str | bytes):
+        raise TypeError("args must be a sequence of arguments, not one string")
+    outcome = run_job(target, args, options)
+    if outcome.code:
+        raise outcome.error()
+    return outcome.results
+
+
+@dataclass
+class Outcome:
+    code: int
+    events: list[Event]  # the journal
+    results: dict[int, Any] = field(default_factory=dict)
+
+    def last(self, kind: str) -> Event:
+        return next((each for each in reversed(self.events) if each["event"] == kind), {})
+
+    @property
+    def launched(self) -> Event:
+        """Empty if this node had no part in the job's last generation."""
+        launched = self.last("launched")
+        return launched if launched.get("generation") == self.last("plan").get("plan", {}).get("generation") else {}
+
+    @property
+    def cause(self) -> Event:
+        return self.last("exit").get("cause") or {}
+
+    def error(self) -> LaunchError:
+        parts = self.last("exit").get("reason"), self.cause.get("summary"), self.cause.get("detail")
+        message = "\n".join(filter(None, parts)).rstrip() or f"ftrun ended with exit code {self.code}"
+        return LaunchError(message, self.code, self.cause.get("rank"))
+
+
+def run_job(
+    target: str | os.PathLike[str] | Callable[..., Any],
+    args: Sequence[Any],
+    options: Mapping[str, object],
+    env: Mapping[str, str] | None = None,
+    templates: bool = False,
+) -> Outcome:
+    """With `templates`, a function's arguments hold `${local_rank}` as a script's do."""
+    if call.LOADING_MAIN in os.environ:
+        raise RuntimeError("each rank imports the main module; launch the job under `if __name__ == '__main__':`")
+    flags = [_flag(name, value) for name, value in options.items() if value is not None]
+    with tempfile.TemporaryDirectory(prefix="ftrun-call-") as folder:
+        if callable(target):
+            _write_call(Path(folder, call.CALL_FILE), target, args, templates)
+            words = ["--run-path", "--", call.__file__, folder.replace("$", "$$"), "${local_rank}"]
+        else:
+            words = ["--", os.fspath(target), *map(str, args)]
+        outcome = Outcome(_run_ftrun([folder, *flags, *words], env or {}), _read_journal(Path(folder, FILE_NAME)))
+        if outcome.code == 0 and (launched := outcome.launched):
+            first = launched["seat"]["first_rank"]
+            for rank in range(first, first + launched["seat"]["nproc"]):
+                outcome.results[rank] = _read_result(call.result_file(folder, launched["generation"], rank))
+    return outcome
+
+
+def _flag(keyword: str, value: object) -> str:
+    name = keyword.replace("_", "-")
+    if name not in OPTIONS or name in ANSWERED_AT_ONCE:
+        raise TypeError(f"unknown option {keyword!r}; the nearest is {nearest(name, OPTIONS).replace('-', '_')}")
+    if isinstance(value, bool):
+        value = int(value)
+    elif isinstance(value, Mapping):
+        value = ",".join(f"{key}{'=' if name == 'rdzv-conf' else ':'}{each}" for key, each in value.items())
+    elif isinstance(value, list | tuple | set | frozenset):
+        items = [str(each) for each in value]
+        if name in ("resume-arg", "health-check", "on-event"):
+            value = shlex.join(items)
+        else:
+            value = (":" if name == "nnodes" else ",").join(each.replace(",", ",,") for each in items)
+    return f"--{name}={value}"
+
+
+def _write_call(path: Path, function: Callable[..., Any], args: Sequence[Any], templates: bool) -> None:
+    """What multiprocessing's spawn tells its children. Its own function for that would fix the start method."""
+    main = sys.modules["__main__"]
+    caller: dict[str, object] = {"sys_path": sys.path, "sys_argv": sys.argv, "templates": templates}
+    if name := getattr(getattr(main, "__spec__", None), "name", None):
+        caller["init_main_from_name"] = name
+    elif os.path.isfile(file := getattr(main, "__file__", "")):
+        caller["init_main_from_path"] = os.path.abspath(file)
+    elif getattr(function, "__module__", None) == "__main__":
+        raise TypeError("the ranks cannot import a function from a notebook or a prompt; move it into a module")
+    with path.open("wb") as sink:
+        pickle.dump(caller, sink)
+        try:
+            pickle.dump((function, tuple(args)), sink)
+        except (pickle.PicklingError, AttributeError, TypeError, RuntimeError) as error:
+            raise TypeError(f"the function and its arguments must be picklable: {error}") from error
+
+
+def _run_ftrun(words: Sequence[str], env: Mapping[str, str]) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(AttributeError, OSError, ValueError):
+            stream.flush()
+    command = [sys.executable, "-c", _START, str(Path(ftrun.__file__).parents[1]), str(os.getpid()), *words]
+    # In a session of its own, so that Ctrl-C reaches it once, through us.
+    process = subprocess.Popen(command, env={**os.environ, **env}, start_new_session=True)
+    interruption: BaseException | None = None
+    while process.returncode is None:
+        try:
+            process.wait()
+        except BaseException as error:  # Ctrl-C, or whatever a handler of the caller's raises
+            interruption = interruption or error
+            process.send_signal(signal.SIGINT if isinstance(error, KeyboardInterrupt) else signal.SIGTERM)
+    if interruption:
+        raise interruption
+    return process.returncode if process.returncode >= 0 else EXIT_SIGNAL_BASE - process.returncode
+
+
+def _read_journal(path: Path) -> list[Event]:
+    events = []
+    with suppress(FileNotFoundError), path.open("rb") as lines:
+        for line in lines:
+            with suppress(ValueError):
+                events.append(json.loads(line))
+    return events
+
+
+def _read_result(path: str) -> Any:
+    """None from a script, and from a function that left by sys.exit(0)."""
+    with suppress(FileNotFoundError), open(path, "rb") as file:
+        return pickle.load(file)
+    return None
