@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -18,7 +19,7 @@ from ftrun.node.stacks import Dump, StackReader
 from ftrun.rendezvous.records import RankState, Stall, detail
 from ftrun.text import printable
 
-MAX_FRAMES, MAX_WORKER_FRAMES = 10, 4
+MAX_FRAMES, MAX_WORKER_FRAMES = 10, 6
 MAX_STACKS = 8  # of one node, in its member record
 DEADLINE_S = 8.0
 _LIBRARY_PATH = re.compile(r"\((?:[^()]*/site-packages|[^()]*/lib/python[\d.]+)/")
@@ -67,7 +68,8 @@ def _condense(dumps: Sequence[Dump]) -> str:
     rows = _shorten(dumps[0].frames, MAX_FRAMES)
     for frames, count in Counter(each.frames for each in dumps[1:] if each.frames).most_common()[::-1][:3]:
         rows.append(f"{count} of its worker processes:")
-        rows += [f"    {row}" for row in _shorten(frames, MAX_WORKER_FRAMES)]
+        own = list(takewhile(lambda frame: "_bootstrap (" not in frame, frames))  # beyond is the stack that forked it
+        rows += [f"    {row}" for row in _shorten(own, MAX_WORKER_FRAMES)]
     return "\n".join(rows)
 
 

@@ -5,7 +5,6 @@ import random
 import signal
 
 import pytest
-from support.jobs import until
 
 # `before(step)` is the test's own; training ends when the file `finish` appears.
 TRAINING = """
@@ -40,7 +39,7 @@ def first_cause(job):
         plans = (each["plan"] for each in job.journal("plan"))
         return [plan["cause"] for plan in plans if "cause" in plan and plan.get("phase") != "stopping"]
 
-    return until(causes, "a cause", patience_s=200)[0]
+    return job.until(causes, "a cause", patience_s=200)[0]
 
 
 STUCK_LOADER = """
@@ -165,7 +164,7 @@ def test_a_slow_rank_is_named_and_left_alone(job):
 
 def test_a_silent_agents_node_is_not_lost_while_its_ranks_train(job, etcd):
     nodes = [job.start(*job.on(etcd, 2), "--max-restarts=0", training(job)) for _ in range(2)]
-    until(lambda: len(job.notes("training")) == 2)
+    job.until(lambda: len(job.notes("training")) == 2)
     os.kill(nodes[0].agent_pid, signal.SIGSTOP)
     nodes[1].says("is silent, but its ranks still train")
     os.kill(nodes[0].agent_pid, signal.SIGCONT)

@@ -4,7 +4,7 @@ import os
 
 import pytest
 import torch
-from support.jobs import REPO, alive, until
+from support.jobs import REPO, alive
 
 # Runs the example unchanged, with a fault before one rank's optimizer step in the second epoch.
 SABOTAGED = """
@@ -44,7 +44,7 @@ def test_a_killed_rank_leaves_no_trace_in_the_weights(job, etcd, nodes):
 def test_a_bus_error_whose_pid_still_holds_the_gpu(job, fake_gpus):
     fault = "note('dying'); wait_for('held'); os.kill(os.getpid(), signal.SIGBUS)"
     node = start(job, 1, fault, "--nproc-per-node=2", env=fake_gpus.env)
-    pid = until(lambda: job.notes("dying"))[0]["pid"]
+    pid = job.until(lambda: job.notes("dying"))[0]["pid"]
     fake_gpus.use(1, 73_318, {pid: 73_318})
     job.touch("held")
     node.says(f"71.6 GiB still held by pid {pid}")

@@ -217,7 +217,7 @@ def with_a_spare(job, etcd, fault):
 
 def test_a_spare_replaces_a_node_that_fails_twice(job, etcd):
     before = with_a_spare(job, etcd, "NODE == 'n1'")
-    until(lambda: job.notes(generation=2, node="n2") and job.notes(generation=2, node="n0"))
+    job.until(lambda: job.notes(generation=2, node="n2") and job.notes(generation=2, node="n0"))
     assert places(job, 2, size=2) == [name.replace("n1", "n2") for name in before]
     finishes(job, job.nodes)
 

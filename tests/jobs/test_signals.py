@@ -17,7 +17,7 @@ COUNTING = f"""
 
 def listening(job, *args, **options):
     node = job.start("--standalone", TWO, *args, job.script(COUNTING), **options)
-    until(lambda: len(job.notes("listening")) == 2)
+    job.until(lambda: len(job.notes("listening")) == 2)
     return node
 
 
@@ -37,7 +37,7 @@ def test_ranks_get_the_shutdown_timeout_to_save(job):
         time.sleep(600)
     """)
     node = job.start(script)
-    until(lambda: job.notes("listening"))
+    job.until(lambda: job.notes("listening"))
     node.process.terminate()
     assert node.exit_code() == 143 and job.notes("saved")
 
@@ -45,7 +45,7 @@ def test_ranks_get_the_shutdown_timeout_to_save(job):
 def test_a_second_interrupt_ends_the_ranks_at_once(job):
     node = listening(job, "--shutdown-timeout=1000")
     node.process.send_signal(signal.SIGINT)
-    until(lambda: len(job.notes("got")) == 2)
+    job.until(lambda: len(job.notes("got")) == 2)
     until(lambda: node.process.send_signal(signal.SIGINT) or node.process.poll())
     assert node.exit_code() == 130
 
@@ -61,7 +61,7 @@ def test_nohup_is_respected(job):
     node = listening(job, wrapper=("nohup",))
     node.signal_all(signal.SIGHUP)
     node.process.send_signal(signal.SIGUSR1)
-    until(lambda: len(job.notes("got")) == 2)
+    job.until(lambda: len(job.notes("got")) == 2)
     job.touch("finish")
     assert node.exit_code() == 0 and job.generations() == 1
 
@@ -71,9 +71,9 @@ def test_a_warning_reaches_each_rank_once(job, as_slurm):
     node = listening(job, env=SLURM_STEP if as_slurm else {})
     for count, number in ((2, signal.SIGUSR1), (4, signal.SIGUSR2)):
         node.signal_all(number) if as_slurm else node.process.send_signal(number)
-        until(lambda: len(job.notes("got")) >= count)  # noqa: B023
+        job.until(lambda: len(job.notes("got")) >= count)  # noqa: B023
     node.process.terminate()  # handled after the warnings, so once it shows nothing is on its way
-    until(lambda: len(job.notes("got", number=signal.SIGTERM)) == 2)
+    job.until(lambda: len(job.notes("got", number=signal.SIGTERM)) == 2)
     assert sorted(note["number"] for note in job.notes("got", rank=0)) == [10, 12, 15]
 
 

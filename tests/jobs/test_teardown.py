@@ -53,7 +53,7 @@ def test_helpers_do_not_outlive_a_success(job):
 @pytest.mark.parametrize("victim", ["guard", "agent"])
 def test_nothing_stays_behind_when_ftrun_is_killed(job, victim):
     node = job.start(TWO, job.script(f"{DETACHED}\n    detach(sleep)\n    signal.signal(15, signal.SIG_IGN); sleep()"))
-    until(lambda: len(job.notes("helper")) == 2)
+    job.until(lambda: len(job.notes("helper")) == 2)
     os.kill(node.process.pid if victim == "guard" else node.agent_pid, signal.SIGKILL)
     assert node.exit_code() in (-9, 137)
     until(lambda: not node.processes(), patience_s=25)  # well within the shutdown timeout

@@ -209,6 +209,7 @@ class Agent:
             self._since = decision.since
             for action in decision.actions:
                 self._act(action)
+            self.sim.judge.decided(self, self._plan)
             if decision.wake_at < self._wake_at:
                 self._wake_at = decision.wake_at
                 self.later((decision.wake_at - now) / self.clock_rate + 1e-6, self._woken, decision.wake_at)

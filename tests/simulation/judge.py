@@ -80,6 +80,12 @@ class Judge:
                 max(files, default=0) == epoch, 3, f"a script on {machine.agent.id} would pick e{max(files, default=0)}"
             )
 
+    def decided(self, agent, plan):
+        world = agent.machine.world
+        if world and plan and plan.job == world.plan.job and plan.generation > world.plan.generation:
+            ending = agent.me.stage == "clearing" or (agent.me.failure and agent.me.failure.secondary)
+            require(ending, 5, f"{agent.id} keeps its old ranks under a newer plan")
+
     def set_aside(self, agent, epoch):
         self.sim.log(f"{agent.id} sets e{epoch} aside")
         whole = [number for number, (is_whole, _) in self.sim.disk.files.items() if is_whole]

@@ -127,6 +127,8 @@ class Simulation:
             self.store.drop_leases()
 
     def suspend_job(self, _, for_s):
+        if self.only_store_faults and any(each.paused for each in self.agents):
+            return  # two suspensions that overlap would wake some nodes long before others
         for agent in self.agents:
             agent.pause()
             self.after(for_s + self.chance.uniform(0, 1), agent.resume)

@@ -165,9 +165,16 @@ class Job:
     def journal(self, event, **matching):
         return _matching(self.home.glob("state/ftrun/*/journal.jsonl"), event, matching)
 
+    def until(self, condition, what="a condition", patience_s=PATIENCE_S):
+        """As `until`, but gives up as soon as every agent has ended."""
+        until(lambda: condition() or all(node.process.poll() is not None for node in self.nodes), what, patience_s)
+        result = condition()
+        assert result, f"the job ended before {what}"
+        return result
+
     def started(self, generation, size):
         """Wait for all ranks of a generation, and return their `start` notes by rank."""
-        until(lambda: len(self.notes(generation=generation)) >= size, f"{size} ranks of generation {generation}")
+        self.until(lambda: len(self.notes(generation=generation)) >= size, f"{size} ranks of generation {generation}")
         notes = sorted(self.notes(generation=generation), key=lambda note: note["rank"])
         assert [(note["rank"], note["size"]) for note in notes] == [(rank, size) for rank in range(size)]
         return notes

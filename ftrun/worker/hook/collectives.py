@@ -70,7 +70,7 @@ def blocked_in(entries: list[dict[str, Any]], failed: bool) -> list[dict[str, An
     return [
         {
             "group": str(group)[:200],
-            "sequence": (entry["collective_seq_id"] + entry["profiling_name"].startswith("gloo")) % 2**31,
+            "sequence": entry["collective_seq_id"] % 2**31,
             "operation": entry["profiling_name"].rpartition(":")[2][:200],
         }
         for group, entry in list(oldest.items())[:_MAX_GROUPS]
