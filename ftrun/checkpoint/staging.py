@@ -113,8 +113,8 @@ class Staging:
         self._thin_out(header)
         return target
 
-    def is_committed(self, header: Header) -> bool:
-        return any(each.id == header.id for each in own_checkpoints(self.root))
+    def has_reached(self, header: Header) -> bool:
+        return any(each.id == header.id or each.step > header.step for each in own_checkpoints(self.root))
 
     def _free_name(self, step: int) -> Path:
         names = filter(None, map(_NAME.fullmatch, os.listdir(self.root)))

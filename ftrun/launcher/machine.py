@@ -77,11 +77,13 @@ class Machine:
         self._plan = plan
         self._keep_listing_fresh(plan)
         me = self._me.member
-        if self._snapshots and me.snapshots and plan and plan.roster != me.snapshots_roster:
+        if self._snapshots and me.snapshots and plan and me.snapshots_roster not in ("", plan.roster):
             self._snapshots.release()  # the job has gone on with other nodes
             self._me.update(snapshots=())
         if self._running and self._me.member.stage != "clearing":
-            return self._running[1].sense(plan, self._settings.rendezvous.node_timeout_s / 2)
+            senses = self._running[1].sense(plan, self._settings.rendezvous.node_timeout_s / 2)
+            in_memory = plan and plan.request and self._snapshots and self._snapshots.steps()
+            return dataclasses.replace(senses, saved_since_request=True) if in_memory else senses
         return Senses()
 
     async def launch(self, plan: Plan, seat: Seat) -> None:
@@ -138,7 +140,8 @@ class Machine:
             fault = await self._unless_stopped(self._fitness.health_check())
         if fault:
             me.depart("node_unfit", line(fault), EXIT_MACHINES_FAILED)
-        await self._account_for_snapshots(persist=me.member.departure is not None)
+        resizing = cause is not None and cause.kind in ("signal", "node_unfit", "drain", "grow")
+        await self._account_for_snapshots(persist=resizing or me.member.departure is not None)
         if self._saves and not self._stop:
             self._saves.forget_settlements()
             await self._saves.safeguard()
@@ -152,9 +155,10 @@ class Machine:
     async def _account_for_snapshots(self, persist: bool) -> None:
         if snapshots := self._snapshots:
             snapshots.end()
+            self._me.update(snapshots=snapshots.steps(), late_snapshot=snapshots.all_taken_after(self._failed_at))
             if persist:
                 await snapshots.persist(lambda: self._teardown.hurry)
-            self._me.update(snapshots=snapshots.steps(), late_snapshot=snapshots.all_taken_after(self._failed_at))
+                self._me.update(snapshots_roster="")
 
     def _leaving(self) -> bool:
         return self._me.member.departure is not None or bool(self._plan and self._plan.over)

@@ -14,7 +14,7 @@ from pathlib import Path
 import msgspec
 
 from ftrun.checkpoint.slot import AGENT_VARIABLE, SLOTS_PER_RANK, Header, Hello, Slot, Welcome
-from ftrun.checkpoint.staging import Staging, own_checkpoints
+from ftrun.checkpoint.staging import Staging
 from ftrun.launcher.narrator import Narrator
 from ftrun.node.offloop import OffLoop
 from ftrun.rendezvous.records import Plan, Seat
@@ -138,10 +138,15 @@ def _write_newest(staging: Staging, snapshots: list[Snapshot]) -> Path | None:
     """Another node may lack our newest, so the one before is written too, unless the newest has been committed."""
     for snapshot in snapshots:
         first = snapshot[0][1]
-        if any(each.step > first.step or each.id == first.id for each in own_checkpoints(staging.root)):
+        if staging.has_reached(first):
             return None
-        for slot, header in snapshot:
-            staging.add_slot(slot, header)
+        try:
+            for slot, header in snapshot:
+                staging.add_slot(slot, header)
+        except FileNotFoundError:
+            if staging.has_reached(first):  # our ranks had written their part, and another node has just committed
+                return None
+            raise
         if path := staging.commit(first):
             return path
     return None

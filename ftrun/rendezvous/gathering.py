@@ -101,7 +101,8 @@ def _strands_snapshots(crowd: Crowd, chosen: list[Member], ready: list[Member]) 
     """Other seats can resume only from disk. A node that leaves has written its part, unless it was lost."""
     cause = crowd.plan.cause
     moved = {seat.member: seat for seat in seats_of(chosen)} != crowd.roster
-    return moved and any(each.snapshots for each in ready) and not (cause and cause.kind == "node_lost")
+    held = any(each.snapshots and each.snapshots_roster for each in ready)
+    return moved and held and not (cause and cause.kind == "node_lost")
 
 
 def _leave_out_stale(crowd: Crowd, stale: dict[str, str]) -> Plan | None:

@@ -154,7 +154,7 @@ class Member(Record, frozen=True, kw_only=True):
     departure: Departure | None = None
     listing: Listing | None = None
     snapshots: Annotated[tuple[int, ...], Meta(max_length=MAX_LISTED)] = ()  # steps that are complete in its memory
-    snapshots_roster: Word = ""  # the Plan.roster that took them
+    snapshots_roster: Word = ""  # the Plan.roster that took them; empty once they have left its memory for the disk
     late_snapshot: bool = False  # all that are new were taken only after the failure
     stall: Stall | None = None
     waiting_percent: tuple[Count, ...] = ()  # how much of its time each rank lately spent in collectives
