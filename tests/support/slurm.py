@@ -70,7 +70,12 @@ class Slurm:
     def _configuration(self):
         here = self._folder
         yield from ("ClusterName=tests", f"SlurmctldHost={socket.gethostname().partition('.')[0]}(127.0.0.1)")
-        yield from (f"AuthInfo=socket={here}/munge,cred_expire=5", "SlurmUser=root", "MailProg=/bin/true", "MpiDefault=none")
+        yield from (
+            f"AuthInfo=socket={here}/munge,cred_expire=5",
+            "SlurmUser=root",
+            "MailProg=/bin/true",
+            "MpiDefault=none",
+        )
         yield from (f"StateSaveLocation={here}", f"SlurmdSpoolDir={here}/%n")
         yield from (f"SlurmctldPidFile={here}/controller.pid", f"SlurmdPidFile={here}/%n.pid")
         yield from ("ProctrackType=proctrack/linuxproc", "SelectType=select/cons_tres", "SelectTypeParameters=CR_CPU")

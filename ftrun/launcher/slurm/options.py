@@ -61,7 +61,7 @@ def beside_options(rendezvous: Rendezvous, given: Given, environ: Mapping[str, s
         notices.append(f"srun started {step.tasks} tasks on {nodes} node(s), and each is an ftrun; {_ONE_TASK}")
     elif nodes > 1 and rendezvous.store == "memory":
         notices.append(f"these options mean one node, so each of the step's {nodes} nodes runs a job of its own")
-    if nodes > 1 and rendezvous.store == "tcp" and not (rendezvous.static and rendezvous.is_host):
+    if nodes > 1 and rendezvous.store != "memory" and not (rendezvous.static and rendezvous.is_host):
         _check_loopback(rendezvous, step, notices)
     if rendezvous.store == "etcd" and "rdzv-id" not in given:
         rendezvous = replace(rendezvous, job_id=step.job_id)
@@ -92,6 +92,7 @@ def _check_loopback(rendezvous: Rendezvous, step: Step, notices: list[str]) -> N
         f"the rendezvous is at {host}, a loopback address, but the step has {len(step.nodes)} nodes; "
         f"name {step.nodes[0]} instead, or drop the rendezvous options"
     )
-    if step.node_index and own_address(Endpoint(address_of(step.nodes[0]), 0)) is None:
+    if rendezvous.store == "tcp" and step.node_index and not own_address(Endpoint(address_of(step.nodes[0]), 0)):
         raise UsageError(problem)
-    notices.append(problem)  # the first node may mean it, and several nodes may share one machine
+    # The first node may mean it, several nodes may share one machine, and each may run a proxy of etcd.
+    notices.append(problem)

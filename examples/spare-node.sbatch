@@ -1,0 +1,23 @@
+#!/bin/bash
+# Train on all nodes but one, which takes over from any that fails. From the repository's root, with etcd on PATH:
+#
+#     sbatch --gpus-per-node=8 examples/spare-node.sbatch [arguments of train.py]
+#
+#SBATCH --job-name=ftrun-spare-node
+#SBATCH --nodes=3
+#SBATCH --ntasks-per-node=1
+#SBATCH --exclusive
+#SBATCH --time=1:00:00
+#SBATCH --no-kill
+
+# Once a node is lost, srun's own exit code says nothing of the others. The lowest of theirs is the job's verdict.
+export CODES="slurm-$SLURM_JOB_ID.codes"
+: >"$CODES"
+
+srun --no-kill --kill-on-bad-exit=0 --wait=0 bash -c 'trap : TERM USR1; "$@"; echo $? >>"$CODES"' task \
+    ftrun --nnodes=$((SLURM_JOB_NUM_NODES - 1)) --checkpoint-dir=checkpoints \
+    examples/train.py --checkpoint-dir=checkpoints "$@"
+
+code=$(sort -n "$CODES" | head -n 1)
+rm "$CODES"
+exit "${code:-75}"
