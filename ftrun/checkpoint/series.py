@@ -52,8 +52,9 @@ def scan_dir(path: str) -> list[os.DirEntry[str]]:
 
 
 def list_entries(root: str, inside: str = "") -> list[Entry]:
+    prefix = os.path.join(inside, "")
     return [
-        Entry(os.path.join(inside, found.name), names.parse(found.name), found.is_dir(), found.is_symlink())
+        Entry(prefix + found.name, names.parse(found.name), found.is_dir(), found.is_symlink())
         for found in scan_dir(os.path.join(root, inside))
         if not found.name.startswith(".")
     ]

@@ -1,9 +1,6 @@
 """Each real framework is killed in the middle of its third save under ftrun, and goes on from its second."""
 
-import os
 import re
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -21,27 +18,23 @@ CASES = {  # ranks, the file that the crash cuts, the checkpoint that this tears
 
 
 @pytest.mark.parametrize("framework", CASES)
-def test_killed_in_the_middle_of_a_save(tmp_path, framework):
+def test_killed_in_the_middle_of_a_save(job, tmp_path, framework):
     ranks, crash_writing, torn, last = CASES[framework]
     folder = tmp_path / "run"
     folder.mkdir()
     script = Path(__file__).with_name(f"with_{framework}.py")
-    command = [sys.executable, "-m", "ftrun", f"--nproc-per-node={ranks}", f"--checkpoint-dir={folder}", script, folder]
+    command = [f"--nproc-per-node={ranks}", f"--checkpoint-dir={folder}", script, folder]
     # Lightning stages in TMPDIR, and writes in place only when that is another file system.
     with tempfile.TemporaryDirectory(dir="/dev/shm") as staging:
         environment = {
-            **os.environ,
             "CRASH_WRITING": crash_writing,
             "CRASH_MARKER": str(tmp_path / "crashed"),
             "HF_HUB_OFFLINE": "1",
             "TMPDIR": staging,
         }
-        job = subprocess.run(
-            command, cwd=tmp_path, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-        )
-    assert job.returncode == 0, job.stdout
-    assert list(dict.fromkeys(re.findall(r"starting after (\d+) steps", job.stdout))) == ["0", "4"], job.stdout
-    assert "finished after 8 steps" in job.stdout
+        output = job.run(*command, env=environment).output
+    assert list(dict.fromkeys(re.findall(r"starting after (\d+) steps", output))) == ["0", "4"], output
+    assert "finished after 8 steps" in output
     assert [path.name for path in folder.glob(".ftrun/set-aside-*/**/*.kept")] == [f"_{torn}.kept"]
     survey = CheckpointFolder(folder).survey()
     resumable = 2 if framework == "returnn" else 4  # RETURNN deletes all but the last two optimizer files

@@ -5,6 +5,7 @@ from __future__ import annotations
 import mmap
 import os
 import pickle
+import warnings
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.filesystem import FileSystemReader
-from torch.distributed.checkpoint.metadata import MetadataIndex
+from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
 from torch.distributed.checkpoint.state_dict_loader import load
 
 from ftrun.checkpoint.slot import HEADER_BYTES, Header, Slot
@@ -42,7 +43,9 @@ class Disk:
 
     def fill(self, targets: dict[str, torch.Tensor]) -> None:
         planner = DefaultLoadPlanner(flatten_state_dict=False)
-        load(targets, storage_reader=FileSystemReader(self._path), planner=planner, no_dist=True)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is")  # each rank reads by itself on purpose
+            load(targets, storage_reader=FileSystemReader(self._path), planner=planner, no_dist=True)
 
 
 class Memory:
@@ -50,8 +53,8 @@ class Memory:
 
     def __init__(self, slot: Slot, header: Header, peers: Peers) -> None:
         self._slot, self._peers = slot, peers
-        metadata = pickle.loads(slot.metadata(header)) if peers.rank == 0 else None
-        self._places, self._saved = (metadata.storage_data, metadata.state_dict_metadata) if metadata else ({}, {})
+        metadata: Any = pickle.loads(slot.metadata(header)) if peers.rank == 0 else Metadata({})
+        self._places, self._saved = metadata.storage_data, metadata.state_dict_metadata
 
     def outline(self) -> dict[str, Any]:
         place = self._peers.ask_first(outline_key(self._peers.rank), self._find)
