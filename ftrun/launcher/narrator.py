@@ -47,7 +47,7 @@ class Narrator:
         self._waiting = ""
         self._store_trouble: tuple[float, bool] | None = None  # since when, and whether it has been told
 
-    def begin(self, folder: Path | None, **agent: object) -> None:
+    def begin(self, folder: Path | None, /, **agent: object) -> None:
         self.folder, self._journal = folder, Journal(folder, self._print)
         self.record("agent", **{name: _encodable(value) for name, value in agent.items()})
 
