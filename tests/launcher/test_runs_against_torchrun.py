@@ -213,3 +213,22 @@ def test_node_0_may_call_itself_localhost_while_the_other_machine_uses_its_addre
         for node in nodes:
             assert node.exit_code() == 0
             assert "total 3" in node.output
+
+
+def test_the_error_file_is_written_though_the_rank_exits_while_its_probe_reports(job):
+    script = job.script("""
+        import threading
+        reporting = threading.Event()
+
+        class Slow(Exception):
+            def __str__(self):
+                reporting.set()
+                time.sleep(0.2)
+                return "to tell"
+
+        sys.excepthook = lambda *_: reporting.wait()
+        raise Slow
+    """)
+    job.run("--run-path", "--max-restarts=0", "--log-dir=logs", script, code=1)
+    [file] = job.home.glob("logs/*/attempt_0/0/error.json")
+    assert json.loads(file.read_text())["message"]["message"] == "Slow: to tell"

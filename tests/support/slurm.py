@@ -11,7 +11,6 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-
 from support.jobs import PATIENCE_S, until
 
 NODES = ("n1", "n2", "n3")

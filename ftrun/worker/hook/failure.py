@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import atexit
 import os
 import sys
@@ -18,6 +19,7 @@ class FailureReporter:
     def __init__(self, line: Line, probe: Probe) -> None:
         self._line, self._probe = line, probe
         self._reported = False
+        self._reporting = _thread.RLock()
         self._next_hook = sys.excepthook
         sys.excepthook = self._excepthook
         atexit.register(self.check)
@@ -34,9 +36,14 @@ class FailureReporter:
     def check(self, at: float | None = None) -> None:
         """Python notes the exception before it calls any hook, so this works even if the script replaced ours."""
         error, trace = getattr(sys, "last_value", None), getattr(sys, "last_traceback", None)
-        if self._reported or error is None or not _ended_the_script(error, trace) or not self._line.is_ours:
+        if error is None or not _ended_the_script(error, trace) or not self._line.is_ours:
             return
-        self._reported = True
+        with self._reporting:  # the main thread must not exit while the probe's is still at it
+            if not self._reported:
+                self._reported = True
+                self._report(error, trace, at)
+
+    def _report(self, error: BaseException, trace: TracebackType | None, at: float | None) -> None:
         import traceback
 
         self._probe.report_failure()
