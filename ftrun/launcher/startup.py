@@ -98,6 +98,7 @@ def timing_of(settings: Settings) -> Timing:
         join_timeout_s=rendezvous.join_timeout_s,
         last_call_s=rendezvous.last_call_s,
         stuck_s=Timing.stuck_s + settings.shutdown_timeout_s + settings.gpu_release_timeout_s,
+        expected_nodes=len(rendezvous.slurm.step.nodes) if rendezvous.slurm else 0,
     )
 
 

@@ -33,6 +33,9 @@ def gather(crowd: Crowd) -> Plan | WritePlan | None:
         )
     if not count:
         return _too_few(crowd)
+    missing = s.timing.expected_nodes - len(ready) - len(plan.departures) if plan.generation < 0 else 0
+    if missing > 0 and not s.clock.held(("last call", len(pool)), s.timing.last_call_s):
+        return waiting(crowd, f"waiting up to {s.timing.last_call_s:g} s for {plural(missing, 'more node')}")
     if count < usable_count(plan.shape.max_nodes, plan.shape):
         if plan.generation < 0 and not s.clock.held(("last call", len(pool)), s.timing.last_call_s):
             return waiting(crowd, f"{len(pool)} of at most {plan.shape.max_nodes} nodes have arrived; last call")

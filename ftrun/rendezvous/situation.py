@@ -17,6 +17,7 @@ class Timing:
     lagging_mount_s: float = 10.0
     stale_mount_s: float = 90.0
     stuck_s: float = 3600.0  # longer than all the deadlines of one teardown together
+    expected_nodes: int = 0  # known to be starting; the first generation waits a last call for them, spares too
 
     @property
     def lease_s(self) -> float:

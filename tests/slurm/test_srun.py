@@ -1,9 +1,7 @@
 """ftrun under a real Slurm."""
 
-import http.client
 import re
 import shutil
-import ssl
 import sys
 from pathlib import Path
 
@@ -17,6 +15,19 @@ pytestmark = pytest.mark.xdist_group("slurm")
 
 SURVIVE = "--no-kill", "--kill-on-bad-exit=0", "--wait=0"
 PRELUDE = 'import os; os.environ["TEST_NODE"] = os.environ["SLURMD_NODENAME"]\n'
+ASK_ETCD = """
+import http.client, ssl, sys
+port, authority, key = sys.argv[1:]
+tls = ssl.create_default_context(cafile=authority)
+if key:
+    tls.load_cert_chain(key)
+connection = http.client.HTTPSConnection("127.0.0.1", int(port), context=tls)
+try:
+    connection.request("GET", "/version")
+    print(connection.getresponse().status)
+except (ssl.SSLError, ConnectionError):
+    print("refused")
+"""
 
 
 class Work:
@@ -57,6 +68,8 @@ class Work:
         return "".join(path.read_text() for path in self._outputs if path.exists())
 
     def nodes(self, generation, size):
+        """By rank, once all have started."""
+        until(lambda: len(self.job.notes(generation=generation)) >= size, f"generation {generation}")
         return [note["node"] for note in self.job.started(generation, size)]
 
     def exit_codes(self):
@@ -87,10 +100,10 @@ def test_srun_alone_is_enough_and_only_the_owner_reaches_the_etcd(work, job, slu
     (job.home / "other.pem").write_bytes(b"".join(new_key(["127.0.0.1"])))
     (job.home / "own.pem").write_bytes((folder / "cert.pem").read_bytes() + (folder / "key.pem").read_bytes())
     for endpoint in (record.endpoints[0], record.peers[0]):
-        asking = sys.executable, __file__, endpoint.port, record.cert_file
-        assert slurm.ask(*asking, job.home / "own.pem", env=with_support(work.env)) == "200"
-        assert slurm.ask(*asking, job.home / "other.pem", env=with_support(work.env)) == "refused"
-        assert slurm.ask(*asking, "", env=with_support(work.env)) == "refused"
+        asking = sys.executable, "-c", ASK_ETCD, endpoint.port, record.cert_file
+        assert slurm.ask(*asking, job.home / "own.pem") == "200"
+        assert slurm.ask(*asking, job.home / "other.pem") == "refused"
+        assert slurm.ask(*asking, "") == "refused"
 
     job.touch("finish")
     assert srun.wait(PATIENCE_S) == 0
@@ -99,25 +112,9 @@ def test_srun_alone_is_enough_and_only_the_owner_reaches_the_etcd(work, job, slu
     work.assert_nothing_is_left()
 
 
-def with_support(env):
-    return env | {"PYTHONPATH": str(REPO / "tests")}
-
-
-def status_of_etcd(port, authority, key):
-    tls = ssl.create_default_context(cafile=authority)
-    if key:
-        tls.load_cert_chain(key)
-    connection = http.client.HTTPSConnection("127.0.0.1", int(port), context=tls, timeout=PATIENCE_S)
-    try:
-        connection.request("GET", "/version")
-        return connection.getresponse().status
-    except (ssl.SSLError, ConnectionError):
-        return "refused"
-
-
 def test_two_nodes_go_on_when_the_first_is_set_down(work, job, slurm):
     work.srun("-N3", *SURVIVE, "ftrun", "--nnodes=2:3", "--nproc_per_node=1", work.script(STEADY))
-    job.started(0, 3)
+    work.nodes(0, 3)
     slurm.set_down("n1")
     assert work.nodes(1, 2) == ["n2", "n3"]
     job.touch("finish")
@@ -129,7 +126,7 @@ def test_two_nodes_go_on_when_the_first_is_set_down(work, job, slurm):
 def test_a_replacement_takes_the_place_of_a_node_that_died(work, job, slurm):
     script = work.script(STEADY)
     work.srun("-N3", *SURVIVE, "ftrun", "--node-timeout=4", script)
-    job.started(0, 3)
+    work.nodes(0, 3)
     slurm.kill(slurm.processes("n1"))
     replacement = work.srun(f"--jobid={work.job_id}", "--overlap", "-N1", "-n1", "-w", "n1", "ftrun", script)
     assert work.nodes(1, 3) == ["n1", "n2", "n3"]
@@ -138,10 +135,16 @@ def test_a_replacement_takes_the_place_of_a_node_that_died(work, job, slurm):
     until(lambda: work.exit_codes() == [0, 0, 0], "all to succeed")
 
 
+def test_the_last_node_is_the_spare_and_hears_of_a_short_job_whoever_is_slow(work):
+    check = '--health-check=test "$SLURMD_NODENAME" != n1 || sleep 1'
+    assert work.srun("-N3", "ftrun", "--nnodes=2", check, work.script("")).wait(PATIENCE_S) == 0
+    assert (work.nodes(0, 2), work.exit_codes()) == (["n1", "n2"], [0, 0, 0])
+
+
 def test_the_etcd_outlives_agents_that_leave(work, job, slurm):
     check = '--health-check=test "$SLURMD_NODENAME" = n3 -o ! -e crash-0'
     work.srun("-N3", "ftrun", "--nnodes=1:3", check, work.script(STEADY))
-    job.started(0, 3)
+    work.nodes(0, 3)
     job.touch("crash-0")
     until(lambda: work.exit_codes() == [75, 75], "two nodes to leave")
     assert work.nodes(1, 1) == ["n3"]
@@ -182,7 +185,7 @@ def test_a_warning_reaches_each_rank_once_and_scancel_is_a_stop(work, job, slurm
 
 def test_the_time_limit_is_no_crash_though_the_ranks_die_of_it(work, job, slurm):
     work.sbatch("-N3", "--time=5", "--wrap", f"srun ftrun {work.script(STEADY)}")
-    job.started(0, 3)
+    work.nodes(0, 3)
     slurm.ask("scontrol", "update", f"JobId={work.job_id}", "EndTime=now+1")
     until(lambda: len(work.exit_codes()) == 3, "the agents to end")
     assert (work.exit_codes(), job.generations()) == ([143] * 3, 1)
@@ -257,7 +260,3 @@ def test_the_requeue_example_comes_back_after_bad_machines_and_after_its_time(wo
     assert work.outcome(job_id) == ("COMPLETED", "0:0")
     assert (work.exit_codes(), epochs(work)) == ([0, 75, 143], [1, 2, 3])
     assert sorted(event["run_id"] for event in job.journal("agent")) == [f"slurm-{job_id}-{n}" for n in range(3)]
-
-
-if __name__ == "__main__":
-    print(status_of_etcd(*sys.argv[1:]))
