@@ -18,8 +18,9 @@ from ftrun.checkpoint.staging import MARKER, Staging, own_checkpoints
 from ftrun.errors import UsageError
 from ftrun.node.memory import available_bytes
 from ftrun.worker import heartbeat
-from ftrun.worker.saving import layout, pace
+from ftrun.worker.saving import layout
 from ftrun.worker.saving.image import Image, write_directly
+from ftrun.worker.saving.pace import Pace
 from ftrun.worker.saving.peers import Peers, greet_agent, warn
 from ftrun.worker.saving.sources import Disk, Memory
 from ftrun.worker.saving.state import Flat, State, set_random_state
@@ -58,8 +59,8 @@ class Checkpointer:
         self._layout = layout.Layout()
         self._has_room = True
         self._step: int | None = None
-        self._due_step = self._measured_step = 0
-        self._measured_at = self._written_at = time.monotonic()
+        self._pace = Pace(0)
+        self._written_at = time.monotonic()
         self._newest = 0  # an index into the images, as is the next
         self._being_written: int | None = None
         self._writer: threading.Thread | None = None
@@ -105,15 +106,14 @@ class Checkpointer:
         else:
             name = self._peers.from_first(self._choose_checkpoint)
             step = self._load(Disk(self._staging.root / name, self._peers.rank)) if name else 0
-        self._step = self._measured_step = step
-        self._measured_at = time.monotonic()
+        self._step, self._pace = step, Pace(step)
         return step
 
     def step(self) -> None:
         """Count one step as done, and take a snapshot if one is due."""
         self._step = self._current_step() + 1
         heartbeat(self._step)
-        if self._step >= self._due_step:
+        if self._step >= self._pace.due_step:
             self._snapshot(to_disk=False)
 
     def save(self) -> Path:
@@ -170,19 +170,18 @@ class Checkpointer:
         peers, step = self._peers, self._current_step()
         if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
             torch.cuda.synchronize()  # work on any stream may still be changing the state
-        began = time.monotonic()
+        self._pace.begin()
         flat = self._state.flatten(step, peers.size)
         objects = {key: layout.pickled(value) for key, value in flat.objects.items()}
         is_writing = bool(self._writer and self._writer.is_alive())
-        wants_disk = began - self._written_at >= self._save_every_s
+        wants_disk = time.monotonic() - self._written_at >= self._save_every_s
         # Past this point every rank has sealed the last snapshot, so the one before it may be overwritten.
         reshaped, busy, disk_due = peers.greatest(not self._layout.fits(flat, objects), is_writing, wants_disk)
-        if reshaped:
-            planning_began = time.monotonic()
-            self._plan(flat, objects)
-            began += time.monotonic() - planning_began
         if not busy:
             self._being_written = None
+        if reshaped:
+            with self._pace.setting_up():
+                self._plan(flat, objects)
         to_disk = to_disk or bool(disk_due and not busy)
         header = self._next_header(step)
         if self._has_room and (to_disk or self._under_agent):
@@ -192,17 +191,8 @@ class Checkpointer:
             self._write(header, lambda: self._staging.add(header, write, self._layout.metadata))
         if to_disk:
             self._written_at = time.monotonic()
-        self._schedule(step, began)
+        self._pace.end(step, peers.greatest)
         return header.id
-
-    def _schedule(self, step: int, began: float) -> None:
-        steps = step - self._measured_step
-        step_s = (began - self._measured_at) / max(steps, 1)
-        # The least cost is that of the rank that came last: the others would have waited for it anyway.
-        negative_cost_s, step_s = self._peers.greatest(began - time.monotonic(), step_s)
-        if steps:
-            self._due_step = step + pace.steps_between(-negative_cost_s, step_s, steps)
-        self._measured_step, self._measured_at = step, time.monotonic()
 
     def _next_header(self, step: int) -> Header:
         self._taken += 1
@@ -240,6 +230,8 @@ class Checkpointer:
         index = 1 - spared if self._under_agent else 0  # with no agent to outlive us, a second would be of no use
         image, failed = self._images[index], False
         try:
+            with self._pace.setting_up():
+                image.prepare(self._layout)
             image.fill(self._layout, flat.tensors, objects)
             image.slot.seal(header)
         except OSError:

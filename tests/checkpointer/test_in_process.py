@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+import types
 
 import pytest
 import torch
@@ -151,3 +152,19 @@ def test_mistakes_are_named(tmp_path):
 @pytest.mark.parametrize(("cost_s", "step_s", "steps"), [(0.001, 0.1, 10), (0.2, 0.125, 40), (0.2, 30, 1)])
 def test_the_interval_follows_the_cost(cost_s, step_s, steps):
     assert pace.steps_between(cost_s, step_s, last_steps=10) == steps
+
+
+def test_neither_setting_up_nor_one_slow_snapshot_stretches_the_interval(monkeypatch):
+    clock = types.SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(pace, "time", clock)
+    paced, step, intervals = pace.Pace(0), 0, []
+    for setup_s, copy_s in [(4, 0.125), (4, 0.125), (0, 8), (0, 0.125), (0, 8)]:
+        steps = max(paced.due_step - step, 1)
+        step, clock.now = step + steps, clock.now + steps
+        paced.begin()
+        with paced.setting_up():
+            clock.now += setup_s
+        clock.now += copy_s
+        paced.end(step, lambda *numbers: list(numbers))
+        intervals.append(paced.due_step - step)
+    assert intervals == [4, 4, 4, 4, 200]

@@ -32,10 +32,12 @@ class Image:
     def size_bytes(self) -> int:
         return os.fstat(self.slot.fd).st_size
 
-    def fill(self, layout: Layout, tensors: Mapping[str, torch.Tensor], objects: Mapping[str, bytes]) -> None:
+    def prepare(self, layout: Layout) -> None:
         self.slot.forget()
         if layout is not self._layout:
             self._format(layout)
+
+    def fill(self, layout: Layout, tensors: Mapping[str, torch.Tensor], objects: Mapping[str, bytes]) -> None:
         for key, numbers in self._views.items():
             numbers.copy_(local(tensors[key]))  # from a GPU too, it returns only when the numbers are here
         for key, data in objects.items():
