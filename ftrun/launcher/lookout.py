@@ -13,6 +13,7 @@ from ftrun.launcher.diagnosis import with_stacks
 from ftrun.launcher.fitness import Fitness
 from ftrun.launcher.progress import PROOF_S, Progress
 from ftrun.launcher.saves import Saves
+from ftrun.launcher.stopwatch import Stopwatch
 from ftrun.launcher.world import Surroundings, World
 from ftrun.node.stacks import StackReader
 from ftrun.rendezvous.records import Checkpoint, Plan, Request, Stall
@@ -33,10 +34,11 @@ class Lookout:
         self._request: Request | None = None
         self._at_request: tuple[Checkpoint | None, float] | None = None  # the newest, and the work unsaved, back then
         self._stepped = False
+        self.stopwatch: Stopwatch | None = None  # of the recovery that this generation ends
         self._journal_due = 0.0
         progress.has_saved = plan.checkpoint is not None and plan.generation > 0
         watches = [(self._watch_progress, 0.25), (self._watch_gpus, _GPUS_EVERY_S), (self._watch_saves, 1.0)]
-        self._tasks = [asyncio.create_task(_every(*watch)) for watch in watches]
+        self._tasks = [asyncio.create_task(self._every(*watch)) for watch in watches]
 
     def close(self) -> None:
         for task in self._tasks:
@@ -44,9 +46,6 @@ class Lookout:
         self._journal_progress(force=True)
 
     def sense(self, plan: Plan | None, silence_s: float) -> Senses:
-        for task in self._tasks:
-            if task.done() and not task.cancelled():
-                task.result()
         request = plan.request if plan and plan.request and plan.request.after_checkpoint else None
         if request != self._request:
             self._request, self._at_request = request, None
@@ -62,6 +61,14 @@ class Lookout:
             await self.progress.inspect(0.5)
         stall = self.progress.stall(failed=list(self._world.failures))
         return await with_stacks(stall, self._world.ranks, self._stacks, self._around.logs) if stacks else stall
+
+    async def _every(self, watch: Callable[[], Awaitable[None]], period_s: float) -> None:
+        while True:
+            await asyncio.sleep(period_s)
+            try:
+                await watch()
+            except Exception as error:  # a fault in watching the job must not end it
+                self._around.narrator.say_once(f"internal error in {watch.__name__}, please report it: {error!r}")
 
     async def _watch_progress(self) -> None:
         me, progress = self._around.me, self.progress
@@ -103,6 +110,12 @@ class Lookout:
         if not self._stepped and firsts and (force or len(firsts) == len(self._world.ranks)):
             self._stepped = True
             record("first_step", generation=generation, step_at=max(firsts))
+        if self.stopwatch and (self._stepped or force):
+            if firsts:
+                self.stopwatch.lap("start", max(each.joined_at or min(firsts) for each in pulses))
+                self.stopwatch.lap("first_step", max(firsts))
+            record("recovery", generation=generation, failed_at=self.stopwatch.failed_at, **self.stopwatch.seconds())
+            self.stopwatch = None
         if force or time.monotonic() >= self._journal_due:
             self._journal_due = time.monotonic() + JOURNAL_EVERY_S
             step = max((each.step for each in pulses if each.step is not None), default=None)
@@ -127,9 +140,3 @@ class Lookout:
 
 def _essence(stall: Stall) -> Stall:
     return replace(stall, quiet_s=0.0, stacks=(), ranks=tuple(replace(each, stack=None) for each in stall.ranks))
-
-
-async def _every(watch: Callable[[], Awaitable[None]], period_s: float) -> None:
-    while True:
-        await asyncio.sleep(period_s)
-        await watch()

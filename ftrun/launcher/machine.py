@@ -23,6 +23,7 @@ from ftrun.launcher.rank_specs import Generation
 from ftrun.launcher.saves import Saves
 from ftrun.launcher.settings import STDERR, STDOUT, Settings
 from ftrun.launcher.snapshots import Snapshots
+from ftrun.launcher.stopwatch import Stopwatch
 from ftrun.launcher.world import Surroundings, World
 from ftrun.node import tree
 from ftrun.node.children import Children
@@ -52,6 +53,7 @@ class Machine:
         self._running: tuple[World, Lookout] | None = None
         self._launched_at = 0.0
         self._failed_at = float("inf")
+        self._stopwatch: Stopwatch | None = None
         self._stop: Manner | None = None
         self._plan: Plan | None = None
         self._relisting: asyncio.Task[None] | None = None
@@ -88,6 +90,7 @@ class Machine:
 
     async def launch(self, plan: Plan, seat: Seat) -> None:
         settings, me, narrator, saves = self._settings, self._me, self._narrator, self._saves
+        self._lap("rendezvous")
         resume_from = None
         for_snapshots = await self._snapshots.begin(plan, seat) if self._snapshots else {}
         me.update(snapshots=(), snapshots_roster=plan.roster)
@@ -111,6 +114,7 @@ class Machine:
         world.start([dataclasses.replace(spec, env={**spec.env, **for_snapshots}) for spec in specs])
         progress = Progress(world.ranks, plan.world_size, me.now, settings.hang_timeout_s, plan.budget.longest_pause_s)
         self._running = world, Lookout(around, world, progress, self._fitness, saves, plan)
+        self._running[1].stopwatch, self._stopwatch = self._stopwatch, None
         self._launched_at = me.now()
         narrator.record("launched", generation=plan.generation, seat=seat, pids=[r.child.pid for r in world.ranks])
 
@@ -131,11 +135,17 @@ class Machine:
         return folder
 
     async def clear(self, cause: Cause | None) -> None:
-        me, began = self._me, time.monotonic()
-        had_ranks, fault = self._running is not None, await self._end_ranks(cause)
-        ended = time.monotonic()
+        me = self._me
+        if self._running and cause:
+            # Nothing tells when a hang began or a node died, but the last progress comes close.
+            unseen = cause.kind in ("hang", "timeout", "node_lost")
+            failed_at = self._running[1].progress.moved_at_wall if unseen else cause.at
+            self._stopwatch = Stopwatch(min(failed_at or float("inf"), time.time()))
+        self._lap("detect")
+        fault = await self._end_ranks(cause)
+        self._lap("teardown")
         fault = fault or await self._fitness.await_gpus(me.member.node, me.now, self._leaving)
-        freed = time.monotonic()
+        self._lap("gpu_release")
         if not (fault or self._leaving()):
             fault = await self._unless_stopped(self._fitness.health_check())
         if fault:
@@ -146,11 +156,12 @@ class Machine:
             self._saves.forget_settlements()
             await self._saves.safeguard()
             me.update(listing=await self._saves.look(self._failed_at))
-        if had_ranks:
-            timings = {"teardown_s": ended - began, "gpu_release_s": freed - ended}
-            self._narrator.record("cleared", generation=me.member.generation, began_at=self._failed_at, **timings)
         self._relist_at = time.monotonic() + _RELIST_EVERY_S
         me.update(stage="ready", port=self._reserve_port())
+
+    def _lap(self, stage: str) -> None:
+        if self._stopwatch:
+            self._stopwatch.lap(stage)
 
     async def _account_for_snapshots(self, persist: bool) -> None:
         if snapshots := self._snapshots:

@@ -50,7 +50,7 @@ class Progress:
         self._moved_at = self._world_moved_at = now()
         self._world_gaps_s: deque[float] = deque(maxlen=9)
         self._pace_window = PACE_SAMPLES
-        self._was_under_way = False
+        self.under_way = False
         self.longest_pause_s = longest_pause_s
         self.moved_at_wall: float | None = None
         self.has_saved = False
@@ -63,11 +63,11 @@ class Progress:
         track.quiet_until = now + pulse.quiet_s if pulse.quiet_s else track.quiet_until
         place = (pulse.groups, pulse.completed, pulse.beats)
         if place != track.place:
-            if self._was_under_way and not track.quiet_until:
+            if self.under_way and not track.quiet_until:
                 self.longest_pause_s = max(self.longest_pause_s, now - self._moved_at)
             track.place, track.blocked, track.quiet_until = place, (), track.quiet_until if pulse.quiet_s else 0.0
             self._moved_at, self.moved_at_wall = now, time.time()
-            self._was_under_way |= pulse.under_way
+            self.under_way |= pulse.under_way
             self._note_world(track, pulse, now)
         if pulse.blocked is not None and (pulse.blocked or not track.rank.raised):
             track.blocked = pulse.blocked
@@ -116,7 +116,7 @@ class Progress:
             timeout_s = max(
                 AUTO_MARGIN * self.longest_pause_s, AUTO_AT_LEAST_S if self.has_saved else AUTO_UNTIL_FIRST_SAVE_S
             )
-        if timeout_s is None or self._was_under_way:
+        if timeout_s is None or self.under_way:
             return timeout_s
         return max(START_UP_FACTOR * timeout_s, START_UP_AT_LEAST_S)
 

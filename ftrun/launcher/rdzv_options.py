@@ -17,6 +17,7 @@ from ftrun.rendezvous.store import Credentials, Endpoint
 ETCD_USER_VARIABLE, ETCD_PASSWORD_VARIABLE = "FTRUN_ETCD_USER", "FTRUN_ETCD_PASSWORD"
 STATIC_PORT, C10D_PORT, ETCD_PORT = 29500, 29400, 2379
 MAX_ID_CHARACTERS = 200
+MAX_NODES = 2048
 _SHARED_DEFAULT_ID = "none"  # torchrun's; nodes that were given no id must still agree on one
 _SLURM_LAST_CALL_S = 30.0  # the missing nodes are known to be on their way
 
@@ -71,6 +72,9 @@ def _from_options(given: Given, environ: Mapping[str, str], notices: list[str]) 
 
 def _shaped(given: Given, default_nodes: int = 1) -> Rendezvous:
     least, most = given.read("nnodes", values.node_range, (default_nodes, default_nodes))
+    if least > MAX_NODES:
+        raise UsageError(f"{given.origin('nnodes')} asks for {least} nodes, and ftrun's limit is {MAX_NODES}")
+    most = min(most, MAX_NODES)  # people write a huge MAX to mean any number
     multiple = given.read("node-multiple", values.positive_count, 1)
     if most // multiple * multiple < least:
         raise UsageError(

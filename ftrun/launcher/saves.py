@@ -58,12 +58,16 @@ class Saves:
 
     async def settle(self, order: Settlement) -> None:
         """An order that fails stays open, and is tried again for a while. Then the leader hears what is still torn."""
-        done = order.persist or await self._report(lambda: self.folder.settle(order.keep))
+        done = order.persist or await self._report(lambda: self._carry_out(order))
         self._failed_tries = 0 if done else self._failed_tries + 1
         if 0 < self._failed_tries < _SETTLE_TRIES:
             await asyncio.sleep(_SETTLE_RETRY_S)
         else:
             self._settled, self._failed_tries = order.number, 0
+
+    def _carry_out(self, order: Settlement) -> list[str]:
+        whole = self.folder.survey().whole
+        return [] if whole and whole[0].name not in (order.keep, order.newest) else self.folder.settle(order.keep)
 
     async def safeguard(self) -> None:
         await self._report(self.folder.safeguard)

@@ -108,7 +108,11 @@ class World:
                 await asyncio.sleep(_STOP_SIGNAL_WAIT_S)
         while self._around.stop_is_coming():
             await asyncio.sleep(0.02)
-        cause = describe(await self._evidence(rank), self._who(rank, at), self._oom)
+        cause = self._who(rank, at)
+        try:
+            cause = describe(await self._evidence(rank), cause, self._oom)
+        except Exception as error:  # a failure that goes unreported would hang the job
+            cause = replace(cause, summary=line(f"{cause.summary} failed (internal error in telling why: {error!r})"))
         self._around.narrator.record("failure", generation=self._around.me.member.generation, cause=cause)
         by_itself = self._spared is None or rank.spec.rank in self._spared
         if cause.secondary or (by_itself and not self._around.me.member.departure):

@@ -40,6 +40,7 @@ class Pulse(msgspec.Struct, frozen=True, tag="pulse"):
     beats: int = 0  # calls of heartbeat()
     step: int | None = None
     quiet_s: float = 0.0  # what is left of a declared quiet phase
+    joined_at: float | None = None  # the time of its first collective
     first_step_at: float | None = None
     under_way: bool = False
     joining: bool = False  # inside init_process_group

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import fcntl
 import os
 import signal
 import subprocess
@@ -26,10 +27,30 @@ class Child:
             tree.signal_groups([self.pid], number)
 
 
+class _Lifeline:
+    """Has the kernel kill a process group when we die, for when the guard and the agent are killed together.
+
+    The closing of a pipe raises the signal. PR_SET_PDEATHSIG would reach one process only, and needs a slow fork.
+    """
+
+    def __init__(self) -> None:
+        self.held_fd, self._ours = os.pipe()
+
+    def tie(self, group: int) -> None:
+        fcntl.fcntl(self.held_fd, fcntl.F_SETOWN, -group)
+        fcntl.fcntl(self.held_fd, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(self.held_fd, fcntl.F_SETFL, os.O_ASYNC)
+
+    def untie(self) -> None:
+        fcntl.fcntl(self.held_fd, fcntl.F_SETFL, 0)
+        os.close(self._ours)
+        os.close(self.held_fd)
+
+
 class Children:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._known: dict[int, tuple[subprocess.Popen[bytes], Child]] = {}
+        self._known: dict[int, tuple[subprocess.Popen[bytes], Child, _Lifeline]] = {}
         self.helpers: set[int] = set()  # children that are not ranks, and that a teardown leaves alone
         self._reaped = asyncio.Event()
         tree.adopt_orphans()
@@ -47,23 +68,24 @@ class Children:
         before_exec: Callable[[], None] | None = None,
         helper: bool = False,
     ) -> Child:
-        def prepare() -> None:
-            tree.die_with_parent()  # for when the guard and the agent are killed together
-            if before_exec:
-                before_exec()
-
-        process = subprocess.Popen(
-            argv,
-            env=env,
-            stdin=stdin,
-            stdout=stdout,
-            stderr=stderr,
-            pass_fds=pass_fds,
-            start_new_session=True,
-            preexec_fn=prepare,
-        )
+        lifeline = _Lifeline()
+        try:
+            process = subprocess.Popen(
+                argv,
+                env=env,
+                stdin=stdin,
+                stdout=stdout,
+                stderr=stderr,
+                pass_fds=(*pass_fds, lifeline.held_fd),
+                start_new_session=True,
+                preexec_fn=before_exec,
+            )
+        except BaseException:
+            lifeline.untie()
+            raise
+        lifeline.tie(process.pid)
         child = Child(process.pid, self._loop.create_future())
-        self._known[child.pid] = process, child
+        self._known[child.pid] = process, child, lifeline
         if helper:
             self.helpers.add(child.pid)
         return child
@@ -100,7 +122,8 @@ class Children:
                 break
             self.helpers.discard(pid)
             if pid in self._known:
-                process, child = self._known.pop(pid)
+                process, child, lifeline = self._known.pop(pid)
+                lifeline.untie()
                 process.returncode = os.waitstatus_to_exitcode(status)
                 child.exited.set_result(process.returncode)
         self._reaped.set()

@@ -24,7 +24,7 @@ def compare(chosen: Sequence[Member], witnesses: Sequence[Member], budget: Budge
     """Spares count as witnesses of what exists, but only the chosen must see it."""
     listings = {each.id: each.listing or Listing(error="it has not looked") for each in witnesses}
     known = _newest_first([listings[each.id] for each in chosen], list(listings.values()))
-    news = ""
+    news, newest = "", known[0] if known else None
     if len(known) > 1 and known[0] == budget.rejected:
         news = f"WARNING: {known[0].name} looks whole but twice could not be decoded; going back to {known[1].name}"
         known = known[1:2]  # by one at most
@@ -50,7 +50,7 @@ def compare(chosen: Sequence[Member], witnesses: Sequence[Member], budget: Budge
         news = f"{some_of(each.node for each in lagging)} cannot see {known[0].name}, so all resume from {agreed.name}"
     tops = (listings[each.id].whole[0] for each in chosen if listings[each.id].whole)
     newer = next((each.name for each in tops if each != agreed), "")
-    return Comparison(known[0], agreed, lagging, stale, untidy=torn or newer, news=news)
+    return Comparison(newest, agreed, lagging, stale, untidy=torn or newer, news=news)
 
 
 def _newest_first(chosen: Sequence[Listing], everyone: Sequence[Listing]) -> list[Checkpoint]:

@@ -49,6 +49,8 @@ class EtcdStore(Store):
         self._probe_timeout_s = max(0.75, lease_ttl_s / _RENEWALS_PER_TTL)
         if len(endpoints) > 1:
             self._probe_timeout_s = min(self._probe_timeout_s, _CALL_TIMEOUT_S)
+        else:  # there is nowhere to fail over to, and reconnecting only adds to the load of a slow member
+            self._probe_timeout_s *= _RENEWALS_PER_TTL - 1
 
         self._changes = Changes()
         self._sessions: asyncio.Task[None] | None = None

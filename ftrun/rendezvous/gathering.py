@@ -87,7 +87,7 @@ def _agree(crowd: Crowd, chosen: list[Member], ready: list[Member]) -> Plan | Wr
         return waiting(crowd, f"waiting for {some_of(each.node for each in found.lagging)} to see {found.newest.name}")
     keep = found.agreed.name if found.agreed else None
     order = plan.settlement
-    if order and any(each.listing and each.listing.settled < order.number for each in chosen):
+    if order and any(each.listing and not each.listing.error and each.listing.settled < order.number for each in ready):
         # No rank may start while a node may still be moving files.
         return waiting(crowd, "waiting for torn checkpoints to be set aside")
     if not found.untidy:
@@ -97,7 +97,11 @@ def _agree(crowd: Crowd, chosen: list[Member], ready: list[Member]) -> Plan | Wr
         reason = f"cannot set aside {found.untidy}; see that --checkpoint-dir is writable and no other job saves there"
         return verdict(plan, "failed", EXIT_TRAINING_FAILED, reason)
     news = "\n".join(filter(None, [plan.note, found.news]))
-    return replace(plan, settlement=Settlement(number=number, keep=keep), note=detail(news))
+    return replace(
+        plan,
+        settlement=Settlement(number=number, keep=keep, newest=found.newest.name if found.newest else None),
+        note=detail(news),
+    )
 
 
 def _strands_snapshots(crowd: Crowd, chosen: list[Member], ready: list[Member]) -> bool:

@@ -42,6 +42,7 @@ from ftrun.rendezvous.situation import (
 )
 
 CULPRIT_WAIT_S = 1.0  # a rank that lost its peer often reports before that peer has said why it died
+CATCH_UP_S = 2.0  # just after a suspension our plan may be long out of date, and we would not know yet
 FAREWELL_S = 3.0
 GROW_WAIT_S = (10.0, 600.0)  # the least and the most that growing waits for a checkpoint
 
@@ -114,12 +115,13 @@ def _own_step(s: Situation) -> Action | None:
     ready_for = plan.generation - 1 if plan.phase == "running" else plan.generation
     if me.stage == "new" or me.generation < ready_for:
         return Clear(ready_for, None)
-    if me.departure:
+    if me.departure or not s.clock.passed(s.view.steady_since + CATCH_UP_S):
         return None
     if plan.phase == "running" and s.view.seat_known:
         return Launch(plan, s.view.seat) if s.view.seat else Wait(_spare_reason(plan, me))
-    if plan.phase == "gathering" and plan.settlement and me.listing and me.listing.settled < plan.settlement.number:
-        return Settle(plan.settlement)
+    order, listing = plan.settlement if plan.phase == "gathering" else None, me.listing
+    if order and listing and listing.settled < order.number and (order.persist or not listing.error):
+        return Settle(order)
     return Wait(plan.waiting) if plan.waiting else None
 
 

@@ -9,7 +9,6 @@ from msgspec import Meta
 
 FORMAT_VERSION = 1
 MAX_RECORD_BYTES = 512 * 1024
-MAX_NODES = 2048
 MAX_LINE_CHARS = 1000
 MAX_DETAIL_CHARS = 12_000
 MAX_LISTED = 64
@@ -204,6 +203,7 @@ class Settlement(Record, frozen=True, kw_only=True):
 
     number: Positive
     keep: Line | None
+    newest: Line | None = None  # a node that sees beyond this knows more than the order did, and moves nothing
     persist: bool = False  # instead, write the snapshots in memory to disk
 
 

@@ -188,6 +188,7 @@ def test_the_journal_tells_the_story(job):
     [
         (["missing.py"], 2, "missing.py"),
         (["--nproc-per-node=many", "job.py"], 2, "--nproc-per-node"),
+        (["--nnodes=5000", "job.py"], 2, "limit is 2048"),
         (["--checkpoint-dir=job.py", "job.py"], 2, "--checkpoint-dir"),
         (["--log-dir=/proc/none", "job.py"], 2, "--log-dir"),
         (

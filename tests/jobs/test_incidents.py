@@ -29,6 +29,12 @@ def recovers(job, node, rank, told):
     assert f"ftrun: rank {rank} ({os.uname().nodename}" in node.output and told in node.output
     assert "resuming from epoch-1.pt" in node.output and "epoch 3: accuracy" in node.output
     assert job.generations() == 2
+    (recovery,) = job.journal("recovery")
+    stages = ("detect", "teardown", "gpu_release", "rendezvous", "start", "first_step")
+    first_step_at = job.journal("first_step", generation=1)[0]["step_at"]
+    assert recovery["failed_at"] + sum(recovery[f"{stage}_s"] for stage in stages) == pytest.approx(
+        first_step_at, abs=1e-3
+    )
 
 
 @pytest.mark.parametrize("nodes", [1, 2])

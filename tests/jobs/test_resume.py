@@ -1,10 +1,15 @@
 """One checkpoint for all."""
 
+import asyncio
 import shutil
 
 import pytest
 from support.checkpoints import cut, save
 from support.jobs import STEADY
+
+from ftrun.launcher.narrator import Narrator
+from ftrun.launcher.saves import Saves
+from ftrun.rendezvous.records import Settlement
 
 
 def test_ranks_get_the_newest_by_number_and_only_then_the_resume_argument(job):
@@ -117,3 +122,12 @@ def test_a_missing_mount_moves_nothing_and_starts_nobody(job, two_mounts):
     assert [node.exit_code(200) for node in job.nodes] == [75, 75]
     assert not job.notes() and sorted(path.name for path in (job.home / "a").iterdir()) == ["e-1.pt", "e-2.pt"]
     assert "it sees no checkpoint, where other nodes see e-2.pt" in job.node("a").output
+
+
+def test_a_node_that_sees_more_than_an_order_knew_of_moves_nothing(tmp_path):
+    save(tmp_path, "e-1.pt", "e-5.pt")
+    saves = Saves(tmp_path, None, Narrator())
+    for number, order in enumerate([{"keep": None}, {"keep": "e-1.pt", "newest": "e-2.pt"}], 1):
+        asyncio.run(saves.settle(Settlement(number=number, **order)))
+        listing = asyncio.run(saves.look(0))
+        assert ([each.name for each in listing.whole], listing.settled) == (["e-5.pt", "e-1.pt"], number)

@@ -60,8 +60,8 @@ def test_nothing_stays_behind_when_ftrun_is_killed(job, victim):
 
 
 def test_ranks_die_even_when_both_are_killed_at_once(job):
-    node = job.start(TWO, job.script(STEADY))
-    job.started(0, size=2)
+    node = job.start(TWO, job.script(f"    os.fork(); note('forked')\n{STEADY}"))
+    job.until(lambda: len(job.notes("forked")) == 4)
     both = node.agent_pid, node.process.pid
     for number in (signal.SIGSTOP, signal.SIGKILL):
         for pid in both:

@@ -140,7 +140,8 @@ class Machine:
     def settle(self, order):
         def move():
             keep, files = int(order.keep[1:]) if order.keep else 0, self.visible()
-            if keep in files or not keep:
+            top = max((epoch for epoch, (whole, _) in files.items() if whole), default=None)
+            if (keep in files or not keep) and (top is None or f"e{top}" in (order.keep, order.newest)):
                 for epoch in [epoch for epoch, (whole, _) in files.items() if epoch > keep or not whole]:
                     self.sim.judge.set_aside(self.agent, epoch)
                     del self.sim.disk.files[epoch]

@@ -202,3 +202,4 @@ def job(tmp_path):
     job = Job(tmp_path)
     yield job
     job.close()
+    assert not any("internal error" in node.output or "never retrieved" in node.output for node in job.nodes)

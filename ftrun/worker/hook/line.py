@@ -44,7 +44,7 @@ class Line:
     def send(self, kind: str, fields: dict[str, Any]) -> None:
         if self.is_ours:
             try:
-                os.write(self.fd, json.dumps({"type": kind, **fields}).encode())
+                os.write(self.fd, json.dumps({"type": kind, **fields}, ensure_ascii=False).encode(errors="replace"))
             except OSError:
                 return  # the agent is not reading, and the rank must not wait for it
 

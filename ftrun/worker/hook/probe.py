@@ -32,6 +32,7 @@ class Probe:
         self._beats, self._quiet_until = 0, 0.0
         self._step: int | None = None
         self._first_step_at: float | None = None
+        self._joined_at: float | None = None
         self._under_way = False
         self._groups: list[dict[str, Any]] = []
         self._moved_at = time.monotonic()
@@ -85,7 +86,7 @@ class Probe:
         self._answers = question.get("number", self._answers)
         quiet_s = max(0.0, self._quiet_until - time.monotonic())
         own = {"beats": self._beats, "step": self._step, "quiet_s": quiet_s, "answers": self._answers}
-        start = {"first_step_at": self._first_step_at, "under_way": self._under_way}
+        start = {"joined_at": self._joined_at, "first_step_at": self._first_step_at, "under_way": self._under_way}
         self._line.send("pulse", {**fields, **own, **start})
 
     def _look(self, question: dict[str, Any]) -> dict[str, Any]:
@@ -96,11 +97,13 @@ class Probe:
         fields: dict[str, Any] = {"groups": self._groups, "nccl_aborts": nccl_aborts_on_timeout()}
         if groups:
             fields["completed"], fields["pending"] = self._torch.totals()
-        if moved and not self._under_way:
-            reductions = reduction_times(self._torch.entries())
+        if moved and not (self._under_way and self._joined_at):
+            entries = self._torch.entries()
+            reductions = reduction_times(entries)
+            self._joined_at = self._joined_at or min((each["time_created_ns"] / 1e9 for each in entries), default=None)
             self._first_step_at = self._first_step_at or min(reductions, default=None)
             many = sum(each["entered"] for each in groups) >= _UNDER_WAY_COLLECTIVES
-            self._under_way = many or len(reductions) >= _UNDER_WAY_REDUCTIONS
+            self._under_way |= many or len(reductions) >= _UNDER_WAY_REDUCTIONS
         if question.get("inspect"):
             failed = bool(question.get("failed"))
             look = self._groups and (failed or fields.get("pending"))

@@ -1,0 +1,81 @@
+"""Rules whose real waits are too long, or whose worlds too large, for an end-to-end test."""
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from ftrun.launcher.progress import Progress
+from ftrun.rendezvous import hangs, policy, seating
+from ftrun.rendezvous.records import Budget, Cause, Member, Plan, Position, RankState, Shape, Stall
+
+PLAN = Plan(job="j", shape=Shape(min_nodes=1, max_nodes=4, checkpoints=True), generation=0)
+LOST = Cause(kind="node_lost", summary="lost")
+
+
+def member(name, **fields):
+    return Member(id=name, node=name, address=name, shape=PLAN.shape, **fields)
+
+
+def test_lost_nodes_have_a_bound_of_their_own():
+    plan, delays = PLAN, []
+    for _ in range(10):
+        ruling = policy.charge(plan, LOST, "none", [])
+        assert not ruling.give_up and ruling.budget.restarts == 0
+        plan = replace(plan, budget=ruling.budget)
+        delays.append(policy.growth_delay_s(plan.budget, 5))
+    assert delays == [5, 5, 30, 60, 120, 240, 480, 960, 1800, 1800]
+    assert policy.charge(plan, LOST, "none", []).exit_code == 75
+    assert not policy.charge(plan, LOST, "newer", []).give_up
+    assert policy.charge(plan, LOST, "none", [member("a", ran_s=1800)]).budget.churn == 1
+
+
+def test_the_longest_pause_outlives_its_generation_and_sets_the_auto_timeout():
+    budget = policy.charge(
+        replace(PLAN, budget=Budget(longest_pause_s=20)), LOST, "none", [member("a", longest_pause_s=45)]
+    ).budget
+    progress = Progress([], 1, lambda: 0.0, "auto", budget.longest_pause_s)
+    assert progress.allowance_s() == 5 * 600
+    progress.under_way = True
+    assert progress.allowance_s() == 600
+    progress.has_saved = True
+    assert progress.allowance_s() == 450
+
+
+def test_the_diagnosis_of_512_ranks_fits_a_screen():
+    def state(rank):
+        waits = rank != 300
+        position = Position(group="0", size=512, entered=9 + waits, waiting_in="all_reduce" * waits, sequence=10)
+        return RankState(rank=rank, positions=(position,), stack=int(waits))
+
+    stalls = (Stall(ranks=tuple(map(state, range(8 * n, 8 * n + 8))), stacks=("load()", "wait()")) for n in range(64))
+    members = [member(f"n{n}", stall=stall) for n, stall in enumerate(stalls)]
+    cause = hangs.explain(Cause(kind="timeout", summary="", member="n0", rank=0), members)
+    assert (cause.rank, cause.member) == (300, "n37")
+    assert cause.diagnosis.splitlines() == [
+        "ranks 0-299, 301-511: waiting in all_reduce, collective 10 of group 0",
+        "rank 300 (n37): never arrived",
+        "    load()",
+    ]
+
+
+def test_a_rank_that_waits_in_another_group_is_not_the_culprit():
+    def state(rank, **waiting_by_group):
+        positions = (Position(group=name, size=2, waiting_in=call) for name, call in waiting_by_group.items())
+        return RankState(rank=rank, positions=tuple(positions))
+
+    stall = Stall(ranks=(state(0, a="barrier"), state(1, a="", b="broadcast"), state(2, b="")))
+    assert hangs.explain(Cause(kind="hang", summary=""), [member("n", stall=stall)]).rank == 2
+
+
+def test_nodes_are_ordered_as_people_count():
+    assert [each.node for each in seating.choose([member("n10"), member("n2")], 2, {})] == ["n2", "n10"]
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(st.permutations(range(8)), st.sets(st.integers(0, 7)))
+def test_survivors_keep_their_ranks_when_spares_fill_the_gaps(order, gone):
+    before = seating.seats_of([member(f"n{n}", nproc=2) for n in order])
+    pool = [member(f"n{n}", nproc=2) for n in range(16) if n not in gone]
+    after = seating.seats_of(seating.choose(pool, 8, {seat.member: seat for seat in before}))
+    assert {seat for seat in before if int(seat.member[1:]) not in gone} <= set(after)
+    assert sorted(seat.first_rank for seat in after) == list(range(0, 16, 2))
