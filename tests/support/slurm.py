@@ -13,6 +13,8 @@ from pathlib import Path
 import pytest
 from support.jobs import PATIENCE_S, until
 
+from ftrun.node import tree
+
 NODES = ("n1", "n2", "n3")
 PROGRAMS = ("slurmctld", "slurmd", "srun", "munged", "etcd", "ip", "unshare", "nsenter")
 
@@ -97,6 +99,7 @@ class Slurm:
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
+                preexec_fn=tree.die_with_parent,  # even if the suite is killed
             )
 
     def ask(self, *command, env=None, cwd=None, check=True):
@@ -122,11 +125,9 @@ class Slurm:
                     found[int(entry.name)] = name
         if node is None:
             return found
-        from ftrun.node.tree import with_descendants
-
         marks = {f"SLURMD_NODENAME={node}".encode(), b"SLURM_STEP_ID=0"}
         tasks = [pid for pid in found if marks <= _environment(pid)]
-        return {pid: found[pid] for pid in with_descendants(tasks) if pid in found}
+        return {pid: found[pid] for pid in tree.with_descendants(tasks) if pid in found}
 
     def kill(self, pids):
         for number in (signal.SIGSTOP, signal.SIGKILL):
