@@ -17,7 +17,8 @@ from .line import Line
 
 INTERVAL_S = 0.5
 _UNDER_WAY_REDUCTIONS = 3
-_UNDER_WAY_COLLECTIVES = 200
+_UNDER_WAY_COLLECTIVES = 10
+_UNDER_WAY_BROADCASTS = 500
 _LIVE_ROOTS = ("<module>", "_run_module_as_main", "_shutdown")  # the last waits for threads that may be training
 _DEBUGGERS = ("bdb", "pydevd", "_pydevd_bundle.pydevd_frame")
 
@@ -102,7 +103,9 @@ class Probe:
             reductions = reduction_times(entries)
             self._joined_at = self._joined_at or min((each["time_created_ns"] / 1e9 for each in entries), default=None)
             self._first_step_at = self._first_step_at or min(reductions, default=None)
-            many = sum(each["entered"] for each in groups) >= _UNDER_WAY_COLLECTIVES
+            total = sum(each["entered"] for each in groups)
+            broadcasts = sum("broadcast" in each["profiling_name"] for each in entries)  # many, for a large model
+            many = total - broadcasts >= _UNDER_WAY_COLLECTIVES or total >= _UNDER_WAY_BROADCASTS
             self._under_way |= many or len(reductions) >= _UNDER_WAY_REDUCTIONS
         if question.get("inspect"):
             failed = bool(question.get("failed"))
