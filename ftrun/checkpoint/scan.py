@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import os
 import re
 from dataclasses import dataclass, field
@@ -17,6 +19,7 @@ from ftrun.checkpoint.series import Candidate, Entry
 _INNER_FOLDER = "checkpoints"  # Accelerate's, inside its project folder
 _MAX_EXTRAS = 8
 _MAX_HINTS = 3
+_MAX_PEEKED = 64
 _HINT = re.compile(r"ckpt|checkpoint|snapshot|lightning_logs|\.(distcp|npz|h5|keras|msgpack|joblib|pt|pth|safetensors)")
 _NO_HINT = (".log", ".txt", ".json", ".jsonl", ".yaml", ".yml", ".csv", ".py", ".png", ".tmp", ".tmp_write", ".lock")
 
@@ -165,8 +168,16 @@ class Scanner:
         if name.endswith(_NO_HINT) or (entry.name.sound is Sound.OTHER and not re.search("best|final|lightning", name)):
             return False
         if not (_HINT.search(name) or (entry.name.order and entry.name.sound > Sound.UNKNOWN)):
-            return False
+            return entry.is_dir and _holds_checkpoints(os.path.join(self._root, entry.path))
         return not entry.is_dir or bool(series.scan_dir(os.path.join(self._root, entry.path)))
+
+
+def _holds_checkpoints(folder: str) -> bool:
+    """As when --checkpoint-dir is one level too high."""
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        inside = (names.parse(each.name) for each in itertools.islice(entries, _MAX_PEEKED))
+        return any(name.sound is Sound.CHECKPOINT and name.series.endswith(names.SURE_SUFFIXES) for name in inside)
+    return False
 
 
 def _is_ahead(first: Inspection, second: Inspection) -> bool:

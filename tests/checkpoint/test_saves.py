@@ -33,3 +33,14 @@ def test_following_the_advice_on_torn_checkpoints_starts_afresh(job):
         path.rename(job.home / path.name)
     job.run("--checkpoint-dir=my run [1]", script)
     assert job.notes()[-1]["resume"] == ""
+
+
+def test_a_folder_one_level_too_high_is_not_taken_for_empty(job):
+    script = job.script("""
+        if GENERATION == 0:
+            save("runs/baseline/ckpt_1.pt")
+            sys.exit(3)
+    """)
+    node = job.run("--checkpoint-dir=runs", script)
+    assert "is recognised as a checkpoint (baseline)" in node.output
+    assert job.notes()[-1]["resume"] is None
