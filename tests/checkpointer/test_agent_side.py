@@ -9,6 +9,7 @@ from support.jobs import PRELUDE, until
 
 from ftrun.checkpoint.slot import Header
 from ftrun.checkpoint.staging import Staging, own_checkpoints
+from ftrun.node import memory
 
 BY_HAND = (
     PRELUDE
@@ -135,3 +136,13 @@ def test_an_old_generation_cannot_commit(tmp_path, fenced_after):
         with pytest.raises(OSError, match="a later generation"):
             attempt()
     assert old.commit(header) is None and not own_checkpoints(tmp_path)
+
+
+def test_free_memory_is_that_of_the_tightest_cgroup_above(tmp_path, monkeypatch):
+    for folder, limit in [(tmp_path / "job", "1000"), (tmp_path / "job/step", "max")]:
+        folder.mkdir()
+        (folder / "memory.max").write_text(limit)
+        (folder / "memory.current").write_text("900")
+        (folder / "memory.stat").write_text("shmem 400\nactive_file 20\ninactive_file 3\n")
+    monkeypatch.setattr(memory, "cgroup_folder", lambda: tmp_path / "job/step")
+    assert memory.available_bytes() == 123
