@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
@@ -11,3 +12,7 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u206
 def printable(text: str) -> str:
     """Drops colours, and spells out whatever else a terminal would obey. Newlines and tabs stay."""
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], _COLOUR.sub("", text))
+
+
+def wants_colour(fd: int) -> bool:
+    return os.isatty(fd) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"

@@ -16,7 +16,7 @@ from ftrun.launcher.narrator import Narrator
 from ftrun.node.identity import known_dead
 from ftrun.rendezvous.link import Link
 from ftrun.rendezvous.protocol import decide, member_changes
-from ftrun.rendezvous.records import Cause, Departure, Member, Plan, Seat, Settlement
+from ftrun.rendezvous.records import Cause, Departure, Member, Plan, Request, Seat, Settlement
 from ftrun.rendezvous.situation import (
     Action,
     Clear,
@@ -84,7 +84,9 @@ class Agent:
         self._changed = asyncio.Event()
         self._me = Self(member, self._changed)
         self._timing, self._store, self._node, self._narrator = timing, store, node, narrator
-        self._link = Link(store, self._me.now, self._changed.set, narrator.plan_changed, narrator.say_once)
+        self._link = Link(store, self._me.now, self._changed.set, self._hear_plan, narrator.say_once)
+        self._request: Request | None = None
+        self.ticked_at = time.monotonic()
         narrator.leads = self._link.leads
         self._work: asyncio.Task[None] | None = None
         self._connected = False
@@ -106,7 +108,7 @@ class Agent:
         self._me.now()
         self._me.on_resume = self._link.distrust_absences
         while True:
-            now = self._me.now()
+            now, self.ticked_at = self._me.now(), time.monotonic()
             self._changed.clear()
             if self._work and self._work.done():
                 self._work.result()
@@ -136,8 +138,23 @@ class Agent:
         reason = "its ftrun was killed" if number == signal.SIGKILL else f"it got {name}"
         self._me.depart("signal", reason, EXIT_SIGNAL_BASE + number)
 
+    @property
+    def member(self) -> Member:
+        return self._me.member
+
+    def submit(self, request: Request) -> None:
+        self._request = request
+        self._changed.set()
+
+    def _hear_plan(self, plan: Plan) -> None:
+        if plan.request and self._request and plan.request.id == self._request.id:
+            self._request = None
+        self._narrator.plan_changed(plan)
+
     def _sense(self, view: View) -> Senses:
         senses = self._node.sense(view.remembered)
+        if self._request:
+            senses = dataclasses.replace(senses, request=self._request)
         if view.roster and view.members is not None and view.members.keys().isdisjoint(view.roster):
             return dataclasses.replace(senses, known_dead=frozenset(filter(known_dead, view.roster)))
         return senses

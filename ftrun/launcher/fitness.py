@@ -72,14 +72,5 @@ class Fitness:
 
     async def health_check(self) -> str | None:
         command, timeout_s = self._settings.health_check, self._settings.health_check_timeout_s
-        if command is None:
-            return None
-        try:
-            status, output = await self._children.run(["/bin/sh", "-c", command], timeout_s, env=public_environment())
-        except OSError as error:
-            return f"--health-check could not be run: {error}"
-        if status == 0:
-            return None
-        last_words = output.strip().rpartition("\n")[2][-300:]
-        outcome = f"took more than {timeout_s:g} s" if status is None else f"exited with code {status}"
-        return f"--health-check {outcome}{f': {last_words}' if last_words else ''}"
+        fault = await self._children.run_shell(command, timeout_s, public_environment()) if command else None
+        return fault and f"--health-check {fault}"

@@ -19,7 +19,7 @@ from ftrun.node.stacks import StackReader
 from ftrun.rendezvous.records import Checkpoint, Plan, Request, Stall
 from ftrun.rendezvous.situation import Senses
 
-JOURNAL_EVERY_S = 30.0
+JOURNAL_EVERY_S = 300.0
 _GPUS_EVERY_S = 2.0
 
 
@@ -118,8 +118,7 @@ class Lookout:
             self.stopwatch = None
         if force or time.monotonic() >= self._journal_due:
             self._journal_due = time.monotonic() + JOURNAL_EVERY_S
-            step = max((each.step for each in pulses if each.step is not None), default=None)
-            record("progress", generation=generation, moved_at=self.progress.moved_at_wall, step=step)
+            record("progress", generation=generation, moved_at=self.progress.moved_at_wall, step=self.progress.step)
 
     async def _watch_gpus(self) -> None:
         await self._fitness.note_users(self._around.children.job_pids(), 10)
@@ -135,7 +134,7 @@ class Lookout:
             await saves.follow(at_once=request is not None)
         self.progress.has_saved |= saves.newest != self._plan.checkpoint
         if request and request == self._request and self._at_request is None:
-            self._at_request = saves.newest, time.time() - max(saves.newest_saved_at, self._began_at)
+            self._at_request = saves.newest, time.time() - max([self._began_at, *saves.saved_at.values()])
 
 
 def _essence(stall: Stall) -> Stall:

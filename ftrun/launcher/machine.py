@@ -40,9 +40,9 @@ _STALLED_S = 3.0  # a failure after so long a standstill may be a timeout in dis
 class Machine:
     _me: Self
 
-    def __init__(self, settings: Settings, narrator: Narrator) -> None:
+    def __init__(self, settings: Settings, children: Children, narrator: Narrator) -> None:
         self._settings, self._narrator = settings, narrator
-        self._children = Children()
+        self._children = children
         self._logs = OffLoop("the log folder")
         self._fitness = Fitness(settings, self._children, narrator)
         self._teardown = Teardown(self._children, settings.checkpoint_dir, settings.shutdown_timeout_s, narrator.say)
@@ -88,6 +88,11 @@ class Machine:
             return dataclasses.replace(senses, saved_since_request=True) if in_memory else senses
         return Senses()
 
+    def last_progress(self) -> tuple[float | None, int | None]:
+        """When, and at which step."""
+        running = self._running
+        return (running[1].progress.moved_at_wall, running[1].progress.step) if running else (None, None)
+
     async def launch(self, plan: Plan, seat: Seat) -> None:
         settings, me, narrator, saves = self._settings, self._me, self._narrator, self._saves
         self._lap("rendezvous")
@@ -116,7 +121,15 @@ class Machine:
         self._running = world, Lookout(around, world, progress, self._fitness, saves, plan)
         self._running[1].stopwatch, self._stopwatch = self._stopwatch, None
         self._launched_at = me.now()
-        narrator.record("launched", generation=plan.generation, seat=seat, pids=[r.child.pid for r in world.ranks])
+        pids = [rank.child.pid for rank in world.ranks]
+        narrator.record(
+            "launched", generation=plan.generation, seat=seat, pids=pids, resumes_work_of=self._saved_at(plan)
+        )
+
+    def _saved_at(self, plan: Plan) -> float | None:
+        if self._snapshots and plan.snapshot is not None:
+            return self._snapshots.taken_at(plan.snapshot)
+        return self._saves.saved_at.get(plan.checkpoint.name) if self._saves and plan.checkpoint else None
 
     async def _attempt_folder(self, plan: Plan) -> Path | None:
         if self._folder is None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,7 +12,7 @@ from ftrun.journal.writer import Journal
 from ftrun.node.console import open_consoles
 from ftrun.rendezvous.causes import plural, request_cause
 from ftrun.rendezvous.records import SCRIPT_FAULTS, Cause, Plan, line
-from ftrun.text import printable
+from ftrun.text import printable, wants_colour
 
 LAST_LINES = 30  # of a traceback; the journal has the rest
 _STORE_TROUBLE_AFTER_S = 2.0
@@ -37,9 +36,9 @@ class Narrator:
         self._copy = Journal(journal_copy, self._print) if journal_copy else None
         self.stdout, self.stderr = open_consoles()
         self.folder: Path | None = None
-        self.plan_listeners: list[Callable[[Plan], None]] = []
+        self.listeners: list[Callable[[str, dict[str, object]], None]] = []  # of every event
         self._journal: Journal | None = None
-        self._colour = self.stderr.is_terminal and not os.environ.get("NO_COLOR")
+        self._colour = wants_colour(2)
         self._said_once: set[str] = set()
         self._plan: Plan | None = None
         self._told = ""  # the cause that was last given
@@ -60,6 +59,8 @@ class Narrator:
             self._journal.write(event, **fields)
         if self._copy:
             self._copy.write(event, **fields)
+        for listener in self.listeners:
+            listener(event, fields)
 
     def say(self, text: str) -> None:
         self._print(text)
@@ -103,8 +104,6 @@ class Narrator:
     def plan_changed(self, plan: Plan) -> None:
         before, self._plan = self._plan, plan
         self.record("plan", plan=plan)
-        for listener in self.plan_listeners:
-            listener(plan)
         if plan.over:
             return
         if before and plan.cause and (plan.phase, plan.cause) != (before.phase, before.cause):

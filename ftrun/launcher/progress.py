@@ -100,6 +100,10 @@ class Progress:
         return [each.rank.pulse for each in self._tracks if each.rank.pulse]
 
     @property
+    def step(self) -> int | None:
+        return max((each.step for each in self.pulses if each.step is not None), default=None)
+
+    @property
     def visible(self) -> bool:
         """Is there anything to tell progress by?"""
         return any(each.groups or each.beats or each.joining for each in self.pulses)

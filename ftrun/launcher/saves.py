@@ -31,7 +31,7 @@ class Saves:
         self._told_unrecognised = False
         self._unrecognised_before = False
         self.newest: Checkpoint | None = None
-        self.newest_saved_at = 0.0
+        self.saved_at: dict[str, float] = {}  # of the whole ones, by name
 
     def forget_settlements(self) -> None:
         self._settled = 0
@@ -96,7 +96,8 @@ class Saves:
             newest = Checkpoint(name=line(top.name), order=top.order, stamp=top.stamp)
             if newest != self.newest:
                 self._narrator.record("checkpoint", name=newest.name, saved_at=top.saved_at)
-            self.newest, self.newest_saved_at = newest, top.saved_at
+            self.newest = newest
+        self.saved_at = {line(each.name): each.saved_at for each in found.whole}
         # A first checkpoint that is half written may not look like one yet.
         if found.unrecognised and (at_rest or self._unrecognised_before) and not self._told_unrecognised:
             self._told_unrecognised = True

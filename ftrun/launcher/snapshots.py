@@ -92,6 +92,9 @@ class Snapshots:
     def steps(self) -> tuple[int, ...]:
         return tuple(snapshot[0][1].step for snapshot in self._complete())
 
+    def taken_at(self, step: int) -> float | None:
+        return next((each[0][1].taken_at for each in self._complete() if each[0][1].step == step), None)
+
     def all_taken_after(self, moment: float) -> bool:
         times = [snapshot[0][1].taken_at for snapshot in self._complete()]
         return min((each for each in times if each >= self._launched_at), default=0) > moment

@@ -14,9 +14,12 @@ from ftrun.journal.places import make_log_folder
 from ftrun.launcher.agent import Agent
 from ftrun.launcher.machine import Machine
 from ftrun.launcher.narrator import Narrator
+from ftrun.launcher.notifier import Notifier
+from ftrun.launcher.reception import attend
 from ftrun.launcher.settings import Rendezvous, Settings
 from ftrun.launcher.signals import Signals
 from ftrun.node import identity
+from ftrun.node.children import Children
 from ftrun.node.offloop import OffLoop
 from ftrun.rendezvous.addresses import is_loopback
 from ftrun.rendezvous.records import Member, Shape
@@ -33,11 +36,18 @@ def serve(settings: Settings, stops: Collection[int], from_guard: int) -> int:
 
 async def _serve(settings: Settings, stops: Collection[int], from_guard: int) -> int:
     narrator = Narrator(settings.shared_output, settings.journal_copy)
-    machine = Machine(settings, narrator)
+    children = Children()
+    machine = Machine(settings, children, narrator)
+    notifier = (
+        Notifier(settings.on_event, settings.rendezvous.job_id, children, narrator) if settings.on_event else None
+    )
+    if notifier:
+        narrator.listeners.append(notifier.hear)
     timing = timing_of(settings)
     me = member_of(settings, identity.member_id())
     agent = Agent(me, timing, open_store(settings.rendezvous, me.id, timing), machine, narrator)
     setting_up = asyncio.create_task(_set_up(settings, me, machine, agent, narrator))
+    background: list[asyncio.Task[None]] = []  # the loop itself keeps no task alive
     stopped_by = 0
 
     def on_signal(number: int, delivered: bool) -> None:
@@ -53,6 +63,8 @@ async def _serve(settings: Settings, stops: Collection[int], from_guard: int) ->
     machine.stop_is_coming = lambda: not signals.undecided.isdisjoint(stops)
     try:
         await setting_up
+        if narrator.folder:
+            background.append(asyncio.create_task(attend(narrator.folder, agent, machine.last_progress, narrator)))
         return await agent.run()
     except asyncio.CancelledError:
         return narrator.left(EXIT_SIGNAL_BASE + stopped_by, f"stopped by {signal.Signals(stopped_by).name}")
@@ -60,6 +72,8 @@ async def _serve(settings: Settings, stops: Collection[int], from_guard: int) ->
         return narrator.left(error.exit_code, str(error))
     finally:
         await agent.close()
+        if notifier:
+            await notifier.close()
         narrator.close()
 
 
@@ -67,6 +81,12 @@ async def _set_up(settings: Settings, me: Member, machine: Machine, agent: Agent
     rendezvous, log_dir = settings.rendezvous, settings.logs.directory
     for notice in settings.notices:
         narrator.say_of_all(notice)
+    if settings.metrics_addr:
+        from ftrun.launcher import metrics
+
+        shown = metrics.Metrics(rendezvous.job_id, me.node, machine.last_progress)
+        metrics.serve(settings.metrics_addr, shown, lambda: agent.ticked_at)
+        narrator.listeners.append(shown.hear)
     try:
         folder = await OffLoop("the log folder").call(
             lambda: make_log_folder(log_dir, rendezvous.job_id, os.environ), 30

@@ -112,6 +112,18 @@ class Children:
             output = os.pread(out, MAX_CAPTURE_BYTES, max(0, os.fstat(out).st_size - MAX_CAPTURE_BYTES))
         return child.exited.result() if child.exited.done() else None, output.decode(errors="replace")
 
+    async def run_shell(self, command: str, timeout_s: float, env: Mapping[str, str], stdin: bytes = b"") -> str | None:
+        """Run a command of the user's. Returns how it failed, if it did."""
+        try:
+            status, output = await self.run(["/bin/sh", "-c", command], timeout_s, env=env, stdin=stdin)
+        except OSError as error:
+            return f"could not be run: {error}"
+        if status == 0:
+            return None
+        last_words = output.strip().rpartition("\n")[2][-300:]
+        outcome = f"took more than {timeout_s:g} s" if status is None else f"exited with code {status}"
+        return f"{outcome}: {last_words}" if last_words else outcome
+
     def reap(self) -> None:
         for _ in range(1000):  # a fork bomb must not hold the loop; each further death signals again
             try:

@@ -110,6 +110,13 @@ def _no_progress_reason(plan: Plan, budget: Budget, limit: int) -> str:
     return f"giving up after {restarts} in a row with no checkpoint {beyond}"
 
 
+def restarts_left(plan: Plan) -> int | None:
+    """If no more progress is made."""
+    shape, budget = plan.shape, plan.budget
+    limits = (shape.max_restarts, budget.restarts), (shape.max_restarts_without_progress, budget.without_progress)
+    return min((max(0, limit - spent) for limit, spent in limits if limit is not None), default=None)
+
+
 def resumed(budget: Budget, checkpoint: Checkpoint | None) -> Budget:
     """The budget of a generation that starts from `checkpoint`."""
     return replace(_with_best(budget, checkpoint) if checkpoint else budget, rejected=None)

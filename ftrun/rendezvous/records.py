@@ -29,6 +29,7 @@ CauseKind = Literal[
     "crash", "timeout", "hang", "node_lost", "node_unfit", "signal", "grow", "restart", "drain", "stop", "setup"
 ]
 SCRIPT_FAULTS = ("crash", "timeout", "hang")
+REQUESTED = ("signal", "grow", "restart", "drain", "stop")  # causes that are nobody's fault
 
 
 class Record(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
@@ -196,6 +197,7 @@ class Request(Record, frozen=True, kw_only=True):
     kind: Literal["grow", "restart", "drain", "stop"]
     node: Word = ""
     after_checkpoint: bool = False
+    id: Word = ""  # by which the agent that passes it on knows that it has arrived
 
 
 class Settlement(Record, frozen=True, kw_only=True):

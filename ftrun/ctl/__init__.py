@@ -1,0 +1,1 @@
+"""ftctl: looking at a job and steering it, through its journals and its store."""

@@ -1,0 +1,113 @@
+"""The job that a command is about, and the two ways to reach it: its log folders, or its etcd."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import time
+from collections.abc import Mapping
+from contextlib import AbstractAsyncContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from ftrun.ctl import find, history
+from ftrun.ctl.story import Story
+from ftrun.errors import MachineError, UsageError
+from ftrun.journal import desk
+from ftrun.launcher.settings import Rendezvous
+from ftrun.rendezvous.records import BadRecord, Member, Plan, Request, Seat, decode, encode
+from ftrun.rendezvous.store import StoreUnavailable
+
+if TYPE_CHECKING:
+    from ftrun.rendezvous.etcd_job import EtcdJob
+
+_PICK_UP_S = 10.0
+_AGENTS_TRIED = 3
+_WRITES_TRIED = 20
+
+
+class LoggedJob:
+    def __init__(self, name: str | None, environ: Mapping[str, str]) -> None:
+        self._name, self._environ = name, environ
+
+    def story(self) -> Story:
+        return history.tell(find.find_job(self._name, self._environ))
+
+    def send(self, request: Request, story: Story) -> None:
+        folders = [
+            Path(each.log_folder) for each in story.nodes if each.log_folder and each.state in ("active", "spare")
+        ]
+        for folder in folders[:_AGENTS_TRIED]:
+            try:
+                if _picked_up(folder, encode(request)):
+                    return
+            except OSError as error:
+                raise UsageError(
+                    f"cannot write in {folder} ({error.strerror}); only the job's owner can do this"
+                ) from None
+        raise MachineError("no agent picked the request up; if the job uses etcd, give --rdzv-endpoint and --rdzv-id")
+
+
+def _picked_up(folder: Path, request: bytes) -> bool:
+    desk.leave_request(folder, request)
+    deadline = time.monotonic() + _PICK_UP_S
+    while desk.REQUEST_FILE in os.listdir(folder) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return desk.take_request(folder) is None
+
+
+class EtcdBackedJob:
+    def __init__(self, rendezvous: Rendezvous, environ: Mapping[str, str]) -> None:
+        self._rendezvous, self._environ = rendezvous, environ
+
+    def story(self) -> Story:
+        run_id = self._rendezvous.job_id
+        try:
+            live = asyncio.run(self._look())
+        except (StoreUnavailable, BadRecord) as error:
+            raise MachineError(f"cannot read the job from etcd: {error}") from None
+        folders = find.find_on_store(run_id, live.plan.job if live else None, self._environ)
+        if not live and not folders:
+            raise UsageError(f"etcd holds no job {run_id!r}; check --rdzv-id, or name a finished job's log folder")
+        return history.tell(folders, live, run_id)
+
+    def send(self, request: Request, story: Story) -> None:
+        try:
+            asyncio.run(self._write(request))
+        except (StoreUnavailable, BadRecord) as error:
+            raise MachineError(f"the request may not have reached etcd ({error}); see `ftctl status`") from None
+
+    def _visit(self) -> AbstractAsyncContextManager[EtcdJob]:
+        from ftrun.rendezvous.etcd_job import visit
+
+        return visit(
+            self._rendezvous.endpoints,
+            self._rendezvous.credentials,
+            self._rendezvous.etcd_prefix,
+            self._rendezvous.job_id,
+        )
+
+    async def _look(self) -> history.Live | None:
+        async with self._visit() as job:
+            _, data = await job.read_plan()
+            if data is None:
+                return None
+            plan = decode(data, Plan)
+            members = {name: decode(each, Member) for name, each in (await job.read_members()).items()}
+            roster = {name: decode(each, Seat) for name, each in (await job.read_roster(plan.roster)).items()}
+            return history.Live(plan, members, roster)
+
+    async def _write(self, request: Request) -> None:
+        async with self._visit() as job:
+            for _ in range(_WRITES_TRIED):
+                version, data = await job.read_plan()
+                if data is None or (plan := decode(data, Plan)).over:
+                    raise UsageError("the job has just ended")
+                if await job.replace_plan(version, encode(replace(plan, request=request)), plan.roster):
+                    return
+        raise MachineError("the job's plan keeps changing; try again")
+
+
+Job = LoggedJob | EtcdBackedJob

@@ -1,0 +1,159 @@
+"""The `ftctl` command."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import sys
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NoReturn
+
+from ftrun import __version__
+from ftrun.errors import EXIT_DONE, EXIT_SIGNAL_BASE, EXIT_USAGE, FtrunError, UsageError
+from ftrun.text import printable, wants_colour
+
+if TYPE_CHECKING:
+    from ftrun.ctl.job import Job
+    from ftrun.launcher.settings import Rendezvous
+
+WATCH_EVERY_S = 2.0
+_EXAMPLES = """examples:
+  ftctl status --watch           the newest job that was started from this folder
+  ftctl report 418263            a Slurm job
+  ftctl drain node07 logs/       the newest job in a --log-dir
+  ftctl stop --after-checkpoint --rdzv-endpoint=etcd1:2379 --rdzv-id=run1
+  srun ftctl doctor --checkpoint-dir=/shared/run1"""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}; see `{self.prog} --help`")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    if sys.platform != "linux":
+        print(f"ftctl: this is {sys.platform}, and ftctl runs on Linux only", file=sys.stderr)
+        return EXIT_USAGE
+    words = list(sys.argv[1:] if argv is None else argv)
+    try:
+        args = _parser().parse_args(words or ["status"])
+        code: int = args.run(args)
+        sys.stdout.flush()
+    except FtrunError as error:
+        if "--json" in words:
+            print_json({"format": 1, "error": str(error)})
+        print(f"ftctl: {printable(str(error))}", file=sys.stderr)
+        return error.exit_code
+    except KeyboardInterrupt:
+        return EXIT_SIGNAL_BASE + 2
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return EXIT_DONE
+    return code
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="ftctl",
+        description="Look at an ftrun job, or steer it.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"ftctl {__version__}")
+    commands = parser.add_subparsers(required=True, dest="command", metavar="COMMAND")
+
+    def command(name: str, meaning: str, *, node: bool = False, job: bool = True) -> argparse.ArgumentParser:
+        made = commands.add_parser(name, help=meaning, description=meaning, allow_abbrev=False)
+        made.add_argument("--json", action="store_true", help="print JSON")
+        if node:
+            made.add_argument("node", metavar="NODE", help="as `ftctl status` names it")
+        if job:
+            made.add_argument(
+                "job",
+                nargs="?",
+                metavar="JOB",
+                help="a log folder, Slurm job id or rendezvous id (default: the newest job started from this folder)",
+            )
+        for option, value, text in (
+            ("rdzv-endpoint", "HOST:PORT,...", "the job's etcd"),
+            ("rdzv-id", "ID", "the job's id there"),
+            ("rdzv-conf", "K=V,...", "TLS files and the prefix, as for ftrun"),
+        ):
+            made.add_argument(f"--{option}", f"--{option.replace('-', '_')}", metavar=value, help=text)
+        return made
+
+    status = command("status", "say whether the job is training, and what has broken")
+    status.add_argument("--watch", action="store_true", help="keep showing it until the job ends")
+    status.set_defaults(run=_status)
+    for name, meaning in (
+        ("restart", "start a new generation; it costs no budget"),
+        ("drain", "take a node out of the job"),
+        ("stop", "end the job, with exit code 143"),
+    ):
+        steering = command(name, meaning, node=name == "drain")
+        steering.add_argument("--after-checkpoint", action="store_true", help="wait for the next checkpoint first")
+        steering.set_defaults(run=_steer)
+    return parser
+
+
+def print_json(value: object) -> None:
+    import msgspec
+
+    print(json.dumps(msgspec.to_builtins(value)), flush=True)  # escapes all but ASCII, so a terminal obeys none of it
+
+
+def etcd_options(args: argparse.Namespace) -> Rendezvous:
+    from ftrun.launcher.given import Entry, Given
+    from ftrun.launcher.rdzv_options import read_rendezvous
+
+    typed = {
+        "rdzv-backend": "etcd",
+        "rdzv-endpoint": args.rdzv_endpoint,
+        "rdzv-id": args.rdzv_id,
+        "rdzv-conf": args.rdzv_conf,
+    }
+    return read_rendezvous(
+        Given({name: Entry(text, f"--{name}") for name, text in typed.items() if text}), os.environ, []
+    )
+
+
+def job_of(args: argparse.Namespace) -> Job:
+    from ftrun.ctl.job import EtcdBackedJob, LoggedJob
+
+    if not args.rdzv_endpoint:
+        return LoggedJob(args.job or args.rdzv_id, os.environ)
+    args.rdzv_id = args.rdzv_id or args.job
+    if not args.rdzv_id:
+        raise UsageError("--rdzv-endpoint needs the job's --rdzv-id")
+    return EtcdBackedJob(etcd_options(args), os.environ)
+
+
+def _status(args: argparse.Namespace) -> int:
+    from ftrun.ctl.status import render
+
+    job = job_of(args)
+    while True:
+        story = job.story()
+        if args.json:
+            print_json(story)
+        else:
+            fresh_screen = "\x1b[H\x1b[2J" if sys.stdout.isatty() else "\n"
+            print(fresh_screen * args.watch + render(story, wants_colour(1)), flush=True)
+        if not args.watch or story.ended_at:
+            return EXIT_DONE
+        time.sleep(WATCH_EVERY_S)
+
+
+def _steer(args: argparse.Namespace) -> int:
+    from ftrun.ctl.steer import steer
+
+    node = getattr(args, "node", "")
+    outcome = steer(job_of(args), args.command, node, args.after_checkpoint)
+    if args.json:
+        print_json(outcome)
+    else:
+        when = "after its next checkpoint" if args.after_checkpoint else "now"
+        print(printable(f"job {outcome['run_id']} will {' '.join([args.command, *filter(None, [node])])} {when}"))
+    return EXIT_DONE

@@ -1,0 +1,55 @@
+"""The two small files beside a journal: an agent's latest state, and a request that waits for it.
+
+The log folder is closed to other users, so only the job's owner can leave a request there.
+"""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+STATE_FILE, REQUEST_FILE = "state.json", "request.json"
+_MAX_BYTES = 64 * 1024
+
+
+class State(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = 1
+    at: float
+    period_s: float  # the next one is due after this long
+    generation: int
+    moved_at: float | None = None  # the ranks' last progress
+    step: int | None = None
+
+
+def write_state(folder: Path, state: State) -> None:
+    _put(folder, msgspec.json.encode(state)).replace(folder / STATE_FILE)
+
+
+def read_state(folder: Path) -> State | None:
+    with suppress(OSError, ValueError, msgspec.MsgspecError), open(folder / STATE_FILE, "rb") as file:
+        return msgspec.json.decode(file.read(_MAX_BYTES), type=State)
+    return None
+
+
+def leave_request(folder: Path, request: bytes) -> None:
+    _put(folder, request).replace(folder / REQUEST_FILE)
+
+
+def take_request(folder: Path) -> bytes | None:
+    """Whoever removes the file has the request: the agent to act on it, or ftctl to withdraw it."""
+    if REQUEST_FILE not in os.listdir(folder):  # listing makes NFS forget that the file was missing
+        return None
+    with suppress(FileNotFoundError), open(os.open(folder / REQUEST_FILE, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+        request, owner = file.read(_MAX_BYTES), os.fstat(file.fileno()).st_uid
+        (folder / REQUEST_FILE).unlink()
+        return request if owner in (os.geteuid(), 0) else None
+    return None
+
+
+def _put(folder: Path, content: bytes) -> Path:
+    staged = folder / f".staged-{os.getpid()}"
+    staged.write_bytes(content)
+    return staged
