@@ -1,0 +1,36 @@
+"""What is malformed, huge or from a newer ftrun is refused with a reason, and the job goes on."""
+
+import base64
+
+import pytest
+from support.jobs import STEADY
+
+
+def put(etcd, key, value):
+    etcd.call("kv/put", {"key": base64.b64encode(key.encode()).decode(), "value": base64.b64encode(value).decode()})
+
+
+@pytest.mark.parametrize(
+    ("value", "reason"),
+    [(b"\xff{", "malformed"), (b"0" * 600_000, "over the limit"), (b'{"format": 2, "record": {}}', "has format 2")],
+    ids=["malformed", "huge", "newer"],
+)
+def test_a_bad_member_or_plan_stops_no_rank(job, etcd, value, reason):
+    node = job.start(*job.on(etcd, 1), job.script(STEADY))
+    job.started(0, size=1)
+    put(etcd, "/ftrun/job/members/odd", value)
+    node.says("ignoring member odd")
+    job.touch("finish")
+    assert node.exit_code() == 0 and reason in node.output
+    put(etcd, "/ftrun/job/head/plan", value)
+    assert reason in job.run(*job.on(etcd, 1), job.script(""), code=2).output
+
+
+def test_a_bad_message_from_a_rank_is_ignored(job):
+    script = job.script("""
+        line = sys.modules["_ftrun_hook"].running_probe._line
+        for message in (b"{", b'{"type": "pulse", "groups": 3}', b"[" * 100_000, b'{"type": "raised"}'):
+            os.set_blocking(line.fd, True)
+            os.write(line.fd, message)
+    """)
+    assert "ignoring malformed messages from a rank" in job.run("--max-restarts=0", script).output

@@ -1,0 +1,20 @@
+"""The real ftctl command, run where a test's job runs."""
+
+import json
+import subprocess
+import sys
+
+
+def ftctl(job, *args, code=0, cwd=None):
+    command = [sys.executable, "-m", "ftrun.ctl", *map(str, args)]
+    done = subprocess.run(command, cwd=cwd or job.home, env=job.env, capture_output=True, text=True)
+    assert done.returncode == code and "Traceback" not in done.stderr, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+def status(job, *args):
+    return json.loads(ftctl(job, "status", "--json", *args))
+
+
+def member_of(node, story):
+    return next(each["member"] for each in story["nodes"] if f"-{node.agent_pid}-" in each["member"])
