@@ -23,6 +23,7 @@ from ftrun.launcher.rank_specs import Generation
 from ftrun.launcher.saves import Saves
 from ftrun.launcher.settings import STDERR, STDOUT, Settings
 from ftrun.launcher.snapshots import Snapshots
+from ftrun.launcher.standbys import Standbys
 from ftrun.launcher.stopwatch import Stopwatch
 from ftrun.launcher.world import Surroundings, World
 from ftrun.node import tree
@@ -46,6 +47,7 @@ class Machine:
         self._logs = OffLoop("the log folder")
         self._fitness = Fitness(settings, self._children, narrator)
         self._teardown = Teardown(self._children, settings.checkpoint_dir, settings.shutdown_timeout_s, narrator.say)
+        self._standbys = Standbys(settings, self._children, narrator)
         self._saves: Saves | None = None
         self._snapshots = Snapshots(settings.checkpoint_dir, narrator) if settings.checkpoint_dir else None
         self._folder: Path | None = None
@@ -82,6 +84,8 @@ class Machine:
         if self._snapshots and me.snapshots and plan and me.snapshots_roster not in ("", plan.roster):
             self._snapshots.release()  # the job has gone on with other nodes
             self._me.update(snapshots=())
+        if plan and plan.phase == "running" and me.stage == "ready" and not self._running:
+            self._standbys.stand_by(plan)
         if self._running and self._me.member.stage != "clearing":
             senses = self._running[1].sense(plan, self._settings.rendezvous.node_timeout_s / 2)
             in_memory = plan and plan.request and self._snapshots and self._snapshots.steps()
@@ -116,7 +120,8 @@ class Machine:
         if self._port:
             self._port.release()
         world = World(around)
-        world.start([dataclasses.replace(spec, env={**spec.env, **for_snapshots}) for spec in specs])
+        world.start([dataclasses.replace(spec, env={**spec.env, **for_snapshots}) for spec in specs], self._standbys)
+        self._standbys.follow(world.ranks, plan.generation)
         progress = Progress(world.ranks, plan.world_size, me.now, settings.hang_timeout_s, plan.budget.longest_pause_s)
         self._running = world, Lookout(around, world, progress, self._fitness, saves, plan)
         self._running[1].stopwatch, self._stopwatch = self._stopwatch, None
@@ -200,6 +205,7 @@ class Machine:
         (world, lookout), me = self._running, self._me
         self._failed_at = time.time()
         lookout.close()
+        self._standbys.pause()
         progress = lookout.progress
         longest_pause_s = progress.longest_pause_s
         if cause and cause.kind == "hang" and self._settings.hang_timeout_s == "auto":
@@ -249,6 +255,7 @@ class Machine:
             self._relisting = asyncio.create_task(relist())
 
     async def finish(self, verdict: Plan | None) -> None:
+        self._standbys.close()
         if fault := await self._end_ranks(None):
             self._narrator.say(fault)
         await self._account_for_snapshots(persist=True)

@@ -16,6 +16,7 @@ from ftrun.launcher import error_files
 from ftrun.launcher.agent import Self
 from ftrun.launcher.failures import Evidence, describe
 from ftrun.launcher.narrator import Narrator
+from ftrun.launcher.standbys import Standbys
 from ftrun.node.children import Children
 from ftrun.node.memory import OomWatch
 from ftrun.node.offloop import OffLoop
@@ -48,11 +49,15 @@ class World:
         self._inquests: dict[int, asyncio.Task[None]] = {}
         self._spared: set[int] | None = None  # once the teardown has begun: the ranks that had ended by themselves
 
-    def start(self, specs: Sequence[RankSpec]) -> None:
+    def start(self, specs: Sequence[RankSpec], standbys: Standbys) -> None:
         for spec in specs:
             rank = Rank(spec, self._on_news, self._around.narrator.say_once)
+            rank.on_unfit = standbys.turned_cold
             try:
-                rank.start(self._around.children)
+                if process := standbys.take(spec):
+                    rank.adopt(process)
+                else:
+                    rank.start(self._around.children)
             except (OSError, ValueError) as error:
                 who = self._who(rank, time.time())
                 summary = line(f"{who.summary} could not be started: {error}")

@@ -63,7 +63,33 @@ class Raised(msgspec.Struct, frozen=True, tag="raised"):
     interrupted: bool = False
 
 
-Message = Pulse | Raised
+class Spent(msgspec.Struct, frozen=True, tag="spent"):
+    """A rank that raised has run its exit handlers, and has no file to flush."""
+
+
+class Recipe(msgspec.Struct, frozen=True, tag="recipe"):
+    """A rank's library imports. Only a standby looks inside the scenes and the list of files."""
+
+    steps: tuple[tuple[Name, Count], ...] = ()  # a module, and the scene in which it was imported
+    scenes: tuple[str, ...] = ()
+    own_files: str = "{}"
+    quiet_s: float = 0.0  # since the last import
+
+
+class Parked(msgspec.Struct, frozen=True, tag="parked"):
+    modules: Count
+    import_s: float
+
+
+class Unfit(msgspec.Struct, frozen=True, tag="unfit"):
+    """A standby gives up, or starts again as a cold rank."""
+
+    module: Name
+    reason: str
+    lasting: bool  # the same would happen in any generation
+
+
+Message = Pulse | Raised | Spent | Recipe | Parked | Unfit
 _decoder: msgspec.json.Decoder[Message] = msgspec.json.Decoder(Message)
 
 

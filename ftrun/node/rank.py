@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ftrun.node.channel import Channel, Message, Pulse, Raised
+from ftrun.node.channel import Channel, Message, Pulse, Raised, Recipe, Spent, Unfit
 from ftrun.node.children import Child, Children
 from ftrun.node.relay import Relay, Route
 
@@ -31,6 +31,21 @@ class RankSpec:
     error_file: Path | None = None
     before_exec: Callable[[], None] | None = None
 
+    @property
+    def routes(self) -> list[Route]:
+        """Of stderr, then of stdout. One stream for one destination keeps the two in order."""
+        return [self.stderr] if self.stdout == self.stderr else [self.stderr, self.stdout]
+
+
+@dataclass(frozen=True)
+class Process:
+    """One that runs already, with all that leads to it."""
+
+    child: Child
+    channel: Channel
+    stacks_fd: int
+    streams: Sequence[tuple[int, int]]  # both ends, for each route
+
 
 def hooked(env: Mapping[str, str], channel_fd: int, stacks_fd: int) -> dict[str, str]:
     """The environment that makes Python load our hook, which then puts the user's own back."""
@@ -45,6 +60,9 @@ class Rank:
         self.raised: Raised | None = None
         self.watchdog = ""  # NCCL's line
         self.on_pulse: Callable[[Pulse], None] = lambda _: None
+        self.on_unfit: Callable[[Rank, Unfit], None] = lambda _rank, _unfit: None
+        self.spent = False  # it raised, and nothing is lost if it is killed now
+        self._recipe: Recipe | None = None
         self._on_news, self._warn = on_news, warn
         self._loop = asyncio.get_running_loop()
         self._questions = 0
@@ -54,7 +72,7 @@ class Rank:
     def start(self, children: Children) -> None:
         """Raises OSError if the program cannot be run."""
         self.channel, self.stacks_fd = Channel(), os.memfd_create("stacks")
-        stdout, stderr = self._open_output()
+        stdout, stderr = self._open_output([None, None])
         shared = self.channel.theirs.fileno(), self.stacks_fd
         try:
             self.child: Child = children.spawn(
@@ -72,16 +90,24 @@ class Rank:
             for fd in {stdout, stderr}:
                 os.close(fd)
         self.channel.theirs.close()
+        self._listen()
+
+    def adopt(self, process: Process) -> None:
+        self.child, self.channel, self.stacks_fd = process.child, process.channel, process.stacks_fd
+        for fd in set(self._open_output(process.streams)):
+            os.close(fd)
+        self._listen()
+
+    def _listen(self) -> None:
         self.channel.listen(self._hear, lambda why: self._warn(f"ignoring malformed messages from a rank: {why}"))
         self.child.exited.add_done_callback(self._exited)
 
-    def _open_output(self) -> tuple[int, int]:
+    def _open_output(self, streams: Sequence[tuple[int, int] | None]) -> tuple[int, int]:
         def warn(text: str) -> None:
             self._loop.call_soon_threadsafe(self._warn, text)
 
-        self._relays = [Relay(self.spec.stderr, warn, self._scan)]
-        if self.spec.stdout != self.spec.stderr:  # one stream for one destination keeps the two in order
-            self._relays.append(Relay(self.spec.stdout, warn, None))
+        for route, scan, ends in zip(self.spec.routes, (self._scan, None), streams, strict=False):
+            self._relays.append(Relay(route, warn, scan, ends))
         return self._relays[-1].rank_fd, self._relays[0].rank_fd
 
     def _scan(self, data: bytes) -> None:
@@ -93,8 +119,14 @@ class Rank:
         if isinstance(message, Pulse):
             self.pulse = message
             self.on_pulse(message)
-        else:
+        elif isinstance(message, Raised):
             self.raised = self.raised or message
+        elif isinstance(message, Recipe):
+            self._recipe = message
+        elif isinstance(message, Unfit):
+            self.on_unfit(self, message)
+        elif isinstance(message, Spent):
+            self.spent = True
         self._heard.set()
         self._on_news(self)
 
@@ -125,6 +157,12 @@ class Rank:
             await self._heard.wait()
             timer.cancel()
         return self.pulse if self.pulse and self.pulse.answers >= number else None
+
+    async def ask_recipe(self, timeout_s: float) -> Recipe | None:
+        self._recipe = None
+        if self.pulse and await self.ask(timeout_s, recipe=True):
+            return self._recipe or Recipe()  # too long to be sent
+        return None
 
     async def drain(self, timeout_s: float, to_the_end: bool = False) -> None:
         deadline = self._loop.time() + timeout_s

@@ -31,11 +31,35 @@ class Route:
     filters: Sequence[bytes] = ()  # lines that hold one of these are also copied to `filtered_file`
     filtered_file: Path | None = None
 
+    @property
+    def is_terminal(self) -> bool:
+        return bool(self.console and self.console.is_terminal and not self.file)
+
+
+def open_stream(route: Route) -> tuple[int, int]:
+    """Our end and the rank's."""
+    if route.is_terminal:
+        with suppress(OSError):
+            ours, theirs = os.openpty()
+            tty.setraw(theirs)  # the real terminal does the processing
+            return ours, theirs
+    ours, theirs = os.pipe()
+    if route.file:
+        with suppress(OSError):
+            fcntl.fcntl(ours, fcntl.F_SETPIPE_SZ, _READ_BYTES)
+    return ours, theirs
+
 
 class Relay:
     """The rank writes to `rank_fd`, which is a terminal if its output goes straight to one."""
 
-    def __init__(self, route: Route, on_trouble: Callable[[str], None], scan: Callable[[bytes], None] | None) -> None:
+    def __init__(
+        self,
+        route: Route,
+        on_trouble: Callable[[str], None],
+        scan: Callable[[bytes], None] | None,
+        ends: tuple[int, int] | None = None,
+    ) -> None:
         self._route, self._on_trouble, self._scan = route, on_trouble, scan
         self.tail = b""
         self._held = b""  # an unfinished line, kept back briefly so that ranks do not cut into each other's
@@ -43,23 +67,11 @@ class Relay:
         self._files: dict[Path, int | None] = {}
         self._lock = threading.Lock()  # guards `_fd` against closing, and `_busy`
         self._busy = False
-        self._terminal = route.console if route.console and route.console.is_terminal and not route.file else None
-        self._fd, self.rank_fd = self._open()
+        self._terminal = route.console if route.is_terminal else None
+        self._fd, self.rank_fd = ends or open_stream(route)
         self.resize()
         self._thread = threading.Thread(target=self._carry, name="relay", daemon=True)
         self._thread.start()
-
-    def _open(self) -> tuple[int, int]:
-        if self._terminal:
-            with suppress(OSError):
-                ours, theirs = os.openpty()
-                tty.setraw(theirs)  # the real terminal does the processing
-                return ours, theirs
-        ours, theirs = os.pipe()
-        if self._route.file:
-            with suppress(OSError):
-                fcntl.fcntl(ours, fcntl.F_SETPIPE_SZ, _READ_BYTES)
-        return ours, theirs
 
     def resize(self) -> None:
         with self._lock, suppress(OSError):

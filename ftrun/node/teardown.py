@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import os
 import signal
 import time
 from collections.abc import Callable, Sequence
@@ -69,8 +68,11 @@ class Teardown:
             tree.signal_groups((pid for pid in self._children.job_pids() if pid not in spared), manner.number)
         blocked: dict[int, object] = {}
         while self._children.job_pids() and self._may_wait(deadline):
-            await self._children.next_death(_POLL_S)
+            await self._children.next_death(_POLL_S / 10 if exiting else _POLL_S)
             now, alive = time.monotonic(), [each for each in ranks if each.status is None]
+            if exiting and exiting.spent:
+                exiting.child.send(manner.number)
+                exiting = None
             if exiting and now > asked_at + EXIT_HANDLERS_S and not await self._saving():
                 exiting.child.send(manner.number)
                 exiting = None

@@ -137,6 +137,7 @@ class Job:
         self.home, self.nodes = home, []
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("FTRUN_", "PET_", "SLURM_"))}
         self.env = {**inherited, "XDG_STATE_HOME": str(home / "state"), "GLOO_SOCKET_IFNAME": "lo"}
+        self.env["FTRUN_NO_STANDBY"] = "1"  # they cost every rank's imports again; tests/standbys turns them on
 
     def script(self, body, name="job.py", prelude=PRELUDE):
         (self.home / name).write_text(prelude + textwrap.dedent(body))

@@ -30,6 +30,10 @@ def _boot() -> None:
         else:
             del os.environ["PYTHONPATH"]
     wiring = os.environ.pop("_FTRUN_HOOK", "")
+    install = None
+    if wiring and sys.hexversion >= 0x03080000:
+        _load_hook(here)
+        install = sys.modules["_ftrun_hook"].prepare(wiring)
     ourselves = sys.modules.pop("sitecustomize")
     try:
         __import__("sitecustomize")
@@ -38,9 +42,8 @@ def _boot() -> None:
             raise
     finally:
         sys.modules.setdefault("sitecustomize", ourselves)
-        if wiring and sys.hexversion >= 0x03080000:
-            _load_hook(here)
-            sys.modules["_ftrun_hook"].install(wiring)
+        if install:
+            install()
 
 
 _boot()

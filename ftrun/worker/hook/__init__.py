@@ -5,13 +5,20 @@ It is loaded as `_ftrun_hook`, so imports within this folder are relative, and n
 
 from __future__ import annotations
 
+import atexit
 import faulthandler
+import fcntl
 import os
 import signal
+import stat
+import sys
+from collections.abc import Callable
 
 from .failure import FailureReporter
+from .imports import STANDARD, Recorder
 from .line import Line
 from .probe import Probe
+from .store import skip_back_off
 
 DUMP_SIGNAL = signal.SIGRTMIN + 11  # the agent sends the same one
 _PR_SET_PTRACER = 0x59616D61
@@ -19,19 +26,57 @@ _PR_SET_PTRACER = 0x59616D61
 running_probe: Probe | None = None
 
 
-def install(wiring: str) -> None:
-    global running_probe
-    agent_pid, channel_fd, stacks_fd = map(int, wiring.split(":"))
+def prepare(wiring: str) -> Callable[[], None] | None:
+    """What comes before any code of the user's. A standby parks in here. Returns what is left to do."""
+    basics, *standby_fds = wiring.split("+")
+    agent_pid, channel_fd, stacks_fd = map(int, basics.split(":"))
     line = Line.open(channel_fd, agent_pid)
     if line is None:
-        return
+        if standby_fds:
+            os._exit(1)
+        return None
     os.set_inheritable(stacks_fd, False)
+    atexit.register(_after_exit_handlers, line)
+    shelf = None
+    if standby_fds:
+        from .standby import serve
+
+        shelf = serve(line, [int(fd) for fd in standby_fds])
+        sys.meta_path.insert(0, shelf)
+    recorder = Recorder(shelf.done if shelf else [], skip_back_off)
+    sys.meta_path.insert(0, recorder)
+    return lambda: _install(line, agent_pid, stacks_fd, recorder)
+
+
+def _after_exit_handlers(line: Line) -> None:
+    """Python then spends half a second on taking torch apart, which matters only if a file has yet to be flushed."""
+    if (
+        hasattr(sys, "last_value")
+        and line.is_ours
+        and not any(map(_is_file_being_written, os.listdir("/proc/self/fd")))
+    ):
+        line.send("spent", {})
+
+
+def _is_file_being_written(fd: str) -> bool:
+    try:
+        status = os.fstat(int(fd))
+        writable = fcntl.fcntl(int(fd), fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY
+    except OSError:
+        return False
+    return writable and stat.S_ISREG(status.st_mode) and status.st_nlink > 0
+
+
+def _install(line: Line, agent_pid: int, stacks_fd: int, recorder: Recorder) -> None:
+    global running_probe
     faulthandler.register(DUMP_SIGNAL, stacks_fd, all_threads=True)
     _allow_py_spy(agent_pid)
     running_probe = Probe(line, stacks_fd)
     # Under a wrapper script this may be any Python that it runs, whose failure the wrapper may well expect.
     if os.getppid() == agent_pid:
         running_probe.on_exception_noted = FailureReporter(line, running_probe).check
+        if STANDARD:  # Python 3.10 or later
+            running_probe.recipe = recorder.recipe
     running_probe.start()
 
 

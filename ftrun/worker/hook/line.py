@@ -53,7 +53,7 @@ class Line:
         if not self._readable.poll(timeout_s * 1000):
             return None
         try:
-            data = os.read(self.fd, 65536) if self.is_ours else b""
+            data = os.read(self.fd, 1 << 20) if self.is_ours else b""
         except BlockingIOError:
             return None
         except OSError:

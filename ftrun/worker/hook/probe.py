@@ -39,6 +39,7 @@ class Probe:
         self._moved_at = time.monotonic()
         self._answers = 0
         self.on_exception_noted: Callable[[], None] = lambda: None
+        self.recipe: Callable[[], dict[str, Any]] = dict
 
     def start(self) -> None:
         atexit.register(self._end)
@@ -64,6 +65,8 @@ class Probe:
             while not self._ended:
                 if hasattr(sys, "last_value") and not self._main_thread_state()["debugged"]:
                     self.on_exception_noted()
+                if question and question.get("recipe"):
+                    self._line.send("recipe", self.recipe())
                 self._report(question or {})
                 question = self._line.question(INTERVAL_S)
         except EOFError:

@@ -1,0 +1,110 @@
+"""The parts of a standby that lie beneath Python: its face in /proc, its output, and CUDA."""
+
+from __future__ import annotations
+
+import _thread
+import ctypes
+import os
+import select
+import struct
+import sys
+from collections.abc import Mapping, Sequence
+
+_PR_SET_MM, _PR_SET_MM_MAP = 35, 14
+_shown: list[object] = []  # the kernel reads these for as long as we live
+
+
+def first_environment() -> dict[str, str]:
+    with open("/proc/self/environ", "rb") as file:
+        pairs = [os.fsdecode(each).partition("=") for each in file.read().split(b"\0") if each]
+    return {name: value for name, _, value in pairs}
+
+
+def change_environment(changes: Mapping[str, str | None]) -> None:
+    for name, value in changes.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+def present(argv: Sequence[str], env: Mapping[str, str]) -> None:
+    """Set /proc/self/cmdline and environ. This takes no privilege, but a kernel without checkpoint support refuses."""
+    words = b"".join(os.fsencode(each) + b"\0" for each in argv)
+    text = words + b"".join(os.fsencode(f"{name}={value}") + b"\0" for name, value in env.items())
+    _shown.append(memory := ctypes.create_string_buffer(text))
+    with open("/proc/self/stat", "rb") as file:
+        stat = file.read().rpartition(b")")[2].split()
+    code_start, code_end, stack, data_start, data_end, heap = (int(stat[n - 3]) for n in (26, 27, 28, 45, 46, 47))
+    start = ctypes.addressof(memory)
+    places = start, start + len(words), start + len(words), start + len(text)
+    libc, layout = ctypes.PyDLL(None), ctypes.create_string_buffer(104)  # PyDLL keeps other threads off the heap
+    sbrk, prctl = libc.sbrk, libc.prctl
+    sbrk.restype, sbrk.argtypes = ctypes.c_size_t, [ctypes.c_ssize_t]
+    prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
+    struct.pack_into("12QIi", layout, 0, code_start, code_end, data_start, data_end, heap, 0, stack, *places, 0, 0, -1)
+    struct.pack_into("Q", layout, 40, sbrk(0))
+    prctl(_PR_SET_MM, _PR_SET_MM_MAP, ctypes.addressof(layout), len(layout), 0)
+
+
+def has_cuda_context() -> bool:
+    cuda = sys.modules.get("torch.cuda")
+    if cuda and cuda.is_initialized():
+        return True
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD | os.RTLD_LAZY)
+    except OSError:
+        return False
+    count, flags, active, context = ctypes.c_int(), ctypes.c_uint(), ctypes.c_int(), ctypes.c_void_p()
+    if driver.cuDeviceGetCount(ctypes.byref(count)) != 0:  # not initialised, and these calls do not do that
+        return False
+    for device in range(count.value):
+        if driver.cuDevicePrimaryCtxGetState(device, ctypes.byref(flags), ctypes.byref(active)) == 0 and active.value:
+            return True
+    return driver.cuCtxGetCurrent(ctypes.byref(context)) == 0 and bool(context.value)
+
+
+class Capture:
+    """Takes back what imports print. Our stdout and stderr are already the rank's, but nobody reads them yet."""
+
+    def __init__(self, read_fds: Sequence[int]) -> None:
+        self._streams = dict(zip(read_fds, (2, 1)))  # noqa: B905 - there is one for both, if they go the same way
+        self._chunks: list[tuple[int, bytes]] = []
+        self._reading, self._running = _thread.allocate_lock(), _thread.allocate_lock()
+        self._stop_fd, self._stopper_fd = os.pipe()
+        for fd in read_fds:
+            os.set_inheritable(fd, False)
+        self._running.acquire()
+        self._reading.acquire()
+        _thread.start_new_thread(self._run, ())
+        self.take()  # waits for the thread, which would else count as an import's
+
+    def _run(self) -> None:
+        self._reading.release()
+        while self._stop_fd not in _readable([self._stop_fd, *self._streams], None):
+            self._read()
+        self._running.release()
+
+    def _read(self) -> None:
+        with self._reading:
+            while ready := _readable(list(self._streams), 0):
+                self._chunks += [(self._streams[fd], os.read(fd, 65536)) for fd in ready]
+
+    def take(self) -> list[tuple[int, bytes]]:
+        self._read()
+        with self._reading:
+            taken, self._chunks = self._chunks, []
+        return taken
+
+    def close(self) -> None:
+        os.write(self._stopper_fd, b".")
+        self._running.acquire()
+        for fd in (self._stop_fd, self._stopper_fd, *self._streams):
+            os.close(fd)
+
+
+def _readable(fds: Sequence[int], timeout_ms: int | None) -> list[int]:
+    poll = select.poll()
+    for fd in fds:
+        poll.register(fd, select.POLLIN)
+    return [fd for fd, _ in poll.poll(timeout_ms)]
