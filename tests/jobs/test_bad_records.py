@@ -1,6 +1,7 @@
 """What is malformed, huge or from a newer ftrun is refused with a reason, and the job goes on."""
 
 import base64
+import json
 
 import pytest
 from support.jobs import STEADY
@@ -24,6 +25,17 @@ def test_a_bad_member_or_plan_stops_no_rank(job, etcd, value, reason):
     assert node.exit_code() == 0 and reason in node.output
     put(etcd, "/ftrun/job/head/plan", value)
     assert reason in job.run(*job.on(etcd, 1), job.script(""), code=2).output
+
+
+def test_a_plan_cannot_point_outside_the_checkpoint_folder(job, etcd):
+    job.touch("precious.pt")
+    node = job.start(*job.on(etcd, 1), "--checkpoint-dir=saves", job.script(STEADY))
+    job.started(0, size=1)
+    plan = job.until(lambda: [each["plan"] for each in job.journal("plan") if each["plan"].get("roster")])[-1]
+    forged = {**plan, "generation": 1, "checkpoint": {"name": "../precious.pt"}}
+    put(etcd, "/ftrun/job/head/plan", json.dumps({"format": 1, "record": forged}).encode())
+    assert node.exit_code() == 2 and "'../precious.pt' is not inside" in node.output
+    assert (job.home / "precious.pt").exists() and job.generations() == 1 and not node.processes()
 
 
 def test_a_bad_message_from_a_rank_is_ignored(job):

@@ -2,7 +2,9 @@
 
 import asyncio
 import subprocess
+import time
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from support.etcd import Etcd
@@ -71,6 +73,27 @@ def locked(tmp_path_factory, pki):
 
 def join(etcd, credentials, name="a", prefix="/ftrun", connect_s=20):
     return opened(EtcdStore(etcd.endpoints, credentials, prefix, "job", name, 30, connect_s), name.encode())
+
+
+def test_a_whole_job_recovers_behind_every_lock_and_its_password_shows_nowhere(job, locked, pki):
+    script = job.script("""
+        pathlib.Path(f"env-{RANK}").write_text(str(os.environ))
+        meet()
+        wait_for("expired")
+        sys.exit(3 if (RANK, GENERATION) == (1, 0) else 0)
+    """)
+    files = f"--rdzv-conf=ca_cert={pki}/ca.pem,ssl_cert={pki}/client.pem,ssl_cert_key={pki}/client.key"
+    options = *job.on(locked, 2, "whole"), files, "--tee=3", "--health-check=env > checked", "--on-event=env > told"
+    login = {"FTRUN_ETCD_USER": "trainer", "FTRUN_ETCD_PASSWORD": PASSWORD}
+    nodes = [job.start(*options, script, env=login) for _ in range(2)]
+    job.started(0, size=2)
+    time.sleep(3.1)  # the tokens expire
+    arguments = [Path(f"/proc/{pid}/cmdline").read_bytes() for node in nodes for pid in node.processes()]
+    job.touch("expired")
+    assert [node.exit_code() for node in nodes] == [0, 0] and job.generations() == 2
+    written = {path.name: path.read_bytes() for path in job.home.rglob("*") if path.is_file()}
+    assert {"env-0", "checked", "told", "journal.jsonl"} <= written.keys()
+    assert not any(PASSWORD.encode() in each for each in [*arguments, *written.values()])
 
 
 @on_a_loop
