@@ -30,9 +30,11 @@ def free_ports(count: int) -> list[int]:
 
 
 class EtcdMember:
-    def __init__(self, name: str, folder: Path, scheme: str, flags: Sequence[str], ports: Sequence[int]) -> None:
+    def __init__(
+        self, name: str, folder: Path, scheme: str, flags: Sequence[str], ports: Sequence[int], host: str
+    ) -> None:
         self.name = name
-        self.endpoint = Endpoint("127.0.0.1", ports[0])
+        self.endpoint = Endpoint(host, ports[0])
         self.peer_url = f"http://127.0.0.1:{ports[1]}"
         self.log = folder / f"{name}.log"
         self._data = folder / name
@@ -121,11 +123,20 @@ class EtcdMember:
 class Etcd:
     """Faults apply to every member; use `members[i]` for one."""
 
-    def __init__(self, folder: Path, size: int = 1, flags: Sequence[str] = (), scheme: str = "http") -> None:
+    def __init__(
+        self,
+        folder: Path,
+        size: int = 1,
+        flags: Sequence[str] = (),
+        scheme: str = "http",
+        host: str = "127.0.0.1",
+        wrapper: Sequence[str] = (),
+    ) -> None:
         if shutil.which("etcd") is None:
             missing = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
             missing("etcd is not on PATH; install Debian's etcd-server, or etcd from conda-forge")
-        self._shape = (folder, size, flags, scheme)
+        self._shape = (folder, size, flags, scheme, host)
+        self._wrapper = wrapper
         self.members: list[EtcdMember] = []
 
     def __enter__(self) -> Etcd:
@@ -144,15 +155,17 @@ class Etcd:
         self._erase()  # each member has set aside over 100 MB for its log
 
     def _place_members(self) -> None:
-        folder, size, flags, scheme = self._shape
+        folder, size, flags, scheme, host = self._shape
         folder.mkdir(parents=True, exist_ok=True)
         ports = free_ports(2 * size)
         # A lone member elects itself sooner with short ticks, which also allow leases of one second.
         ticks = ["--heartbeat-interval=20", "--election-timeout=100"] if size == 1 else []
-        self.members = [EtcdMember(f"m{i}", folder, scheme, [*ticks, *flags], ports[2 * i :]) for i in range(size)]
+        self.members = [
+            EtcdMember(f"m{i}", folder, scheme, [*ticks, *flags], ports[2 * i :], host) for i in range(size)
+        ]
         cluster = ",".join(f"{member.name}={member.peer_url}" for member in self.members)
         for member in self.members:
-            member.command.append(f"--initial-cluster={cluster}")
+            member.command = [*self._wrapper, *member.command, f"--initial-cluster={cluster}"]
 
     @property
     def endpoints(self) -> tuple[Endpoint, ...]:
