@@ -136,7 +136,7 @@ def _zip(file: BinaryIO) -> Content:
             return _unless(cut=True)
         records = {entry.filename.partition("/")[2]: entry for entry in entries}
         index = records.get("data.pkl")
-        pickled = archive.read(index) if index and index.CRC and index.file_size <= _MAX_PICKLE_BYTES else b""
+        pickled = archive.read(index) if index and _is_quick_to_read(index) else b""
     # When an exception or a signal handler interrupts torch.save, it still closes the archive properly.
     storages = sum(name.startswith("data/") for name in records)
     only_bookkeeping = "version" in records and records.keys() <= {"version", "byteorder", ".data/serialization_id"}
@@ -147,9 +147,14 @@ def _zip(file: BinaryIO) -> Content:
     return Content(Kind.TENSORS, None, digest, pickles.counters(pickled))
 
 
+def _is_quick_to_read(entry: zipfile.ZipInfo) -> bool:
+    usual = entry.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)  # torch reads no others
+    return usual and entry.CRC != 0 and max(entry.file_size, entry.compress_size) <= _MAX_PICKLE_BYTES
+
+
 @_cut_if_unparsable
 def _legacy(file: BinaryIO, size_bytes: int) -> Content:
-    return _unless(size_bytes < pickles.legacy_size_bytes(file))
+    return _unless(size_bytes < pickles.legacy_size_bytes(file, size_bytes))
 
 
 @_cut_if_unparsable

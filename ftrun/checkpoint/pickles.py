@@ -5,7 +5,7 @@ from __future__ import annotations
 import pickletools
 import re
 from collections import deque
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 _PUT = rb"(?:q.|r....|\x94)?"
 _GET = rb"(?:h.|j....)"
@@ -46,7 +46,15 @@ def counters(pickled: bytes) -> tuple[int, ...]:
     return () if found == [None, None] else tuple(max(number or 0, 0) for number in found)
 
 
-def legacy_size_bytes(file: BinaryIO) -> int:
+class _Bounded:
+    """A damaged length must not be believed: reading reserves that much memory first."""
+
+    def __init__(self, file: BinaryIO, size_bytes: int) -> None:
+        self.readline = file.readline
+        self.read = lambda count: file.read(min(count, size_bytes))
+
+
+def legacy_size_bytes(file: BinaryIO, size_bytes: int) -> int:
     """How long a file in torch's legacy format must be: five pickles, then each storage after its 8-byte length.
 
     Raises ValueError if the pickles are cut.
@@ -55,7 +63,7 @@ def legacy_size_bytes(file: BinaryIO) -> int:
     for _ in range(5):
         memo: dict[object, object] = {}
         recent: deque[object] = deque([None], maxlen=12)
-        for opcode, argument, _position in pickletools.genops(file):
+        for opcode, argument, _position in pickletools.genops(cast(BinaryIO, _Bounded(file, size_bytes))):
             if opcode.name.endswith("PUT") or opcode.name == "MEMOIZE":
                 memo[len(memo) if argument is None else argument] = recent[-1]
             elif opcode.name.endswith("GET"):

@@ -17,8 +17,8 @@ from ftrun.launcher.options import OPTIONS, USAGE, help_text
 from ftrun.launcher.rdzv_options import read_rendezvous
 from ftrun.launcher.settings import Command, Logs, Rendezvous, Settings
 from ftrun.launcher.slurm.step import read_step
+from ftrun.rendezvous.records import MAX_RANKS_PER_NODE
 
-MAX_RANKS_PER_NODE = 4096
 _NUMA_BINDINGS = ("node", "socket", "exclusive", "core-complex")
 _IDLE_OPTIONS = {
     "monitor-interval": values.positive_duration_s,
@@ -33,7 +33,7 @@ def parse(argv: Sequence[str], environ: Mapping[str, str]) -> Settings:
     if "help" in flags or "version" in flags:
         print(help_text().rstrip() if "help" in flags else f"ftrun {__version__}")
         raise SystemExit(EXIT_DONE)
-    given = Given(*_layers(flags, environ))
+    given = Given(*option_layers(flags, environ))
     notices: list[str] = []
     _note_idle_options(given, notices)
     _require_checkpoint_dir(given)
@@ -76,7 +76,7 @@ def parse(argv: Sequence[str], environ: Mapping[str, str]) -> Settings:
     )
 
 
-def _layers(flags: Mapping[str, Entry], environ: Mapping[str, str]) -> list[Mapping[str, Entry]]:
+def option_layers(flags: Mapping[str, Entry], environ: Mapping[str, str]) -> list[Mapping[str, Entry]]:
     """Every source of options, the strongest first."""
     layers = [flags, from_environment(environ)]
     if config := Given(*layers).read("config", values.path, None):

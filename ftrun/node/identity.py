@@ -16,7 +16,7 @@ def member_id() -> str:
 def known_dead(member: str) -> bool:
     machine, _, rest = member.partition("-")
     pid, _, started = rest.partition("-")
-    return machine == _machine() and pid.isascii() and pid.isdigit() and _start_ticks(int(pid)) != started
+    return machine == _machine() and pid.isascii() and pid.isdigit() and _start_ticks(pid) != started
 
 
 def _machine() -> str:
@@ -28,7 +28,7 @@ def _machine() -> str:
     return hashlib.blake2s(facts.encode(), digest_size=6).hexdigest()
 
 
-def _start_ticks(pid: int) -> str:
+def _start_ticks(pid: int | str) -> str:
     with suppress(OSError), open(f"/proc/{pid}/stat", "rb") as stat:
         fields = stat.read().rpartition(b")")[2].split()
         return "" if fields[0] == b"Z" else fields[19].decode()

@@ -12,12 +12,14 @@ MAX_RECORD_BYTES = 512 * 1024
 MAX_LINE_CHARS = 1000
 MAX_DETAIL_CHARS = 12_000
 MAX_LISTED = 64
+MAX_RANKS_PER_NODE = 4096
 
 Line = Annotated[str, Meta(max_length=MAX_LINE_CHARS)]
 Detail = Annotated[str, Meta(max_length=MAX_DETAIL_CHARS)]
 Word = Annotated[str, Meta(max_length=255, pattern=r"\A[^\x00]*\Z")]  # may reach a rank's environment
 Count = Annotated[int, Meta(ge=0, le=2**31)]
 Positive = Annotated[int, Meta(ge=1, le=2**31)]
+Nproc = Annotated[int, Meta(ge=1, le=MAX_RANKS_PER_NODE)]
 Generation = Annotated[int, Meta(ge=-1, le=2**31)]  # -1 before the first
 Port = Annotated[int, Meta(ge=0, le=65535)]
 ExitCode = Annotated[int, Meta(ge=0, le=255)]
@@ -129,7 +131,7 @@ class Seat(Record, frozen=True, kw_only=True):
     node: Word
     group_rank: Count
     first_rank: Count
-    nproc: Positive
+    nproc: Nproc
     first_role_rank: Count
     role_size: Positive
 
@@ -139,7 +141,7 @@ class Member(Record, frozen=True, kw_only=True):
     node: Word
     address: Word
     shape: Shape
-    nproc: Positive = 1
+    nproc: Nproc = 1
     role: Word = "default"
     node_rank: Count | None = None
     serves_store: bool = False  # the job cannot outlive this agent
@@ -236,6 +238,10 @@ class Plan(Record, frozen=True, kw_only=True):
     waiting: Line = ""  # what the leader waits for
     note: Detail = ""  # news for everyone; with a verdict, its reason
     exit_code: ExitCode = 0
+
+    def __post_init__(self) -> None:
+        if self.phase == "stopping" and self.cause is None:
+            raise ValueError("it is stopping without a cause")
 
     @property
     def over(self) -> bool:

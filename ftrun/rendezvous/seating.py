@@ -19,14 +19,12 @@ def choose(candidates: Sequence[Member], count: int, last: Mapping[str, Seat]) -
     """`count` members in the order of their ranks. Those who had a place keep it, and newcomers fill the gaps."""
     veterans = sorted((each for each in candidates if each.id in last), key=lambda each: last[each.id].group_rank)
     veterans = veterans[:count]
-    newcomers = sorted((each for each in candidates if each.id not in last), key=_natural_order)[
-        : count - len(veterans)
-    ]
+    newcomers = sorted((each for each in candidates if each.id not in last), key=_natural_order)
+    newcomers = newcomers[: count - len(veterans)]
     if {each.node_rank for each in veterans + newcomers} == set(range(count)):
         return sorted(veterans + newcomers, key=_natural_order)
     places = {last[each.id].group_rank: each for each in veterans if last[each.id].group_rank < count}
-    displaced = [each for each in veterans if last[each.id].group_rank >= count]
-    if displaced:
+    if len(places) < len(veterans):
         return veterans + newcomers  # the world has shrunk, so some ranks must move; keep their order at least
     for member in list(newcomers):
         if last and member.node_rank is not None and member.node_rank < count and member.node_rank not in places:

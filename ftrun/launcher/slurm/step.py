@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import itertools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ftrun.errors import UsageError
 
+MAX_HOSTS = 100_000
+_MAX_NAME_CHARS = 255
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # salloc's interactive shell is such a step
 
 
@@ -80,18 +81,28 @@ def _count(comma_list: str) -> int:
 def expand_hosts(hostlist: str) -> tuple[str, ...]:
     """`a[01-02,7],b` is a01, a02, a7 and b. scontrol could tell, but containers often lack it."""
     hosts: list[str] = []
-    for pattern in re.findall(r"(?:[^,\[\]]|\[[^\]]*\])+", hostlist):
+    for pattern in re.findall(r"(?:[^,\[\]]|\[[^\]\[]*\])+", hostlist):
         pieces = re.split(r"\[([^\]]*)\]", pattern)
-        choices = [_expand_ranges(piece) if index % 2 else [piece] for index, piece in enumerate(pieces)]
-        hosts += map("".join, itertools.product(*choices))
+        choices = (_expand_ranges(piece) if index % 2 else [piece] for index, piece in enumerate(pieces))
+        names = [""]
+        for endings in choices:
+            if len(hosts) + len(names) * len(endings) > MAX_HOSTS or len(names[0] + endings[0]) > _MAX_NAME_CHARS:
+                raise _odd_list("is too long")
+            names = [name + ending for name in names for ending in endings]
+        hosts += names
     return tuple(hosts)
 
 
 def _expand_ranges(ranges: str) -> list[str]:
     found: list[str] = []
     for each in ranges.split(","):
-        if not (bounds := re.fullmatch(r"(\d+)(?:-(\d+))?", each)):
-            raise UsageError(f"SLURM_STEP_NODELIST has the odd range {each[:50]!r}; leave it to Slurm")
-        first, last = bounds[1], bounds[2] or bounds[1]
-        found += (str(value).zfill(len(first)) for value in range(int(first), int(last) + 1))
+        bounds = re.fullmatch(r"(\d{1,18})(?:-(\d{1,18}))?", each)
+        numbers = range(int(bounds[1]), int(bounds[2] or bounds[1]) + 1) if bounds else range(0)
+        if not bounds or not 0 < len(numbers) <= MAX_HOSTS - len(found):
+            raise _odd_list(f"has the odd range {each[:50]!r}")
+        found += (str(value).zfill(len(bounds[1])) for value in numbers)
     return found
+
+
+def _odd_list(why: str) -> UsageError:
+    return UsageError(f"SLURM_STEP_NODELIST {why}; leave it to Slurm")
