@@ -6,16 +6,15 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
 
 import msgspec
 
+from ftrun.journal.desk import Time
 from ftrun.journal.writer import FILE_NAME, FORMAT_VERSION
 from ftrun.rendezvous.causes import plural
 from ftrun.rendezvous.records import Cause, Plan, Seat
 
 MAX_LINE_BYTES = 1 << 20
-Time = Annotated[float, msgspec.Meta(ge=0, le=1e11)]
 
 
 class _Event(msgspec.Struct, tag_field="event", frozen=True, kw_only=True):

@@ -83,6 +83,9 @@ class _History:
                 agent.exit = event
             else:
                 self._hear(event)
+        if not agent.heard_at:
+            story.gaps.append(f"{folder} holds no event that can be read")
+            return
         state = desk.read_state(folder)
         if state:
             agent.heard_at = max(agent.heard_at, state.at)
@@ -165,9 +168,8 @@ class _History:
         lost_s = self._tell_goodput(generations)
         story.failures = [self._failure(each, lost_s.get(each.told.number)) for each in generations if each.cause]
         story.nodes = self._nodes(generations)
-        if generations and (
-            missing := generations[-1].nodes - sum(bool(n.ranks and n.log_folder) for n in story.nodes)
-        ):
+        unseen = generations[-1].nodes - sum(bool(n.ranks and n.log_folder) for n in story.nodes) if generations else 0
+        if missing := max(unseen, sum(not each.log_folder for each in story.nodes)):
             story.gaps.append(f"the journal of {plural(missing, 'node')} is not in reach; use a shared --log-dir")
         return story
 
@@ -180,7 +182,8 @@ class _History:
             story.generation = plan.generation if plan.generation >= 0 else None
             story.min_nodes, story.max_nodes = plan.shape.min_nodes, plan.shape.max_nodes
             story.watches_checkpoints = plan.shape.checkpoints
-            story.restarts_left = policy.restarts_left(plan)
+            fresh = self._saved.name if self._saved and self._saved.at >= self._launched_at(plan) else None
+            story.restarts_left = policy.restarts_left(plan, fresh)
             story.reason = plan.note if plan.over else plan.waiting
             story.pending_request = plan.request.kind if plan.request else None
             if self._saved:
@@ -191,6 +194,8 @@ class _History:
             if plan.over:
                 story.exit_code, story.ended_at = plan.exit_code, heard_at or at
                 return
+        if not agents:
+            return
         if any(each.alive for each in agents):
             story.phase = story.phase if self._plan else "gathering"
             return
@@ -204,6 +209,9 @@ class _History:
                 last.code,
                 last.reason,
             )
+
+    def _launched_at(self, plan: Plan) -> float:
+        return self._generations[plan.generation].told.started_at if plan.generation >= 0 else 0.0
 
     def _tell_goodput(self, generations: Sequence[_Generation]) -> dict[int, float]:
         """Training is kept up to the earliest moment that any later generation went back to."""
@@ -245,12 +253,12 @@ class _History:
 
     def _nodes(self, generations: Sequence[_Generation]) -> list[Node]:
         plan = self._plan[2] if self._plan else None
-        causes = [each.cause[2] for each in generations if each.cause]
-        blamed = Counter(each.member for each in causes if each.kind not in REQUESTED)
-        lost = {each.member: each for each in causes if each.kind == "node_lost"}
+        causes = {each.told.number: each.cause[2] for each in generations if each.cause}
+        blamed = Counter(each.member for each in causes.values() if each.kind not in REQUESTED)
+        lost = {each.member: number for number, each in causes.items() if each.kind == "node_lost"}
         absentees: list[Benched | Departure] = [*plan.blame.benched, *plan.departures] if plan else []
         out = {each.member: each for each in absentees}
-        for member, name in [(m, each.node) for m, each in lost.items()] + [(m, each.node) for m, each in out.items()]:
+        for member, name in [(m, causes[n].node) for m, n in lost.items()] + [(m, each.node) for m, each in out.items()]:
             self._agents.setdefault(member, _Agent(name))
         places = {each.member: each for each in generations[-1].told.places} if generations else {}
         nodes = []
@@ -263,7 +271,7 @@ class _History:
                 voluntary = isinstance(left_out, Departure) and left_out.kind in REQUESTED
                 node.state, node.reason = "left" if voluntary else "excluded", left_out.reason
             elif member in lost and not place and not agent.exit and (not agent.alive or self._went_quiet(agent)):
-                node.state, node.reason = "lost", lost[member].summary
+                node.state, node.reason = "lost", f"in generation {lost[member]}"
             elif agent.exit:
                 node.state, node.reason = "exited", "" if plan and plan.over else agent.exit.reason
             elif not agent.alive:

@@ -8,6 +8,7 @@ import os
 import sys
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from ftrun import __version__
@@ -38,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return EXIT_USAGE
     words = list(sys.argv[1:] if argv is None else argv)
     try:
-        args = _parser().parse_args(words or ["status"])
+        args = parser().parse_args(list(map(_with_hyphens, words)) or ["status"])
         code: int = args.run(args)
         sys.stdout.flush()
     except FtrunError as error:
@@ -54,15 +55,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     return code
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(
+def _with_hyphens(word: str) -> str:
+    """Long options take - or _, as ftrun's do."""
+    name, equals, value = word.partition("=")
+    return name.replace("_", "-") + equals + value if word.startswith("--") else word
+
+
+def parser() -> argparse.ArgumentParser:
+    top = _Parser(
         prog="ftctl",
         description="Look at an ftrun job, or steer it.",
         epilog=_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--version", action="version", version=f"ftctl {__version__}")
-    commands = parser.add_subparsers(required=True, dest="command", metavar="COMMAND")
+    top.add_argument("--version", action="version", version=f"ftctl {__version__}")
+    commands = top.add_subparsers(required=True, dest="command", metavar="COMMAND")
 
     def command(name: str, meaning: str, *, node: bool = False, job: bool = True) -> argparse.ArgumentParser:
         made = commands.add_parser(name, help=meaning, description=meaning, allow_abbrev=False)
@@ -81,12 +88,15 @@ def _parser() -> argparse.ArgumentParser:
             ("rdzv-id", "ID", "the job's id there"),
             ("rdzv-conf", "K=V,...", "TLS files and the prefix, as for ftrun"),
         ):
-            made.add_argument(f"--{option}", f"--{option.replace('-', '_')}", metavar=value, help=text)
+            made.add_argument(f"--{option}", metavar=value, help=text)
         return made
 
     status = command("status", "say whether the job is training, and what has broken")
     status.add_argument("--watch", action="store_true", help="keep showing it until the job ends")
     status.set_defaults(run=_status)
+    report = command("report", "write one HTML page on what happened and what it cost")
+    report.add_argument("-o", "--output", type=Path, metavar="FILE", help="a new file (default: ftrun-report-ID.html)")
+    report.set_defaults(run=_report)
     for name, meaning in (
         ("restart", "start a new generation; it costs no budget"),
         ("drain", "take a node out of the job"),
@@ -95,7 +105,18 @@ def _parser() -> argparse.ArgumentParser:
         steering = command(name, meaning, node=name == "drain")
         steering.add_argument("--after-checkpoint", action="store_true", help="wait for the next checkpoint first")
         steering.set_defaults(run=_steer)
-    return parser
+    doctor = command("doctor", "check this node, or under srun all nodes, for what would make a job fail", job=False)
+    for option, value, text in (
+        ("config", "FILE", "the job's options; FTRUN_* and ./pyproject.toml count too"),
+        ("checkpoint-dir", "DIR", "as for ftrun"),
+        ("checkpoint-pattern", "GLOB", "as for ftrun"),
+        ("only", "CHECK,...", "of etcd, gpus, folder, checkpoints, stacks, shm and all-reduce"),
+        ("timeout", "T", "for each check, and for the other nodes to arrive (default 30s)"),
+    ):
+        doctor.add_argument(f"--{option}", metavar=value, help=text)
+    doctor.add_argument("--nnodes", default="1", metavar="N", help="outside srun: how many nodes meet in etcd")
+    doctor.set_defaults(run=_doctor)
+    return top
 
 
 def print_json(value: object) -> None:
@@ -104,7 +125,7 @@ def print_json(value: object) -> None:
     print(json.dumps(msgspec.to_builtins(value)), flush=True)  # escapes all but ASCII, so a terminal obeys none of it
 
 
-def etcd_options(args: argparse.Namespace) -> Rendezvous:
+def _etcd_options(args: argparse.Namespace) -> Rendezvous:
     from ftrun.launcher.given import Entry, Given
     from ftrun.launcher.rdzv_options import read_rendezvous
 
@@ -119,7 +140,7 @@ def etcd_options(args: argparse.Namespace) -> Rendezvous:
     )
 
 
-def job_of(args: argparse.Namespace) -> Job:
+def _job_of(args: argparse.Namespace) -> Job:
     from ftrun.ctl.job import EtcdBackedJob, LoggedJob
 
     if not args.rdzv_endpoint:
@@ -127,13 +148,13 @@ def job_of(args: argparse.Namespace) -> Job:
     args.rdzv_id = args.rdzv_id or args.job
     if not args.rdzv_id:
         raise UsageError("--rdzv-endpoint needs the job's --rdzv-id")
-    return EtcdBackedJob(etcd_options(args), os.environ)
+    return EtcdBackedJob(_etcd_options(args), os.environ)
 
 
 def _status(args: argparse.Namespace) -> int:
     from ftrun.ctl.status import render
 
-    job = job_of(args)
+    job = _job_of(args)
     while True:
         story = job.story()
         if args.json:
@@ -146,11 +167,29 @@ def _status(args: argparse.Namespace) -> int:
         time.sleep(WATCH_EVERY_S)
 
 
+def _report(args: argparse.Namespace) -> int:
+    from ftrun.ctl import report
+
+    story = _job_of(args).story()
+    if args.output or not args.json:
+        path = report.write(story, args.output)
+        print(printable(f"wrote {path}"), file=sys.stderr if args.json else sys.stdout)
+    if args.json:
+        print_json(story)
+    return EXIT_DONE
+
+
+def _doctor(args: argparse.Namespace) -> int:
+    from ftrun.ctl.doctor import command
+
+    return command.run(args, print_json)
+
+
 def _steer(args: argparse.Namespace) -> int:
     from ftrun.ctl.steer import steer
 
     node = getattr(args, "node", "")
-    outcome = steer(job_of(args), args.command, node, args.after_checkpoint)
+    outcome = steer(_job_of(args), args.command, node, args.after_checkpoint)
     if args.json:
         print_json(outcome)
     else:

@@ -53,7 +53,7 @@ def render(story: Story, colour: bool) -> str:
     saved = story.checkpoint
     age = f", saved {duration(saved.age_s)} ago" if saved and saved.age_s is not None else ""
     rows.append(("checkpoint", saved.name + age if saved else "none seen"))
-    left = "" if story.restarts_left is None else f", {story.restarts_left} left"
+    left = "" if story.restarts_left is None or story.ended_at else f", {story.restarts_left} left"
     rows.append(("restarts", f"{story.restarts} after the script's failures{left}"))
     if story.goodput is not None:
         rows.append(("goodput", f"{story.goodput:.1%}; {duration(story.work_lost_s or 0)} of training was lost"))
@@ -86,7 +86,8 @@ def _node_rows(nodes: list[Node]) -> list[str]:
     hidden = {each.member for each in folded}
     for node in (each for each in nodes if each.member not in hidden):
         first = node.first_rank or 0
-        facts = [node.state, rank_ranges(range(first, first + node.ranks)) if node.ranks else ""]
+        facts = [node.state + (f" ({node.reason})" if node.reason else "")]
+        facts.append(rank_ranges(range(first, first + node.ranks)) if node.ranks else "")
         facts.append(f"{plural(node.failures, 'failure')} began here" if node.failures else "")
-        rows.append(f"{node.name}: {', '.join(filter(None, facts))}" + (f" ({node.reason})" if node.reason else ""))
+        rows.append(f"{node.name}: {', '.join(filter(None, facts))}")
     return rows

@@ -8,19 +8,21 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 
 STATE_FILE, REQUEST_FILE = "state.json", "request.json"
 _MAX_BYTES = 64 * 1024
+Time = Annotated[float, msgspec.Meta(ge=0, le=1e11)]  # what a calendar can show
 
 
 class State(msgspec.Struct, frozen=True, kw_only=True):
     format: int = 1
-    at: float
-    period_s: float  # the next one is due after this long
+    at: Time
+    period_s: Time  # the next one is due after this long
     generation: int
-    moved_at: float | None = None  # the ranks' last progress
+    moved_at: Time | None = None  # the ranks' last progress
     step: int | None = None
 
 

@@ -47,13 +47,14 @@ class Metrics:
         progress.set_function(lambda: last_progress()[0] or 0)
         self._ended = counter("generations_ended_total", "Generations that ended early.", "cause", get_args(CauseKind))
         self._recovery = counter("recovery_seconds_total", "Time spent on recoveries.", "stage", STAGES)
-        self._phase_before = ""
+        self._plan: Plan | None = None
 
     def hear(self, event: str, fields: dict[str, Any]) -> None:
         if event == "plan":
             self._hear_plan(fields["plan"])
         elif event == "checkpoint":
             self._checkpoint.set(fields["saved_at"])
+            self._show_budget(fields["name"])
         elif event == "recovery":
             for stage in STAGES:
                 self._recovery.labels(stage).inc(fields.get(f"{stage}_s", 0))
@@ -64,11 +65,16 @@ class Metrics:
         self._generation.set(plan.generation)
         self._nodes.set(plan.nodes)
         self._ranks.set(plan.world_size)
-        left = policy.restarts_left(plan)
-        self._left.set(float("inf") if left is None else left)
-        if self._phase_before == "stopping" != plan.phase and plan.cause:
+        before, self._plan = self._plan, plan
+        if before and before.phase == "stopping" != plan.phase and plan.cause:
             self._ended.labels(plan.cause.kind).inc()
-        self._phase_before = plan.phase
+        if not before or (before.phase, before.generation) != (plan.phase, plan.generation):
+            self._show_budget(None)
+
+    def _show_budget(self, saved: str | None) -> None:
+        if self._plan:
+            left = policy.restarts_left(self._plan, saved)
+            self._left.set(float("inf") if left is None else left)
 
 
 def serve(address: Endpoint, metrics: Metrics, ticked_at: Callable[[], float]) -> None:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from ftrun.checkpoint.slot import AGENT_VARIABLE
 from ftrun.launcher.narrator import Narrator
 from ftrun.launcher.rank_specs import Generation
 from ftrun.launcher.settings import STDERR, STDOUT, Settings
@@ -28,7 +29,9 @@ _CHANGING = (
     "TORCHELASTIC_ERROR_FILE",
     "FTRUN_GENERATION",
     "FTRUN_RESUME_FROM",
+    AGENT_VARIABLE,
 )
+_PLACE = ("RANK", "ROLE_RANK", "GROUP_RANK", "WORLD_SIZE", "ROLE_WORLD_SIZE", "GROUP_WORLD_SIZE", "MASTER_ADDR")
 _FIRST_DELAY_S = 2.0  # a job that is over by then pays nothing
 _IMPORTS_OVER_S = 3.0  # for a script that shows no steps
 _POLL_S, _LOAD_SAMPLE_S, _TEND_EVERY_S = 0.25, 0.5, 2.0
@@ -50,6 +53,7 @@ class Standbys:
         self._shunned_for_now: set[str] = set()
         self._task: asyncio.Task[None] | None = None
         self._generation = 0
+        self._no_room_for: list[RankSpec] = []
 
     def take(self, spec: RankSpec) -> Process | None:
         """The process that is that rank from now on, if its standby will do."""
@@ -91,7 +95,7 @@ class Standbys:
         """The processors are about to be needed, so those that are still warming go."""
         if self._task:
             self._task.cancel()
-        self._task = None
+        self._task, self._no_room_for = None, []
         for standby in self._slots.values():
             if not standby.parked:
                 standby.child.send(signal.SIGKILL)
@@ -117,11 +121,13 @@ class Standbys:
         def under_way() -> bool:
             return any(each.pulse and each.pulse.under_way for each in ranks)
 
+        def imports_over() -> bool:
+            times = [each.pulse and each.pulse.imported_at for each in ranks]
+            return all(at and time.time() - at >= _IMPORTS_OVER_S for at in times)
+
         while not under_way():
-            for _ in range(4):
-                await asyncio.sleep(0 if under_way() else _POLL_S)
-            recipes = [] if under_way() else await asyncio.gather(*(each.ask_recipe(1) for each in ranks))
-            if recipes and all(each and each.quiet_s >= _IMPORTS_OVER_S for each in recipes):
+            await asyncio.sleep(_POLL_S)
+            if imports_over() and not under_way():
                 await self._learn_and_fill(ranks)
                 while not under_way():  # training may yet begin, and import more
                     await self._tend([each.spec for each in ranks])
@@ -138,6 +144,8 @@ class Standbys:
                 await asyncio.sleep(_POLL_S)  # it holds the GIL
             if recipe and index in self._slots and recipe.steps != self._recipes[index].steps:
                 self._slots.pop(index).dismiss()
+            if recipe and recipe.left_out:
+                self._leave_out(index, *recipe.left_out)
             self._recipes[index] = recipe or self._recipes.get(index, Recipe())
         await self._fill([each.spec for each in ranks if self._recipes[each.spec.local_rank].steps], at_once)
 
@@ -166,8 +174,11 @@ class Standbys:
         need_bytes = len(missing) * min(max(sizes, default=_USUAL_BYTES // 2), _USUAL_BYTES)
         if missing and (free_bytes := memory.available_bytes()) < need_bytes + _RESERVE_BYTES + sum(sizes) // 4:
             self._narrator.say_once("memory is too short for standbys, so ranks will restart cold")
-            self._narrator.record("standby", state="no_memory", need_bytes=need_bytes, free_bytes=free_bytes)
+            if not self._no_room_for:
+                self._narrator.record("standby", state="no_memory", need_bytes=need_bytes, free_bytes=free_bytes)
+            self._no_room_for = missing
             return
+        self._no_room_for = []
 
         async def work() -> None:
             while missing:
@@ -194,21 +205,24 @@ class Standbys:
                 return
             self._slots.pop(index).dismiss()
             reason = unfit.reason if unfit else "its imports are quick" if parked else "it died or hung while importing"
-            module = unfit.module if unfit else ""
-            self._narrator.record("standby", state="dismissed", local_rank=index, module=module, reason=reason)
-            if unfit and module:
-                (self._shunned if unfit.lasting else self._shunned_for_now).add(module)
-                self._narrator.say_once(f"standbys leave out {module} and the imports after it: {reason}")
+            if unfit and unfit.module:
+                (self._shunned if unfit.lasting else self._shunned_for_now).add(unfit.module)
+                self._leave_out(index, unfit.module, reason)
             else:
+                self._narrator.record("standby", state="dismissed", local_rank=index, reason=reason)
                 if not parked:
                     self._narrator.say_once(f"a standby is lost, so its rank will restart cold: {reason}")
                 return
+
+    def _leave_out(self, index: int, module: str, reason: str) -> None:
+        self._narrator.record("standby", state="left_out", local_rank=index, module=module, reason=reason)
+        self._narrator.say_once(f"standbys leave out {module} and the imports after it: {reason}")
 
     def _orders(self, index: int) -> dict[str, object] | None:
         """With no steps, the standby reads the script for itself."""
         recipe, shunned = self._recipes.get(index, Recipe()), self._shunned | self._shunned_for_now
         steps = list(itertools.takewhile(lambda step: step[0] not in shunned, recipe.steps))
-        if recipe.steps and not steps:
+        if (recipe.steps or recipe.left_out) and not steps:
             return None
         return {
             "title": f"for local rank {index}",
@@ -217,7 +231,9 @@ class Standbys:
             "scenes": recipe.scenes,
             "own_files": recipe.own_files,
             "earlier_scenes": self._earlier.get(index, Recipe()).scenes,
+            "stubs": recipe.stubs,
             "changing": _CHANGING,
+            "varying": _CHANGING + _PLACE,
             "changing_argv": bool(self._settings.resume_arg),
         }
 
@@ -231,8 +247,8 @@ class Standbys:
         for spec in dead:
             self._slots.pop(spec.local_rank).dismiss()
             self._narrator.record("standby", state="died", local_rank=spec.local_rank)
-        if dead:
-            await self._fill(dead, 1)
+        if dead or self._no_room_for:
+            await self._fill(dead + self._no_room_for, 1)
 
 
 def _cpu_s(pid: int) -> float:

@@ -43,6 +43,7 @@ class Pulse(msgspec.Struct, frozen=True, tag="pulse"):
     joined_at: float | None = None  # the time of its first collective
     first_step_at: float | None = None
     under_way: bool = False
+    imported_at: float | None = None  # its latest import
     joining: bool = False  # inside init_process_group
     debugged: bool = False
     left: bool = False  # the script has ended, and only exit handlers run
@@ -73,7 +74,8 @@ class Recipe(msgspec.Struct, frozen=True, tag="recipe"):
     steps: tuple[tuple[Name, Count], ...] = ()  # a module, and the scene in which it was imported
     scenes: tuple[str, ...] = ()
     own_files: str = "{}"
-    quiet_s: float = 0.0  # since the last import
+    stubs: tuple[str, ...] = ()  # put into sys.modules by hand
+    left_out: tuple[Name, str] | None = None  # the import at which it ends early, and why
 
 
 class Parked(msgspec.Struct, frozen=True, tag="parked"):

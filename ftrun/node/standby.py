@@ -86,7 +86,7 @@ class Standby:
         self._channel.receive()
         status = {} if self.child.exited.done() else tree.status_of(self.child.pid)
         pending = int(status.get("ShdPnd", "0"), 16) | int(status.get("SigPnd", "0"), 16)
-        if "VmRSS" not in status or pending & _FATAL_MASK:
+        if self.parked and ("VmRSS" not in status or pending & _FATAL_MASK):
             return "its standby had died"
         if not self.parked or status["State"].startswith(("T", "t")):
             return "its standby was not ready"

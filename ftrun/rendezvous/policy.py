@@ -110,9 +110,11 @@ def _no_progress_reason(plan: Plan, budget: Budget, limit: int) -> str:
     return f"giving up after {restarts} in a row with no checkpoint {beyond}"
 
 
-def restarts_left(plan: Plan) -> int | None:
-    """If no more progress is made."""
+def restarts_left(plan: Plan, saved: str | None = None) -> int | None:
+    """If no more progress is made. `saved` is the newest checkpoint that was seen since the generation began."""
     shape, budget = plan.shape, plan.budget
+    if plan.phase == "running" and saved and saved != (plan.checkpoint and plan.checkpoint.name):
+        budget = replace(budget, without_progress=0)  # the plan learns of it only when the generation ends
     limits = (shape.max_restarts, budget.restarts), (shape.max_restarts_without_progress, budget.without_progress)
     return min((max(0, limit - spent) for limit, spent in limits if limit is not None), default=None)
 

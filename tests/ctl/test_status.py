@@ -5,11 +5,12 @@ import subprocess
 import sys
 
 import pytest
-from support.ftctl import ftctl, member_of, status
+from support.browser import browse
+from support.ftctl import ftctl, member_of, report, status
 from support.jobs import STEADY
 
 
-def test_status_gives_a_crash_a_hang_and_a_lost_node_and_the_true_goodput(job, etcd):
+def test_status_and_report_give_a_crash_a_hang_and_a_lost_node_and_the_true_goodput(job, etcd):
     """Real gloo ranks, since only their collectives show which rank hangs."""
     script = job.script("""
         import torch, torch.distributed as dist
@@ -45,9 +46,21 @@ def test_status_gives_a_crash_a_hang_and_a_lost_node_and_the_true_goodput(job, e
     assert [each["member"] for each in story["nodes"] if each["state"] == "lost"] == [victim]
     assert (story["phase"], story["generation"], story["checkpoint"]["name"]) == ("succeeded", 3, "step-180.pt")
     kept = {note["step"]: note["took"] for note in job.notes("step")}
-    assert story["goodput"] == pytest.approx(sum(kept.values()) / (story["ended_at"] - story["started_at"]), abs=0.02)
+    goodput = pytest.approx(sum(kept.values()) / (story["ended_at"] - story["started_at"]), abs=0.02)
+    assert story["goodput"] == goodput
     shown = ftctl(job, "status")
     assert all(each["summary"] in shown for each in story["failures"])
+
+    page = browse(report(job))
+    assert "The job succeeded, after 3 failures" in page.text()
+    assert float(page.text("goodput").partition("%")[0]) / 100 == goodput
+    crash, hang, loss = (page.text(f"generation-{number}") for number in range(3))
+    assert crash.startswith("crash rank 1 ") and "else 1 / 0" in crash
+    assert hang.startswith("hang ") and "· rank 2 ·" in hang and "read_a_dead_mount" in hang
+    assert loss.startswith("lost node ") and "(rank 2) was lost" in loss
+    assert all("of work lost" in each for each in (crash, hang, loss)) and "all 3" in page.text("recoveries")
+    marks = {attributes["href"] for tag, attributes in page.elements if attributes.get("class") == "mark" and tag == "a"}
+    assert marks == {"#generation-0", "#generation-1", "#generation-2"}
 
 
 def test_a_job_is_found_in_every_way(job, etcd):

@@ -6,6 +6,7 @@ import subprocess
 import urllib.request
 
 from support.etcd import free_ports
+from support.ftctl import status
 from support.jobs import STEADY
 
 
@@ -23,6 +24,19 @@ def test_metrics_pass_promtool_and_tell_the_truth(job):
         assert f"\nftrun_{row}\n" in page
     assert 'ftrun_generations_ended_total{cause="crash"} 1.0' in page and 'run_id="a\\"b\\\\{x}"' in page
     assert fetch(f"http://127.0.0.1:{port}/healthz").status == 200
+
+
+def test_a_new_checkpoint_shows_at_once_in_the_restarts_left(job):
+    (port,) = free_ports(1)
+    script = job.script(f"    assert GENERATION; wait_for('save'); save('c/step-1.pt')\n{STEADY}")
+    job.start(f"--metrics-addr=127.0.0.1:{port}", "--checkpoint-dir=c", script)
+    job.until(lambda: job.journal("launched", generation=1))
+    fetch = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
+    assert status(job)["restarts_left"] == 2
+    job.touch("save")
+    job.until(lambda: job.journal("checkpoint"))
+    assert status(job)["restarts_left"] == 3
+    job.until(lambda: b"\nftrun_restarts_left 3.0\n" in fetch(f"http://127.0.0.1:{port}/metrics").read())
 
 
 def test_a_taken_metrics_port_is_named_before_any_rank_starts(job):

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 
 def ftctl(job, *args, code=0, cwd=None):
@@ -18,3 +19,8 @@ def status(job, *args):
 
 def member_of(node, story):
     return next(each["member"] for each in story["nodes"] if f"-{node.agent_pid}-" in each["member"])
+
+
+def report(job, *args):
+    """The path of the page."""
+    return Path(ftctl(job, "report", *args).strip().removeprefix("wrote "))

@@ -7,13 +7,12 @@ from __future__ import annotations
 
 import atexit
 import faulthandler
-import fcntl
 import os
 import signal
-import stat
 import sys
 from collections.abc import Callable
 
+from .descriptors import files_being_written
 from .failure import FailureReporter
 from .imports import STANDARD, Recorder
 from .line import Line
@@ -43,28 +42,15 @@ def prepare(wiring: str) -> Callable[[], None] | None:
 
         shelf = serve(line, [int(fd) for fd in standby_fds])
         sys.meta_path.insert(0, shelf)
-    recorder = Recorder(shelf.done if shelf else [], skip_back_off)
+    recorder = Recorder(shelf.done if shelf else [], shelf.names() if shelf else [], skip_back_off)
     sys.meta_path.insert(0, recorder)
     return lambda: _install(line, agent_pid, stacks_fd, recorder)
 
 
 def _after_exit_handlers(line: Line) -> None:
     """Python then spends half a second on taking torch apart, which matters only if a file has yet to be flushed."""
-    if (
-        hasattr(sys, "last_value")
-        and line.is_ours
-        and not any(map(_is_file_being_written, os.listdir("/proc/self/fd")))
-    ):
+    if hasattr(sys, "last_value") and line.is_ours and not files_being_written():
         line.send("spent", {})
-
-
-def _is_file_being_written(fd: str) -> bool:
-    try:
-        status = os.fstat(int(fd))
-        writable = fcntl.fcntl(int(fd), fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY
-    except OSError:
-        return False
-    return writable and stat.S_ISREG(status.st_mode) and status.st_nlink > 0
 
 
 def _install(line: Line, agent_pid: int, stacks_fd: int, recorder: Recorder) -> None:
@@ -76,7 +62,7 @@ def _install(line: Line, agent_pid: int, stacks_fd: int, recorder: Recorder) -> 
     if os.getppid() == agent_pid:
         running_probe.on_exception_noted = FailureReporter(line, running_probe).check
         if STANDARD:  # Python 3.10 or later
-            running_probe.recipe = recorder.recipe
+            running_probe.recorder = recorder
     running_probe.start()
 
 

@@ -10,9 +10,11 @@ import signal
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from .collectives import Collectives, blocked_in, nccl_aborts_on_timeout, reduction_times
+from .imports import Recorder
 from .line import Line
 
 INTERVAL_S = 0.5
@@ -39,7 +41,7 @@ class Probe:
         self._moved_at = time.monotonic()
         self._answers = 0
         self.on_exception_noted: Callable[[], None] = lambda: None
-        self.recipe: Callable[[], dict[str, Any]] = dict
+        self.recorder: Recorder | None = None
 
     def start(self) -> None:
         atexit.register(self._end)
@@ -65,8 +67,9 @@ class Probe:
             while not self._ended:
                 if hasattr(sys, "last_value") and not self._main_thread_state()["debugged"]:
                     self.on_exception_noted()
-                if question and question.get("recipe"):
-                    self._line.send("recipe", self.recipe())
+                if question and question.get("recipe") and self.recorder:
+                    with suppress(Exception):  # whatever the script has done to its modules, the pulse goes on
+                        self._line.send("recipe", self.recorder.recipe())
                 self._report(question or {})
                 question = self._line.question(INTERVAL_S)
         except EOFError:
@@ -91,6 +94,7 @@ class Probe:
         quiet_s = max(0.0, self._quiet_until - time.monotonic())
         own = {"beats": self._beats, "step": self._step, "quiet_s": quiet_s, "answers": self._answers}
         start = {"joined_at": self._joined_at, "first_step_at": self._first_step_at, "under_way": self._under_way}
+        start["imported_at"] = self.recorder.imported_at if self.recorder else None
         self._line.send("pulse", {**fields, **own, **start})
 
     def _look(self, question: dict[str, Any]) -> dict[str, Any]:

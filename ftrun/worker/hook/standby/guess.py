@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import ast
 import itertools
 import json
 import os
 import re
 import sys
+from importlib.machinery import PathFinder
 from typing import Any
 
 from ..imports import STANDARD, Origins, scene, stamp
 
 _ARRANGES = re.compile(r"environ\[[^\]]*\]\s*\+?=[^=]|environ\.(setdefault|update|pop)|putenv|sys\.path|chdir|dotenv")
+_INTERFERES = re.compile(r"sys\.(modules|meta_path)|setattr|patch|Config\(|warnings|signal\(|^[\w.]+\.\w+ = ", re.M)
 
 
 def guessed(shunned: list[str]) -> dict[str, Any]:
@@ -33,18 +36,19 @@ def guessed(shunned: list[str]) -> dict[str, Any]:
     return {"steps": steps, "scenes": [json.dumps(now)], "own_files": own_files}
 
 
+def _runs(node: ast.stmt) -> bool:
+    return not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant))
+
+
 def _leading_imports(source: str, path: list[str]) -> list[str]:
     """`package:name` stands for `from package import name`."""
-    import ast
-    from importlib.machinery import PathFinder
-
     names: list[str] = []
     for node in ast.parse(source).body:
         if isinstance(node, ast.Import):
             wanted = [each.name for each in node.names]
         elif isinstance(node, ast.ImportFrom):
             wanted = [f"{'.' * node.level}{node.module}:{each.name}" for each in node.names]
-        elif _ARRANGES.search(ast.unparse(node)):
+        elif _ARRANGES.search(text := ast.unparse(node)) or (_runs(node) and _INTERFERES.search(text)):
             break
         else:
             continue

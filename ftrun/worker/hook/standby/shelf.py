@@ -2,50 +2,18 @@
 
 from __future__ import annotations
 
+import atexit
 import os
-import signal
 import sys
-import warnings
 from collections.abc import Callable, Collection, Iterable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NoReturn
 
 from ..imports import scene
-from . import process
+from .step import Step
 
 _METADATA = (".dist-info", ".egg-info", ".egg-link", ".pth")
-
-
-class Step:
-    """One import: what it depended on, and what it did to the process that is to wait until the script gets there."""
-
-    def __init__(self, name: str, scene: dict[str, Any]) -> None:
-        self.name, self.scene = name, scene
-        self.reads: dict[str, str | None] = {}
-        self.reads_unseen = False  # it listed the variables, or loaded compiled code, which may read any
-        self.reads_argv = self.keeps_streams = False
-        self.writes: dict[str, str | None] = {}
-        self.path_before: list[str] = []
-        self.path_after: list[str] = []
-        self.handlers: dict[int, Any] = {}
-        self.filters: list[Any] = []
-        self.warned: list[tuple[Any, ...]] = []
-        self.printed: list[tuple[int, bytes]] = []
-
-    def take_effect(self) -> None:
-        process.change_environment(self.writes)
-        sys.path[:] = self.path_before + sys.path + self.path_after
-        for number, handler in self.handlers.items():
-            signal.signal(number, handler)
-        for fd, data in self.printed:
-            while data:
-                data = data[os.write(fd, data) :]
-        filters: Any = warnings.filters
-        filters[:] = self.filters + [each for each in filters if each not in self.filters]
-        warnings._filters_mutated()  # type: ignore[attr-defined]
-        for warning in self.warned:
-            warnings.warn_explicit(*warning)
 
 
 class Bundle:
@@ -82,6 +50,11 @@ class Shelf:
         self._launch_env, self._pid = dict(os.environ), os.getpid()
         self._written: dict[str, str | None] = {}
         self.done: list[tuple[str, str]] = []
+        self._exiting = False  # a library's exit handler may import it, and the script must not run again for that
+        atexit.register(setattr, self, "_exiting", True)
+
+    def names(self) -> list[str]:
+        return [name for each in self._bundles for name in each.modules]
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         module = next((each.modules[name] for each in self._bundles if name in each.modules), None)
@@ -96,7 +69,7 @@ class Shelf:
         """With all that was imported before it, since it may build on that."""
         while any(name in each.modules for each in self._bundles):
             bundle = self._bundles[0]
-            if (reason := self._objection(bundle.steps[0])) and os.getpid() == self._pid:
+            if os.getpid() == self._pid and not self._exiting and (reason := self._objection(bundle.steps[0])):
                 self._start_cold(bundle.steps[0].name, reason)
             sys.modules.update(bundle.modules)
             del self._bundles[0]
@@ -112,12 +85,13 @@ class Shelf:
         for name, value in expected.items():
             if os.environ.get(name) not in (value, self._written.get(name, value)):
                 return f"the script set {name} otherwise than last time before it imported {step.name}"
+        if clash := step.clash(now):
+            return f"{step.name} cannot be imported ahead of time: {clash}"
         differences = {
             "sys.path": now["path"] != then["path"]
             and offers(now["path"], self._sought) != offers(then["path"], self._sought),
             "the working folder": now["cwd"] != then["cwd"],
             "sys.argv": step.reads_argv and now["argv"] != then["argv"],
-            "sys.stdout or sys.stderr": step.keeps_streams and now["redirected"],
         }
         what = next((what for what, differs in differences.items() if differs), None)
         return what and f"the script set {what} otherwise than last time before it imported {step.name}"

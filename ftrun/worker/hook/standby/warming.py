@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import _thread
 import importlib
 import json
 import os
 import re
-import signal
 import sys
-import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from importlib.machinery import ModuleSpec
 from typing import Any, NoReturn
 
 from ..imports import STANDARD, Origins, changes, stamp
 from ..store import skip_back_off
 from . import process
-from .shelf import Bundle, Shelf, Step, offers
+from .inputs import watching_arguments, watching_variables
+from .shelf import Bundle, Shelf, offers
+from .step import Step
 
 
 class Doubt(BaseException):
@@ -25,22 +24,6 @@ class Doubt(BaseException):
 
     def __init__(self, module: str, reason: str, lasting: bool = True) -> None:
         self.module, self.reason, self.lasting = module, reason, lasting
-
-
-class _WatchedArguments(list[str]):
-    read = False
-
-    def __getitem__(self, index: Any) -> Any:
-        self.read |= index != 0
-        return super().__getitem__(index)
-
-    def __iter__(self) -> Iterator[str]:
-        self.read = True
-        return super().__iter__()
-
-    def __contains__(self, word: object) -> bool:
-        self.read = True
-        return super().__contains__(word)
 
 
 class Warming:
@@ -57,7 +40,7 @@ class Warming:
         self._bundles: list[Bundle] = []
         self._owners: dict[str, Bundle] = {}  # by top-level package
         self._steps: list[Step] = []
-        self._own_import = ""
+        self._forbidden = ""  # what the current step has tried to import
         self.module_count = 0
 
     def run(self) -> None:
@@ -81,17 +64,22 @@ class Warming:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         """Sees every module before it is loaded, and lets none of the user's through."""
         self._sought.add(name.partition(".")[0])
+        if name in self._orders["stubs"]:
+            self._forbid(f"{name}, which the script has replaced in sys.modules")
         others = sys.meta_path[sys.meta_path.index(self) + 1 :]
         specs = (each.find_spec(name, path, target) for each in others if hasattr(each, "find_spec"))
         spec = next(filter(None, specs), None)
         if spec and spec.origin and spec.has_location:
             if self._origins.own(name, spec.origin) and sys._getframe(2).f_code.co_name != "find_spec":
-                self._own_import = name
-                raise Doubt(name, "")
+                self._forbid(f"{name}, which is not an installed library")
             self._stamps[spec.origin] = stamp(spec.origin)
             if spec.origin.endswith(".so") and name.partition(".")[0] not in STANDARD:
                 self._steps[-1].reads_unseen = True
         return spec
+
+    def _forbid(self, what: str) -> NoReturn:
+        self._forbidden = what  # the library may swallow the exception
+        raise Doubt("", "")
 
     def _replay(self, step: Step) -> None:
         self._steps.append(step)
@@ -100,57 +88,17 @@ class Warming:
         process.change_environment(changes(dict(os.environ), env))
         os.chdir(step.scene["cwd"] if os.path.isdir(step.scene["cwd"]) else self._launch_cwd)
         sys.path[:] = step.scene["path"]
-        known, state, filters = set(sys.modules), _process_state(), list(warnings.filters)
-        handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
+        known, state = set(sys.modules), process.state()
         try:
-            self._import_watched(step, env)
+            with step.holding_back(), watching_arguments(step), watching_variables(step, env, self._orders["varying"]):
+                _import(step.name)
         except BaseException as error:
-            if not self._own_import:
+            if not self._forbidden:
                 raise Doubt(step.name, f"it raised {error!r}", lasting=False) from None
         step.printed, step.writes = self._capture.take(), changes(env, dict(os.environ))
-        added = [each for each in sys.path if each not in step.scene["path"]]
-        step.path_before = [each for each in added if sys.path.index(each) < len(added)]
-        step.path_after = [each for each in added if each not in step.path_before]
-        step.filters = [each for each in warnings.filters if each not in filters]
-        warnings.filters[:] = filters  # type: ignore[index]
-        for number, handler in handlers.items():
-            if signal.getsignal(number) != handler:
-                step.handlers[number] = signal.signal(number, handler)
         self._shelve(step, [name for name in sys.modules if name not in known])
         self._judge(step, state)
         self._written.update(step.writes)
-
-    def _import_watched(self, step: Step, env: dict[str, str]) -> None:
-        kind: Any = type(os.environ)
-        get, iterate, show = kind.__getitem__, kind.__iter__, warnings.showwarning
-
-        def watched_get(environ: Any, key: Any) -> Any:
-            if isinstance(key, str | bytes):
-                step.reads[os.fsdecode(key)] = env.get(os.fsdecode(key))
-            return get(environ, key)
-
-        def watched_iterate(environ: Any) -> Any:
-            step.reads_unseen = True
-            return iterate(environ)
-
-        def keep(message: Any, category: Any, filename: str, lineno: int, file: Any = None, line: Any = None) -> None:
-            step.warned.append((message, category, filename, lineno))
-
-        sys.argv = arguments = _WatchedArguments(step.scene["argv"])
-        holders = sys.getrefcount(sys.stdout) + sys.getrefcount(sys.stderr), sys.getrefcount(arguments)
-        kind.__getitem__, kind.__iter__, warnings.showwarning = watched_get, watched_iterate, keep
-        try:
-            package, _, name = step.name.partition(":")
-            if name:
-                getattr(__import__(package, fromlist=[name]), name, None)
-            else:
-                importlib.import_module(package)
-        finally:
-            kind.__getitem__, kind.__iter__ = get, iterate
-            self._shows_warnings = warnings.showwarning is not keep
-            warnings.showwarning = show
-        step.keeps_streams = sys.getrefcount(sys.stdout) + sys.getrefcount(sys.stderr) > holders[0]
-        step.reads_argv = arguments.read or sys.getrefcount(arguments) > holders[1] or sys.argv is not arguments
 
     def _shelve(self, step: Step, names: list[str]) -> None:
         root = re.split("[.:]", step.name)[0]
@@ -167,22 +115,19 @@ class Warming:
         self.module_count += len(names)
 
     def _judge(self, step: Step, state_before: dict[str, object]) -> None:
-        arranged, state = step.scene["env"], _process_state()
+        arranged, state = step.scene["env"], process.state()
         changing = [name for name in self._orders["changing"] if name in step.reads and name not in arranged]
         altered = [what for what in state if state[what] != state_before.get(what, state[what])]
         reasons = {
-            f"it imports {self._own_import}, which is not an installed library": self._own_import,
+            f"it imports {self._forbidden}": self._forbidden,
             "it makes a CUDA context": process.has_cuda_context(),
             f"it reads {', '.join(changing)}, which every restart changes": changing,
             "it reads sys.argv, which --resume-arg changes": step.reads_argv and self._orders["changing_argv"],
-            "it writes to a stream that the script has replaced": step.scene["redirected"]
-            and (step.keeps_streams or step.printed),
             f"it changes {' and '.join(altered)}": altered,
-            "it changes how warnings are shown": self._shows_warnings,
+            "it changes how warnings are shown": step.shows_warnings,
         }
-        for reason, holds in reasons.items():
-            if holds:
-                raise Doubt(step.name, reason)
+        if reason := next((reason for reason, holds in reasons.items() if holds), step.clash(step.scene)):
+            raise Doubt(step.name, reason)
         for name, value in arranged.items():
             if (step.reads_unseen or name in step.reads) and not self._is_steady(name, value):
                 raise Doubt(step.name, f"the script computes {name} first, and may get another value", lasting=False)
@@ -231,13 +176,9 @@ class Warming:
         return shelf
 
 
-def _process_state() -> dict[str, object]:
-    """What cannot be put off until the script imports, nor be done early without the script noticing."""
-    logging, random = sys.modules.get("logging"), sys.modules.get("random")
-    return {
-        "the root logger": (logging.root.handlers[:], logging.root.level) if logging else ([], 30),
-        "the threads that run": _thread._count(),
-        "the working folder": os.getcwd(),
-        "sys.stdout or sys.stderr": (sys.stdout, sys.stderr),
-        **({"the state of random": random.getstate()} if random else {}),
-    }
+def _import(what: str) -> None:
+    package, _, name = what.partition(":")
+    if name:
+        getattr(__import__(package, fromlist=[name]), name, None)
+    else:
+        importlib.import_module(package)

@@ -1,0 +1,1 @@
+"""`ftctl doctor`: finding out now what would otherwise fail in the night."""

@@ -1,0 +1,94 @@
+"""The doctor's dealings with etcd. Its keys are leased, and lie apart from any job's."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, suppress
+
+from ftrun.ctl.doctor.findings import Finding
+from ftrun.errors import MachineError
+from ftrun.launcher.settings import Rendezvous
+from ftrun.rendezvous.etcd_gateway import Gateway
+from ftrun.rendezvous.etcd_job import EtcdJob
+from ftrun.rendezvous.store import Endpoint, StoreUnavailable
+
+_CALL_TIMEOUT_S = 5.0
+_SLOW_S = 2.0
+
+
+@asynccontextmanager
+async def _gateway(rendezvous: Rendezvous, endpoint: Endpoint, timeout_s: float) -> AsyncIterator[Gateway]:
+    gateway = Gateway([endpoint], rendezvous.credentials, min(timeout_s / 2, _CALL_TIMEOUT_S))
+    try:
+        yield gateway
+    except StoreUnavailable as failure:
+        await gateway.move_on(failure)
+        raise (gateway.why_unusable(0) if gateway.is_refused() else MachineError(str(failure))) from None
+    finally:
+        await gateway.close()
+
+
+async def _claim(gateway: Gateway, prefix: str, name: str, value: bytes, ttl_s: int) -> tuple[int, bytes]:
+    """Writes the value unless another is there. Returns our lease, and the value that stands."""
+    key, lease = EtcdJob(gateway, prefix, f"\0doctor-{name}").leader_key, await gateway.grant(ttl_s)  # no job's id
+    vacant = {"key": key, "target": "MOD", "mod_revision": 0}
+    await gateway.transact([vacant], [{"request_put": {"key": key, "value": value, "lease": str(lease.id)}}])
+    found = (await gateway.read({"key": key})).kvs
+    return lease.id, found[0].value if found else value
+
+
+def check_etcd(rendezvous: Rendezvous, timeout_s: float) -> Iterator[Finding]:
+    """A write through each member proves the route, the login, a quorum and free space at once."""
+
+    async def write_through(endpoint: Endpoint) -> float:
+        async with _gateway(rendezvous, endpoint, timeout_s) as gateway:
+            await EtcdJob(gateway, rendezvous.etcd_prefix, rendezvous.job_id).read_plan()  # logs in
+            began = time.monotonic()
+            lease, _ = await _claim(gateway, rendezvous.etcd_prefix, os.urandom(8).hex(), b"", 30)
+            await gateway.revoke(lease, _CALL_TIMEOUT_S)
+            return time.monotonic() - began
+
+    async def through_all() -> list[float | BaseException]:
+        return await asyncio.gather(*map(write_through, rendezvous.endpoints), return_exceptions=True)
+
+    outcomes = dict(zip(rendezvous.endpoints, asyncio.run(through_all()), strict=True))
+    works = any(isinstance(each, float) for each in outcomes.values())
+    for endpoint, outcome in outcomes.items():
+        if isinstance(outcome, BaseException):
+            fix = (
+                "mend that member before another fails"
+                if works
+                else "check --rdzv-endpoint, --rdzv-conf and etcd's log"
+            )
+            yield Finding("etcd", "warn" if works else "fail", str(outcome), fix)
+        elif outcome > _SLOW_S:
+            summary = f"etcd at {endpoint} took over {_SLOW_S:g} s for three small writes"
+            yield Finding("etcd", "warn", summary, "give it a faster disk, or raise --node-timeout")
+        else:
+            yield Finding("etcd", "ok", f"etcd at {endpoint} takes reads, writes and leases")
+
+
+def claim_first_place(rendezvous: Rendezvous, value: bytes, timeout_s: float) -> tuple[int, bytes]:
+    """Our lease, and the value of the first node to come."""
+
+    async def claim(endpoint: Endpoint) -> tuple[int, bytes]:
+        async with _gateway(rendezvous, endpoint, timeout_s) as gateway:
+            return await _claim(gateway, rendezvous.etcd_prefix, rendezvous.job_id, value, int(timeout_s) + 1)
+
+    for endpoint in rendezvous.endpoints[:-1]:
+        with suppress(MachineError):
+            return asyncio.run(claim(endpoint))
+    return asyncio.run(claim(rendezvous.endpoints[-1]))
+
+
+def release(rendezvous: Rendezvous, lease: int) -> None:
+    async def revoke(endpoint: Endpoint) -> None:
+        async with _gateway(rendezvous, endpoint, _CALL_TIMEOUT_S) as gateway:
+            await gateway.revoke(lease, _CALL_TIMEOUT_S)
+
+    for endpoint in rendezvous.endpoints:
+        with suppress(MachineError):  # it runs out by itself
+            return asyncio.run(revoke(endpoint))

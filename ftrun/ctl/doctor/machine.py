@@ -1,0 +1,115 @@
+"""The checks of this node's GPUs, stack dumps and shared memory. Each may block."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import psutil
+
+from ftrun.ctl.doctor.findings import Finding
+from ftrun.node.gpu_memory import TOLERANCE_BYTES
+from ftrun.node.visible_gpus import in_cuda_order, select_visible
+from ftrun.rendezvous.causes import plural, some_of
+
+if TYPE_CHECKING:
+    from ftrun.node.nvml import Device
+
+GPU_FIX = "check nvidia-smi, report the node, and leave it out (sbatch --exclude)"
+SHM_FIX = "clear or enlarge it (docker --shm-size=8g; in Kubernetes, an emptyDir with medium: Memory)"
+STACKS_FIX = "allow ptrace (docker --cap-add=SYS_PTRACE; kernel.yama.ptrace_scope 0 or 1), or use a newer py-spy"
+_SHM_NEEDED_BYTES, _SHM_ADVISED_BYTES = 16 << 20, 1 << 30
+# Like a rank, it lets its parent's children read it. It ends when its input does.
+_PATIENT = """
+import ctypes, os, sys
+ctypes.CDLL(None).prctl(0x59616D61, os.getppid(), 0, 0, 0)
+def waiting_for_the_doctor():
+    print(flush=True)
+    sys.stdin.read()
+waiting_for_the_doctor()
+"""
+
+
+def check_gpus() -> Iterator[Finding]:
+    try:
+        ctypes.CDLL("libnvidia-ml.so.1")
+    except OSError:
+        yield Finding("gpus", "skip", "there is no NVIDIA driver")
+        return
+    from ftrun.node import nvml
+
+    if not nvml.start():
+        yield Finding("gpus", "warn", "NVIDIA's library is installed, but its driver does not start", GPU_FIX)
+        return
+    gpus = select_visible(in_cuda_order(nvml.list_gpus(), os.environ), os.environ)
+    if not gpus:
+        yield Finding("gpus", "warn", "no GPU is visible", "check CUDA_VISIBLE_DEVICES, or ask Slurm for --gpus")
+    elif trouble := [finding for gpu in gpus for finding in _examine(gpu)]:
+        yield from trouble
+    else:
+        yield Finding("gpus", "ok", f"{plural(len(gpus), 'GPU')}, sound and free")
+
+
+def _examine(gpu: Device) -> Iterator[Finding]:
+    from ftrun.node import nvml
+
+    name = f"GPU {gpu.label}"
+    if nvml.is_lost(gpu):
+        yield Finding("gpus", "fail", f"{name} has fallen off the bus or needs a reset", GPU_FIX)
+        return
+    if nvml.row_remapping_failed(gpu):
+        yield Finding("gpus", "fail", f"{name} has bad memory rows that it could not remap", GPU_FIX)
+    elif errors := nvml.uncorrectable_errors(gpu):
+        yield Finding("gpus", "warn", f"{name} has had {plural(errors, 'uncorrectable memory error')}", GPU_FIX)
+    usage = nvml.usage(gpu)
+    if usage.used_bytes > TOLERANCE_BYTES:
+        holders = some_of(map(_describe, usage.bytes_by_pid)) or "a process that NVML does not list"
+        fix = "end what is yours, or choose other GPUs with CUDA_VISIBLE_DEVICES"
+        yield Finding("gpus", "warn", f"{name}: {_size(usage.used_bytes)} is held by {holders}", fix)
+
+
+def _describe(pid: int) -> str:
+    try:
+        process = psutil.Process(pid)
+        return f"pid {pid} ({process.name()}, of {process.username()})"
+    except psutil.Error:
+        return f"pid {pid} (exited, or outside this container)"
+
+
+def check_stacks(python: str, timeout_s: float) -> Iterator[Finding]:
+    effect = "so a hang's diagnosis will lack the stacks of stopped ranks and spawned workers"
+    spy = shutil.which("py-spy", path=os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()]))
+    if spy is None:
+        yield Finding("stacks", "warn", f"py-spy is not installed, {effect}", "pip install py-spy")
+        return
+    with subprocess.Popen([python, "-c", _PATIENT], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as patient:
+        assert patient.stdout
+        patient.stdout.readline()
+        command = [spy, "dump", "--nonblocking", f"--pid={patient.pid}"]
+        dump = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=timeout_s)
+    if "waiting_for_the_doctor" in dump.stdout:
+        yield Finding("stacks", "ok", "py-spy can read a rank's stack")
+    else:
+        why = dump.stderr.strip().partition("\n")[0][:200]
+        yield Finding("stacks", "warn", f"py-spy cannot read a rank ({why}), {effect}", STACKS_FIX)
+
+
+def check_shm() -> Iterator[Finding]:
+    if not os.access("/dev/shm", os.W_OK):
+        yield Finding(
+            "shm", "fail", "/dev/shm cannot be written, and DataLoader workers need it", "mount a tmpfs there"
+        )
+    elif (free_bytes := shutil.disk_usage("/dev/shm").free) < _SHM_ADVISED_BYTES:
+        summary = f"/dev/shm has only {_size(free_bytes)} free; DataLoader workers and NCCL die of SIGBUS when it fills"
+        yield Finding("shm", "fail" if free_bytes < _SHM_NEEDED_BYTES else "warn", summary, SHM_FIX)
+    else:
+        yield Finding("shm", "ok", f"/dev/shm has at least {_size(_SHM_ADVISED_BYTES)} free")
+
+
+def _size(size_bytes: int) -> str:
+    return f"{size_bytes / 2**30:.1f} GiB" if size_bytes >= 2**30 else f"{size_bytes >> 20} MiB"

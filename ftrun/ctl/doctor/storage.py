@@ -1,0 +1,83 @@
+"""The checks of the checkpoint folder. Each may block."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from ftrun.checkpoint.folder import CheckpointFolder
+from ftrun.ctl.doctor.findings import Finding
+from ftrun.rendezvous.causes import some_of
+
+FOLDER_FIX = "check the mount and its permissions, or choose a --checkpoint-dir on storage that all nodes share"
+_TORN_FIX = "nothing, if it is being saved now or is not needed: ftrun sets it aside before a launch"
+_TORN_LISTED = 8
+
+
+def _nearest_existing(folder: Path) -> Path:
+    return next(each for each in (folder, *folder.parents) if os.path.lexists(each))
+
+
+class Marker:
+    """A hidden file that the first node makes for a moment, to prove that the others see the same folder."""
+
+    def __init__(self, folder: Path, name: str) -> None:
+        self._folder, self._name = folder, f".ftctl-doctor-{name}"
+        self._made: Path | None = None
+
+    def check(self, first_node: str | None, patience_s: float) -> Iterator[Finding]:
+        """`first_node` is None on that node itself."""
+        place = _nearest_existing(self._folder)
+        try:
+            os.listdir(place)
+            with tempfile.TemporaryFile(dir=place) as trial:
+                trial.write(bytes(4096))
+                trial.flush()
+                os.fsync(trial.fileno())
+            if first_node is None:
+                (place / self._name).touch(exist_ok=False)
+                self._made = place / self._name
+        except OSError as error:
+            yield Finding("folder", "fail", f"{place} cannot be read and written ({error.strerror})", FOLDER_FIX)
+            return
+        deadline = time.monotonic() + patience_s
+        while self._name not in os.listdir(place):  # listing makes NFS forget that the file was missing
+            if time.monotonic() > deadline:
+                yield Finding(
+                    "folder", "fail", f"{place} does not show a file that {first_node} made there", FOLDER_FIX
+                )
+                return
+            time.sleep(0.1)
+        state = "is in reach, and can be written" if place == self._folder else f"is not there yet; {place} can hold it"
+        yield Finding("folder", "ok", f"{self._folder} {state}")
+
+    def remove(self) -> list[Finding]:
+        if self._made:
+            with suppress(OSError):
+                self._made.unlink()
+        return []
+
+
+def check_checkpoints(path: Path, pattern: str | None) -> Iterator[Finding]:
+    folder = CheckpointFolder(path, pattern)
+    survey = folder.survey()
+    if survey.whole:
+        newest, *older = (each.name for each in survey.whole)
+        summary = f"a job would resume from {newest}, whose files are all there and end as their format demands"
+        yield Finding("checkpoints", "ok", summary + (f"; also whole: {some_of(older)}" if older else ""))
+    elif survey.unrecognised:
+        summary = f"{some_of(survey.unrecognised)}: not recognised, so a torn save would go unnoticed"
+        yield Finding("checkpoints", "warn", summary, "describe the checkpoints' names with --checkpoint-pattern")
+    elif folder.had_checkpoints():
+        summary = "no checkpoint is whole, though there were some, and ftrun will not start from scratch over them"
+        yield Finding("checkpoints", "fail", summary, "restore one, or choose a new --checkpoint-dir")
+    else:
+        yield Finding("checkpoints", "ok", "no whole checkpoint yet, so a job would start from scratch")
+    for torn in survey.torn[:_TORN_LISTED]:
+        yield Finding("checkpoints", "warn", f"{torn.name} is not whole: {torn.reason}", _TORN_FIX)
+    if rest := survey.torn[_TORN_LISTED:]:
+        yield Finding("checkpoints", "warn", f"not whole either: {some_of(each.name for each in rest)}", _TORN_FIX)

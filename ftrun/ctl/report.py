@@ -1,0 +1,144 @@
+"""A job's story as one HTML page, which holds no script and loads nothing."""
+
+from __future__ import annotations
+
+import itertools
+import re
+import shlex
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from importlib.resources import files
+from pathlib import Path
+from typing import TypeVar
+
+import jinja2
+from markupsafe import Markup
+
+from ftrun import __version__
+from ftrun.ctl import timeline
+from ftrun.ctl.status import duration, moment
+from ftrun.ctl.story import Failure, Node, Story
+from ftrun.errors import UsageError
+from ftrun.rendezvous.causes import plural, rank_ranges
+from ftrun.rendezvous.records import REQUESTED
+from ftrun.text import printable
+
+T = TypeVar("T")
+FIRST_SHOWN, LAST_SHOWN = 10, 90  # of the failures, and of the generations
+MAX_ROWS = 100  # of any other list
+_KINDS = {
+    "timeout": "collective timeout",
+    "node_lost": "lost node",
+    "node_unfit": "unfit node",
+    "grow": "more nodes",
+    "setup": "set-up",
+}
+_STAGES = {
+    "detect": "noticing",
+    "teardown": "ending the ranks",
+    "gpu_release": "GPU release",
+    "rendezvous": "rendezvous",
+    "start": "start-up",
+    "first_step": "to the first step",
+}
+_VERDICTS = {
+    "succeeded": ("good", "The job succeeded"),
+    "running": ("good", "The job is running"),
+    "gathering": ("warn", "The job is waiting to start a generation"),
+    "stopping": ("warn", "The job is ending a generation"),
+    "stopped": ("warn", "The job was stopped"),
+    "failed": ("bad", "The job failed"),
+}
+
+
+@dataclass
+class _Host:
+    """All agents that ran under one node name."""
+
+    name: str
+    agents: list[Node] = field(default_factory=list)
+    kinds: Counter[str] = field(default_factory=Counter)
+    work_lost_s: float = 0.0
+
+
+def render(story: Story) -> str:
+    environment = jinja2.Environment(
+        autoescape=True, finalize=_as_text, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters |= {"duration": duration, "moment": moment, "plural": plural, "kind": _kind, "ranks": _ranks}
+    faults = [each for each in story.failures if each.kind not in REQUESTED]
+    shown = _ends(story.failures)
+    unknown = "The job has gone silent" if story.nodes else "The job's journal cannot be read"
+    tone, headline = _VERDICTS.get(story.phase, ("bad", unknown))
+    recovery_s = {name: sum(each.recovery_s.get(name, 0) for each in story.failures) for name in _STAGES}
+    page = environment.from_string(files("ftrun.ctl").joinpath("report.html").read_text(encoding="utf-8"))
+    return page.render(
+        story=story,
+        version=__version__,
+        zone=time.strftime("%Z"),
+        tone=tone,
+        headline=headline,
+        command=shlex.join(story.command),
+        faults=faults,
+        fault_kinds=Counter(each.kind for each in faults).most_common(),
+        requested=REQUESTED,
+        failures=shown,
+        anchors={each.generation for each in shown},
+        longest_recovery_s=max((sum(each.recovery_s.values()) for each in shown), default=0) or 1,
+        recovery_s=recovery_s,
+        recoveries=sum(bool(each.recovery_s) for each in story.failures),
+        stages=_STAGES,
+        generations=_ends(story.generations),
+        hosts=_hosts(story, faults),
+        timeline=timeline.draw(story),
+        first_shown=FIRST_SHOWN,
+        max_rows=MAX_ROWS,
+    )
+
+
+def write(story: Story, wanted: Path | None) -> Path:
+    """Always to a new file."""
+    page = render(story).encode()
+    stem = "ftrun-report-" + re.sub(r"[^\w.-]", "-", story.run_id, flags=re.ASCII)[:60]
+    for number in itertools.count(1):
+        path = wanted or Path(f"{stem}.html" if number == 1 else f"{stem}-{number}.html")
+        try:
+            with path.open("xb") as file:
+                file.write(page)
+            break
+        except FileExistsError:
+            if wanted:
+                raise UsageError(f"{path} exists, and is left alone; give -o another name") from None
+        except OSError as error:
+            raise UsageError(f"cannot write {path} ({error.strerror}); give -o another place") from None
+    return path.absolute()
+
+
+def _as_text(value: object) -> object:
+    return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+def _kind(kind: str) -> str:
+    return _KINDS.get(kind, kind)
+
+
+def _ranks(node: Node) -> str:
+    return rank_ranges(range(node.first_rank, node.first_rank + node.ranks)) if node.first_rank is not None else ""
+
+
+def _ends(items: list[T]) -> list[T]:
+    return items[:FIRST_SHOWN] + items[FIRST_SHOWN:][-LAST_SHOWN:]
+
+
+def _hosts(story: Story, faults: list[Failure]) -> list[_Host]:
+    """The ones to report come first."""
+    hosts: dict[str, _Host] = {}
+    for node in story.nodes:
+        hosts.setdefault(node.name, _Host(node.name)).agents.append(node)
+    for fault in faults:
+        if fault.node:
+            host = hosts.setdefault(fault.node, _Host(fault.node))
+            host.kinds[fault.kind] += 1
+            host.work_lost_s += fault.work_lost_s or 0
+    return sorted(hosts.values(), key=lambda h: (-h.kinds.total(), not any(a.reason for a in h.agents), h.name))

@@ -1,0 +1,131 @@
+"""Where things go on the report's timeline. Its size is bounded, however long or wide the job was."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from ftrun.ctl.story import Failure, Generation, Story
+
+MAX_ROWS = 24
+COLUMNS = 250  # with more spans than this, a row shows what took up most of each column
+_LABEL_PERCENT = 2.5
+_TICK_STEPS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400)
+_DAY_S = 86400
+
+
+@dataclass(frozen=True)
+class Span:
+    kind: str  # starting, kept, lost, stalled, running or recovering
+    left: float  # in percent, like the width
+    width: float
+    generation: int | None = None
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    spans: list[Span]
+    marks: list[tuple[float, Failure]]
+
+
+@dataclass(frozen=True)
+class Timeline:
+    rows: list[Row]
+    labels: list[Span]  # of the generations that have room for one
+    ticks: list[tuple[float, str]]
+    kinds: set[str]
+    condensed: bool
+
+
+def draw(story: Story) -> Timeline | None:
+    if not story.generations:
+        return None
+    begin = min(story.started_at or story.as_of, story.generations[0].started_at)
+    end = max(story.ended_at or story.as_of, story.generations[-1].started_at, begin + 1e-3)
+
+    def percent(at: float) -> float:
+        return min(100.0, max(0.0, 100 * (at - begin) / (end - begin)))
+
+    spans: list[list[Span]] = []
+    for each, until in zip(story.generations, [*(g.started_at for g in story.generations[1:]), end], strict=True):
+        edges = [(kind, percent(start), percent(stop)) for kind, start, stop in _stretches(each, until)]
+        spans.append([Span(kind, left, right - left, each.number) for kind, left, right in edges if right > left])
+    marks = [(percent(each.at), each) for each in story.failures]
+    rows = [Row("whole job", _condense([span for each in spans for span in each]), _thin(marks))]
+    for name, indices, members in _node_rows(story):
+        own = [mark for mark in marks if mark[1].node in members]
+        rows.append(Row(name, _condense([span for index in indices for span in spans[index]]), _thin(own)))
+    whole = [Span("", each[0].left, sum(s.width for s in each), each[0].generation) for each in spans if each]
+    return Timeline(
+        rows=rows,
+        labels=[each for each in whole if each.width >= _LABEL_PERCENT],
+        ticks=[(percent(at), text) for at, text in _ticks(begin, end)],
+        kinds={span.kind for row in rows for span in row.spans},
+        condensed=sum(map(len, spans)) > COLUMNS,
+    )
+
+
+def _stretches(generation: Generation, until: float) -> Iterator[tuple[str, float, float]]:
+    ended, first, last = min(generation.ended_at or until, until), generation.first_step_at, generation.last_progress_at
+    if first and last:
+        edges = [("starting", first), ("kept", first + (generation.kept_s or 0)), ("lost", last), ("stalled", ended)]
+    else:
+        edges = [("running", ended)]
+    start = generation.started_at
+    for kind, stop in [*edges, ("recovering", until)]:
+        stop = max(start, min(stop, until))
+        yield kind, start, stop
+        start = stop
+
+
+def _node_rows(story: Story) -> Iterator[tuple[str, list[int], set[str]]]:
+    """Each row's name, the generations that it took part in, and its nodes. Those that stand out come first."""
+    took_part: dict[str, set[int]] = {node.name: set() for node in story.nodes}
+    for index, generation in enumerate(story.generations):
+        for place in generation.places:
+            took_part.setdefault(place.node, set()).add(index)
+    names, rest = sorted(took_part), list[str]()
+    if len(names) > MAX_ROWS:
+        blamed = Counter(each.node for each in story.failures)
+        names.sort(key=lambda name: (-blamed[name], len(took_part[name])))
+        names, rest = names[: MAX_ROWS - 1], names[MAX_ROWS - 1 :]
+    for name in names if len(names) > 1 else ():
+        yield name, sorted(took_part[name]), {name}
+    if rest:
+        yield f"{len(rest):,} other nodes", sorted({index for name in rest for index in took_part[name]}), set(rest)
+
+
+def _condense(spans: Sequence[Span]) -> list[Span]:
+    if len(spans) <= COLUMNS:
+        return list(spans)
+    width = 100 / COLUMNS
+    shares = [defaultdict[str, float](float) for _ in range(COLUMNS)]
+    for span in spans:
+        right = span.left + span.width
+        for column in range(int(span.left / width), min(int(right / width) + 1, COLUMNS)):
+            shares[column][span.kind] += min(right, (column + 1) * width) - max(span.left, column * width)
+    merged, column = [], 0
+    for kind, run in groupby(max(each, key=each.__getitem__, default="") for each in shares):
+        count = len(list(run))
+        merged += [Span(kind, column * width, count * width)] if kind else []
+        column += count
+    return merged
+
+
+def _thin(marks: Sequence[tuple[float, Failure]]) -> list[tuple[float, Failure]]:
+    """Of marks that would cover each other, the last."""
+    return list({round(left / 1.25): (left, failure) for left, failure in marks}.values())
+
+
+def _ticks(begin: float, end: float) -> Iterator[tuple[float, str]]:
+    length_s = end - begin
+    step_s = next((each for each in _TICK_STEPS_S if length_s / each <= 8), _DAY_S * int(length_s / _DAY_S / 8 + 1))
+    pattern = "%H:%M:%S" if step_s < 60 else "%H:%M" if step_s < 10800 else "%a %H:%M" if step_s < _DAY_S else "%b %d"
+    at = begin + -(begin + time.localtime(begin).tm_gmtoff) % step_s
+    while at < end:
+        yield at, time.strftime(pattern, time.localtime(round(at)))
+        at += step_s

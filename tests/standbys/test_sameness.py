@@ -1,0 +1,265 @@
+"""A warm rank is the same as a cold one. Where it could not be, the rank starts cold and ftrun says why."""
+
+import os
+import subprocess
+
+import pytest
+
+# The library, the script, and what it leaves in `seen`. Generation 0 is cold, and must see and print the same.
+ALIKE = {
+    "variables": (
+        "MODE = os.environ.get('MODE'); os.environ['LIB_SET'] = 'yes'",
+        """
+        before = os.environ.get("MODE"), os.environ.get("LIB_SET")
+        os.environ["MODE"] = "fast"
+        import lib
+        seen = [*before, lib.MODE, os.environ["LIB_SET"]]
+        """,
+        [None, None, "fast", "yes"],
+    ),
+    "sys.path": (
+        "import part; sys.path.append('added')",
+        """
+        os.makedirs("other/site-packages", exist_ok=True)
+        if not GENERATION:
+            pathlib.Path("other/site-packages/part.py").write_text("WHICH = 'other'")
+        before = "added" in sys.path
+        sys.path.insert(0, os.path.abspath("other/site-packages"))
+        import lib
+        seen = [before, lib.part.WHICH, sys.path[-1]]
+        """,
+        [False, "other", "added"],
+    ),
+    "sys.modules": (
+        "",
+        """
+        import importlib.util
+        seen = [importlib.util.find_spec("lib").origin.endswith("lib.py"), "lib" in sys.modules]
+        import lib
+        seen += [sys.modules["lib"] is lib, type(lib.__spec__.loader).__name__]
+        """,
+        [True, False, True, "SourceFileLoader"],
+    ),
+    "a pass over all variables": (
+        "MINE = {name: value for name, value in os.environ.items() if name.startswith('TEST_N')}; dict(os.environ)",
+        "import lib\nseen = lib.MINE",
+        {"TEST_NODE": "n0"},
+    ),
+    "output": ("print('| hello'); print('| there', file=sys.stderr)", "print('| first')\nimport lib", None),
+    "logging": (
+        """
+        import logging
+        logging.basicConfig(level=logging.ERROR)
+        log = logging.getLogger("lib")
+        log.info("loaded")
+        log.debug("unseen")
+        log.setLevel(logging.WARNING)
+        """,
+        """
+        import logging.config
+        logging.config.dictConfig({"version": 1})
+        logging.basicConfig(level=logging.INFO, format="| %(name)s %(message)s")
+        import lib
+        lib.log.warning("in use")
+        seen = [lib.log.disabled, lib.log.level, logging.root.level]
+        """,
+        [False, 30, 20],
+    ),
+    "warnings": (
+        """
+        import warnings
+        warnings.warn("| hidden")
+        warnings.warn("| old", DeprecationWarning)
+        warnings.filterwarnings("ignore", "the library's")
+        """,
+        """
+        import warnings
+        warnings.showwarning = lambda message, *_: print(message)
+        warnings.simplefilter("default")
+        warnings.filterwarnings("ignore", ". hidden", module="lib")
+        import lib
+        seen = warnings.filters[0][1].pattern
+        """,
+        "the library's",
+    ),
+    "a signal handler": (
+        "import signal; signal.signal(signal.SIGUSR2, print)",
+        """
+        before = signal.getsignal(signal.SIGUSR2)
+        signal.signal(signal.SIGUSR1, lambda *_: print("| warned"))
+        import lib
+        signal.raise_signal(signal.SIGUSR1)
+        seen = [before, signal.getsignal(signal.SIGUSR2) is print]
+        """,
+        [0, True],
+    ),
+    "a patch after the import": ("VALUE = 1", "import lib\nlib.VALUE = os.ctermid = lambda: 2\nseen = lib.VALUE()", 2),
+}
+
+
+@pytest.mark.parametrize("case", ALIKE)
+def test_what_the_script_does_before_an_import_takes_effect(job, parking, case):
+    library, script, expected = ALIKE[case]
+    parking.install("lib", library)
+    (parking.site / "part.py").write_text("WHICH = 'usual'")
+    node = parking.start(script)
+    parking.parked()
+    rank = parking.restart()
+    assert (rank["warm"], rank["seen"], parking.ready(0)["seen"]) == (["lib"], expected, expected)
+    job.touch("finish")
+    assert node.exit_code() == 0
+    printed = [row for row in node.output.splitlines() if not row.startswith("ftrun:")]
+    assert printed[: len(printed) // 2] == printed[len(printed) // 2 :]
+    assert bool(printed) == ("| " in library + script)
+
+
+# What `risky` does, what the script does before importing it, and the reason that is given.
+DOUBTS = {
+    "restart count": ("N = os.environ['TORCHELASTIC_RESTART_COUNT']", "", "it reads TORCHELASTIC_RESTART_COUNT"),
+    "port": ("N = os.getenvb(b'MASTER_PORT')", "", "it reads MASTER_PORT"),
+    "port, from a list": ("N = [int(v) for k, v in os.environ.items() if k[-6:] == 'R_PORT']", "", "it reads MASTER_PORT"),
+    "a copy of all variables": ("ALL = os.environ.copy()", "", "it reads MASTER_PORT"),
+    "a computed variable": ("N = os.environ['N']", "os.environ['N'] = str(os.getpid())", "the script computes N"),
+    "own code": ("try: import mine\nexcept BaseException: pass", "touch('mine.py')", "it imports mine, which is not"),
+    "a thread": ("import threading as t; t.Thread(target=time.sleep, args=[600], daemon=True).start()", "", "it changes the threads"),
+    "a process": ("os.spawnlp(os.P_NOWAIT, 'sleep', 'sleep', '600')", "", "it changes the processes"),
+    "an open file": ("LOG = open('log', 'a')", "", "it changes the files"),
+    "root logger": ("import logging; logging.basicConfig()", "", "it changes the root logger"),
+    "random": ("import random; random.seed(1)", "", "it changes the state of random"),
+    "numpy.random": ("numpy = sys.modules['numpy']; numpy.random.rand()", "import numpy.random", "it changes the state of numpy"),
+    "a patch": ("from os import ctermid", "os.ctermid = lambda: 1", "the script may have changed os.ctermid"),
+    "a blocked package": ("try: import part\nexcept ImportError: pass", "sys.modules['part'] = None", "it imports part, which the script"),
+    "strict warnings": (
+        "import warnings\ntry: warnings.warn('old', DeprecationWarning)\nexcept Warning: pass",
+        "import warnings; warnings.simplefilter('error', DeprecationWarning)",
+        "it warns",
+    ),
+    "a chained handler": (
+        "import signal; OLD = signal.signal(signal.SIGUSR1, print)",
+        "signal.signal(signal.SIGUSR1, print if RANK else repr)",
+        "it takes over a signal",
+    ),
+    "a replaced stream": ("OUT = sys.stdout", "sys.stdout = sys.stderr", "it writes to a stream"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("case", DOUBTS)
+def test_an_import_in_doubt_is_left_to_the_rank_with_all_that_follow(parking, case):
+    library, before, reason = DOUBTS[case]
+    parking.install("risky", library)
+    parking.install("later")
+    (parking.site / "part.py").touch()
+    node = parking.start(f"import lib\n{before}\nimport risky, later")
+    parking.parked()
+    node.says(f"standbys leave out risky and the imports after it: {reason}")
+    assert parking.restart()["warm"] == ["lib"]
+
+
+def test_an_import_that_makes_a_cuda_context_is_left_out(job, parking):
+    (job.home / "driver.c").write_text("""
+        static int active;
+        int cuDevicePrimaryCtxRetain(void) { active = 1; return 0; }
+        int cuDeviceGetCount(int *count) { *count = 2; return 0; }
+        int cuDevicePrimaryCtxGetState(int gpu, unsigned *flags, int *is) { *is = gpu == 1 && active; return 0; }
+        int cuCtxGetCurrent(void **context) { *context = 0; return 0; }
+    """)
+    subprocess.run(["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-odriver.so", "driver.c"], cwd=job.home, check=True)
+    parking.install("lib", "import ctypes; DRIVER = ctypes.CDLL('./driver.so')")
+    parking.install("risky", "import lib; lib.DRIVER.cuDevicePrimaryCtxRetain(); open('user', 'w').write(str(os.getpid()))")
+    node = parking.start("import lib, risky")
+    parking.parked()
+    node.says("standbys leave out risky and the imports after it: it makes a CUDA context")
+    assert (job.home / "user").read_text() != str(parking.ready(0)["pid"])
+    assert not os.path.exists(f"/proc/{(job.home / 'user').read_text()}/fd/0"), "the standby that made it lives on"
+    assert parking.restart()["warm"] == ["lib"]
+
+
+@pytest.mark.parametrize("where", [".", "project"], ids=["beside the script", "editable install"])
+def test_the_users_own_code_is_never_preloaded_and_an_edit_takes_effect(job, parking, where):
+    mine = job.home / where / "mine.py"
+    mine.parent.mkdir(exist_ok=True)
+    mine.write_text("import lib, os\nopen('loads', 'a').write('+')\nVERSION = 1")
+    (parking.site / "project.pth").write_text(str(job.home / "project"))
+    (parking.site / "sitecustomize.py").write_text("import os, site; site.addsitedir(os.path.dirname(__file__))")
+    parking.start("import mine\nseen = mine.VERSION")
+    parking.parked()
+    assert (job.home / "loads").read_text() == "+"
+    assert parking.restart()["warm"] == ["lib"]
+    parking.parked(generation=1)
+    mine.write_text("import lib\nVERSION = 2")
+    assert parking.restart(1)["seen"] == 2
+
+
+@pytest.mark.parametrize("change", ["upgraded", "installed", "shadowed"])
+def test_a_change_of_packages_discards_the_standbys(job, parking, change):
+    parking.install("lib", "try: from extra import VERSION\nexcept ImportError: VERSION = 1")
+    node = parking.start("import lib\nseen = lib.VERSION")
+    parking.parked()
+    files = {"upgraded": parking.site / "lib.py", "installed": parking.site / "extra.py", "shadowed": job.home / "lib.py"}
+    files[change].write_text("VERSION = 2")
+    rank = parking.restart()
+    assert (rank["warm"], rank["seen"], len(job.notes(generation=1))) == ([], 2, 1)
+    node.says("lib.py has changed" if change == "upgraded" else "a package has been installed, removed or shadowed")
+
+
+def test_a_variable_that_only_a_later_generation_sets_still_takes_effect(job, parking):
+    parking.install("lib", "MODE = os.getenv('MODE')")
+    node = parking.start("if GENERATION: os.environ['MODE'] = 'resumed'\nimport lib\nseen = lib.MODE", "--max-restarts=1")
+    parking.parked()
+    rank = parking.restart()
+    assert (rank["warm"], rank["seen"]) == ([], "resumed")
+    node.says("a rank starts cold: the script set MODE otherwise than last time before it imported lib")
+
+
+def test_a_library_that_was_never_asked_for_does_not_run_the_script_again_at_exit(job, parking):
+    parking.install("lib", "import atexit; atexit.register(__import__, 'lib')")
+    node = parking.start("if GENERATION: os.chdir('/'); sys.exit()\nimport lib")
+    parking.parked()
+    job.touch("crash-0")
+    assert node.exit_code() == 0
+    assert len(job.notes(generation=1)) == 1
+
+
+def test_the_checkpoint_reaches_a_warm_ranks_arguments(job, parking):
+    body = "import lib\nsave('saves/epoch-1.pt')\nseen = [sys.argv[1:], os.environ['FTRUN_RESUME_FROM']]"
+    parking.start(body, "--checkpoint-dir=saves", "--resume-arg=--from={}")
+    parking.parked()
+    rank, path = parking.restart(), str(job.home / "saves/epoch-1.pt")
+    assert (rank["warm"], rank["seen"]) == (["lib"], [[f"--from={path}"], path])
+
+
+VIEW = """
+import json, multiprocessing, os, signal, sys, threading, time
+import lib
+from ftrun.worker import heartbeat
+
+if __name__ == "__main__":
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        spawned = pool.apply(os.getenv, ["FTRUN_GENERATION"]) == os.environ["FTRUN_GENERATION"]
+    status = dict(row.split(":") for row in open("/proc/self/status"))
+    print(json.dumps([
+        sys.argv, sys.orig_argv, sys.path, __file__, __package__, sorted(globals()), spawned, sorted(os.environ),
+        [each.name for each in threading.enumerate()], [status[each] for each in ("SigBlk", "SigIgn", "SigCgt")],
+        open("/proc/self/cmdline").read(), len(os.listdir("/proc/self/fd")), os.getsid(0) == os.getpid(),
+    ]))
+    heartbeat()
+    while not os.path.exists("crash"):
+        time.sleep(0.05)
+    lib.fail()
+"""
+
+
+@pytest.mark.parametrize("target", [["view.py"], ["-m", "view"]], ids=["script", "module"])
+def test_main_spawn_signals_and_tracebacks_are_as_in_a_cold_rank(job, parking, target):
+    parking.install("lib", "def fail(): raise ValueError('the end')")
+    job.script(VIEW, name="view.py", prelude="")
+    node = job.start("--max-restarts=1", "--log-dir=logs", "--redirects=3", *target, "a b", "-m")
+    parking.parked()
+    job.touch("crash")
+    assert node.exit_code() == 1
+    assert job.journal("standby", state="woken")
+    assert not job.journal("standby", state="cold")
+    for stream, words in {"stdout": '"a b"', "stderr": "ValueError: the end"}.items():
+        cold, warm = (path.read_text() for path in sorted(job.home.glob(f"logs/*/attempt_*/0/{stream}.log")))
+        assert warm == cold
+        assert words in warm

@@ -1,0 +1,50 @@
+"""Standbys under real training."""
+
+import shutil
+
+from support.jobs import REPO
+
+TRAIN = """
+    import random, numpy, torch, torch.distributed as dist, lib
+    from ftrun.worker import Checkpointer
+    draws = [random.random(), numpy.random.rand(), torch.rand(1).item()]
+
+    if GENERATION and RANK == 0:  # late to serve the store
+        wait_for("knocking")
+        time.sleep(0.3)
+    touch("knocking") if GENERATION and RANK else None
+    dist.init_process_group("gloo")
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    checkpointer = Checkpointer({"model": model, "optimizer": optimizer})
+    seen = {"draws": draws, "resumed": checkpointer.restore()}
+    for _ in range(1 if GENERATION else 20):
+        model(torch.ones(2)).sum().backward()
+        optimizer.step()
+        time.sleep(0.1)
+        checkpointer.step()
+"""
+
+
+def test_warm_ranks_resume_from_a_snapshot_with_random_streams_of_their_own(job, parking):
+    shutil.copytree(REPO / "ftrun", parking.site / "ftrun")  # installed as for a user, so it is preloaded too
+    del job.env["PYTHONDONTWRITEBYTECODE"]
+    env = {"TORCH_CPP_LOG_LEVEL": "INFO", "TORCH_DISTRIBUTED_DEBUG": "INFO"}
+    node = parking.start(TRAIN, "--nproc-per-node=2", "--checkpoint-dir=saves", env=env)
+    pids = parking.parked(2)
+    parking.restart()
+    cold, warm = ([parking.ready(generation, rank) for rank in range(2)] for generation in range(2))
+    assert {each["pid"] for each in warm} == set(pids)
+    assert [each["warm"] for each in warm] == [["lib"], ["lib"]]
+    assert "leave out" not in node.output
+
+    assert warm[0]["seen"]["resumed"] == warm[1]["seen"]["resumed"] > 0
+    assert not list(job.home.glob("saves/step-*")), "it must have come from memory"
+    for stream in zip(*(each["seen"]["draws"] for each in cold + warm), strict=True):
+        assert len(set(stream)) == 4
+
+    assert "The client socket has connected" in node.output
+    assert "will retry" not in node.output, "a rank came before the store was served, and backed off"
+    (recovery,) = job.until(lambda: job.journal("recovery"))
+    stages = {f"{each}_s" for each in ("detect", "teardown", "gpu_release", "rendezvous", "start", "first_step")}
+    assert stages <= set(recovery)
