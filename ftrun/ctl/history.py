@@ -258,7 +258,9 @@ class _History:
         lost = {each.member: number for number, each in causes.items() if each.kind == "node_lost"}
         absentees: list[Benched | Departure] = [*plan.blame.benched, *plan.departures] if plan else []
         out = {each.member: each for each in absentees}
-        for member, name in [(m, causes[n].node) for m, n in lost.items()] + [(m, each.node) for m, each in out.items()]:
+        for member, name in [(m, causes[n].node) for m, n in lost.items()] + [
+            (m, each.node) for m, each in out.items()
+        ]:
             self._agents.setdefault(member, _Agent(name))
         places = {each.member: each for each in generations[-1].told.places} if generations else {}
         nodes = []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import re
 import shlex
@@ -62,18 +63,22 @@ class _Host:
     work_lost_s: float = 0.0
 
 
-def render(story: Story) -> str:
+@functools.cache
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         autoescape=True, finalize=_as_text, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters |= {"duration": duration, "moment": moment, "plural": plural, "kind": _kind, "ranks": _ranks}
+    return environment.from_string(files("ftrun.ctl").joinpath("report.html").read_text(encoding="utf-8"))
+
+
+def render(story: Story) -> str:
     faults = [each for each in story.failures if each.kind not in REQUESTED]
     shown = _ends(story.failures)
     unknown = "The job has gone silent" if story.nodes else "The job's journal cannot be read"
     tone, headline = _VERDICTS.get(story.phase, ("bad", unknown))
     recovery_s = {name: sum(each.recovery_s.get(name, 0) for each in story.failures) for name in _STAGES}
-    page = environment.from_string(files("ftrun.ctl").joinpath("report.html").read_text(encoding="utf-8"))
-    return page.render(
+    return _template().render(
         story=story,
         version=__version__,
         zone=time.strftime("%Z"),

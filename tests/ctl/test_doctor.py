@@ -80,7 +80,9 @@ def test_checkpoints_whole_and_torn_are_told_and_left_as_they_are(job):
     job.run(job.script("save('c/step-1.pt'); save('c/step-2.pt'); os.truncate('c/step-2.pt', 500)"))
     before = {path: path.read_bytes() for path in (job.home / "c").iterdir()}
     whole, torn = examine(job, "checkpoints", "--checkpoint_dir=c").splitlines()
-    assert whole.startswith("ok: a job would resume from step-1.pt") and torn.startswith("warn: step-2.pt is not whole: ")
+    assert whole.startswith("ok: a job would resume from step-1.pt") and torn.startswith(
+        "warn: step-2.pt is not whole: "
+    )
     assert examine(job, "folder", "--checkpoint-dir=c").startswith("ok")
     assert {path: path.read_bytes() for path in (job.home / "c").iterdir()} == before
 
@@ -171,7 +173,9 @@ def test_a_node_whose_switch_port_drops_large_packets_is_named(job, tmp_path):
         for number, node in enumerate(nodes, start=1):
             named = "unshare", "--uts", "sh", "-c", f'hostname n{number} && exec "$@"', "sh"
             command, env = [*node.enter, *named, *DOCTOR, "--json", *meeting], job.env | {"GLOO_SOCKET_IFNAME": "wire"}
-            doctors.append(stack.enter_context(subprocess.Popen(command, cwd=job.home, env=env, stdout=subprocess.PIPE)))
+            doctors.append(
+                stack.enter_context(subprocess.Popen(command, cwd=job.home, env=env, stdout=subprocess.PIPE))
+            )
         for doctor in doctors:
             (failure,) = at_level("fail", findings_in(doctor.stdout.read()))
             assert doctor.wait() == 1 and failure["nodes"] == ["n3"] and "which works with others" in failure["summary"]

@@ -106,7 +106,9 @@ def numbers_in(value):
             yield value, key
 
 
-@settings(max_examples=60, deadline=None, derandomize=True, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
+@settings(
+    max_examples=60, deadline=None, derandomize=True, phases=[Phase.generate], suppress_health_check=list(HealthCheck)
+)
 @given(data=st.data())
 def test_no_lost_line_or_wild_number_keeps_the_rest_from_being_told(job, crashed, data):
     state = {"at": 1.0, "period_s": 1.0, "generation": 1, "moved_at": 1.0, "step": 1}

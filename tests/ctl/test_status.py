@@ -59,7 +59,9 @@ def test_status_and_report_give_a_crash_a_hang_and_a_lost_node_and_the_true_good
     assert hang.startswith("hang ") and "· rank 2 ·" in hang and "read_a_dead_mount" in hang
     assert loss.startswith("lost node ") and "(rank 2) was lost" in loss
     assert all("of work lost" in each for each in (crash, hang, loss)) and "all 3" in page.text("recoveries")
-    marks = {attributes["href"] for tag, attributes in page.elements if attributes.get("class") == "mark" and tag == "a"}
+    marks = {
+        attributes["href"] for tag, attributes in page.elements if attributes.get("class") == "mark" and tag == "a"
+    }
     assert marks == {"#generation-0", "#generation-1", "#generation-2"}
 
 

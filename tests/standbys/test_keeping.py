@@ -168,7 +168,9 @@ def test_a_spare_has_one_too(job, parking, etcd, reads):
     parking.parked(3)
     leaving.kill()
     rank = parking.ready(1, rank=1)
-    assert (rank["node"], rank["warm"], rank["seen"]) == ((spare.name, [], "1") if reads else (spare.name, ["lib"], None))
+    assert (rank["node"], rank["warm"], rank["seen"]) == (
+        (spare.name, [], "1") if reads else (spare.name, ["lib"], None)
+    )
     assert ("importing lib read RANK, which has changed" in spare.output) == reads
 
 

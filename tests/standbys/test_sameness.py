@@ -117,18 +117,34 @@ def test_what_the_script_does_before_an_import_takes_effect(job, parking, case):
 DOUBTS = {
     "restart count": ("N = os.environ['TORCHELASTIC_RESTART_COUNT']", "", "it reads TORCHELASTIC_RESTART_COUNT"),
     "port": ("N = os.getenvb(b'MASTER_PORT')", "", "it reads MASTER_PORT"),
-    "port, from a list": ("N = [int(v) for k, v in os.environ.items() if k[-6:] == 'R_PORT']", "", "it reads MASTER_PORT"),
+    "port, from a list": (
+        "N = [int(v) for k, v in os.environ.items() if k[-6:] == 'R_PORT']",
+        "",
+        "it reads MASTER_PORT",
+    ),
     "a copy of all variables": ("ALL = os.environ.copy()", "", "it reads MASTER_PORT"),
     "a computed variable": ("N = os.environ['N']", "os.environ['N'] = str(os.getpid())", "the script computes N"),
     "own code": ("try: import mine\nexcept BaseException: pass", "touch('mine.py')", "it imports mine, which is not"),
-    "a thread": ("import threading as t; t.Thread(target=time.sleep, args=[600], daemon=True).start()", "", "it changes the threads"),
+    "a thread": (
+        "import threading as t; t.Thread(target=time.sleep, args=[600], daemon=True).start()",
+        "",
+        "it changes the threads",
+    ),
     "a process": ("os.spawnlp(os.P_NOWAIT, 'sleep', 'sleep', '600')", "", "it changes the processes"),
     "an open file": ("LOG = open('log', 'a')", "", "it changes the files"),
     "root logger": ("import logging; logging.basicConfig()", "", "it changes the root logger"),
     "random": ("import random; random.seed(1)", "", "it changes the state of random"),
-    "numpy.random": ("numpy = sys.modules['numpy']; numpy.random.rand()", "import numpy.random", "it changes the state of numpy"),
+    "numpy.random": (
+        "numpy = sys.modules['numpy']; numpy.random.rand()",
+        "import numpy.random",
+        "it changes the state of numpy",
+    ),
     "a patch": ("from os import ctermid", "os.ctermid = lambda: 1", "the script may have changed os.ctermid"),
-    "a blocked package": ("try: import part\nexcept ImportError: pass", "sys.modules['part'] = None", "it imports part, which the script"),
+    "a blocked package": (
+        "try: import part\nexcept ImportError: pass",
+        "sys.modules['part'] = None",
+        "it imports part, which the script",
+    ),
     "strict warnings": (
         "import warnings\ntry: warnings.warn('old', DeprecationWarning)\nexcept Warning: pass",
         "import warnings; warnings.simplefilter('error', DeprecationWarning)",
@@ -140,7 +156,7 @@ DOUBTS = {
         "it takes over a signal",
     ),
     "a replaced stream": ("OUT = sys.stdout", "sys.stdout = sys.stderr", "it writes to a stream"),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("case", DOUBTS)
@@ -163,9 +179,13 @@ def test_an_import_that_makes_a_cuda_context_is_left_out(job, parking):
         int cuDevicePrimaryCtxGetState(int gpu, unsigned *flags, int *is) { *is = gpu == 1 && active; return 0; }
         int cuCtxGetCurrent(void **context) { *context = 0; return 0; }
     """)
-    subprocess.run(["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-odriver.so", "driver.c"], cwd=job.home, check=True)
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-odriver.so", "driver.c"], cwd=job.home, check=True
+    )
     parking.install("lib", "import ctypes; DRIVER = ctypes.CDLL('./driver.so')")
-    parking.install("risky", "import lib; lib.DRIVER.cuDevicePrimaryCtxRetain(); open('user', 'w').write(str(os.getpid()))")
+    parking.install(
+        "risky", "import lib; lib.DRIVER.cuDevicePrimaryCtxRetain(); open('user', 'w').write(str(os.getpid()))"
+    )
     node = parking.start("import lib, risky")
     parking.parked()
     node.says("standbys leave out risky and the imports after it: it makes a CUDA context")
@@ -195,7 +215,11 @@ def test_a_change_of_packages_discards_the_standbys(job, parking, change):
     parking.install("lib", "try: from extra import VERSION\nexcept ImportError: VERSION = 1")
     node = parking.start("import lib\nseen = lib.VERSION")
     parking.parked()
-    files = {"upgraded": parking.site / "lib.py", "installed": parking.site / "extra.py", "shadowed": job.home / "lib.py"}
+    files = {
+        "upgraded": parking.site / "lib.py",
+        "installed": parking.site / "extra.py",
+        "shadowed": job.home / "lib.py",
+    }
     files[change].write_text("VERSION = 2")
     rank = parking.restart()
     assert (rank["warm"], rank["seen"], len(job.notes(generation=1))) == ([], 2, 1)
@@ -204,7 +228,9 @@ def test_a_change_of_packages_discards_the_standbys(job, parking, change):
 
 def test_a_variable_that_only_a_later_generation_sets_still_takes_effect(job, parking):
     parking.install("lib", "MODE = os.getenv('MODE')")
-    node = parking.start("if GENERATION: os.environ['MODE'] = 'resumed'\nimport lib\nseen = lib.MODE", "--max-restarts=1")
+    node = parking.start(
+        "if GENERATION: os.environ['MODE'] = 'resumed'\nimport lib\nseen = lib.MODE", "--max-restarts=1"
+    )
     parking.parked()
     rank = parking.restart()
     assert (rank["warm"], rank["seen"]) == ([], "resumed")

@@ -91,4 +91,5 @@ def release(rendezvous: Rendezvous, lease: int) -> None:
 
     for endpoint in rendezvous.endpoints:
         with suppress(MachineError):  # it runs out by itself
-            return asyncio.run(revoke(endpoint))
+            asyncio.run(revoke(endpoint))
+            break

@@ -21,7 +21,7 @@ def _take_part(order: dict[str, Any], local_rank: int) -> None:
     rank, size, timeout = order["first_rank"] + local_rank, order["size"], timedelta(seconds=order["timeout_s"])
     if order["on_gpus"]:
         torch.cuda.set_device(local_rank)
-    store = dist.TCPStore(order["host"], order["port"], size, rank == 0, timeout)
+    store = dist.TCPStore(order["host"], order["port"], size, rank == 0, timeout)  # type: ignore[attr-defined, unused-ignore]
     dist.init_process_group(
         "nccl" if order["on_gpus"] else "gloo", store=store, rank=rank, world_size=size, timeout=timeout
     )

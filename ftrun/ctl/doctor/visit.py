@@ -132,7 +132,7 @@ class Visit:
             if node:
                 outcome = circle.others[node - 1].line.receive(Outcome, deadline)
             else:
-                outcome = self._reducer and self._reducer.carry_out(replace(orders[0], host="127.0.0.1"))
+                outcome = self._reducer.carry_out(replace(orders[0], host="127.0.0.1")) if self._reducer else None
             errors[node] = outcome.error if outcome else "it fell silent"
         return errors
 
