@@ -74,7 +74,7 @@ def alive(pid):
 class Node:
     """One ftrun command, with its stdout and stderr in one file unless told otherwise."""
 
-    def __init__(self, job, name, args, env, wrapper, popen):
+    def __init__(self, job, name, module, args, env, wrapper, popen):
         self.name, self._path = name, job.home / f"output-{name}.txt"
         mark = uuid.uuid4().hex
         self._mark = f"TEST_MARK={mark}".encode()
@@ -82,7 +82,7 @@ class Node:
         with open(self._path, "wb") as output:
             streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output, **popen}
             self.process = subprocess.Popen(
-                [*wrapper, sys.executable, "-m", "ftrun", *map(str, args)],
+                [*wrapper, sys.executable, "-m", module, *map(str, args)],
                 cwd=job.home,
                 env={name: value for name, value in env.items() if value is not None},
                 start_new_session=True,
@@ -143,8 +143,8 @@ class Job:
         (self.home / name).write_text(prelude + textwrap.dedent(body))
         return name
 
-    def start(self, *args, name=None, env=None, wrapper=(), **popen):
-        node = Node(self, name or f"n{len(self.nodes)}", args, env or {}, wrapper, popen)
+    def start(self, *args, name=None, env=None, wrapper=(), module="ftrun", **popen):
+        node = Node(self, name or f"n{len(self.nodes)}", module, args, env or {}, wrapper, popen)
         self.nodes.append(node)
         return node
 
