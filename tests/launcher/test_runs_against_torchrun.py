@@ -69,7 +69,7 @@ class Run:
     def logs(self):
         """Every file and folder, without the random part of its name."""
         [folder] = (self.home / "logs").glob("id_*")
-        paths = [path for path in folder.rglob("*") if path.name != "journal.jsonl"]
+        paths = [path for path in folder.rglob("*") if path.name not in ("journal.jsonl", "state.json")]
         return {str(path.relative_to(folder)): path.is_file() and path.read_text() for path in paths}
 
 

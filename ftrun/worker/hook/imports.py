@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from .patches import Patch, namespace, patches
 
 _INSTALLED = {"site-packages", "dist-packages"}
+_ALWAYS_OWN = ("__main__", "sitecustomize", "usercustomize")  # wherever they lie
 _ON_INTERRUPT = _signal.default_int_handler
 _MAX_STEPS = 1000
 _MAX_SCENES_CHARS = 40_000
@@ -30,7 +31,7 @@ class Origins:
         self._own_package = words[3].partition(".")[0] if words[2:3] == ["-m"] and words[3:] else None
 
     def installed(self, name: str, file: str) -> bool:
-        if name == "__main__" or name.partition(".")[0] == self._own_package:
+        if name in _ALWAYS_OWN or name.partition(".")[0] == self._own_package:
             return False
         folder = os.path.dirname(os.path.realpath(file) if os.path.islink(file) else file)
         if folder not in self._folders:
