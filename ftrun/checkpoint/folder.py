@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import zlib
 from pathlib import Path, PurePosixPath
 
 from ftrun.checkpoint import names, overwritten
 from ftrun.checkpoint.aside import HOME, NUMBERED_HOME, Aside
 from ftrun.checkpoint.history import History
+from ftrun.checkpoint.inspection import Inspection
 from ftrun.checkpoint.judge import WHOLE_WANTED
 from ftrun.checkpoint.safe_copy import SafeCopy
 from ftrun.checkpoint.scan import Scan, Scanner
@@ -26,16 +28,18 @@ class CheckpointFolder:
             raise UsageError(
                 f"--checkpoint-pattern {pattern!r} must name something inside --checkpoint-dir: 'run-*.pt'"
             )
-        self._root = Path(path).absolute()
+        self._root, self._pattern = Path(path).absolute(), pattern
         self._safe_copy = SafeCopy(self._root)
         self._scanner = Scanner(str(self._root), pattern or None, self._safe_copy)
         self._last: Scan | None = None
         self._history = History(self._root)
         self._notices: set[str] = set()
+        self._half: Inspection | None = None  # a save that has reached only some of the files so far
 
     def note_launch(self, world_size: int) -> None:
         """What appears from now on was written by this job, by a world of this size."""
         self._scanner.judge.world_size = world_size
+        self._half = None
 
     def resume_path(self, name: str) -> Path:
         if name.startswith("/") or ".." in name.split("/"):
@@ -47,7 +51,8 @@ class CheckpointFolder:
         scan = self._scan()
         numbered = scan.numbered.whole[:WHOLE_WANTED]
         newest = numbered[0] if numbered else None
-        whole = [Checkpoint(found.candidate.name, found.candidate.order, "", found.saved_at) for found in numbered]
+        series = zlib.crc32(os.fsencode(newest.candidate.main.name.series)) if newest and not self._pattern else 0
+        whole = [Checkpoint(each.candidate.name, each.candidate.order, "", each.saved_at, series) for each in numbered]
         torn = [Torn(found.candidate.name, reason) for found, reason in scan.torn]
         if rolling := scan.overwritten:
             name = rolling.found.candidate.name
@@ -56,7 +61,8 @@ class CheckpointFolder:
             if usable := rolling.usable:
                 order = (*newest.candidate.order, *usable.counters) if newest else ()
                 with contextlib.suppress(FileNotFoundError):
-                    whole.insert(0, Checkpoint(name, order, overwritten.stamp(usable, rolling.paths), usable.saved_at))
+                    stamp = overwritten.stamp(usable, rolling.paths)
+                    whole.insert(0, Checkpoint(name, order, stamp, usable.saved_at, series))
         for pointer in scan.pointers:
             if defect := pointer_defect(pointer, newest):
                 torn.append(Torn(pointer.entry.path, defect))
@@ -105,7 +111,10 @@ class CheckpointFolder:
 
     def _scan(self, reach: str = "") -> Scan:
         self._scanner.judge.lost_parts = self._history.recorded_loss() or set()
-        scan = self._last = self._scanner.scan(reach)
+        earlier, scan = self._last, self._scanner.scan(reach)
+        self._last = scan
+        if scan.is_checkpointers and earlier and not earlier.is_checkpointers:
+            self._history = History(self._root)  # what it has seen so far were exports
         self._history.note(scan.whole, scan.broken)
         return scan
 
@@ -128,8 +137,19 @@ class CheckpointFolder:
             self._history.start_afresh()
             self._safe_copy.discard()
         rolling = scan.overwritten
+        earlier = self._half
+        if rolling and (rolling.is_half or not rolling.defect):
+            self._half = rolling.found if rolling.is_half else None
         if rolling and rolling.usable and not rolling.defect:
             return self._safe_copy.update(rolling.usable)
+        if (
+            rolling
+            and rolling.usable
+            and rolling.is_half
+            and earlier
+            and _saved_twice(rolling.usable, earlier, rolling.found)
+        ):
+            return self._safe_copy.update(rolling.found)  # so the script leaves the other files as they are
         return None
 
     def _home(self, scan: Scan, keep: str | None) -> Path:
@@ -139,6 +159,10 @@ class CheckpointFolder:
             is_folder = keep and (self._root / keep).is_dir() and not (self._root / keep).is_symlink()
             return self._root / keep / HOME if keep and is_folder else self._root / NUMBERED_HOME
         return self._root / HOME
+
+
+def _saved_twice(*sightings: Inspection) -> bool:
+    return any(len({each.versions.get(name) for each in sightings} - {None}) == 3 for name in sightings[0].versions)
 
 
 def _whole_names(scan: Scan) -> list[str]:

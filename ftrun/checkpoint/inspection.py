@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from ftrun.checkpoint import layouts, names
 from ftrun.checkpoint.formats import Content, File, Kind, Reader
 from ftrun.checkpoint.layouts import Layout
+from ftrun.checkpoint.pickles import ABSENT
 from ftrun.checkpoint.series import Candidate, scan_dir
 
 _MAX_DEPTH = 3
@@ -42,6 +43,18 @@ class Inspection:
     def counters(self) -> tuple[int, ...]:
         main = self.files.get(os.path.basename(self.candidate.name))
         return main.content.counters if main else ()
+
+    @property
+    def counter_kinds(self) -> set[int]:
+        """Files that hold different ones are different kinds of file, such as an export and a whole state."""
+        return {index for index, number in enumerate(self.counters) if number != ABSENT}
+
+    def lead_over(self, other: Inspection) -> int | None:
+        """By the counters that both hold: positive if it is the later one. None if they share none."""
+        leads = [
+            self.counters[index] - other.counters[index] for index in sorted(self.counter_kinds & other.counter_kinds)
+        ]
+        return next(filter(None, leads), 0) if leads else None
 
     @property
     def versions(self) -> dict[str, tuple[int, int]]:

@@ -13,8 +13,10 @@ SUFFIXES = (*SURE_SUFFIXES, ".bin", ".pkl", ".tar")
 _EPOCH = "epochs?|ep|e"
 _STEP = "steps?|iterations?|iters?|it|updates?|ba|batch"
 _COUNTER = re.compile(rf"(?<![a-z])(?:({_EPOCH})|(?:global)?(?:{_STEP}))[-_=. ]?(\d{{1,18}})(k(?![a-z]))?")
+_SCALED = re.compile(rf"(?<![a-z])((?:{_STEP})[-_=. ]?)(\d{{1,9}}(?:\.\d{{1,3}})?)([km])(?![a-z])")
+_FRACTION = re.compile(r"(?<![a-z])epoch[-_=]?~")
 _BARE_NUMBER = re.compile(r"(?:(?<![a-z\d])|(?<=ckpt)|(?<=point)|(?<=model)|(?<=shot))(\d{1,18})(k?)(?![a-z\d])")
-_NOT_OF_A_SUBGROUP = r"(?<!(?<![a-z])[mted]p_)(?<!(?<![a-z])[mted]p)(?<!expp_)"
+_NOT_OF_A_SUBGROUP = r"(?<!(?<![a-z])[mted]p_)(?<!(?<![a-z])[mted]p)(?<!expp_)(?<!lora_)(?<!lora-)(?<!lora)"
 _RANK = re.compile(_NOT_OF_A_SUBGROUP + r"(rank[-_=]?|rng_state_|random_states_|^__(?=\d+\.metadata))(\d{1,7})")
 _SHARD = re.compile(r"(\d{1,7})-of-(\d{1,7})")
 _VERSION = re.compile(r"-v(\d{1,9})$")
@@ -22,7 +24,9 @@ _MEASURE = re.compile(
     r"(?:(?<=[=_])-)?(?:\d+\.\d+(?:e[-+]?\d+)?|(?<![a-z\d])\d+e-\d+)"
     r"|(?:(?<=loss)|(?<=acc)|(?<=ppl)|(?<=score))[-_=]?(?:\d+(?:\.\d+)?(?:e[-+]?\d+)?|nan|inf)"
 )
-_UNCOUNTED = re.compile(r"\d{4}-\d\d-\d\d(?:[-_t:]\d\d){0,3}|\d{6,}|(?<==)\d+")
+_UNCOUNTED = re.compile(
+    r"\d{4}-\d\d-\d\d(?:[-_t:]\d\d){0,3}|\d{6,}|(?<==)\d+|(?:(?<=tokens)|(?<=samples))[-_]?\d+[kmb]?"
+)
 
 _CHECKPOINT_WORDS = re.compile(r"ckpt|checkpoint|chkpt|snapshot|model|weights|state|(?<![a-z])(net|save)(?![a-z])")
 _PROGRESS_WORDS = re.compile(r"epoch|step|iter|update")
@@ -65,6 +69,7 @@ def parse(name: str) -> Name:
     text = _VERSION.sub("", text) if version else text
     text = _RANK.sub(r"\1*", text) if rank else text
     text = _SHARD.sub("*", text) if shard else text
+    text = _SCALED.sub(lambda found: f"{found[1]}{float(found[2]) * (1e3 if found[3] == 'k' else 1e6):.0f}", text)
     text = _MEASURE.sub("~", text)
     counters = _COUNTER.findall(text)
     if counters:
@@ -77,7 +82,7 @@ def parse(name: str) -> Name:
     return Name(
         series=text + suffix,
         order=order,
-        sound=sound,
+        sound=Sound.OTHER if not order and _FRACTION.search(text) else sound,
         counts_steps=any(not epoch for epoch, _, _ in counters),
         version=int(version[1]) if version else 0,
         rank=int(rank[2]) if rank else None,

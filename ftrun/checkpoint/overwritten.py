@@ -15,6 +15,7 @@ from ftrun.checkpoint.series import Candidate, Entry, together
 
 _LAST = re.compile(r"(?<![a-z])(last|latest)(?![a-z])")
 _RESUMABLE = re.compile(r"snapshot|checkpoint|ckpt|chkpt|resume")
+_SURELY_ONE_SAVE_NS = 10**9
 _MODEL = re.compile(r"(model|state|weights|train(ing|er)?_state)([-_]rank[-_=]?\*)?\.(pt|pth)")
 
 
@@ -70,7 +71,12 @@ def half_overwritten(now: Inspection, before: Inspection) -> str | None:
     """Model and optimizer, or one file a rank, of which a save has reached only some."""
     old = before.versions
     files = [os.path.basename(entry.path) for entry in essential(now.candidate)]
-    unchanged = [name for name in files if old.get(name) == now.versions[name]]
-    if unchanged and any(name in old and name not in unchanged for name in files):
-        return f"{unchanged[0]} is left from the save before"
+    changed = [name for name in files if name in old and old[name] != now.versions[name]]
+    for name in files if changed else ():
+        then_ns, now_ns = old[changed[0]][1], now.versions[changed[0]][1]
+        # One that was written long before the others, such as a run's options in opt.pkl, is no part of a save.
+        if old.get(name) == now.versions[name] and then_ns - old[name][1] < max(
+            _SURELY_ONE_SAVE_NS, (now_ns - then_ns) / 2
+        ):
+            return f"{name} is left from the save before"
     return None

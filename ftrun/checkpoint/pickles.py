@@ -11,8 +11,21 @@ _PUT = rb"(?:q.|r....|\x94)?"
 _GET = rb"(?:h.|j....)"
 _INTEGER = rb"(K.|M..|J....)"
 _DEVICE = rb"(?:(?:X.\0\0\0|\x8c.)[a-z:0-9]+" + _PUT + b"|" + _GET + b")"
-_EPOCH_KEYS = ("epoch", "epochs_run", "EPOCHS_RUN")
-_STEP_KEYS = ("global_step", "step", "iteration", "iter_num", "iter")
+_EPOCH_KEYS = ("epoch", "epochs_run", "EPOCHS_RUN", "current_epoch", "cur_epoch", "start_epoch", "epochs_done")
+_STEP_KEYS = (
+    "global_step",
+    "step",
+    "iteration",
+    "iter_num",
+    "iter",
+    "current_step",
+    "cur_step",
+    "current_iter",
+    "cur_iter",
+    "num_updates",
+    "completed_steps",
+)
+ABSENT = -1
 _ELEMENT_BYTES = {
     **dict.fromkeys(("Half", "BFloat16", "Short"), 2),
     **dict.fromkeys(("Float", "Int", "QInt32"), 4),
@@ -38,12 +51,12 @@ def refers_to_storage(pickled: bytes, key: int) -> bool:
 
 
 def counters(pickled: bytes) -> tuple[int, ...]:
-    """(epoch, step) as far as the state holds them under the usual keys, or () if it holds neither."""
+    """(epoch, step) from the usual keys of the state. One may be ABSENT; with neither, ()."""
     found = []
     for keys in (_EPOCH_KEYS, _STEP_KEYS):
         match = next(filter(None, (_find(pickled, key, _INTEGER) for key in keys)), None)
-        found.append(int.from_bytes(match[1][1:], "little", signed=len(match[1]) == 5) if match else None)
-    return () if found == [None, None] else tuple(max(number or 0, 0) for number in found)
+        found.append(max(0, int.from_bytes(match[1][1:], "little", signed=len(match[1]) == 5)) if match else ABSENT)
+    return () if found == [ABSENT, ABSENT] else tuple(found)
 
 
 class _Bounded:

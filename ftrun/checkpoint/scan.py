@@ -6,9 +6,9 @@ import contextlib
 import itertools
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from ftrun.checkpoint import layouts, names, overwritten, series
+from ftrun.checkpoint import layouts, names, overwritten, series, staging
 from ftrun.checkpoint.inspection import Inspection, inspect, locate
 from ftrun.checkpoint.judge import Judge, Judged
 from ftrun.checkpoint.names import Sound
@@ -21,6 +21,7 @@ _MAX_EXTRAS = 8
 _MAX_HINTS = 3
 _MAX_PEEKED = 64
 _HINT = re.compile(r"ckpt|checkpoint|snapshot|lightning_logs|\.(distcp|npz|h5|keras|msgpack|joblib|pt|pth|safetensors)")
+_EVEN_SO = r"best|final|lightning|ckpt|checkpoint|epoch[-_=]?\d+\.\d"
 _NO_HINT = (".log", ".txt", ".json", ".jsonl", ".yaml", ".yml", ".csv", ".py", ".png", ".tmp", ".tmp_write", ".lock")
 
 
@@ -28,6 +29,7 @@ _NO_HINT = (".log", ".txt", ".json", ".jsonl", ".yaml", ".yml", ".csv", ".py", "
 class Overwritten:
     found: Inspection
     defect: str | None
+    is_half: bool = False  # each file is whole, but only some are of the last save
     usable: Inspection | None = None  # itself or its safe copy, if that is the newest checkpoint
     paths: dict[str, str] = field(default_factory=dict)  # of the usable one's files
 
@@ -39,6 +41,7 @@ class Scan:
     overwritten: Overwritten | None = None
     pointers: list[Pointer] = field(default_factory=list)
     unrecognised: tuple[str, ...] = ()
+    is_checkpointers: bool = False
 
     @property
     def torn(self) -> list[tuple[Inspection, str]]:
@@ -71,6 +74,10 @@ class Scanner:
             matching = series.list_matching(self._root, self._pattern)
             self.judge.note_listing([entry.path for entry in (*listed, *matching)])
             scan = self._scan(listed, matching, reach)
+        elif staging.is_claimed(self._root):
+            own = [entry for entry in listed if entry.is_dir and staging.is_own_name(entry.path)]
+            self.judge.note_listing([entry.path for entry in own])
+            return replace(self._scan(own, own, reach), is_checkpointers=True)
         else:
             has_inner = any(entry.path == _INNER_FOLDER and entry.is_dir and not entry.is_link for entry in listed)
             inner = series.list_entries(self._root, _INNER_FOLDER) if has_inner else []
@@ -152,6 +159,7 @@ class Scanner:
         result = Overwritten(found, found.damage or found.lack)
         if copy and not result.defect and self.judge.world_size is not None:
             result.defect = overwritten.half_overwritten(found, copy)
+            result.is_half = bool(result.defect)
         usable, paths = (copy, copied) if result.defect else (found, paths)
         is_tracker = candidate.name == "latest_train_state.pt" and bool(numbered.candidates)  # Megatron's
         if (
@@ -165,7 +173,7 @@ class Scanner:
 
     def _hints(self, entry: Entry) -> bool:
         name = os.path.basename(entry.path).lower()
-        if name.endswith(_NO_HINT) or (entry.name.sound is Sound.OTHER and not re.search("best|final|lightning", name)):
+        if name.endswith(_NO_HINT) or (entry.name.sound is Sound.OTHER and not re.search(_EVEN_SO, name)):
             return False
         if not (_HINT.search(name) or (entry.name.order and entry.name.sound > Sound.UNKNOWN)):
             return entry.is_dir and _holds_checkpoints(os.path.join(self._root, entry.path))
@@ -181,7 +189,8 @@ def _holds_checkpoints(folder: str) -> bool:
 
 
 def _is_ahead(first: Inspection, second: Inspection) -> bool:
-    return bool(second.counters) and first.counters > second.counters
+    lead = first.lead_over(second)
+    return lead > 0 if lead else first.counter_kinds > second.counter_kinds
 
 
 def _is_ours(found: Inspection) -> bool:

@@ -25,7 +25,7 @@ def lag(rolling: Overwritten, newest: Inspection | None) -> str | None:
     """A whole last.ckpt that a crash left one save behind."""
     found = rolling.found
     is_copy = newest and overwritten.is_last(found.candidate.main) and len(found.files) == len(newest.files) == 1
-    if newest and is_copy and found.counters and found.counters < newest.counters:
+    if newest and is_copy and found.counter_kinds == newest.counter_kinds and found.counters < newest.counters:
         return f"it is older than {newest.candidate.name}"
     return None
 
@@ -98,8 +98,8 @@ class Settlement:
                 yield from self._put_back(rolling)
             return
         why = f"torn: {rolling.defect}" if rolling.defect else lag(rolling, kept)
-        counters = rolling.found.counters
-        is_newer = counters > kept.counters if kept and counters and kept.counters else went_back
+        lead = rolling.found.lead_over(kept) if kept else None
+        is_newer = went_back if lead is None else lead > 0
         if not why and (rolling.usable or is_newer):
             why = self._why_newer
         if not why:

@@ -21,6 +21,7 @@ from ftrun.checkpoint.aside import HOME, backdate, make_home
 from ftrun.checkpoint.slot import Header, Slot
 
 MARKER = ".checkpointer"  # holds "STEP ID"; only a folder with one is ever deleted
+_CLAIM = "used-by-a-checkpointer"
 _METADATA = ".metadata"
 _NAME = re.compile(r"step-(\d+)(?:-v(\d+))?")
 _STAGING = re.compile(r"saving-([0-9a-f]{8})-(\d+)")
@@ -50,6 +51,15 @@ def own_checkpoints(root: Path) -> list[Saved]:
     return sorted(found, reverse=True)
 
 
+def is_claimed(root: str) -> bool:
+    """A Checkpointer trains in this folder, so any other weights in it are exports."""
+    return os.path.exists(os.path.join(root, HOME, _CLAIM))
+
+
+def is_own_name(name: str) -> bool:
+    return bool(_NAME.fullmatch(name))
+
+
 class Staging:
     def __init__(self, root: Path, job: str, generation: int) -> None:
         self.root, self._job, self._generation = root, f"{zlib.crc32(job.encode()):08x}", generation
@@ -74,6 +84,11 @@ class Staging:
             self._discard(path)
         self.tidy()
         backdate(self.root / HOME)
+
+    def claim(self) -> None:
+        with suppress(OSError):  # a full disk is reported at the first save
+            (self.root / HOME / _CLAIM).touch()
+            backdate(self.root / HOME)
 
     def tidy(self, but: str | None = None) -> None:
         """Only while nobody writes any snapshot but that one."""

@@ -11,6 +11,7 @@ class Checkpoint:
     order: tuple[int, ...]  # greater is newer; empty for one that is overwritten under a name with no number
     stamp: str  # for an empty order: differs once the content does, and is the same on every node; else ""
     saved_at: float  # when its last file was written, in epoch seconds
+    series: int = 0  # orders compare only within one
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import sys
 from collections.abc import Mapping, Sequence
@@ -37,6 +38,8 @@ def parse(argv: Sequence[str], environ: Mapping[str, str]) -> Settings:
     notices: list[str] = []
     _note_idle_options(given, notices)
     _require_checkpoint_dir(given)
+    if "checkpoint-dir" not in given and any(re.match("--checkpoint[-_]dir(=|$)", word) for word in command_words):
+        notices.append("--checkpoint-dir after the script is the script's; give it before the script too, for ftrun")
     max_restarts = given.read("max-restarts", values.count, None)
     default_without_progress = Settings.max_restarts_without_progress if max_restarts is None else None
     rendezvous = read_rendezvous(given, environ, notices)
@@ -186,6 +189,8 @@ def _log_dir(text: str) -> Path:
 
 
 def _checkpoint_dir(text: str) -> Path:
+    if "://" in text:
+        raise ValueError("a folder on a mounted file system, since ftrun cannot look into an object store")
     return _folder(text, os.R_OK, "read")
 
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ftrun.checkpoint.folder import CheckpointFolder
+from ftrun.checkpoint.survey import Checkpoint as Found
 from ftrun.checkpoint.survey import Survey
 from ftrun.launcher.narrator import Narrator
 from ftrun.node.offloop import OffLoop
@@ -19,6 +20,10 @@ MOVE_TIMEOUT_S = 600.0  # putting a safe copy back may be a large write
 SURVEY_EVERY_S = 3.0
 _SETTLE_TRIES, _SETTLE_RETRY_S = 4, 0.25
 _IDLE_SHARE = 300  # time between surveys, as a multiple of what one costs
+
+
+def _as_record(found: Found) -> Checkpoint:
+    return Checkpoint(name=line(found.name), order=found.order, stamp=found.stamp, series=found.series)
 
 
 class Saves:
@@ -48,7 +53,7 @@ class Saves:
         self._note(found, at_rest=True)
         whole = found.whole[:MAX_LISTED]
         return Listing(
-            whole=tuple(Checkpoint(name=line(each.name), order=each.order, stamp=each.stamp) for each in whole),
+            whole=tuple(map(_as_record, whole)),
             late=next((index for index, each in enumerate(whole) if each.saved_at <= failed_at), len(whole)),
             torn=line(f"{found.torn[0].name}: {found.torn[0].reason}") if found.torn else "",
             had_whole=had_whole,
@@ -93,7 +98,7 @@ class Saves:
     def _note(self, found: Survey, at_rest: bool) -> None:
         if found.whole:
             top = found.whole[0]
-            newest = Checkpoint(name=line(top.name), order=top.order, stamp=top.stamp)
+            newest = _as_record(top)
             if newest != self.newest:
                 self._narrator.record("checkpoint", name=newest.name, saved_at=top.saved_at)
             self.newest = newest

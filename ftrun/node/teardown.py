@@ -21,6 +21,7 @@ EXIT_HANDLERS_S = 0.5  # for a rank that raised to end by itself
 BETWEEN_FILES_S = 0.3  # a checkpoint may be several files
 UNKILLABLE_AFTER_S = 60.0  # freeing pinned memory can take a killed rank this long
 _POLL_S = 0.05
+_DATA_LOADER = "pt_data_worker"  # what torch names them
 _CLOCK_REALTIME_COARSE = 5
 
 
@@ -63,9 +64,14 @@ class Teardown:
         # The rank that raised is running its exit handlers; its peers' would only wait for each other.
         first_raiser = min((each for each in ranks if each.raised), key=_raised_at, default=None)
         exiting = first_raiser if first_raiser and first_raiser.status is None else None
+        loaders: list[int] = []
         if not manner.delivered:
             spared = tree.with_descendants([exiting.child.pid]) if exiting else []
-            tree.signal_groups((pid for pid in self._children.job_pids() if pid not in spared), manner.number)
+            pids = [pid for pid in self._children.job_pids() if pid not in spared]
+            # A rank raises when one of its DataLoader workers dies, and then never gets to save.
+            loaders = [pid for pid in pids if manner.graceful and tree.status_of(pid).get("Name") == _DATA_LOADER]
+            send = tree.signal_each if loaders else tree.signal_groups
+            send((pid for pid in pids if pid not in loaders), manner.number)
         blocked: dict[int, object] = {}
         while self._children.job_pids() and self._may_wait(deadline):
             await self._children.next_death(_POLL_S / 10 if exiting else _POLL_S)
@@ -76,6 +82,9 @@ class Teardown:
             if exiting and now > asked_at + EXIT_HANDLERS_S and not await self._saving():
                 exiting.child.send(manner.number)
                 exiting = None
+            if loaders and not alive:
+                tree.signal_each(set(loaders) & set(self._children.job_pids()), manner.number)
+                loaders = []
             ranks_seen_at = now if alive else ranks_seen_at
             if alive and (manner.graceful or now < asked_at + 2 * _POLL_S):
                 continue

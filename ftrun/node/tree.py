@@ -65,6 +65,12 @@ def signal_groups(pids: Iterable[int], number: int) -> None:
                 os.killpg(group, number)
 
 
+def signal_each(pids: Iterable[int], number: int) -> None:
+    for pid in pids:
+        with suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)
+
+
 def status_of(pid: int) -> dict[str, str]:
     """The fields of /proc/PID/status, or none if it is gone."""
     try:

@@ -17,6 +17,7 @@ Progress = Literal["none", "newer", "overwritten"]
 
 MAX_MACHINE_RESTARTS = 10  # in a row, with no progress and no calm stretch between them
 CALM_S = 1800.0
+START_UP_S = 600.0  # an import that fails later is likelier a stale mount than a mistake
 MAX_OVERWRITE_RESTARTS_PER_HOUR = 6  # a rewritten file may hold the same step, so it cannot earn restarts forever
 DECODE_FAILURES_TO_GO_BACK = 2
 HARMLESS_CHURN = 2
@@ -36,7 +37,7 @@ def progress_of(plan: Plan, members: Sequence[Member]) -> Progress:
     listings = [each.listing for each in members if each.listing]
     late = {each for listing in listings for each in listing.whole[: listing.late]}
     timely = {each for listing in listings for each in listing.whole} - late
-    if any(each.order and (budget.best is None or each.order > budget.best.order) for each in timely):
+    if any(each.order and _surpasses(each, budget.best) for each in timely):
         return "newer"
     snapshot = common_snapshot(members) if len(members) == plan.nodes else None
     if snapshot is not None and snapshot > _best_step(budget) and not any(each.late_snapshot for each in members):
@@ -51,6 +52,9 @@ def progress_of(plan: Plan, members: Sequence[Member]) -> Progress:
 def charge(plan: Plan, cause: Cause, progress: Progress, members: Sequence[Member]) -> Ruling:
     budget = _remember(plan, progress, members)
     if cause.kind in SCRIPT_FAULTS:
+        at_start = plan.generation == 0 and progress == "none" and _ran_s(members) < START_UP_S
+        if cause.permanent and at_start and plan.shape.max_restarts is None:
+            return Ruling(budget, "not restarting: the script cannot start, and would fail the same way again")
         return _charge_script(plan, cause, budget)
     if cause.kind in ("restart", "drain"):
         return Ruling(budget)
@@ -82,8 +86,6 @@ def _remember(plan: Plan, progress: Progress, members: Sequence[Member]) -> Budg
 
 def _charge_script(plan: Plan, cause: Cause, budget: Budget) -> Ruling:
     shape = plan.shape
-    if cause.permanent and plan.generation == 0 and shape.max_restarts is None:
-        return Ruling(budget, "not restarting: the script cannot start, and would fail the same way again")
     if shape.max_restarts is not None and budget.restarts >= shape.max_restarts:
         return Ruling(
             budget, f"giving up after {plural(budget.restarts, 'restart')} (--max-restarts={shape.max_restarts})"
@@ -136,7 +138,15 @@ def sees_checkpoints(member: Member, budget: Budget) -> bool:
 
 
 def _with_best(budget: Budget, checkpoint: Checkpoint) -> Budget:
-    return replace(budget, best=checkpoint) if not budget.best or checkpoint.order >= budget.best.order else budget
+    is_level = budget.best and budget.best.order == checkpoint.order
+    return replace(budget, best=checkpoint) if is_level or _surpasses(checkpoint, budget.best) else budget
+
+
+def _surpasses(checkpoint: Checkpoint, best: Checkpoint | None) -> bool:
+    """A new series, such as the second stage of a training, counts from its own start."""
+    if best and checkpoint.order and checkpoint.series != best.series:
+        return True
+    return best is None or checkpoint.order > best.order
 
 
 def _best_step(budget: Budget) -> int:

@@ -72,6 +72,7 @@ class Checkpoint(Record, frozen=True, kw_only=True):
     name: Line
     order: tuple[int, ...] = ()
     stamp: Word = ""  # tells one content from the next under a name that is overwritten
+    series: int = 0  # orders compare only within one
 
 
 class Listing(Record, frozen=True, kw_only=True):

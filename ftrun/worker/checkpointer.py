@@ -138,13 +138,12 @@ class Checkpointer:
     def _choose_checkpoint(self) -> str | None:
         root = self._staging.root
         agreed = os.environ.get("FTRUN_RESUME_FROM") if self._under_agent else None
-        if agreed and Path(agreed, MARKER).exists():
-            return Path(agreed).name
-        if own := own_checkpoints(root):
-            return own[0].path.name
-        if agreed:
+        own = Path(agreed).name if agreed and Path(agreed, MARKER).exists() else None
+        own = own or next((each.path.name for each in own_checkpoints(root)), None)
+        if agreed and not own:
             raise UsageError(f"{agreed} was not written by a Checkpointer; load it yourself, and use a new folder")
-        return None
+        self._staging.claim()
+        return own
 
     def _age_of_disk_s(self) -> float:
         own = own_checkpoints(self._staging.root)

@@ -45,6 +45,9 @@ def folder(root):
             "llama-7b_20250102_110000_step11.pt",
         ),
         ("opt-125m_step_900.pt", "opt-125m_step_1k.pt", "opt-125m_step_2k.pt"),
+        ("step_1k.pt", "step_1.5k.pt", "step_1M.pt"),
+        ("ckpt_step9_tokens900.pt", "ckpt_step10_tokens1000.pt", "ckpt_step11_tokens1100.pt"),
+        ("lora_rank16_step9.pt", "lora_rank16_step10.pt", "lora_rank16_step11.pt"),
         ("model_9.bin", "model_10.bin", "model_11.bin"),
         ("step-9/model.pt", "step-10/model.pt", "step-11/model.pt"),
         ("9/state/model.pt", "10/state/model.pt", "11/state/model.pt"),
@@ -367,3 +370,8 @@ def test_a_death_at_any_point_of_a_save_leaves_the_one_before(root, folder, file
         assert newest.order == (step,)
         settle(folder, root, newest.name)
         assert not any((root / name).exists() for name in begun)
+
+
+def test_names_that_cannot_be_ordered_are_reported_and_not_guessed_at(root, folder):
+    save(root, "ckpt_epoch1.25.pt", "ckpt_epoch1.5.pt")
+    assert (whole(folder), folder.survey().unrecognised) == ([], ("ckpt_epoch1.25.pt", "ckpt_epoch1.5.pt"))

@@ -124,3 +124,49 @@ def test_an_exported_model_is_not_resumed_from(tmp_path, folder):
     save(tmp_path, "pytorch_model.bin", "training_args.bin", "model_final.pt", "model-best.pt")
     assert (whole(folder), folder.settle(None), len(visible(tmp_path))) == ([], [], 4)
     assert "model-best.pt" in folder.survey().unrecognised
+
+
+def test_a_file_that_was_written_once_does_not_hold_the_checkpoint_back(tmp_path, folder):
+    def save_at(minute, name):
+        save(tmp_path, name, global_step=minute)
+        os.utime(tmp_path / name, (60 * minute, 60 * minute))
+        folder.safeguard()
+
+    save_at(1, "opt.pkl")
+    for minute in range(1, 6):
+        save_at(minute, "checkpoint.pt")
+    elsewhere = CheckpointFolder(tmp_path)
+    elsewhere.note_launch(1)
+    save(tmp_path, "checkpoint.pt", global_step=6)
+    os.utime(tmp_path / "checkpoint.pt", (360, 360))
+    assert torn(folder) == torn(elsewhere) == []
+    cut(tmp_path / "checkpoint.pt")
+    settle(folder, tmp_path, "checkpoint.pt")
+    assert step_in(tmp_path / "checkpoint.pt") == 5
+
+
+@pytest.mark.parametrize(
+    ("numbered", "last", "newest"),
+    [
+        ({}, {"epoch": 2}, "last.pt"),
+        ({"epoch": 3, "step": 300}, {"step": 390}, "last.pt"),
+        ({"epoch": 3}, {"epoch": 3, "step": 390}, "last.pt"),
+        ({"cur_iter": 3}, {"cur_iter": 4}, "last.pt"),
+        ({"epoch": 4}, {"epoch": 3, "step": 390}, "model_3.pt"),
+    ],
+)
+def test_a_whole_state_is_never_replaced_by_another_kind_of_file(tmp_path, folder, numbered, last, newest):
+    save(tmp_path, "model_3.pt", **numbered)
+    save(tmp_path, "last.pt", **last)
+    assert (whole(folder)[0], torn(folder), folder.settle(newest)) == (newest, [], [])
+
+
+def test_a_torn_state_beside_exported_weights_comes_back_from_its_safe_copy(tmp_path, folder):
+    save(tmp_path, "model_epoch_10.pt")
+    folder.survey()
+    save(tmp_path, "checkpoint.pt", global_step=14)
+    folder.survey()
+    folder.safeguard()
+    cut(tmp_path / "checkpoint.pt")
+    settle(folder, tmp_path, folder.survey().whole[0].name)
+    assert step_in(tmp_path / "checkpoint.pt") == 14

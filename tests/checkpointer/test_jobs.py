@@ -117,3 +117,33 @@ def test_the_example_runs_under_torchrun_and_goes_on_under_plain_python(job):
     assert "step 100:" in subprocess.check_output([*torchrun, "--nproc-per-node=2", example, "--steps=100"], **common)
     output = subprocess.check_output([sys.executable, example, "--steps=200"], **common)
     assert "step 100:" not in output and "step 200:" in output
+
+
+def test_an_export_in_its_folder_does_not_displace_the_snapshot_and_the_scripts_timeout_is_kept(job):
+    script = job.script("""
+        import datetime, torch, torch.distributed as dist
+        from ftrun.worker import Checkpointer
+        dist.init_process_group("gloo", timeout=datetime.timedelta(hours=4))
+        checkpointer = Checkpointer({"model": torch.nn.Linear(1, 1)})
+        timeout = checkpointer._peers._group._get_backend(torch.device("cpu")).options._timeout
+        note("restored", step=checkpointer.restore(), hours=timeout.total_seconds() / 3600)
+        if not GENERATION:
+            for _ in range(20):
+                time.sleep(0.1)
+                checkpointer.step()
+            RANK or save("run/model_step_1000.pt")
+        dist.barrier()
+        os._exit(0 if GENERATION else 1)
+    """)
+    job.run("--nproc-per-node=2", "--checkpoint-dir=run", script)
+    (restored,) = job.notes("restored", generation=1, rank=0)
+    assert restored["step"] > 0 and restored["hours"] == 4
+    assert (job.home / "run/model_step_1000.pt").exists()
+
+
+def test_a_folder_of_other_checkpoints_is_refused_once_and_stays_as_it_was(job):
+    job.run(job.script("save('run/epoch-3.pt')"))
+    script = job.script("from ftrun.worker import Checkpointer\nCheckpointer({'counts': {}}).restore()")
+    output = job.run("--checkpoint-dir=run", script, code=1).output
+    assert "was not written by a Checkpointer" in output and job.generations() == 1
+    assert on_disk(job) == ["epoch-3.pt"]

@@ -131,3 +131,17 @@ def test_a_node_that_sees_more_than_an_order_knew_of_moves_nothing(tmp_path):
         asyncio.run(saves.settle(Settlement(number=number, **order)))
         listing = asyncio.run(saves.look(0))
         assert ([each.name for each in listing.whole], listing.settled) == (["e-5.pt", "e-1.pt"], number)
+
+
+def test_a_second_stage_that_counts_from_zero_is_progress(job):
+    script = job.script("""
+        save(f"c/stage2_step{GENERATION}.pt" if GENERATION else "c/stage1_step1000.pt")
+        sys.exit(GENERATION < 5)
+    """)
+    job.run("--checkpoint-dir=c", script)
+    assert job.notes(generation=5)[0]["resume"].endswith("stage2_step4.pt")
+
+
+def test_an_import_that_fails_after_a_checkpoint_is_retried(job):
+    job.run("--checkpoint-dir=c", job.script("save('c/step-1.pt')\nif not GENERATION: import on_a_stale_mount"))
+    assert job.generations() == 2

@@ -83,3 +83,21 @@ def test_ranks_that_die_of_a_schedulers_signal_first_are_no_crash(job):
     for pid in (*pids, node.agent_pid, node.process.pid):
         os.kill(pid, signal.SIGTERM)
     assert node.exit_code() == 143 and "was killed by" not in node.output
+
+
+def test_a_rank_with_dataloader_workers_gets_to_save(job):
+    script = job.script("""
+        import torch
+        signal.signal(signal.SIGTERM, lambda *_: touch("asked"))
+        batches = iter(torch.utils.data.DataLoader(range(10**6), num_workers=1))
+        next(batches)
+        note("listening")
+        wait_for("asked")
+        for _ in range(50):
+            next(batches)
+        note("saved")
+    """)
+    node = job.start(script)
+    job.until(lambda: job.notes("listening"))
+    node.process.terminate()
+    assert node.exit_code() == 143 and job.notes("saved") and not node.processes()

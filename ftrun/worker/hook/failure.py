@@ -54,7 +54,7 @@ class FailureReporter:
             "summary": _plain(next((row for row in summary if not row.startswith(" ")), summary[-1])),
             "traceback": _plain(text),
             "at": at or time.time(),
-            "cannot_start": in_source or isinstance(error, ImportError),
+            "cannot_start": in_source or isinstance(error, ImportError) or _is_misuse_of_ftrun(error),
             "interrupted": isinstance(error, KeyboardInterrupt),
         }
         self._line.send("raised", fields)
@@ -75,3 +75,7 @@ def _plain(text: str) -> str:
     if len(text) > _MAX_CHARS:
         text = f"{text[: _MAX_CHARS // 2]}\n[...]\n{text[-_MAX_CHARS // 2 :]}"
     return text.encode(errors="backslashreplace").decode()
+
+
+def _is_misuse_of_ftrun(error: BaseException) -> bool:
+    return (type(error).__module__, type(error).__name__) == ("ftrun.errors", "UsageError")

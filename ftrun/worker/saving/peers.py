@@ -7,6 +7,8 @@ import socket
 import struct
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import msgspec
@@ -18,6 +20,16 @@ from ftrun.errors import UsageError
 
 T = TypeVar("T")
 _AGENT_TIMEOUT_S = 120.0
+_LEAST_TIMEOUT = timedelta(minutes=30)
+
+
+def _timeout() -> timedelta:
+    """No less than the script's own, which may allow for one rank's long evaluation. torch has no public way to ask."""
+    timeouts = [_LEAST_TIMEOUT]
+    world: Any = dist.group.WORLD
+    with suppress(AttributeError, RuntimeError):
+        timeouts += [world._get_backend(device).options._timeout for device in world._device_types]
+    return max(timeouts)
 
 
 class Peers:
@@ -28,7 +40,7 @@ class Peers:
         if not joined and int(os.environ.get("WORLD_SIZE", "1")) > 1:
             raise UsageError("make the Checkpointer after torch.distributed.init_process_group()")
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
-        self._group: Any = dist.new_group(backend="gloo") if self.size > 1 else None
+        self._group: Any = dist.new_group(backend="gloo", timeout=_timeout()) if self.size > 1 else None
 
     def greatest(self, *values: float) -> list[float]:
         numbers = torch.tensor(values, dtype=torch.float64, device="cpu")
