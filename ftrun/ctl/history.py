@@ -186,6 +186,7 @@ class _History:
             story.restarts_left = policy.restarts_left(plan, fresh)
             story.reason = plan.note if plan.over else plan.waiting
             story.pending_request = plan.request.kind if plan.request else None
+            story.pending_node = (plan.request and plan.request.node) or None
             if self._saved:
                 age_s = max(0.0, story.as_of - self._saved.saved_at)
                 story.checkpoint = SavedCheckpoint(name=self._saved.name, saved_at=self._saved.saved_at, age_s=age_s)
@@ -217,7 +218,7 @@ class _History:
         """Training is kept up to the earliest moment that any later generation went back to."""
         story, lost_s, kept_until = self._story, {}, float("inf")
         knows_saves = story.watches_checkpoints
-        if story.phase == "failed" and knows_saves:
+        if story.phase in ("failed", "stopped", "unknown") and knows_saves:
             kept_until = self._saved.saved_at if self._saved else 0.0
         for each in reversed(generations):
             told = each.told

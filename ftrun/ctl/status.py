@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import shlex
 import time
+from collections import Counter
 
 from ftrun.ctl.story import Node, Story
 from ftrun.rendezvous.causes import plural, rank_ranges, some_of
+from ftrun.rendezvous.records import REQUESTED
 from ftrun.text import printable
 
 RECENT_FAILURES = 5
@@ -58,10 +60,12 @@ def render(story: Story, colour: bool) -> str:
     if story.goodput is not None:
         rows.append(("goodput", f"{story.goodput:.1%}; {duration(story.work_lost_s or 0)} of training was lost"))
     if story.pending_request:
-        rows.append(("pending", f"{story.pending_request}, after the next checkpoint"))
+        request = " ".join(filter(None, [story.pending_request, story.pending_node]))
+        rows.append(("pending", f"{request}, after the next checkpoint"))
     rows += _labelled("nodes", _node_rows(story.nodes))
-    earlier = len(story.failures) - RECENT_FAILURES
-    failures = [f"{moment(f.at)}  generation {f.generation}: {f.summary}" for f in story.failures[-RECENT_FAILURES:]]
+    faults = [each for each in story.failures if each.kind not in REQUESTED]
+    earlier = len(faults) - RECENT_FAILURES
+    failures = [f"{moment(f.at)}  generation {f.generation}: {f.summary}" for f in faults[-RECENT_FAILURES:]]
     rows += _labelled("failures", [f"({earlier} earlier ones are in `ftctl report`)"] * (earlier > 0) + failures)
     rows += _labelled("missing", story.gaps)
 
@@ -83,11 +87,13 @@ def _node_rows(nodes: list[Node]) -> list[str]:
     plain = [each for each in nodes if each.ranks and not each.reason and not each.failures]
     folded = plain if len(nodes) > NODES_LISTED else []
     rows = [f"{len(folded)} {folded[0].state}: {some_of(each.name for each in folded)}"] if folded else []
+    sharing = Counter(each.name for each in nodes)
     hidden = {each.member for each in folded}
     for node in (each for each in nodes if each.member not in hidden):
         first = node.first_rank or 0
         facts = [node.state + (f" ({node.reason})" if node.reason else "")]
         facts.append(rank_ranges(range(first, first + node.ranks)) if node.ranks else "")
         facts.append(f"{plural(node.failures, 'failure')} began here" if node.failures else "")
-        rows.append(f"{node.name}: {', '.join(filter(None, facts))}")
+        name = node.member if sharing[node.name] > 1 else node.name  # `ftctl drain` takes either
+        rows.append(f"{name}: {', '.join(filter(None, facts))}")
     return rows

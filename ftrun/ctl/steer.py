@@ -22,6 +22,12 @@ def steer(job: Job, kind: Literal["restart", "drain", "stop"], node: str, after_
         raise UsageError(
             "the job has no --checkpoint-dir, so it sees no checkpoint to wait for; drop --after-checkpoint"
         )
+    pending = story.pending_request, story.pending_node or ""
+    if kind != "stop" and story.pending_request not in (None, "grow") and pending != (kind, node):
+        raise UsageError(
+            f"`{' '.join(filter(None, pending))}` is still pending, and a job holds one request at a time; "
+            "wait for it, or repeat it without --after-checkpoint"
+        )
     if kind == "drain":
         _check_drain(story, node)
     job.send(Request(kind=kind, node=node, after_checkpoint=after_checkpoint, id=os.urandom(8).hex()), story)

@@ -81,6 +81,7 @@ class Story(Struct, kw_only=True):
     restarts: int = 0  # after the script's failures
     restarts_left: int | None = None
     pending_request: str | None = None
+    pending_node: str | None = None  # of a drain
     goodput: float | None = None  # the share of the job's time that yielded kept steps, from 0 to 1
     work_lost_s: float | None = None
     failures: list[Failure] = field(default_factory=list)

@@ -78,12 +78,12 @@ class Lookout:
             if pulse.blind:
                 fallback = "hangs are told from what remains, and from ftrun.worker.heartbeat()"
                 self._around.narrator.say_once(f"this torch does not show {pulse.blind}; {fallback}")
-        allowance_s = progress.allowance_s()
-        if allowance_s and not progress.visible and progress.quiet_s > allowance_s:
+        if progress.blank():
             self._around.narrator.say_once(
-                "--hang-timeout sees no collectives to go by, and does nothing; call ftrun.worker.heartbeat() each step"
+                "--hang-timeout sees no collectives on this node to go by; "
+                "if the script has none, call ftrun.worker.heartbeat() each step"
             )
-        if me.member.stage == "finished" or progress.overdue() or progress.suspicious():
+        if me.member.stage == "finished" or progress.overdue() or progress.blank() or progress.suspicious():
             await self._publish_stall()
         else:
             me.update(stall=None)

@@ -35,6 +35,7 @@ from ftrun.rendezvous.records import SCRIPT_FAULTS, Cause, Plan, Seat, Settlemen
 from ftrun.rendezvous.situation import Senses
 
 _RELIST_EVERY_S, _SPARE_RELIST_EVERY_S = 0.25, 5.0
+_LAST_LOOK_S = 2.0
 _STALLED_S = 3.0  # a failure after so long a standstill may be a timeout in disguise
 
 
@@ -259,6 +260,9 @@ class Machine:
         if fault := await self._end_ranks(None):
             self._narrator.say(fault)
         await self._account_for_snapshots(persist=True)
+        if self._saves and self._launched_at:  # so that the journal has the last save
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._saves.follow(at_once=True), _LAST_LOOK_S)
         own_file, cause = os.environ.get("TORCHELASTIC_ERROR_FILE"), verdict.cause if verdict else None
         if own_file and verdict and verdict.phase == "failed":
             cause = cause or Cause(kind="setup", summary=verdict.note, at=time.time())

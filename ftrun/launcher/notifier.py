@@ -10,7 +10,7 @@ import msgspec
 from ftrun.launcher.narrator import Narrator
 from ftrun.launcher.rank_specs import public_environment
 from ftrun.node.children import Children
-from ftrun.rendezvous.records import REQUESTED, Plan
+from ftrun.rendezvous.records import REQUESTED, Cause, Plan
 
 TIMEOUT_S = 60.0
 AT_EXIT_S = 5.0
@@ -32,28 +32,28 @@ class Notifier:
         if before is None or before.phase == plan.phase or not self._narrator.leads():
             return  # every agent hears every plan, and the site wants one message
         if before.phase == "stopping" and plan.cause and plan.cause.kind not in REQUESTED:
-            self._send("failure", plan)
-        if plan.phase == "running" and plan.generation > 0:
-            self._send("recovery", plan)
+            self._send("failure", plan, plan.cause)
+        if plan.phase == "running" and before.cause and before.cause.kind not in REQUESTED:
+            self._send("recovery", plan, before.cause)
         if plan.over:
-            self._send("verdict", plan)
+            self._send("verdict", plan, plan.cause)
 
-    def _send(self, event: str, plan: Plan) -> None:
+    def _send(self, event: str, plan: Plan, cause: Cause | None) -> None:
         self._calls = [each for each in self._calls if not each.done()]
         if len(self._calls) >= _MAX_AT_ONCE and event != "verdict":
             self._narrator.say_once("--on-event is too slow, and some events are dropped")
             return
-        cause = plan.cause
         message = {
             "format": 1,
             "event": event,
             "at": time.time(),
             "run_id": self._run_id,
-            "generation": plan.generation,
+            "generation": plan.generation if plan.generation >= 0 else None,
             "nodes": plan.nodes,
             "world_size": plan.world_size,
             "checkpoint": plan.checkpoint and plan.checkpoint.name,
-            "cause": cause and {"kind": cause.kind, "summary": cause.summary, "rank": cause.rank, "node": cause.node},
+            "cause": cause
+            and {"kind": cause.kind, "summary": cause.summary, "rank": cause.rank, "node": cause.node or None},
             "log_folder": self._narrator.folder and str(self._narrator.folder),
         }
         if event == "verdict":

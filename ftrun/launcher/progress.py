@@ -125,8 +125,13 @@ class Progress:
         return max(START_UP_FACTOR * timeout_s, START_UP_AT_LEAST_S)
 
     def overdue(self) -> bool:
-        allowance_s = self.allowance_s()
-        if allowance_s is None or not self.visible:
+        return self.visible and self._past_allowance()
+
+    def blank(self) -> bool:
+        return not self.visible and self._past_allowance()
+
+    def _past_allowance(self) -> bool:
+        if (allowance_s := self.allowance_s()) is None:
             return False
         return self._now() - max(self._moved_at, *(each.quiet_until for each in self._tracks)) > allowance_s
 
@@ -145,6 +150,7 @@ class Progress:
             ranks=tuple(self._state(each, each.rank.spec.rank in failed) for each in self._tracks),
             long=done or self.quiet_s >= PROOF_S,
             overdue=(done and self._hang_timeout_s is not None) or self.overdue(),
+            blank=self.blank(),
             quiet_s=self.quiet_s,
         )
 
@@ -179,4 +185,7 @@ class Progress:
             for group in (rank.pulse.groups if rank.pulse else ())
         )
         stopped_long = track.stopped_since is not None and now - track.stopped_since >= PROOF_S - SUSPICIOUS_S
-        return RankState(rank=rank.spec.rank, condition=condition, stopped_long=stopped_long, positions=positions)
+        joining = bool(rank.pulse and rank.pulse.joining)
+        return RankState(
+            rank=rank.spec.rank, condition=condition, stopped_long=stopped_long, joining=joining, positions=positions
+        )

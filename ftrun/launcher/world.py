@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -17,6 +18,7 @@ from ftrun.launcher.agent import Self
 from ftrun.launcher.failures import Evidence, describe
 from ftrun.launcher.narrator import Narrator
 from ftrun.launcher.standbys import Standbys
+from ftrun.node.channel import Unfit
 from ftrun.node.children import Children
 from ftrun.node.memory import OomWatch
 from ftrun.node.offloop import OffLoop
@@ -52,7 +54,7 @@ class World:
     def start(self, specs: Sequence[RankSpec], standbys: Standbys) -> None:
         for spec in specs:
             rank = Rank(spec, self._on_news, self._around.narrator.say_once)
-            rank.on_unfit = standbys.turned_cold
+            rank.on_unfit = partial(self._on_unfit, standbys)
             try:
                 if process := standbys.take(spec):
                     rank.adopt(process)
@@ -66,6 +68,13 @@ class World:
                 )
                 return
             self.ranks.append(rank)
+
+    def _on_unfit(self, standbys: Standbys, rank: Rank, unfit: Unfit) -> None:
+        standbys.turned_cold(rank, unfit)
+        if unfit.entangled:
+            who = self._who(rank, time.time())
+            summary = line(f"{who.summary} must start cold, and its peers with it")
+            self._fail(replace(who, kind="restart", summary=summary))
 
     def send(self, number: int) -> None:
         """To each rank's own process: its DataLoader workers would die of a warning that is meant for the script."""

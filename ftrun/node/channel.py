@@ -89,6 +89,7 @@ class Unfit(msgspec.Struct, frozen=True, tag="unfit"):
     module: Name
     reason: str
     lasting: bool  # the same would happen in any generation
+    entangled: bool = False  # it has met its peers, so it cannot start again alone, and waits
 
 
 Message = Pulse | Raised | Spent | Recipe | Parked | Unfit

@@ -41,6 +41,7 @@ class _Standstill:
         self.stalls = [each.stall for each in members if each.stall]
         self.ranks = [_Rank(state, each, each.stall) for each in members if each.stall for state in each.stall.ranks]
         self.everywhere = len(self.stalls) == len(members)
+        self.joining = any(each.state.joining for each in self.ranks)
         self.waiting: dict[str, list[tuple[_Rank, Position]]] = defaultdict(list)  # by group
         for rank in self.ranks:
             for position in rank.waits:
@@ -55,7 +56,8 @@ class _Standstill:
         """Those at the root of the wait. A rank that is itself waiting in another group only passes it on."""
         missed = [each for each in self.ranks if not each.waits and (self.awaited(each) or not each.state.positions)]
         if not self.waiting:
-            missed = [each for each in self.ranks if each.state.condition == "stopped"]
+            stopped = [each for each in self.ranks if each.state.condition == "stopped"]
+            missed = stopped or [each for each in missed if self.joining and not each.state.joining]
         return sorted(missed, key=lambda each: (each.state.condition in ("failed", "left"), each.number))
 
     def mismatch(self) -> list[_Rank]:
@@ -77,7 +79,9 @@ def judge(members: Sequence[Member]) -> Cause | str | None:
         return None
     if not any(each.state.condition == "running" for each in still.ranks):
         return None  # the scheduler has suspended the job
-    if still.everywhere and all(each.overdue for each in still.stalls):
+    # A node that shows nothing may be at work, unless ranks elsewhere stand still for it.
+    awaiting = any(each.stall.overdue and each.state.condition == "running" for each in still.ranks)
+    if still.everywhere and awaiting and all(each.overdue or each.blank for each in still.stalls):
         quiet_s = min((each.stall.quiet_s for each in still.ranks if each.state.condition != "left"), default=0)
         return Cause(kind="hang", summary=f"no rank has made progress for {quiet_s:.0f} s (--hang-timeout)")
     if cause := _proof(still):
@@ -124,7 +128,8 @@ def explain(cause: Cause, members: Sequence[Member]) -> Cause:
     if not (culprits := absent or still.mismatch()):
         return replace(cause, diagnosis=report, member="")
     awaited = still.awaited(culprits[0])
-    what = f"never arrived at {awaited[0][1].waiting_in}" if awaited else "is stuck" if absent else "took another path"
+    place = awaited[0][1].waiting_in if awaited else "init_process_group" if still.joining and absent else ""
+    what = f"never arrived at {place}" if place else "is stuck" if absent else "took another path"
     guilty = _blaming(culprits[0], what)
     effect = cause.summary if cause.kind == "hang" else f"rank {cause.rank} timed out waiting"
     summary = line(f"{guilty.summary}; {effect}")

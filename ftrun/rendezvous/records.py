@@ -101,6 +101,7 @@ class RankState(Record, frozen=True, kw_only=True):
     rank: Count
     condition: Literal["running", "stopped", "debugged", "left", "failed"] = "running"
     stopped_long: bool = False
+    joining: bool = False  # inside init_process_group
     positions: Annotated[tuple[Position, ...], Meta(max_length=MAX_LISTED)] = ()
     stack: Count | None = None  # an index into Stall.stacks
 
@@ -111,6 +112,7 @@ class Stall(Record, frozen=True, kw_only=True):
     ranks: tuple[RankState, ...]
     long: bool = False  # for long enough to count as proof
     overdue: bool = False  # for longer than --hang-timeout
+    blank: bool = False  # that long has passed, but its ranks have never shown anything to tell progress by
     quiet_s: Seconds = 0.0  # when this was written
     stacks: tuple[Detail, ...] = ()
 

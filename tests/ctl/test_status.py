@@ -119,3 +119,19 @@ def test_log_folders_are_closed_to_other_users(job):
     job.run("--log-dir=logs", job.script(""))
     (folder,) = (job.home / "logs").iterdir()
     assert os.stat(folder).st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize("saves", [False, True])
+def test_what_a_stopped_job_had_not_saved_is_lost(job, saves):
+    script = job.script(f"""
+        from ftrun.worker import heartbeat
+        signal.signal(signal.SIGTERM, lambda *_: (time.sleep(0.1), {saves} and save("c/step-9.pt"), sys.exit()))
+        for step in range(10**6):
+            heartbeat(step); time.sleep(0.05)
+    """)
+    node = job.start("--checkpoint-dir=c", script)
+    job.until(lambda: job.journal("first_step") and (status(job)["step"] or 0) > 20)
+    node.process.terminate()
+    assert node.exit_code() == 143
+    story = status(job)
+    assert (story["goodput"] > 0, story["work_lost_s"] > 0) == (saves, not saves)

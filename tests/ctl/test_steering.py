@@ -41,6 +41,8 @@ def test_a_request_can_wait_for_the_next_checkpoint(job, command):
     ftctl(job, command, "--after-checkpoint")
     node.says("after the next checkpoint")
     job.until(lambda: status(job)["pending_request"] == command)
+    if command == "stop":
+        assert "`stop` is still pending" in ftctl(job, "restart", code=2)
     job.touch("save")
     if command == "stop":
         assert node.exit_code() == 143 and (job.home / "c/step-7.pt").exists()

@@ -51,7 +51,7 @@ def test_the_notifier_hears_each_event_once_for_the_whole_job(job, etcd):
     assert [node.exit_code() for node in nodes] == [0, 0]
     events = sorted(map(json.loads, (job.home / "events").read_text().splitlines()), key=lambda each: each["at"])
     assert [(each["event"], each["generation"]) for each in events] == [("failure", 0), ("recovery", 1), ("verdict", 1)]
-    assert events[0]["cause"]["rank"] == 1 and events[2]["verdict"] == "succeeded"
+    assert events[0]["cause"]["rank"] == events[1]["cause"]["rank"] == 1 and events[2]["verdict"] == "succeeded"
     assert not (job.home / "injected").exists()
 
 

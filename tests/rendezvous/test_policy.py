@@ -1,5 +1,7 @@
 """Rules whose real waits are too long, or whose worlds too large, for an end-to-end test."""
 
+from types import SimpleNamespace
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
@@ -79,3 +81,19 @@ def test_survivors_keep_their_ranks_when_spares_fill_the_gaps(order, gone):
     after = seating.seats_of(seating.choose(pool, 8, {seat.member: seat for seat in before}))
     assert {seat for seat in before if int(seat.member[1:]) not in gone} <= set(after)
     assert sorted(seat.first_rank for seat in after) == list(range(0, 16, 2))
+
+
+def test_a_node_that_never_comes_to_join_is_a_hang_and_one_that_works_on_alone_is_not():
+    now = [0.0]
+    progress = Progress([SimpleNamespace(pulse=None)], 2, lambda: now[0], 5.0, 0)
+    assert not progress.blank()
+    now[0] = 301
+    assert progress.blank() and not progress.overdue()
+    silent = member("b", stall=Stall(ranks=(RankState(rank=1),), blank=True))
+
+    def peer(**state):
+        return member("a", stall=Stall(ranks=(RankState(rank=0, **state),), overdue=True))
+
+    members = [peer(joining=True), silent]
+    assert hangs.explain(hangs.judge(members), members).summary.startswith("rank 1 (b) never arrived at init_process")
+    assert hangs.judge([peer(condition="left"), silent]) is None

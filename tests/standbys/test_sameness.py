@@ -93,6 +93,12 @@ ALIKE = {
         """,
         [0, True],
     ),
+    "a seed": (
+        "import random; random.seed(1)",
+        "import random\nunseeded = random.getstate() != random.Random(1).getstate()\nimport lib\n"
+        "seen = [unseeded, random.random() == random.Random(1).random()]",
+        [True, True],
+    ),
     "a patch after the import": ("VALUE = 1", "import lib\nlib.VALUE = os.ctermid = lambda: 2\nseen = lib.VALUE()", 2),
 }
 
@@ -133,7 +139,6 @@ DOUBTS = {
     "a process": ("os.spawnlp(os.P_NOWAIT, 'sleep', 'sleep', '600')", "", "it changes the processes"),
     "an open file": ("LOG = open('log', 'a')", "", "it changes the files"),
     "root logger": ("import logging; logging.basicConfig()", "", "it changes the root logger"),
-    "random": ("import random; random.seed(1)", "", "it changes the state of random"),
     "numpy.random": (
         "numpy = sys.modules['numpy']; numpy.random.rand()",
         "import numpy.random",
@@ -289,3 +294,32 @@ def test_main_spawn_signals_and_tracebacks_are_as_in_a_cold_rank(job, parking, t
         cold, warm = (path.read_text() for path in sorted(job.home.glob(f"logs/*/attempt_*/0/{stream}.log")))
         assert warm == cold
         assert words in warm
+
+
+def test_an_import_that_draws_from_the_scripts_seed_is_not_reused(parking):
+    parking.install("lib", "import random; DRAWN = random.random()")
+    node = parking.start("import random\nrandom.seed(1)\nimport lib\nseen = lib.DRAWN")
+    parking.parked()
+    rank = parking.restart()
+    assert (rank["warm"], rank["seen"]) == ([], parking.ready(0)["seen"])
+    node.says("importing lib uses random")
+
+
+def test_a_rank_that_has_met_its_peers_never_starts_again_alone(job, parking):
+    parking.install("lib", "MODE = os.getenv('MODE')")
+    body = """
+        import socket
+        connection = socket.socket()
+        meet()
+        if GENERATION and RANK == 0:
+            os.environ["MODE"] = "resumed"
+        import lib
+        seen = lib.MODE
+    """
+    node = parking.start(body, "--nproc-per-node=2", "--max-restarts=1")
+    parking.parked(2)
+    job.touch("crash-0")
+    assert parking.ready(2)["seen"] == "resumed"
+    assert len(job.notes(generation=1, rank=0)) == 1
+    job.touch("finish")
+    assert node.exit_code() == 0 and "must start cold, and its peers with it" in node.output

@@ -39,7 +39,7 @@ def test_warm_ranks_resume_from_a_snapshot_with_random_streams_of_their_own(job,
     assert "leave out" not in node.output
 
     assert warm[0]["seen"]["resumed"] == warm[1]["seen"]["resumed"] > 0
-    assert not list(job.home.glob("saves/step-*")), "it must have come from memory"
+    assert f"resuming from step {warm[0]['seen']['resumed']} in memory" in node.output
     for stream in zip(*(each["seen"]["draws"] for each in cold + warm), strict=True):
         assert len(set(stream)) == 4
 
@@ -48,3 +48,10 @@ def test_warm_ranks_resume_from_a_snapshot_with_random_streams_of_their_own(job,
     (recovery,) = job.until(lambda: job.journal("recovery"))
     stages = {f"{each}_s" for each in ("detect", "teardown", "gpu_release", "rendezvous", "start", "first_step")}
     assert stages <= set(recovery)
+
+
+def test_lightning_and_the_trainer_are_preloaded(job, parking):
+    node = parking.start("import lightning\nfrom transformers import Trainer\nimport lib")
+    job.until(lambda: job.journal("standby"), patience_s=200)
+    assert "leave out" not in node.output
+    assert parking.restart()["warm"] == ["lib"]

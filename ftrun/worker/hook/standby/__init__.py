@@ -16,6 +16,7 @@ from .guess import guessed
 from .shelf import Shelf
 from .warming import Doubt, Warming
 
+_RESTART_WAIT_S = 120
 _IDENTITY = ("RANK", "LOCAL_RANK", "ROLE_RANK")  # whoever looks for a rank in /proc must not find its standby
 
 
@@ -60,7 +61,11 @@ def _next_order(line: Line) -> dict[str, Any]:
 
 
 def _start_cold(line: Line, argv: list[str], env: dict[str, str], cwd: str, module: str, reason: str) -> NoReturn:
-    line.send("unfit", {"module": module, "reason": reason[:500], "lasting": bool(module)})
+    entangled = bool(module) and process.is_entangled()
+    line.send("unfit", {"module": module, "reason": reason[:500], "lasting": bool(module), "entangled": entangled})
+    if entangled:  # its peers would wait for ever for the rank that they had met, so the agent restarts them all
+        time.sleep(_RESTART_WAIT_S)
+        os._exit(1)
     for fd in env["_FTRUN_HOOK"].split(":")[1:]:
         os.set_inheritable(int(fd), True)
     os.chdir(cwd)

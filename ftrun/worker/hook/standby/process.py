@@ -6,7 +6,6 @@ import _thread
 import ctypes
 import logging
 import os
-import random
 import select
 import struct
 import sys
@@ -61,7 +60,6 @@ def state() -> dict[str, object]:
         "the files that are open for writing": files_being_written(),
         "the working folder": os.getcwd(),
         "sys.stdout or sys.stderr": (sys.stdout, sys.stderr),
-        "the state of random": random.getstate(),
     }
     if numpy_random := sys.modules.get("numpy.random"):
         _, key, *position = numpy_random.get_state()
@@ -69,6 +67,15 @@ def state() -> dict[str, object]:
     if generator := getattr(sys.modules.get("torch"), "default_generator", None):
         found["the state of torch's generator"] = generator.get_state().tolist()
     return found
+
+
+def is_entangled() -> bool:
+    """With other processes, through children or any socket but the one to the agent."""
+    sockets = 0
+    for fd in set(os.listdir("/proc/self/fd")) - {"0", "1", "2"}:
+        with suppress(OSError):
+            sockets += os.readlink(f"/proc/self/fd/{fd}").startswith("socket:")
+    return sockets > 1 or _has_children()
 
 
 def _has_children() -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import os
+import random
 import sys
 from collections.abc import Callable, Collection, Iterable
 from importlib.machinery import ModuleSpec
@@ -85,6 +86,8 @@ class Shelf:
         for name, value in expected.items():
             if os.environ.get(name) not in (value, self._written.get(name, value)):
                 return f"the script set {name} otherwise than last time before it imported {step.name}"
+        if step.random and step.random[0] != random.getstate():
+            return f"importing {step.name} uses random, and so did the script before it"
         if clash := step.clash(now):
             return f"{step.name} cannot be imported ahead of time: {clash}"
         differences = {

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import random
 import signal
 import sys
 import warnings
@@ -23,6 +24,7 @@ class Step:
         self.reads_argv = self.keeps_streams = self.shows_warnings = False
         self.writes: dict[str, str | None] = {}
         self.printed: list[tuple[int, bytes]] = []
+        self.random: tuple[Any, Any] | None = None  # the generator's state before and after, if it drew or seeded
         self._path_before: list[str] = []
         self._path_after: list[str] = []
         self._handlers: dict[int, Any] = {}
@@ -36,8 +38,11 @@ class Step:
     def holding_back(self) -> Iterator[None]:
         handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
         holders = sys.getrefcount(sys.stdout) + sys.getrefcount(sys.stderr)
+        random_before = random.getstate()
         with self._holding_back_warnings(), self._holding_back_logs():
             yield
+        if random.getstate() != random_before:
+            self.random = random_before, random.getstate()
         self.keeps_streams = sys.getrefcount(sys.stdout) + sys.getrefcount(sys.stderr) > holders
         added = [each for each in sys.path if each not in self.scene["path"]]
         self._path_before = [each for each in added if sys.path.index(each) < len(added)]
@@ -93,6 +98,8 @@ class Step:
 
     def take_effect(self) -> None:
         process.change_environment(self.writes)
+        if self.random:
+            random.setstate(self.random[1])
         sys.path[:] = self._path_before + sys.path + self._path_after
         for number, handler in self._handlers.items():
             signal.signal(number, handler)

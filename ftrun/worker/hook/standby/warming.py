@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import json
 import os
+import random
 import re
 import sys
 from collections.abc import Callable, Mapping
@@ -48,9 +49,11 @@ class Warming:
         scenes = [json.loads(each) for each in self._orders["scenes"]]
         self._path = [folder for each in scenes for folder in each["path"]]
         finders.insert(0, self)
+        random_state = random.getstate()
         for name, index in self._orders["steps"]:
             self._replay(Step(name, scenes[index]))
         finders.remove(self)
+        random.setstate(random_state)
         self._capture.close()
         process.change_environment(changes(dict(os.environ), self._launch_env))
         os.chdir(self._launch_cwd)
@@ -118,12 +121,14 @@ class Warming:
         arranged, state = step.scene["env"], process.state()
         changing = [name for name in self._orders["changing"] if name in step.reads and name not in arranged]
         altered = [what for what in state if state[what] != state_before.get(what, state[what])]
+        is_first = self._bundles[-1].steps == [step]  # only that one is checked when the script gets there
         reasons = {
             f"it imports {self._forbidden}": self._forbidden,
             "it makes a CUDA context": process.has_cuda_context(),
             f"it reads {', '.join(changing)}, which every restart changes": changing,
             "it reads sys.argv, which --resume-arg changes": step.reads_argv and self._orders["changing_argv"],
             f"it changes {' and '.join(altered)}": altered,
+            "it changes the state of random": step.random and not is_first,
             "it changes how warnings are shown": step.shows_warnings,
         }
         if reason := next((reason for reason, holds in reasons.items() if holds), step.clash(step.scene)):
@@ -132,7 +137,7 @@ class Warming:
             if (step.reads_unseen or name in step.reads) and not self._is_steady(name, value):
                 raise Doubt(step.name, f"the script computes {name} first, and may get another value", lasting=False)
         cwd = step.scene["cwd"]
-        if self._bundles[-1].steps == [step] and cwd not in (self._launch_cwd, *(e["cwd"] for e in self._earlier)):
+        if is_first and cwd not in (self._launch_cwd, *(e["cwd"] for e in self._earlier)):
             raise Doubt(step.name, "the script first changes its folder, and may choose another", lasting=False)
 
     def _is_steady(self, name: str, value: str | None) -> bool:
