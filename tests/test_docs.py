@@ -62,7 +62,10 @@ def test_a_launch_from_the_manual(job, etcd, command):
 
 
 def test_the_ftctl_commands_of_the_manual(job, etcd):
-    script = job.script(STEADY)
+    script = job.script(f"""
+    for step in range(1000 * (GENERATION == RANK == 0)):
+        wait_for("save"); save(f"checkpoints/step-{{step}}.pt"); time.sleep(0.5)
+    {STEADY}""")
     options = *job.on(etcd, "1:2", "run1"), "--log-dir=logs", "--checkpoint-dir=checkpoints", script
     nodes = [job.start("--rdzv-conf=last_call_timeout=100", *options) for _ in range(2)]
     job.started(0, size=2)
@@ -71,8 +74,12 @@ def test_the_ftctl_commands_of_the_manual(job, etcd):
     for command in others:
         victim = status(job)["nodes"][-1]["member"]
         shell(job, localised(command, job, etcd).replace("node07", victim))
+        if "restart" in command:
+            job.until(lambda: status(job)["pending_request"])
+            job.touch("save")
+            job.until(lambda: len(job.journal("launched", generation=1)) == 2)
         if "drain" in command:
-            job.started(1, size=1)
+            job.started(2, size=1)
         if "stop" in command:
             assert 143 in [node.exit_code() for node in nodes]
     assert watcher.exit_code() == 0 and "stopped" in watcher.output

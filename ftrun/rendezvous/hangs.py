@@ -49,6 +49,10 @@ class _Standstill:
 
     def awaited(self, rank: _Rank) -> list[tuple[_Rank, Position, Position]]:
         """For each of its groups that it holds up: a rank that waits, where that one is, and where it is itself."""
+        if not rank.state.positions and self.everywhere:
+            # It stopped before its first report. Only a group of all ranks is sure to include it.
+            firsts = (waiters[0] for waiters in self.waiting.values())
+            return [(waiter, theirs, theirs) for waiter, theirs in firsts if theirs.size == len(self.ranks)]
         held_up = [own for own in rank.state.positions if own.group in self.waiting and own not in rank.waits]
         return [(*self.waiting[own.group][0], own) for own in held_up]
 

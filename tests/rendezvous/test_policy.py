@@ -97,3 +97,13 @@ def test_a_node_that_never_comes_to_join_is_a_hang_and_one_that_works_on_alone_i
     members = [peer(joining=True), silent]
     assert hangs.explain(hangs.judge(members), members).summary.startswith("rank 1 (b) never arrived at init_process")
     assert hangs.judge([peer(condition="left"), silent]) is None
+
+
+def test_a_rank_that_stopped_before_its_first_report_is_proof_only_for_a_group_of_all():
+    def finding(size):
+        waiting = RankState(rank=0, positions=(Position(group="0", size=size, entered=9, waiting_in="all_reduce"),))
+        others = RankState(rank=1, condition="stopped", stopped_long=True), RankState(rank=2)
+        return hangs.judge([member("n", stall=Stall(ranks=(waiting, *others), long=True))])
+
+    assert finding(size=3).rank == 1
+    assert finding(size=2) is None
