@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import itertools
 import os
-import signal
 import time
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
@@ -92,13 +91,10 @@ class Standbys:
             self._start(self._serve_as_spare, plan)
 
     def pause(self) -> None:
-        """The processors are about to be needed, so those that are still warming go."""
+        """No more are started. One that is still warming may yet be ready when the next generation is."""
         if self._task:
             self._task.cancel()
         self._task, self._no_room_for = None, []
-        for standby in self._slots.values():
-            if not standby.parked:
-                standby.child.send(signal.SIGKILL)
 
     def close(self) -> None:
         self.pause()

@@ -52,7 +52,10 @@ def decide(
 ) -> Decision:
     s = Situation(view, me, senses, timing, Clock(now, since))
     own = _exit(s) or _own_step(s)
-    write = None if isinstance(own, Exit) or view.problem else _report(s) or leader.lead(s)
+    write: WritePlan | Wait | None = None
+    if not (isinstance(own, Exit) or view.problem):
+        led = leader.lead(s)  # even if a report goes first: a timer that is not looked at starts again
+        write = _report(s) or led
     return Decision(tuple(each for each in (own, write) if each), s.clock.since, s.clock.wake_at)
 
 

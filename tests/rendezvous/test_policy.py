@@ -8,7 +8,9 @@ from msgspec.structs import replace
 
 from ftrun.launcher.progress import Progress
 from ftrun.rendezvous import hangs, policy, seating
+from ftrun.rendezvous.protocol import decide
 from ftrun.rendezvous.records import Budget, Cause, Member, Plan, Position, RankState, Shape, Stall
+from ftrun.rendezvous.situation import Senses, Timing, View, WritePlan
 
 PLAN = Plan(job="j", shape=Shape(min_nodes=1, max_nodes=4, checkpoints=True), generation=0)
 LOST = Cause(kind="node_lost", summary="lost")
@@ -107,3 +109,21 @@ def test_a_rank_that_stopped_before_its_first_report_is_proof_only_for_a_group_o
 
     assert finding(size=3).rank == 1
     assert finding(size=2) is None
+
+
+def test_a_leader_that_stops_the_world_for_a_lost_node_does_not_wait_for_it_twice():
+    seats = {seat.member: seat for seat in seating.seats_of([member("a"), member("b")])}
+    me = member("a", job="j", stage="working", generation=0, seat=seats["a"])
+    plan, since = replace(PLAN, phase="running", nodes=2, roster="r"), {}
+
+    def step(now):
+        nonlocal plan, since
+        view = View(plan=plan, remembered=plan, seat=me.seat, seat_known=True, members={"a": me}, roster=seats)
+        decision = decide(view, me, Senses(), Timing(), now, since)
+        since = decision.since
+        plan = next((each.plan for each in decision.actions if isinstance(each, WritePlan)), plan)
+        return plan.phase
+
+    assert [step(now) for now in (0, 4, 4)] == ["running", "running", "stopping"]
+    me = replace(me, stage="ready")
+    assert step(4) == "gathering"

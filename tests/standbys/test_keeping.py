@@ -8,6 +8,8 @@ import pytest
 from support.jobs import alive, until
 from support.slurm import need_namespaces
 
+from ftrun.node.tree import status_of
+
 
 def test_every_rank_has_one_and_they_are_refilled_after_each_restart(job, parking):
     node = parking.start("import lib", "--nproc-per-node=2")
@@ -198,3 +200,24 @@ def test_a_rank_that_raised_still_gets_its_exit_handlers_run_and_its_files_flush
     job.run("--max-restarts=0", script, code=1)
     assert (job.home / "handled").exists()
     assert (job.home / "log").read_text() == "last words"
+
+
+def test_one_that_gets_ready_during_the_recovery_is_used(job, parking):
+    parking.install(
+        "lib",
+        """
+        if os.path.exists('hold'):
+            os.rename('hold', 'held')
+            while not os.path.exists('torn-down'): time.sleep(0.02)
+    """,
+    )
+    check = "[ ! -e held ] || { touch torn-down; until [ -e go ]; do sleep 0.05; done; }"
+    node = parking.start("import lib\nif GENERATION == 0: touch('hold')", f"--health-check={check}")
+    job.until((job.home / "held").exists)
+    (standby,) = (pid for pid in node.processes() if b"standby" in Path(f"/proc/{pid}/cmdline").read_bytes()[:20])
+    job.touch("crash-0")
+    job.until((job.home / "torn-down").exists)
+    # Its second thread ends with the imports, and its next sleep is the wait to be woken.
+    job.until(lambda: {"Threads": "1", "State": "S (sleeping)"}.items() <= status_of(standby).items())
+    job.touch("go")
+    assert parking.ready(1)["pid"] == standby
