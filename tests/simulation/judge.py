@@ -91,7 +91,8 @@ class Judge:
         whole = [number for number, (is_whole, _) in self.sim.disk.files.items() if is_whole]
         require(epoch not in whole or len(whole) > 1, 3, "the only whole checkpoint was set aside")
         if epoch in whole:
-            require(not any(each.training for each in self.worlds.values()), 3, "a checkpoint moved under a world")
+            alive = (machine.world for machine in self.sim.machines if machine.world)
+            require(not any(each.training for each in alive), 3, "a checkpoint moved under a world")
 
     def trained(self, world):
         for other in self.worlds.values():

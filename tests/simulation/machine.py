@@ -36,7 +36,7 @@ class World:
             self.sim.after(EPOCH_S, self._train)
 
     def _train(self):
-        if self.training:
+        if self.training and self.epoch < self.sim.epochs:
             self.sim.judge.trained(self)
             self.epoch += 1
             self.sim.disk.save(self.epoch, self.sim.now)
