@@ -13,6 +13,8 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
+from ftrun import memfd
+
 HEADER_BYTES = 4096
 SLOTS_PER_RANK = 2
 AGENT_VARIABLE = "_FTRUN_SNAPSHOTS"  # names the agent's socket, in the abstract namespace
@@ -50,7 +52,7 @@ class Welcome(msgspec.Struct, frozen=True):
 
 class Slot:
     def __init__(self, fd: int | None = None) -> None:
-        self.fd = os.memfd_create("ftrun-snapshot") if fd is None else fd
+        self.fd = memfd.create("ftrun-snapshot") if fd is None else fd
 
     def header(self) -> Header | None:
         try:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+from ftrun import memfd
 from ftrun.node import tree
 
 MAX_CAPTURE_BYTES = 1 << 20
@@ -94,7 +95,7 @@ class Children:
         self, argv: Sequence[str], timeout_s: float, *, env: Mapping[str, str] | None = None, stdin: bytes = b""
     ) -> tuple[int | None, str]:
         """Run a helper to its end. Returns its status, or None if it ran out of time, and the end of its output."""
-        with open(os.memfd_create("input"), "w+b") as source, open(os.memfd_create("output"), "w+b") as sink:
+        with open(memfd.create("input"), "w+b") as source, open(memfd.create("output"), "w+b") as sink:
             source.write(stdin)
             source.seek(0)
             out = sink.fileno()

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ftrun import memfd
 from ftrun.node.channel import Channel, Message, Pulse, Raised, Recipe, Spent, Unfit
 from ftrun.node.children import Child, Children
 from ftrun.node.relay import Relay, Route
@@ -71,7 +72,7 @@ class Rank:
 
     def start(self, children: Children) -> None:
         """Raises OSError if the program cannot be run."""
-        self.channel, self.stacks_fd = Channel(), os.memfd_create("stacks")
+        self.channel, self.stacks_fd = Channel(), memfd.create("stacks")
         stdout, stderr = self._open_output([None, None])
         shared = self.channel.theirs.fileno(), self.stacks_fd
         try:

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from ftrun import memfd
 from ftrun.node import tree
 from ftrun.node.channel import Channel, Message, Parked, Unfit
 from ftrun.node.children import Children
@@ -49,7 +50,7 @@ class Standby:
     def _spawn(self, orders: Mapping[str, object]) -> None:
         spec = self._spec
         self._channel.ours.send(json.dumps({**orders, "blocked": _BLOCKED}).encode())
-        self._fds.append(os.memfd_create("stacks"))
+        self._fds.append(memfd.create("stacks"))
         for route in spec.routes:
             self._fds += open_stream(route)
         shared = self._channel.theirs.fileno(), self._fds[0]

@@ -15,6 +15,7 @@ from ftrun.rendezvous.situation import Situation, Wait, WritePlan
 
 PROOF_HOLDS_S = 3.0
 EXIT_ON_REQUEST = 143  # as for SIGTERM
+_EXIT_KILLED = 137
 
 
 def lead(s: Situation) -> WritePlan | Wait | None:
@@ -40,7 +41,9 @@ def _honour_departures(crowd: Crowd) -> Plan | None:
             return None  # it stops the world itself, and so keeps the cause
         spare_of_a_running_job = plan.phase == "running"
         too_few = not spare_of_a_running_job and not usable_count(len(crowd.staying), plan.shape)
-        if member.departure.kind == "signal" and (member.serves_store or too_few):
+        # SIGKILL for one of several is an accident and not a wish, so the others wait for a replacement.
+        accident = member.departure.exit_code == _EXIT_KILLED and bool(crowd.staying)
+        if member.departure.kind == "signal" and (member.serves_store or (too_few and not accident)):
             reason = departure_cause(member.departure)
             return verdict(replace(plan, cause=reason), "stopped", member.departure.exit_code, "")
     # A seated node is let go only once the cause has been named, which may need its evidence.

@@ -234,3 +234,13 @@ def test_a_fault_that_follows_the_rank_clears_the_node(job, etcd):
 def test_a_failed_health_check_keeps_a_node_out(job, check, told):
     node = job.run(f"--health-check={check}", "--health-check-timeout=2", job.script(""), code=75)
     assert told in node.output and not job.notes() and not node.processes()
+
+
+def test_a_killed_ftrun_is_replaced_and_does_not_stop_the_job(job, etcd):
+    options = *job.on(etcd, 2), job.script(STEADY)
+    staying, killed = job.start(*options), job.start(*options)
+    job.started(0, size=2)
+    killed.process.kill()
+    staying.says("1 of 2 have arrived")
+    job.start(*options)
+    job.started(1, size=2)
