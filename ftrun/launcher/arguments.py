@@ -12,6 +12,7 @@ from ftrun.errors import UsageError
 from ftrun.launcher.given import Entry, quoted
 from ftrun.launcher.options import OPTIONS, Option, nearest
 
+_SINCE_TORCH_2_14 = ("log-line-prefix-template", "print-completion")  # they take no prefix from an older option
 _BY_LETTER = {option.short: option for option in OPTIONS.values() if option.short}
 
 
@@ -47,7 +48,8 @@ def _find(typed: str) -> Option:
         for spelling in {option.name, option.name.replace("-", "_")}
         if spelling.startswith(typed)
     ]
-    for candidates in (torchrun_matches, matches):
+    older_matches = [option for option in torchrun_matches if option.name not in _SINCE_TORCH_2_14]
+    for candidates in (older_matches, torchrun_matches, matches):
         if len(candidates) == 1:
             return candidates[0]
     if matches:

@@ -14,7 +14,7 @@ from ftrun import __version__
 from ftrun.errors import EXIT_DONE, UsageError
 from ftrun.launcher import arguments, config_file, values
 from ftrun.launcher.given import Entry, Given, from_environment, quoted
-from ftrun.launcher.options import OPTIONS, USAGE, help_text
+from ftrun.launcher.options import OPTIONS, USAGE, completion_scripts, help_text
 from ftrun.launcher.rdzv_options import read_rendezvous
 from ftrun.launcher.settings import Command, Logs, Rendezvous, Settings
 from ftrun.launcher.slurm.step import read_step
@@ -33,6 +33,10 @@ def parse(argv: Sequence[str], environ: Mapping[str, str]) -> Settings:
     flags, command_words = arguments.split(argv)
     if "help" in flags or "version" in flags:
         print(help_text().rstrip() if "help" in flags else f"ftrun {__version__}")
+        raise SystemExit(EXIT_DONE)
+    if shell := flags.get("print-completion"):
+        scripts = completion_scripts()
+        print(scripts[shell.read(values.one_of(*scripts))])
         raise SystemExit(EXIT_DONE)
     given = Given(*option_layers(flags, environ))
     notices: list[str] = []
@@ -174,7 +178,11 @@ def _logs(given: Given, environ: Mapping[str, str], notices: list[str]) -> Logs:
         console_ranks=given.read("local-ranks-filter", values.local_ranks, None),
         stdout_filters=given.read("duplicate-stdout-filters", values.substrings, ()),
         stderr_filters=given.read("duplicate-stderr-filters", values.substrings, ()),
-        prefix_template=environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE") or Logs.prefix_template,
+        prefix_template=given.read(
+            "log-line-prefix-template",
+            str,
+            environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE") or Logs.prefix_template,
+        ),
     )
     if given.read("logs-specs", str, "default") == "default":
         return logs

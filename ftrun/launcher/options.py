@@ -29,7 +29,7 @@ def _ours(name: str, value: str | None, help: str) -> Option:
     return Option(name, value, help, from_torchrun=False)
 
 
-ANSWERED_AT_ONCE = ("help", "version")
+ANSWERED_AT_ONCE = ("help", "version", "print-completion")
 
 GROUPS: dict[str, tuple[Option, ...]] = {
     "What to run": (
@@ -79,6 +79,9 @@ GROUPS: dict[str, tuple[Option, ...]] = {
         Option("log-dir", "DIR", "where logs are kept"),
         Option("redirects", "STREAMS", "to files only: 1 stdout, 2 stderr, 3 both, or by rank as 0:1,1:3", short="r"),
         Option("tee", "STREAMS", "to files and, with a prefix, to the console; values as for --redirects", short="t"),
+        Option(
+            "log-line-prefix-template", "TEXT", "that prefix, with ${role_name}, ${local_rank}, ${rank}, ${hostname}"
+        ),
         Option("local-ranks-filter", "LIST", "show only these local ranks on the console"),
         Option("duplicate-stdout-filters", "LIST", "copy teed stdout lines that hold any of these texts to a file"),
         Option("duplicate-stderr-filters", "LIST", "the same for stderr"),
@@ -94,6 +97,7 @@ GROUPS: dict[str, tuple[Option, ...]] = {
     "General": (
         _ours("config", "FILE", "read options from this TOML file"),
         _ours("version", None, "print the version"),
+        Option("print-completion", "SHELL", "print a script that completes the options in bash, zsh or tcsh"),
         Option("help", None, "print this help", short="h"),
     ),
 }
@@ -128,6 +132,15 @@ def _help_entry(option: Option) -> str:
     return textwrap.fill(
         option.help, _HELP_WIDTH, initial_indent=head, subsequent_indent=" " * _HELP_COLUMN, break_on_hyphens=False
     )
+
+
+def completion_scripts() -> dict[str, str]:
+    flags = " ".join(f"--{name}" for name in OPTIONS)
+    return {
+        "bash": f"complete -o default -W '{flags}' ftrun",
+        "zsh": f"#compdef ftrun\nif [[ $PREFIX == -* ]]; then compadd -- {flags}; else _files; fi",
+        "tcsh": f"complete ftrun 'c/--/({' '.join(OPTIONS)})/'",
+    }
 
 
 def nearest(name: str, known: Iterable[str]) -> str:

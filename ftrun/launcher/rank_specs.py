@@ -127,7 +127,7 @@ class Generation:
         return Route(
             console,
             file,
-            prefix=os.fsencode(Template(logs.prefix_template).safe_substitute(names)),
+            prefix=os.fsencode(Template(logs.prefix_template).safe_substitute(names, hostname=os.uname().nodename)),
             filters=tuple(map(os.fsencode, filters)),
             filtered_file=self.folder / f"filtered_{name}.log" if self.folder and filters else None,
         )

@@ -4,7 +4,6 @@ import os
 import signal
 import time
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import torch
 from support.jobs import Job
@@ -176,7 +175,9 @@ class Campaign:
             assert resumed["step"] >= max(before, default=0), f"generation {resumed['generation']} went too far back"
 
         assert not [pid for node in job.nodes for pid in node.processes()], "processes are left"
-        assert not list(Path("/dev/shm").iterdir()), "shared memory is left"
+        # LLVM's OpenMP, which conda's torch uses, leaves a note of its own for each process that is killed.
+        shared = [name for name in os.listdir("/dev/shm") if not name.startswith("__KMP_REGISTERED_LIB_")]
+        assert not shared, f"shared memory is left: {shared}"
         keys = self.etcd.call("kv/range", {"key": "AA==", "range_end": "AA=="}).get("kvs", [])
         assert all("lease" in key for key in keys), "keys are left that will not expire"
         assert not any("internal error" in node.output for node in job.nodes), "an agent had an internal error"

@@ -270,3 +270,15 @@ def test_the_ordinary_path_imports_nothing_heavy():
 def test_a_checkpoint_dir_that_only_the_script_got_is_pointed_out():
     assert "before the script" in parse(["train.py", "--checkpoint_dir", "x"], {}).notices[0]
     assert parse(["--checkpoint-dir=x", "train.py", "--checkpoint-dir=x"], {}).notices == ()
+
+
+def test_bash_takes_the_completion_script(capsys):
+    with pytest.raises(SystemExit):
+        parse(["--print-completion=bash"], {})
+    shown = subprocess.check_output(["bash", "-c", f"{capsys.readouterr().out}complete -p ftrun"], text=True)
+    assert "--checkpoint-dir" in shown
+
+
+def test_the_prefix_of_teed_lines_can_name_the_host(job):
+    node = job.run("--tee=1", "--log-line-prefix-template=${hostname}:${rank}: ", job.script("print('hello')"))
+    assert f"{os.uname().nodename}:0: hello" in node.output

@@ -33,7 +33,9 @@ def start(job):
     def start(body, how=("caller.py",)):
         (job.home / "caller.py").write_text(HEAD + textwrap.dedent(body))
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        callers.append(subprocess.Popen([sys.executable, *how], cwd=job.home, env=job.env, **pipes))
+        callers.append(
+            subprocess.Popen(["env", "--default-signal", sys.executable, *how], cwd=job.home, env=job.env, **pipes)
+        )
         return callers[-1]
 
     yield start

@@ -10,7 +10,7 @@ from typing import Any
 
 from ftrun.rendezvous.store import NO_PLAN, Store, StoreUnavailable
 
-PATIENCE_S = 40.0
+PATIENCE_S = 120.0  # only reached when a test is about to fail
 _opened: list[Store] = []
 
 
