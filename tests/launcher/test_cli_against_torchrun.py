@@ -77,6 +77,8 @@ def bits(streams):
     ],
 )
 def test_a_command_line_means_the_same(monkeypatch, environ, line):
+    if not any("--shutdown-timeout" in action.option_strings for action in their_options()):
+        pytest.skip("this torchrun is older than the options that are compared")
     for name, value in environ.items():
         monkeypatch.setenv(name, value)
     ours = parse(shlex.split(line), os.environ)

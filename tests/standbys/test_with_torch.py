@@ -2,6 +2,7 @@
 
 import shutil
 
+import pytest
 from support.jobs import REPO
 
 TRAIN = """
@@ -50,8 +51,14 @@ def test_warm_ranks_resume_from_a_snapshot_with_random_streams_of_their_own(job,
     assert stages <= set(recovery)
 
 
+@pytest.mark.timeout(700)
 def test_lightning_and_the_trainer_are_preloaded(job, parking):
-    node = parking.start("import lightning\nfrom transformers import Trainer\nimport lib")
-    job.until(lambda: job.journal("standby"), patience_s=200)
+    node = parking.start("import lightning\nfrom transformers import Trainer\nnote('nearly')\nimport lib")
+    nearly_at = job.until(lambda: job.notes("nearly"), patience_s=300)[0]["at"]
+
+    def parked_with_all():  # on a busy machine, a pause in the imports gets an earlier one parked
+        return any(each["at"] - each["import_s"] > nearly_at for each in job.journal("standby", state="parked"))
+
+    job.until(parked_with_all, patience_s=300)
     assert "leave out" not in node.output
     assert parking.restart()["warm"] == ["lib"]
