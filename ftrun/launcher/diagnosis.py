@@ -66,9 +66,10 @@ def _keep(path: Path, dumps: Sequence[Dump]) -> None:
 
 def _condense(dumps: Sequence[Dump]) -> str:
     rows = _shorten(dumps[0].frames, MAX_FRAMES)
-    for frames, count in Counter(each.frames for each in dumps[1:] if each.frames).most_common()[::-1][:3]:
+    # Beyond _bootstrap is the stack that forked it.
+    workers = (tuple(takewhile(lambda frame: "_bootstrap (" not in frame, each.frames)) for each in dumps[1:])
+    for own, count in Counter(filter(None, workers)).most_common()[::-1][:3]:
         rows.append(f"{count} of its worker processes:")
-        own = list(takewhile(lambda frame: "_bootstrap (" not in frame, frames))  # beyond is the stack that forked it
         rows += [f"    {row}" for row in _shorten(own, MAX_WORKER_FRAMES)]
     return "\n".join(rows)
 

@@ -135,7 +135,7 @@ STAYS = """
 
 
 def rank_pid(job):
-    until((job.home / "pid").exists, "the rank")
+    until((job.home / "pid").exists, "the rank", patience_s=500)  # after ten other jobs, in one test
     return int((job.home / "pid").read_text())
 
 
@@ -149,6 +149,7 @@ def test_the_job_ends_with_its_caller(start, job, number):
     until(lambda: not alive(pid), "the rank to end")
 
 
+@pytest.mark.timeout(700)
 def test_code_written_for_torch_gets_the_same_from_both(start, job):
     body = """
     def add(offset, text):

@@ -1,6 +1,7 @@
 """--numa-binding, and --virtual-local-rank's need of GPUs."""
 
 import builtins
+import inspect
 import os
 from types import SimpleNamespace
 
@@ -54,12 +55,18 @@ def test_the_cpus_are_those_that_torch_would_choose(sysfs, monkeypatch, mode, al
         return SimpleNamespace(pci_domain_id=0, pci_bus_id=0x1A + gpu, pci_device_id=0)
 
     cuda = SimpleNamespace(device_count=lambda: len(GPUS), get_device_properties=properties)
-    monkeypatch.setattr(binding, "torch", SimpleNamespace(cuda=cuda))
+    accelerator = SimpleNamespace(
+        **vars(cuda), is_available=lambda: True, current_accelerator=lambda: SimpleNamespace(type="cuda")
+    )
+    stand_in = SimpleNamespace(cuda=cuda, accelerator=accelerator, get_device_module=lambda _: cuda)
+    monkeypatch.setattr(binding, "torch", stand_in)
     monkeypatch.setattr(binding, "open", inside(builtins.open), raising=False)
     system = SimpleNamespace(listdir=inside(os.listdir), path=os.path, sched_getaffinity=lambda _: allowed)
     monkeypatch.setattr(binding, "os", system)
     options = binding.NumaOptions(binding.AffinityMode(mode))
-    torchs = tuple(binding._get_logical_cpus_to_bind_to(gpu_index=gpu, numa_options=options) for gpu in range(4))
+    choose = binding._get_logical_cpus_to_bind_to
+    index = next(iter(inspect.signature(choose).parameters))  # renamed in torch 2.14
+    torchs = tuple(choose(**{index: gpu}, numa_options=options) for gpu in range(4))
     assert cpus_by_gpu(mode, GPUS, 4, allowed, sysfs) == torchs
 
 
