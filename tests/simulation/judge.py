@@ -116,4 +116,7 @@ class Judge:
         waiting = [each.id for each in self.sim.agents if each.alive]
         require(not waiting, 6, f"{', '.join(waiting)} never came to an end")
         if self.sim.only_store_faults:
-            require(all(each.exit.code == 0 for each in self.sim.agents), 5, "trouble with the store failed the job")
+            # Invariant 6 ends a spare's wait for the store at the join timeout.
+            outlasted = self.sim.outages_s >= self.sim.timing.join_timeout_s
+            agents = [each for each in self.sim.agents if each.me.seat or not outlasted]
+            require(all(each.exit.code == 0 for each in agents), 5, "trouble with the store failed the job")

@@ -40,6 +40,7 @@ class Simulation:
         self.writes_uncertain_until = self._slow_until = 0.0
         self.crashes = 0
         self.wiped = False
+        self.outages_s = 0.0
         self.cut_at, self._fs_changed_at = {}, float("-inf")
         self._faults_left = chance.randint(1, 6)
         self._in_phase = None  # the next fault strikes when the plan is in this phase
@@ -108,6 +109,7 @@ class Simulation:
 
         if self.store.up:
             self.store.up = False
+            self.outages_s += for_s
             for agent in self.agents:
                 agent.lose_link()
             self.after(for_s, back)
