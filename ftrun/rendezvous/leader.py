@@ -125,8 +125,8 @@ def _conclude(crowd: Crowd) -> Plan | Wait | None:
     """Once the old world is gone everywhere: name the cause, and ask the policy whether to go on."""
     s, plan = crowd.s, crowd.plan
     assert plan.cause
-    # A world that fell silent as a whole has been waited for already.
-    if len(crowd.absent) == plan.nodes and plan.cause.kind != "node_lost" and (unheard := _unheard_of(crowd)):
+    # Even the node that wrote `stopping` may have been cut off before it heard so, and still train.
+    if len(crowd.absent) == plan.nodes and (unheard := _unheard_of(crowd)):
         return unheard
     lost = crowd.lost()
     busy = [each for each in crowd.seated if (each.stage, each.generation) != ("ready", plan.generation)]
