@@ -50,8 +50,10 @@ class Lookout:
         if request != self._request:
             self._request, self._at_request = request, None
         newest, unsaved_s = self._at_request or (None, float("inf"))
+        failing = bool(self._world.failures) or (plan is not None and plan.phase == "stopping")
         return Senses(
             world_advancing=bool(plan and plan.silent) and self.progress.world_advancing(silence_s),
+            rank_leaving=failing and any(each.leaving for each in self._world.ranks),
             saved_since_request=self._saves is None or bool(self._at_request and self._saves.newest != newest),
             unsaved_work_s=unsaved_s,
         )

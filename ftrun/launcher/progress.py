@@ -185,7 +185,11 @@ class Progress:
             for group in (rank.pulse.groups if rank.pulse else ())
         )
         stopped_long = track.stopped_since is not None and now - track.stopped_since >= PROOF_S - SUSPICIOUS_S
-        joining = bool(rank.pulse and rank.pulse.joining)
         return RankState(
-            rank=rank.spec.rank, condition=condition, stopped_long=stopped_long, joining=joining, positions=positions
+            rank=rank.spec.rank,
+            condition=condition,
+            stopped_long=stopped_long,
+            leaving=rank.leaving,
+            joining=bool(rank.pulse and rank.pulse.joining),
+            positions=positions,
         )

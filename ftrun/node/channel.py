@@ -47,6 +47,7 @@ class Pulse(msgspec.Struct, frozen=True, tag="pulse"):
     joining: bool = False  # inside init_process_group
     debugged: bool = False
     left: bool = False  # the script has ended, and only exit handlers run
+    hung_up: bool = False  # it has destroyed its process groups
     handling_signal: bool = False  # the main thread is inside the script's SIGTERM handler
     nccl_aborts: bool = True
     blind: Name = ""  # what this torch does not let the probe see

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ftrun import memfd
+from ftrun.node import tree
 from ftrun.node.channel import Channel, Message, Pulse, Raised, Recipe, Spent, Unfit
 from ftrun.node.children import Child, Children
 from ftrun.node.relay import Relay, Route
@@ -139,6 +140,13 @@ class Rank:
     @property
     def status(self) -> int | None:
         return self.child.exited.result() if self.child.exited.done() else None
+
+    @property
+    def leaving(self) -> bool:
+        """Still there, and with no word on why, though its peers may have lost their connections to it."""
+        if self.status is not None or self.raised:
+            return False
+        return bool(self.pulse and (self.pulse.left or self.pulse.hung_up)) or tree.is_dying(self.child.pid)
 
     @property
     def last_output(self) -> str:

@@ -80,6 +80,11 @@ def status_of(pid: int) -> dict[str, str]:
         return {}
 
 
+def is_dying(pid: int) -> bool:
+    """The kernel frees a process's memory first, and may then take seconds over its devices."""
+    return "VmRSS" not in status_of(pid)
+
+
 def describe(pids: Iterable[int]) -> str:
     statuses = [(pid, status_of(pid)) for pid in list(pids)[:8]]
     return ", ".join(f"pid {pid} ({each.get('Name', '?')}, state {each.get('State', '?')})" for pid, each in statuses)

@@ -120,9 +120,12 @@ def _blaming(rank: _Rank, what: str) -> Cause:
 def explain(cause: Cause, members: Sequence[Member]) -> Cause:
     """Add what the nodes saw before they killed anything. A timeout is reported by its victims, not its culprit."""
     still = _Standstill(members)
-    if cause.secondary and (leavers := [each for each in still.ranks if each.state.condition == "left"]):
-        early = _blaming(leavers[0], "exited with code 0 while the others still needed it")
-        return replace(early, kind="crash", status=0, at=cause.at, followers=cause.followers + 1)
+    leavers = [each for each in still.ranks if each.state.condition == "left" or each.state.leaving]
+    if cause.secondary and leavers:
+        leaver = min(leavers, key=lambda each: each.state.leaving)
+        what, status = ("closed its connections", None) if leaver.state.leaving else ("exited with code 0", 0)
+        early = _blaming(leaver, f"{what} while the others still needed it")
+        return replace(early, kind="crash", status=status, at=cause.at, followers=cause.followers + 1)
     if cause.kind not in ("hang", "timeout"):
         return cause
     report = detail("\n".join(_diagnosis(still)))

@@ -42,6 +42,7 @@ from ftrun.rendezvous.situation import (
 )
 
 CULPRIT_WAIT_S = 1.0  # a rank that lost its peer often reports before that peer has said why it died
+LEAVER_WAIT_S = 5.0  # longer for one that is seen to be on its way out: Python takes its time to unload torch
 CATCH_UP_S = 2.0  # just after a suspension our plan may be long out of date, and we would not know yet
 FAREWELL_S = 3.0
 GROW_WAIT_S = (10.0, 600.0)  # the least and the most that growing waits for a checkpoint
@@ -104,7 +105,8 @@ def _exit(s: Situation) -> Exit | None:
 def _own_step(s: Situation) -> Action | None:
     me, plan = s.me, _our_plan(s)
     if me.stage in ("working", "finished") and (cause := _reason_to_clear(s, plan)):
-        if cause.secondary and not s.clock.held("culprit", CULPRIT_WAIT_S):
+        patience_s = LEAVER_WAIT_S if s.senses.rank_leaving else CULPRIT_WAIT_S
+        if cause.secondary and not s.clock.held("culprit", patience_s):
             return None
         return Clear(me.generation, cause)
     if plan is None:

@@ -101,6 +101,7 @@ class RankState(Record, frozen=True, kw_only=True):
     rank: Count
     condition: Literal["running", "stopped", "debugged", "left", "failed"] = "running"
     stopped_long: bool = False
+    leaving: bool = False  # on its way out, but its process is still there
     joining: bool = False  # inside init_process_group
     positions: Annotated[tuple[Position, ...], Meta(max_length=MAX_LISTED)] = ()
     stack: Count | None = None  # an index into Stall.stacks

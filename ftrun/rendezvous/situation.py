@@ -52,6 +52,7 @@ class Senses:
     """What this node knows and does not publish."""
 
     world_advancing: bool = False  # collectives of the whole world still complete
+    rank_leaving: bool = False  # one is on its way out, and its exit code is not known yet
     saved_since_request: bool = False
     unsaved_work_s: float = 0.0  # at the time of the plan's request
     known_dead: frozenset[str] = frozenset()  # members that ran on this machine and no longer do

@@ -90,6 +90,28 @@ def test_proof_of_a_hang_restarts_the_job_by_default(job, fault, told):
     job.started(1, size=3)
 
 
+@pytest.mark.parametrize(
+    ("linger_s", "told"), [(1.5, "exited with code 3"), (600, "closed its connections while the others still")]
+)
+def test_a_rank_that_is_slow_to_exit_is_blamed_and_not_its_peer(job, etcd, linger_s, told):
+    slow_exit = f"import atexit; atexit.register(lambda: (time.sleep({linger_s}), os._exit(3)))"
+    script = training(job, once(1, f"time.sleep(1); {slow_exit}; dist.destroy_process_group(); sys.exit(3)"))
+    nodes = [job.start(*job.on(etcd, 2), f"--node-rank={n}", "--max-restarts=0", script) for n in range(2)]
+    assert [node.exit_code() for node in nodes] == [1, 1]
+    assert first_cause(job)["rank"] == 1 and told in first_cause(job)["summary"]
+
+
+def test_the_first_step_of_a_generation_that_ends_between_two_pulses_is_known(job):
+    script = job.script("""
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        note("before"), dist.all_reduce(torch.ones(1)), note("after")
+        dist.destroy_process_group()
+    """)
+    job.run(script)
+    assert job.notes("before")[0]["at"] <= job.journal("first_step")[0]["step_at"] <= job.notes("after")[0]["at"]
+
+
 def test_a_long_stall_without_proof_is_told_and_left_alone(job):
     """Rank 0 evaluates alone, while one peer waits for it and another has long finished."""
     script = job.script("""

@@ -8,6 +8,7 @@ import sys
 from typing import Any
 
 _RECORDERS = ("_dump_fr_trace_json", "_dump_nccl_trace_json")  # NCCL keeps a record of its own
+_C10D = "torch.distributed.distributed_c10d"
 _MAX_GROUPS = 64
 
 
@@ -17,12 +18,16 @@ class Collectives:
     def __init__(self) -> None:
         self.blind = ""
 
+    @property
+    def loaded(self) -> bool:
+        c10d = sys.modules.get(_C10D)
+        return c10d is not None and not getattr(c10d.__spec__, "_initializing", False)
+
     def groups(self) -> list[dict[str, Any]]:
-        c10d = sys.modules.get("torch.distributed.distributed_c10d")
-        if c10d is None or getattr(c10d.__spec__, "_initializing", False):
+        if not self.loaded:
             return []
         try:
-            known = list(c10d._world.pg_map)[:_MAX_GROUPS]
+            known = list(sys.modules[_C10D]._world.pg_map)[:_MAX_GROUPS]
             return [
                 {"name": str(each.group_name)[:200], "size": each.size(), "entered": _entered(each)} for each in known
             ]

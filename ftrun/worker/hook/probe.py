@@ -77,7 +77,7 @@ class Probe:
 
     def _end(self) -> None:
         if self._line.is_ours:
-            self._report({})
+            self._report({"last": True})
             if self._in_torch.acquire(timeout=5):
                 self._ended = True
                 self._in_torch.release()
@@ -105,15 +105,10 @@ class Probe:
         fields: dict[str, Any] = {"groups": self._groups, "nccl_aborts": nccl_aborts_on_timeout()}
         if groups:
             fields["completed"], fields["pending"] = self._torch.totals()
-        if moved and not (self._under_way and self._joined_at):
-            entries = self._torch.entries()
-            reductions = reduction_times(entries)
-            self._joined_at = self._joined_at or min((each["time_created_ns"] / 1e9 for each in entries), default=None)
-            self._first_step_at = self._first_step_at or min(reductions, default=None)
-            total = sum(each["entered"] for each in groups)
-            broadcasts = sum("broadcast" in each["profiling_name"] for each in entries)  # many, for a large model
-            many = total - broadcasts >= _UNDER_WAY_COLLECTIVES or total >= _UNDER_WAY_BROADCASTS
-            self._under_way |= many or len(reductions) >= _UNDER_WAY_REDUCTIONS
+        # All of a short generation may fall between two pulses, but the record outlives the groups.
+        unseen = question.get("last") and self._torch.loaded
+        if (moved or unseen) and not (self._under_way and self._joined_at):
+            self._note_beginning(self._torch.entries(), entered=sum(each["entered"] for each in groups))
         if question.get("inspect"):
             failed = bool(question.get("failed"))
             look = self._groups and (failed or fields.get("pending"))
@@ -124,7 +119,15 @@ class Probe:
             self._save_record(question["record"])
         if question or not moved:
             fields.update(self._main_thread_state())
-        return {**fields, "blind": self._torch.blind}
+        return {**fields, "hung_up": bool(self._groups) and not groups, "blind": self._torch.blind}
+
+    def _note_beginning(self, entries: list[dict[str, Any]], entered: int) -> None:
+        reductions = reduction_times(entries)
+        self._joined_at = self._joined_at or min((each["time_created_ns"] / 1e9 for each in entries), default=None)
+        self._first_step_at = self._first_step_at or min(reductions, default=None)
+        broadcasts = sum("broadcast" in each["profiling_name"] for each in entries)  # many, for a large model
+        many = entered - broadcasts >= _UNDER_WAY_COLLECTIVES or entered >= _UNDER_WAY_BROADCASTS
+        self._under_way |= many or len(reductions) >= _UNDER_WAY_REDUCTIONS
 
     def _main_thread_state(self) -> dict[str, bool]:
         handler = signal.getsignal(signal.SIGTERM)
@@ -137,7 +140,7 @@ class Probe:
             state["debugged"] |= module in _DEBUGGERS and frame.f_code.co_name not in ("run", "_exec", "main")
             state["handling_signal"] |= frame.f_code is handler_code
             frame = frame.f_back
-        return {**state, "left": bool(self._groups) and outermost not in _LIVE_ROOTS}
+        return {**state, "left": bool(self._groups or self._joined_at) and outermost not in _LIVE_ROOTS}
 
     def _save_record(self, path: str) -> None:
         try:
