@@ -17,6 +17,7 @@ from ftrun import errors
 from ftrun.checkpoint.folder import CheckpointFolder
 from ftrun.ctl import history
 from ftrun.launcher.options import OPTIONS
+from ftrun.launcher.slurm import record as slurm
 from ftrun.rendezvous.records import Member, Plan, Seat, decode
 
 SAMPLES = Path(__file__).parent / "formats/1"
@@ -54,6 +55,16 @@ def test_stored_records_open():
     member = decode((SAMPLES / "member.json").read_bytes(), Member)
     assert (member.job, member.stage, member.listing.whole[0].name) == (plan.job, "working", "step-3")
     assert decode((SAMPLES / "seat.json").read_bytes(), Seat) == member.seat
+
+
+def test_a_stored_slurm_record_opens_and_a_newer_one_is_refused(tmp_path):
+    sample = (SAMPLES / "slurm-step.json").read_bytes()
+    slurm.write(tmp_path / "today", sample)
+    record = slurm.read(tmp_path / "today", slurm.StepRecord)
+    assert (record.job_id, record.store, str(record.endpoints[0])) == ("slurm-7-0", "tcp", "n1:20001")
+    slurm.write(tmp_path / "later", sample.replace(b'"format":1', b'"format":2'))
+    with pytest.raises(errors.UsageError, match="has format 2"):
+        slurm.read(tmp_path / "later", slurm.StepRecord)
 
 
 def test_a_stored_journal_opens():

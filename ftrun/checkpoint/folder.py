@@ -15,8 +15,8 @@ from ftrun.checkpoint.inspection import Inspection
 from ftrun.checkpoint.judge import WHOLE_WANTED
 from ftrun.checkpoint.safe_copy import SafeCopy
 from ftrun.checkpoint.scan import Scan, Scanner
-from ftrun.checkpoint.settle import Settlement, lag, pointer_defect
-from ftrun.checkpoint.survey import Checkpoint, Survey, Torn
+from ftrun.checkpoint.settle import SettlingPass, lag, pointer_defect
+from ftrun.checkpoint.survey import Survey, Torn, Whole
 from ftrun.errors import UsageError
 
 _MAX_PASSES = 64
@@ -52,7 +52,7 @@ class CheckpointFolder:
         numbered = scan.numbered.whole[:WHOLE_WANTED]
         newest = numbered[0] if numbered else None
         series = zlib.crc32(os.fsencode(newest.candidate.main.name.series)) if newest and not self._pattern else 0
-        whole = [Checkpoint(each.candidate.name, each.candidate.order, "", each.saved_at, series) for each in numbered]
+        whole = [Whole(each.candidate.name, each.candidate.order, "", each.saved_at, series) for each in numbered]
         torn = [Torn(found.candidate.name, reason) for found, reason in scan.torn]
         if rolling := scan.overwritten:
             name = rolling.found.candidate.name
@@ -62,7 +62,7 @@ class CheckpointFolder:
                 order = (*newest.candidate.order, *usable.counters) if newest else ()
                 with contextlib.suppress(FileNotFoundError):
                     stamp = overwritten.stamp(usable, rolling.paths)
-                    whole.insert(0, Checkpoint(name, order, stamp, usable.saved_at, series))
+                    whole.insert(0, Whole(name, order, stamp, usable.saved_at, series))
         for pointer in scan.pointers:
             if defect := pointer_defect(pointer, newest):
                 torn.append(Torn(pointer.entry.path, defect))
@@ -84,7 +84,7 @@ class CheckpointFolder:
         actions: list[str] = []
         try:
             for _ in range(_MAX_PASSES):  # each pass brings older checkpoints into view
-                done = list(Settlement(self._root, scan, keep, aside).carry_out())
+                done = list(SettlingPass(self._root, scan, keep, aside).carry_out())
                 actions += done
                 scan = self._scan(keep or "")
                 if not (done or scan.torn) or (keep is not None and keep not in _whole_names(scan)):

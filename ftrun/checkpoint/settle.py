@@ -30,7 +30,7 @@ def lag(rolling: Overwritten, newest: Inspection | None) -> str | None:
     return None
 
 
-class Settlement:
+class SettlingPass:
     """One pass over one scan. Each action yields a sentence."""
 
     def __init__(self, root: Path, scan: Scan, keep: str | None, aside: Aside) -> None:

@@ -14,6 +14,7 @@ import msgspec
 from msgspec import Meta
 
 from ftrun import memfd
+from ftrun.decoding import MALFORMED
 
 HEADER_BYTES = 4096
 SLOTS_PER_RANK = 2
@@ -57,7 +58,7 @@ class Slot:
     def header(self) -> Header | None:
         try:
             return msgspec.json.decode(os.pread(self.fd, HEADER_BYTES, 0).partition(b"\0")[0], type=Header)
-        except msgspec.MsgspecError:
+        except MALFORMED:
             return None
 
     def seal(self, header: Header) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class Whole:
     name: str  # its path inside the folder, the same on every node
     order: tuple[int, ...]  # greater is newer; empty for one that is overwritten under a name with no number
     stamp: str  # for an empty order: differs once the content does, and is the same on every node; else ""
@@ -22,6 +22,6 @@ class Torn:
 
 @dataclass(frozen=True)
 class Survey:
-    whole: tuple[Checkpoint, ...] = ()  # newest first; the newest few are enough
+    whole: tuple[Whole, ...] = ()  # newest first; the newest few are enough
     torn: tuple[Torn, ...] = ()  # what a script could trip over, bad pointers included; empty once settled
     unrecognised: tuple[str, ...] = ()  # a few names that look like checkpoints, when none is recognised

@@ -9,10 +9,11 @@ from pathlib import Path
 
 import msgspec
 
+from ftrun.decoding import MALFORMED
 from ftrun.journal.desk import Time
 from ftrun.journal.writer import FILE_NAME, FORMAT_VERSION
-from ftrun.rendezvous.causes import plural
 from ftrun.rendezvous.records import Cause, Plan, Seat
+from ftrun.words import plural
 
 MAX_LINE_BYTES = 1 << 20
 
@@ -92,7 +93,6 @@ class _Any(msgspec.Struct):
 
 _decoder: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Event)
 _KNOWN = {kind.__struct_config__.tag for kind in _Event.__subclasses__()}
-_BAD = (ValueError, msgspec.MsgspecError, RecursionError)
 
 
 def read_journal(folder: Path, gaps: list[str]) -> Iterator[Event]:
@@ -103,7 +103,7 @@ def read_journal(folder: Path, gaps: list[str]) -> Iterator[Event]:
             while row := file.readline(MAX_LINE_BYTES):
                 try:
                     event = _decoder.decode(row)
-                except _BAD:
+                except MALFORMED:
                     trouble[_why_unreadable(row)] += 1
                 else:
                     trouble["of a newer format read as far as possible; upgrade ftrun"] += event.format > FORMAT_VERSION
@@ -116,7 +116,7 @@ def read_journal(folder: Path, gaps: list[str]) -> Iterator[Event]:
 def _why_unreadable(row: bytes) -> str:
     try:
         head = msgspec.json.decode(row, type=_Any)
-    except _BAD:
+    except MALFORMED:
         return "" if row.isspace() else "damaged and skipped" if row.endswith(b"\n") else "cut short"
     if head.format > FORMAT_VERSION:
         return f"of the newer format {head.format} skipped; upgrade ftrun"

@@ -16,7 +16,7 @@ from ftrun.journal.writer import FILE_NAME
 _HEAD_EVENTS = 50
 
 
-class Agent:
+class _AgentLog:
     """One agent's log folder, and the start of its journal."""
 
     def __init__(self, folder: Path) -> None:
@@ -67,18 +67,20 @@ def _folders_in(parent: Path) -> Iterator[Path]:
         yield from (each.resolve() for each in list(parent.iterdir()) if os.path.isfile(each / FILE_NAME))
 
 
-def _newest(folders: Iterable[Path], wanted: Callable[[Started], bool] | None, job: str | None = None) -> Agent | None:
+def _newest(
+    folders: Iterable[Path], wanted: Callable[[Started], bool] | None, job: str | None = None
+) -> _AgentLog | None:
     agents = [
         agent
-        for agent in map(Agent, folders)
+        for agent in map(_AgentLog, folders)
         if (wanted is None or (agent.started and wanted(agent.started))) and job in (None, agent.job)
     ]
     # An agent that was turned away must not hide the job that refused it.
     return max(agents, key=lambda each: (bool(each.job), each.started.at if each.started else 0), default=None)
 
 
-def _with_peers(agent: Agent, index: Path) -> list[Path]:
+def _with_peers(agent: _AgentLog, index: Path) -> list[Path]:
     nearby = {*_folders_in(agent.folder.parent), *_folders_in(index)} if agent.job else set()
     stem = agent.folder.name[: -len("12345678")]  # the run id, without the random ending
     peers = (each for each in nearby if each.name.startswith(stem) or each.parent != index.resolve())
-    return sorted({agent.folder, *(each for each in peers if Agent(each).job == agent.job)})
+    return sorted({agent.folder, *(each for each in peers if _AgentLog(each).job == agent.job)})

@@ -14,8 +14,8 @@ from ftrun.journal import desk
 from ftrun.launcher.stopwatch import STAGES
 from ftrun.node.identity import known_dead
 from ftrun.rendezvous import policy
-from ftrun.rendezvous.causes import plural
 from ftrun.rendezvous.records import REQUESTED, Benched, Cause, Departure, Member, Plan, Seat
+from ftrun.words import plural
 
 SILENT_AFTER_S = 90.0  # NFS may show a file a minute late
 _PHASE_ORDER = {"running": 0, "stopping": 1, "gathering": 2}

@@ -7,9 +7,9 @@ import time
 from collections import Counter
 
 from ftrun.ctl.story import Node, Story
-from ftrun.rendezvous.causes import plural, rank_ranges, some_of
 from ftrun.rendezvous.records import REQUESTED
 from ftrun.text import printable
+from ftrun.words import plural, rank_ranges, some_of
 
 RECENT_FAILURES = 5
 NODES_LISTED = 12

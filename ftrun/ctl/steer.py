@@ -8,8 +8,8 @@ from typing import Literal
 from ftrun.ctl.job import Job
 from ftrun.ctl.story import Story
 from ftrun.errors import UsageError
-from ftrun.rendezvous.causes import plural, some_of
 from ftrun.rendezvous.records import Request
+from ftrun.words import plural, some_of
 
 
 def steer(job: Job, kind: Literal["restart", "drain", "stop"], node: str, after_checkpoint: bool) -> dict[str, object]:

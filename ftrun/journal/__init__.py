@@ -1,1 +1,1 @@
-"""What happened and why, written and read back."""
+"""What happened and why, as an agent writes it down. `ftrun.ctl.events` reads it back."""

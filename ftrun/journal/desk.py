@@ -12,6 +12,8 @@ from typing import Annotated
 
 import msgspec
 
+from ftrun.decoding import MALFORMED
+
 STATE_FILE, REQUEST_FILE = "state.json", "request.json"
 _MAX_BYTES = 64 * 1024
 Time = Annotated[float, msgspec.Meta(ge=0, le=1e11)]  # what a calendar can show
@@ -31,7 +33,7 @@ def write_state(folder: Path, state: State) -> None:
 
 
 def read_state(folder: Path) -> State | None:
-    with suppress(OSError, ValueError, msgspec.MsgspecError), open(folder / STATE_FILE, "rb") as file:
+    with suppress(OSError, *MALFORMED), open(folder / STATE_FILE, "rb") as file:
         return msgspec.json.decode(file.read(_MAX_BYTES), type=State)
     return None
 

@@ -6,17 +6,16 @@ import asyncio
 import dataclasses
 import signal
 import time
-from collections.abc import Callable, Coroutine, Hashable, Mapping
+from collections.abc import Coroutine, Hashable, Mapping
 from typing import Any, Protocol
-
-from msgspec.structs import replace
 
 from ftrun.errors import EXIT_SIGNAL_BASE
 from ftrun.launcher.narrator import Narrator
+from ftrun.launcher.own_member import OwnMember
 from ftrun.node.identity import known_dead
 from ftrun.rendezvous.link import Link
 from ftrun.rendezvous.protocol import decide, member_changes
-from ftrun.rendezvous.records import Cause, Departure, Member, Plan, Request, Seat, Settlement
+from ftrun.rendezvous.records import Cause, Member, Plan, Request, Seat, Settlement
 from ftrun.rendezvous.situation import (
     Action,
     Clear,
@@ -32,45 +31,12 @@ from ftrun.rendezvous.situation import (
 from ftrun.rendezvous.store import Store
 
 TICK_S = 0.5
-SUSPENDED_AFTER_S = 2.5  # a gap this long between ticks was not just a busy machine
-
-
-class Self:
-    """The agent's own member record, which the node's work keeps up to date."""
-
-    def __init__(self, member: Member, changed: asyncio.Event) -> None:
-        self.member, self._changed = member, changed
-        self._suspended_s = 0.0
-        self._asked_at = time.monotonic()
-        self.on_resume: Callable[[], None] = lambda: None
-
-    def update(self, **fields: Any) -> None:
-        if any(getattr(self.member, name) != value for name, value in fields.items()):
-            self.member = replace(self.member, **fields)
-            self._changed.set()
-
-    def depart(self, kind: Any, reason: str, exit_code: int) -> None:
-        me = self.member
-        if me.departure is None:
-            self.update(departure=Departure(member=me.id, node=me.node, kind=kind, reason=reason, exit_code=exit_code))
-
-    def now(self) -> float:
-        """Stands still while the job is suspended, so that no deadline runs out meanwhile.
-
-        The loop asks at every tick, so whoever asks first after a long gap has found the suspension.
-        """
-        gap_s = time.monotonic() - self._asked_at
-        self._asked_at += gap_s
-        if gap_s > SUSPENDED_AFTER_S:
-            self._suspended_s += gap_s
-            self.on_resume()
-        return self._asked_at - self._suspended_s
 
 
 class Node(Protocol):
     """What the loop needs of the machine that it runs on."""
 
-    def attach(self, me: Self) -> None: ...
+    def attach(self, me: OwnMember) -> None: ...
     def sense(self, plan: Plan | None) -> Senses: ...
     async def launch(self, plan: Plan, seat: Seat) -> None: ...
     async def clear(self, cause: Cause | None) -> None: ...
@@ -82,7 +48,7 @@ class Node(Protocol):
 class Agent:
     def __init__(self, member: Member, timing: Timing, store: Store, node: Node, narrator: Narrator) -> None:
         self._changed = asyncio.Event()
-        self._me = Self(member, self._changed)
+        self._me = OwnMember(member, self._changed)
         self._timing, self._store, self._node, self._narrator = timing, store, node, narrator
         self._link = Link(store, self._me.now, self._changed.set, self._hear_plan, narrator.say_once)
         self._request: Request | None = None

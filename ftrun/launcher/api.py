@@ -29,6 +29,7 @@ _SAME_NAME = (
     "rdzv_endpoint",
     "max_restarts",
     "local_addr",
+    "log_line_prefix_template",
     "signals_to_handle",
     "duplicate_stdout_filters",
     "duplicate_stderr_filters",
@@ -51,10 +52,8 @@ def launch_agent(
     config: LaunchConfig, entrypoint: Entrypoint, args: Sequence[Any], **options: object
 ) -> dict[int, Any]:
     options = {**_options_of(config), "no_python": not callable(entrypoint), **options}
-    template = config.log_line_prefix_template
-    env = {"TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE": template} if template else {}
     try:
-        outcome = run_job(entrypoint, args, options, env, templates=True)
+        outcome = run_job(entrypoint, args, options, templates=True)
     except KeyboardInterrupt:
         raise _stopped(signal.SIGINT) from None
     if outcome.code == 0:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import shutil
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal
@@ -13,10 +11,12 @@ from typing import Literal
 from ftrun import __version__
 from ftrun.errors import EXIT_DONE, UsageError
 from ftrun.launcher import arguments, config_file, values
+from ftrun.launcher.command import read_command
 from ftrun.launcher.given import Entry, Given, from_environment, quoted
-from ftrun.launcher.options import OPTIONS, USAGE, completion_scripts, help_text
+from ftrun.launcher.help import completion_scripts, help_text
+from ftrun.launcher.options import OPTIONS
 from ftrun.launcher.rdzv_options import read_rendezvous
-from ftrun.launcher.settings import Command, Logs, Rendezvous, Settings
+from ftrun.launcher.settings import Logs, Rendezvous, Settings
 from ftrun.launcher.slurm.step import read_step
 from ftrun.rendezvous.records import MAX_RANKS_PER_NODE
 
@@ -44,7 +44,7 @@ def parse(argv: Sequence[str], environ: Mapping[str, str]) -> Settings:
     _require_checkpoint_dir(given)
     if "checkpoint-dir" not in given and any(re.match("--checkpoint[-_]dir(=|$)", word) for word in command_words):
         notices.append("--checkpoint-dir after the script is the script's; give it before the script too, for ftrun")
-    max_restarts = given.read("max-restarts", values.count, None)
+    max_restarts = given.read("max-restarts", values.cap, None)
     default_without_progress = Settings.max_restarts_without_progress if max_restarts is None else None
     rendezvous = read_rendezvous(given, environ, notices)
     slurm_gpus = rendezvous.slurm.step.gpus if rendezvous.slurm else 0
@@ -53,7 +53,7 @@ def parse(argv: Sequence[str], environ: Mapping[str, str]) -> Settings:
     return Settings(
         rendezvous=rendezvous,
         nproc=nproc,
-        role=given.read("role", str, Settings.role),
+        role=given.read("role", values.name, Settings.role),
         logs=_logs(given, environ, notices),
         virtual_local_rank=_virtual_local_rank(given, nproc, environ),
         numa_binding=numa_binding,
@@ -64,9 +64,7 @@ def parse(argv: Sequence[str], environ: Mapping[str, str]) -> Settings:
         checkpoint_pattern=given.read("checkpoint-pattern", str, None),
         resume_arg=given.read("resume-arg", values.words, ()),
         max_restarts=max_restarts,
-        max_restarts_without_progress=given.read(
-            "max-restarts-without-progress", values.count, default_without_progress
-        ),
+        max_restarts_without_progress=given.read("max-restarts-without-progress", values.cap, default_without_progress),
         gpu_release_timeout_s=given.read("gpu-release-timeout", values.duration_s, Settings.gpu_release_timeout_s),
         hang_timeout_s=given.read("hang-timeout", values.hang_timeout_s, None),
         health_check=given.read("health-check", str, None),
@@ -78,7 +76,7 @@ def parse(argv: Sequence[str], environ: Mapping[str, str]) -> Settings:
         metrics_addr=given.read("metrics-addr", values.listening_address, None),
         shared_output=_shared_output(rendezvous, environ),
         # After the options: when one of them took the script for its value, that is the error to see.
-        command=_command(given, command_words, environ, notices),
+        command=read_command(given, command_words, environ, notices),
         notices=tuple(notices),
     )
 
@@ -212,61 +210,3 @@ def _folder(text: str, access: int, verb: str) -> Path:
     if not os.access(existing, needed | os.X_OK):
         raise ValueError(f"a folder that can be {verb}, but permission on {quoted(str(existing))} is denied")
     return folder
-
-
-def _command(given: Given, words: Sequence[str], environ: Mapping[str, str], notices: list[str]) -> Command:
-    if not words or not words[0]:
-        raise UsageError(f"no script was given; usage: {USAGE} (ftrun --help says more)")
-    target, args, kind = words[0], tuple(words[1:]), _kind(given)
-    if kind == "program":
-        _find_program(target, "the program", environ)
-        return Command(kind, target, args)
-    python = sys.executable
-    if kind != "run_path" and environ.get("PYTHON_EXEC"):
-        python = _find_program(environ["PYTHON_EXEC"], "PYTHON_EXEC", environ)
-    else:
-        _note_foreign_interpreter(environ, notices)
-    if kind != "module":
-        _check_script(target, environ)
-    return Command(kind, target, args, python)
-
-
-def _kind(given: Given) -> Literal["script", "module", "program", "run_path"]:
-    if given.switch("run-path"):
-        return "run_path"
-    if given.switch("no-python") and given.switch("module"):
-        raise UsageError(f"{given.origin('no-python')} and {given.origin('module')} exclude each other; drop one")
-    if given.switch("no-python"):
-        return "program"
-    return "module" if given.switch("module") else "script"
-
-
-def _find_program(name: str, what: str, environ: Mapping[str, str]) -> str:
-    if found := shutil.which(name, path=environ.get("PATH", os.defpath)):
-        return os.path.abspath(found)
-    if os.path.isfile(name):
-        fix = "make it executable with chmod +x" if os.sep in name else f"it is not on PATH; write ./{name}"
-        raise UsageError(f"{what} {quoted(name)} cannot be run: {fix}")
-    raise UsageError(f"{what} {quoted(name)} was not found; check its name and PATH")
-
-
-def _check_script(script: str, environ: Mapping[str, str]) -> None:
-    if "local_rank" in script and "$" in script:
-        return  # a different file for each rank
-    if not os.path.exists(script):
-        if shutil.which(script, path=environ.get("PATH", os.defpath)):
-            raise UsageError(f"{quoted(script)} is a program, not a script here; drop it, or add --no-python")
-        raise UsageError(f"the script {quoted(script)} does not exist; check its path, or add -m if it is a module")
-    if os.path.isdir(script) and not os.path.exists(os.path.join(script, "__main__.py")):
-        raise UsageError(f"the script {quoted(script)} is a folder without __main__.py; name a file in it")
-    if not os.access(script, os.R_OK):
-        raise UsageError(f"the script {quoted(script)} cannot be read; check its permissions")
-
-
-def _note_foreign_interpreter(environ: Mapping[str, str], notices: list[str]) -> None:
-    active = environ.get("VIRTUAL_ENV") or environ.get("CONDA_PREFIX")
-    if active and os.path.realpath(active) != os.path.realpath(sys.prefix):
-        notices.append(
-            f"the ranks will run on {sys.executable}, which is outside the active environment {active}; "
-            "install ftrun there, or set PYTHON_EXEC"
-        )

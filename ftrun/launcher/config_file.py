@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import codecs
-import shlex
 import sys
 from pathlib import Path
 from typing import Any
 
 from ftrun.errors import UsageError
-from ftrun.launcher.given import Entry, quoted
+from ftrun.launcher.given import FILTER_LISTS, WORD_LISTS, Entry, as_typed, quoted
 from ftrun.launcher.options import ANSWERED_AT_ONCE, OPTIONS, nearest
 
 MAX_FILE_BYTES = 1 << 20
 _KEYS = [name for name in OPTIONS if name not in (*ANSWERED_AT_ONCE, "config")]
-_LISTS_OF_WORDS = ("resume-arg", "health-check", "on-event")
-_COMMA_LISTS = ("rdzv-endpoint", "rdzv-conf", "signals-to-handle", "local-ranks-filter")
-_FILTERS = ("duplicate-stdout-filters", "duplicate-stderr-filters")
-_TABLE_JOINERS = {"rdzv-conf": "=", "redirects": ":", "tee": ":"}
+_LISTS = (*WORD_LISTS, *FILTER_LISTS, "rdzv-endpoint", "rdzv-conf", "signals-to-handle", "local-ranks-filter")
+_TABLES = ("rdzv-conf", "redirects", "tee")
 
 
 def from_config(path: Path) -> dict[str, Entry]:
@@ -85,26 +82,18 @@ def _entries(section: object, path: Path) -> dict[str, Entry]:
         if name in entries:
             raise UsageError(f"{name} is set twice in {path}, with - and with _; keep one")
         origin = f"{key} in {path}"
-        entries[name] = Entry(_as_typed(name, value, origin), origin)
+        _check_form(name, value, origin)
+        entries[name] = Entry(as_typed(name, value), origin)
     return entries
 
 
-def _as_typed(name: str, value: object, origin: str) -> str:
-    """The value as it would be typed on the command line."""
-    if isinstance(value, list) and name in _LISTS_OF_WORDS:
-        return shlex.join(_scalar(item, origin) for item in value)
-    if isinstance(value, list) and name in _FILTERS:
-        return ",".join(_scalar(item, origin).replace(",", ",,") for item in value)
-    if isinstance(value, list) and name in _COMMA_LISTS:
-        return ",".join(_scalar(item, origin) for item in value)
-    if isinstance(value, dict) and name in _TABLE_JOINERS:
-        return ",".join(f"{key}{_TABLE_JOINERS[name]}{_scalar(item, origin)}" for key, item in value.items())
+def _check_form(name: str, value: object, origin: str) -> None:
     if isinstance(value, bool) and OPTIONS[name].value is not None:
         raise UsageError(f"{origin} is not a switch; give it a value ({OPTIONS[name].value}) or leave it out")
-    return _scalar(value, origin)
-
-
-def _scalar(value: object, origin: str) -> str:
-    if not isinstance(value, str | int | float):
+    items = [value]
+    if isinstance(value, list) and name in _LISTS:
+        items = value
+    elif isinstance(value, dict) and name in _TABLES:
+        items = list(value.values())
+    if not all(isinstance(each, str | int | float) for each in items):
         raise UsageError(f"{origin} must be a string or a number; write it in quotes, as on the command line")
-    return str(value)

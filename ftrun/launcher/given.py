@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
@@ -9,6 +10,9 @@ from typing import TypeVar
 from ftrun.errors import UsageError
 from ftrun.launcher import values
 from ftrun.launcher.options import OPTIONS
+
+WORD_LISTS = ("resume-arg", "health-check", "on-event")
+FILTER_LISTS = ("duplicate-stdout-filters", "duplicate-stderr-filters")
 
 T = TypeVar("T")
 D = TypeVar("D")
@@ -55,6 +59,20 @@ def from_environment(environ: Mapping[str, str]) -> dict[str, Entry]:
         for variable in reversed(option.variables)
         if environ.get(variable)
     }
+
+
+def as_typed(name: str, value: object) -> str:
+    """A value from Python or TOML as it would be typed on the command line."""
+    if isinstance(value, Mapping):
+        return ",".join(f"{key}{'=' if name == 'rdzv-conf' else ':'}{each}" for key, each in value.items())
+    if isinstance(value, list | tuple | set | frozenset):
+        items = [str(each) for each in value]
+        if name in WORD_LISTS:
+            return shlex.join(items)
+        if name in FILTER_LISTS:
+            items = [each.replace(",", ",,") for each in items]
+        return (":" if name == "nnodes" else ",").join(items)
+    return str(int(value) if isinstance(value, bool) else value)
 
 
 def quoted(text: str) -> str:

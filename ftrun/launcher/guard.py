@@ -7,7 +7,6 @@ every rank beneath it.
 from __future__ import annotations
 
 import os
-import select
 import signal
 import sys
 import time
@@ -17,6 +16,7 @@ from typing import NoReturn
 from ftrun.errors import EXIT_MACHINES_FAILED, EXIT_SIGNAL_BASE
 from ftrun.launcher.settings import Settings
 from ftrun.node import tree
+from ftrun.text import say
 
 PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)
 _SWEEP_S = 10.0
@@ -43,7 +43,7 @@ def run(settings: Settings) -> int:
     if status < 0 or not inherited:  # orphans of those may have come to us too
         _sweep(inherited)
     if status < 0:
-        _complain(f"the agent (pid {agent_pid}) was killed by signal {-status}; its ranks have been ended")
+        say(f"the agent (pid {agent_pid}) was killed by signal {-status}; its ranks have been ended")
     return status if status >= 0 else EXIT_SIGNAL_BASE - status
 
 
@@ -62,7 +62,7 @@ def _become_agent(settings: Settings, stops: set[signal.Signals], from_guard: in
 
         code = serve(settings, stops, from_guard)
     except BaseException:
-        _complain("internal error in the agent; please report it")
+        say("internal error in the agent; please report it")
         sys.excepthook(*sys.exc_info())
     finally:
         os._exit(code)  # without waiting for threads that hang in a driver or a mount
@@ -92,16 +92,10 @@ def _sweep(inherited: set[int]) -> None:
     deadline = time.monotonic() + _SWEEP_S
     while pids := tree.descendants(inherited):
         if time.monotonic() > deadline:
-            _complain(f"cannot kill {tree.describe(pids)}")
+            say(f"cannot kill {tree.describe(pids)}")
             return
         tree.signal_groups(pids, signal.SIGKILL)
         time.sleep(0.002)
         with suppress(ChildProcessError):
             while os.waitpid(-1, os.WNOHANG)[0] and time.monotonic() < deadline:
                 pass
-
-
-def _complain(text: str) -> None:
-    with suppress(OSError):
-        if select.select([], [2], [], 1)[1]:
-            os.write(2, f"ftrun: {text}\n".encode())

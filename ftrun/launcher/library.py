@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import pickle
-import shlex
 import signal
 import subprocess
 import sys
@@ -19,6 +18,7 @@ from typing import Any
 import ftrun
 from ftrun.errors import EXIT_SIGNAL_BASE, LaunchError
 from ftrun.journal.writer import FILE_NAME
+from ftrun.launcher.given import as_typed
 from ftrun.launcher.options import ANSWERED_AT_ONCE, OPTIONS, nearest
 from ftrun.worker import call
 
@@ -77,7 +77,6 @@ def run_job(
     target: str | os.PathLike[str] | Callable[..., Any],
     args: Sequence[Any],
     options: Mapping[str, object],
-    env: Mapping[str, str] | None = None,
     templates: bool = False,
 ) -> Outcome:
     """With `templates`, a function's arguments hold `${local_rank}` as a script's do."""
@@ -90,7 +89,7 @@ def run_job(
             words = ["--run-path", "--", call.__file__, folder.replace("$", "$$"), "${local_rank}"]
         else:
             words = ["--", os.fspath(target), *map(str, args)]
-        outcome = Outcome(_run_ftrun([folder, *flags, *words], env or {}), _read_journal(Path(folder, FILE_NAME)))
+        outcome = Outcome(_run_ftrun([folder, *flags, *words]), _read_journal(Path(folder, FILE_NAME)))
         if outcome.code == 0 and (launched := outcome.launched):
             first = launched["seat"]["first_rank"]
             for rank in range(first, first + launched["seat"]["nproc"]):
@@ -102,17 +101,7 @@ def _flag(keyword: str, value: object) -> str:
     name = keyword.replace("_", "-")
     if name not in OPTIONS or name in ANSWERED_AT_ONCE:
         raise TypeError(f"unknown option {keyword!r}; the nearest is {nearest(name, OPTIONS).replace('-', '_')}")
-    if isinstance(value, bool):
-        value = int(value)
-    elif isinstance(value, Mapping):
-        value = ",".join(f"{key}{'=' if name == 'rdzv-conf' else ':'}{each}" for key, each in value.items())
-    elif isinstance(value, list | tuple | set | frozenset):
-        items = [str(each) for each in value]
-        if name in ("resume-arg", "health-check", "on-event"):
-            value = shlex.join(items)
-        else:
-            value = (":" if name == "nnodes" else ",").join(each.replace(",", ",,") for each in items)
-    return f"--{name}={value}"
+    return f"--{name}={as_typed(name, value)}"
 
 
 def _write_call(path: Path, function: Callable[..., Any], args: Sequence[Any], templates: bool) -> None:
@@ -133,13 +122,13 @@ def _write_call(path: Path, function: Callable[..., Any], args: Sequence[Any], t
             raise TypeError(f"the function and its arguments must be picklable: {error}") from error
 
 
-def _run_ftrun(words: Sequence[str], env: Mapping[str, str]) -> int:
+def _run_ftrun(words: Sequence[str]) -> int:
     for stream in (sys.stdout, sys.stderr):
         with suppress(AttributeError, OSError, ValueError):
             stream.flush()
     command = [sys.executable, "-c", _START, str(Path(ftrun.__file__).parents[1]), str(os.getpid()), *words]
     # In a session of its own, so that Ctrl-C reaches it once, through us.
-    process = subprocess.Popen(command, env={**os.environ, **env}, start_new_session=True)
+    process = subprocess.Popen(command, start_new_session=True)
     interruption: BaseException | None = None
     while process.returncode is None:
         try:

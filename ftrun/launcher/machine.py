@@ -14,10 +14,10 @@ from typing import Any
 
 from ftrun.errors import EXIT_MACHINES_FAILED, UsageError
 from ftrun.launcher import error_files
-from ftrun.launcher.agent import Self
 from ftrun.launcher.fitness import Fitness
 from ftrun.launcher.lookout import Lookout
 from ftrun.launcher.narrator import Narrator
+from ftrun.launcher.own_member import OwnMember
 from ftrun.launcher.progress import AUTO_MARGIN, Progress
 from ftrun.launcher.rank_specs import Generation
 from ftrun.launcher.saves import Saves
@@ -28,8 +28,8 @@ from ftrun.launcher.stopwatch import Stopwatch
 from ftrun.launcher.world import Surroundings, World
 from ftrun.node import tree
 from ftrun.node.children import Children
-from ftrun.node.identity import PortReservation
 from ftrun.node.offloop import OffLoop
+from ftrun.node.ports import PortReservation
 from ftrun.node.teardown import Manner, Teardown
 from ftrun.rendezvous.records import SCRIPT_FAULTS, Cause, Plan, Seat, Settlement, line
 from ftrun.rendezvous.situation import Senses
@@ -40,7 +40,7 @@ _STALLED_S = 3.0  # a failure after so long a standstill may be a timeout in dis
 
 
 class Machine:
-    _me: Self
+    _me: OwnMember
 
     def __init__(self, settings: Settings, children: Children, narrator: Narrator) -> None:
         self._settings, self._narrator = settings, narrator
@@ -63,7 +63,7 @@ class Machine:
         self._relist_at = 0.0
         self.stop_is_coming: Callable[[], bool] = lambda: False
 
-    def attach(self, me: Self) -> None:
+    def attach(self, me: OwnMember) -> None:
         self._me = me
 
     async def open(self, log_folder: Path | None) -> None:

@@ -5,11 +5,10 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 
 from ftrun.errors import EXIT_SIGNAL_BASE, EXIT_USAGE, FtrunError
 from ftrun.launcher.settings import Settings
-from ftrun.text import printable
+from ftrun.text import say
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,8 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return run(cli.parse(sys.argv[1:] if argv is None else argv, os.environ))
     except FtrunError as error:
-        with suppress(OSError):
-            os.write(2, f"ftrun: {printable(str(error))}\n".encode())
+        say(str(error))
         return error.exit_code
     except KeyboardInterrupt:
         return EXIT_SIGNAL_BASE + 2

@@ -10,9 +10,10 @@ from typing import TypeVar
 
 from ftrun.journal.writer import Journal
 from ftrun.node.console import open_consoles
-from ftrun.rendezvous.causes import plural, request_cause
+from ftrun.rendezvous.causes import request_cause
 from ftrun.rendezvous.records import SCRIPT_FAULTS, Cause, Plan, line
 from ftrun.text import printable, wants_colour
+from ftrun.words import plural
 
 LAST_LINES = 30  # of a traceback; the journal has the rest
 _STORE_TROUBLE_AFTER_S = 2.0

@@ -16,7 +16,6 @@ from ftrun.rendezvous.store import Credentials, Endpoint
 
 ETCD_USER_VARIABLE, ETCD_PASSWORD_VARIABLE = "FTRUN_ETCD_USER", "FTRUN_ETCD_PASSWORD"
 STATIC_PORT, C10D_PORT, ETCD_PORT = 29500, 29400, 2379
-MAX_ID_CHARACTERS = 200
 MAX_NODES = 2048
 _SHARED_DEFAULT_ID = "none"  # torchrun's; nodes that were given no id must still agree on one
 _SLURM_LAST_CALL_S = 30.0  # the missing nodes are known to be on their way
@@ -82,19 +81,13 @@ def _shaped(given: Given, default_nodes: int = 1) -> Rendezvous:
             f"and none of these is a multiple of {multiple} ({given.origin('node-multiple')})"
         )
     return Rendezvous(
-        job_id=given.read("rdzv-id", _job_id, _SHARED_DEFAULT_ID),
+        job_id=given.read("rdzv-id", values.name, _SHARED_DEFAULT_ID),
         min_nodes=least,
         max_nodes=most,
         node_multiple=multiple,
         node_rank=given.read("node-rank", values.count, None),
         local_addr=given.read("local-addr", values.host, None),
     )
-
-
-def _job_id(text: str) -> str:
-    if len(text) > MAX_ID_CHARACTERS or not text.isprintable():
-        raise ValueError(f"at most {MAX_ID_CHARACTERS} printable characters")
-    return text
 
 
 def _timed(base: Rendezvous, given: Given, conf: Given) -> Rendezvous:

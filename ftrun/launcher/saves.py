@@ -9,8 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ftrun.checkpoint.folder import CheckpointFolder
-from ftrun.checkpoint.survey import Checkpoint as Found
-from ftrun.checkpoint.survey import Survey
+from ftrun.checkpoint.survey import Survey, Whole
 from ftrun.launcher.narrator import Narrator
 from ftrun.node.offloop import OffLoop
 from ftrun.rendezvous.records import MAX_LISTED, Checkpoint, Listing, Settlement, line
@@ -22,7 +21,7 @@ _SETTLE_TRIES, _SETTLE_RETRY_S = 4, 0.25
 _IDLE_SHARE = 300  # time between surveys, as a multiple of what one costs
 
 
-def _as_record(found: Found) -> Checkpoint:
+def _as_record(found: Whole) -> Checkpoint:
     return Checkpoint(name=line(found.name), order=found.order, stamp=found.stamp, series=found.series)
 
 

@@ -15,6 +15,7 @@ import msgspec
 
 from ftrun.checkpoint.slot import AGENT_VARIABLE, SLOTS_PER_RANK, Header, Hello, Slot, Welcome
 from ftrun.checkpoint.staging import Staging
+from ftrun.decoding import MALFORMED
 from ftrun.launcher.narrator import Narrator
 from ftrun.node.offloop import OffLoop
 from ftrun.rendezvous.records import Plan, Seat
@@ -63,7 +64,7 @@ class Snapshots:
         with listener:
             while True:
                 link, _ = await loop.sock_accept(listener)
-                with link, suppress(OSError, msgspec.MsgspecError, asyncio.TimeoutError):
+                with link, suppress(OSError, asyncio.TimeoutError, *MALFORMED):
                     _, uid, _ = struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
                     if uid != os.geteuid():
                         continue

@@ -159,9 +159,9 @@ class Standbys:
     async def _idle_cpus(self) -> int:
         """So many may warm up at once. A lower priority is no way: without privileges it cannot be undone."""
         pids, began = self._children.job_pids(), time.monotonic()
-        before_s = sum(map(_cpu_s, pids))
+        before_s = sum(map(tree.cpu_s, pids))
         await asyncio.sleep(_LOAD_SAMPLE_S)
-        busy = max(0.0, sum(map(_cpu_s, pids)) - before_s) / (time.monotonic() - began)
+        busy = max(0.0, sum(map(tree.cpu_s, pids)) - before_s) / (time.monotonic() - began)
         return max(1, round(len(os.sched_getaffinity(0)) - busy))
 
     async def _fill(self, specs: Sequence[RankSpec], at_once: int) -> None:
@@ -245,12 +245,6 @@ class Standbys:
             self._narrator.record("standby", state="died", local_rank=spec.local_rank)
         if dead or self._no_room_for:
             await self._fill(dead + self._no_room_for, 1)
-
-
-def _cpu_s(pid: int) -> float:
-    with suppress(OSError), open(f"/proc/{pid}/stat", "rb") as stat:
-        return sum(map(int, stat.read().rpartition(b")")[2].split()[11:13])) / os.sysconf("SC_CLK_TCK")
-    return 0.0
 
 
 def _own_bytes(pid: int) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import shlex
 import signal
@@ -11,13 +12,15 @@ from typing import Literal
 
 from ftrun.rendezvous.store import Endpoint
 
+MAX_COUNT = 2**31 - 1  # these two keep a value within what a record can carry
+MAX_NAME_CHARS = 200
 _SECONDS_BY_UNIT = {"": 1.0, "ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0}
 _LONGEST_DURATION_S = 3650 * 86400.0
 _DURATION = re.compile(r"(\d+\.?\d*(?:e[-+]?\d{1,3})?|\.\d+)\s*(ms|s|m|h|d|)")
 _ENDPOINT = re.compile(r"(?:\[(?P<v6>[0-9A-Fa-f:.]+(?:%[\w.-]+)?)\]|(?P<name>[\w.-]*))(?::(?P<port>\d{1,5}))?", re.A)
 
 
-def _integer(text: str, least: int, most: int, expected: str) -> int:
+def _integer(text: str, least: int, most: float, expected: str) -> int:
     try:
         number = int(text)
     except ValueError:
@@ -28,11 +31,16 @@ def _integer(text: str, least: int, most: int, expected: str) -> int:
 
 
 def count(text: str) -> int:
-    return _integer(text, 0, 2**63 - 1, "a whole number, 0 or more")
+    return _integer(text, 0, MAX_COUNT, f"a whole number from 0 to {MAX_COUNT}")
+
+
+def cap(text: str) -> int:
+    """People write sys.maxsize to mean no cap."""
+    return min(_integer(text, 0, math.inf, "a whole number, 0 or more"), MAX_COUNT)
 
 
 def positive_count(text: str) -> int:
-    return _integer(text, 1, 2**31 - 1, "a whole number, 1 or more")
+    return _integer(text, 1, MAX_COUNT, f"a whole number from 1 to {MAX_COUNT}")
 
 
 def port(text: str) -> int:
@@ -77,6 +85,12 @@ def hang_timeout_s(text: str) -> float | Literal["auto"] | None:
         raise ValueError("auto, off, or a duration such as 90s or 10m") from None
 
 
+def name(text: str) -> str:
+    if len(text) > MAX_NAME_CHARS or not text.isprintable():
+        raise ValueError(f"at most {MAX_NAME_CHARS} printable characters")
+    return text
+
+
 def one_of(*choices: str) -> Callable[[str], str]:
     def read(text: str) -> str:
         if text not in choices:
@@ -88,7 +102,7 @@ def one_of(*choices: str) -> Callable[[str], str]:
 
 def node_range(text: str) -> tuple[int, int]:
     expected = "N or MIN:MAX, with 0 < MIN <= MAX"
-    bounds = [_integer(part, 1, 2**31 - 1, expected) for part in text.split(":")]
+    bounds = [_integer(part, 1, MAX_COUNT, expected) for part in text.split(":")]
     if len(bounds) > 2 or bounds[0] > bounds[-1]:
         raise ValueError(expected)
     return bounds[0], bounds[-1]
@@ -98,10 +112,10 @@ def endpoint(text: str, default_port: int | None, default_host: str = "localhost
     match = _ENDPOINT.fullmatch(text.strip())
     if not match or (match["port"] is None and default_port is None):
         raise ValueError("HOST:PORT, with an IPv6 address in brackets")
-    name = match["name"]
-    if name and not all(0 < len(label) < 64 for label in name.removesuffix(".").split(".")):
+    found = match["v6"] or match["name"] or default_host
+    if len(found) > 254 or not all(0 < len(label) < 64 for label in found.removesuffix(".").split(".")):
         raise ValueError("a valid host name")
-    return Endpoint(match["v6"] or name or default_host, port(match["port"] or str(default_port)))
+    return Endpoint(found, port(match["port"] or str(default_port)))
 
 
 def host(text: str) -> str:
@@ -135,8 +149,8 @@ def substrings(text: str) -> tuple[str, ...]:
 
 
 def signal_names(text: str) -> tuple[str, ...]:
-    names = (name.strip().upper() for name in text.split(","))
-    return tuple(dict.fromkeys(name if name.startswith("SIG") else f"SIG{name}" for name in names if name))
+    names = (each.strip().upper() for each in text.split(","))
+    return tuple(dict.fromkeys(each if each.startswith("SIG") else f"SIG{each}" for each in names if each))
 
 
 def is_catchable(signal_name: str) -> bool:

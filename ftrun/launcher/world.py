@@ -14,9 +14,9 @@ from functools import partial
 from msgspec.structs import replace
 
 from ftrun.launcher import error_files
-from ftrun.launcher.agent import Self
 from ftrun.launcher.failures import Evidence, describe
 from ftrun.launcher.narrator import Narrator
+from ftrun.launcher.own_member import OwnMember
 from ftrun.launcher.standbys import Standbys
 from ftrun.node.channel import Unfit
 from ftrun.node.children import Children
@@ -33,7 +33,7 @@ _WATCHDOG_CHECK_S = 0.5
 
 @dataclass(frozen=True)
 class Surroundings:
-    me: Self
+    me: OwnMember
     narrator: Narrator
     children: Children
     logs: OffLoop

@@ -11,6 +11,8 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
+from ftrun.decoding import MALFORMED
+
 MAX_MESSAGE_BYTES = 128 * 1024
 
 Count = Annotated[int, Meta(ge=0, le=2**31)]
@@ -122,7 +124,7 @@ class Channel:
                 return
             try:
                 message = _decoder.decode(data)
-            except (msgspec.MsgspecError, ValueError, RecursionError) as error:
+            except MALFORMED as error:
                 self._on_refused(str(error)[:200])
             else:
                 self._on_message(message)

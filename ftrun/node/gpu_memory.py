@@ -5,8 +5,10 @@ from __future__ import annotations
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING
+
+from ftrun.node import tree
+from ftrun.words import size_in_words
 
 if TYPE_CHECKING:
     from ftrun.node.nvml import Usage
@@ -51,7 +53,7 @@ class MemoryLedger:
         if held_bytes <= TOLERANCE_BYTES or (None in stranger_sizes and not holders):
             return None
         by = ", ".join(f"pid {pid} ({_state(pid, job)})" for pid in sorted(holders))
-        return Held(self._gpu, f"{_size(held_bytes)} still held by {by or 'a process that NVML does not list'}")
+        return Held(self._gpu, f"{size_in_words(held_bytes)} still held by {by or 'a process that NVML does not list'}")
 
     def note_released(self) -> None:
         self._since_teardown = None
@@ -75,11 +77,8 @@ class MemoryLedger:
 
 def start_time(pid: int) -> int | None:
     """In clock ticks, to tell a reused pid; 0 for a process that /proc hides, None for one that has exited."""
-    try:
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-        return None if fields[0] in (b"Z", b"X") else int(fields[19])
-    except (OSError, IndexError):
-        pass
+    if os.access(f"/proc/{pid}/stat", os.R_OK):
+        return tree.start_ticks(pid)
     try:
         os.getsid(pid)
     except (OSError, OverflowError):
@@ -93,7 +92,3 @@ def _state(pid: int, job: Mapping[int, int | None]) -> str:
     if pid in job or os.path.realpath("/proc/self/ns/pid").endswith(_HOST_PID_NAMESPACE):
         return "exited"
     return "exited, or outside this container"
-
-
-def _size(size_bytes: int) -> str:
-    return f"{size_bytes / 2**30:.1f} GiB" if size_bytes >= 2**30 else f"{size_bytes >> 20} MiB"

@@ -29,6 +29,10 @@ class Dump:
     frames: tuple[str, ...]  # of the main thread, innermost first
 
 
+def find_py_spy() -> str | None:
+    return shutil.which("py-spy", path=os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()]))
+
+
 class StackReader:
     def __init__(self, children: Children) -> None:
         self._children = children
@@ -44,7 +48,7 @@ class StackReader:
         return [dumps[0] or Dump(pids[0], "", ()), *filter(None, dumps[1:])]
 
     async def _spy(self, pid: int) -> Dump | None:
-        program = shutil.which("py-spy", path=os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()]))
+        program = find_py_spy()
         if program is None:
             return None
         async with self._turns:

@@ -80,6 +80,23 @@ def status_of(pid: int) -> dict[str, str]:
         return {}
 
 
+def start_ticks(pid: int) -> int | None:
+    """When it started, which tells it from a later process with its pid. None once it has exited."""
+    fields = _stat(pid)
+    return int(fields[19]) if len(fields) > 19 and fields[0] not in (b"Z", b"X") else None
+
+
+def cpu_s(pid: int) -> float:
+    return sum(map(int, _stat(pid)[11:13])) / os.sysconf("SC_CLK_TCK")
+
+
+def _stat(pid: int) -> list[bytes]:
+    """The fields of /proc/PID/stat from the state on."""
+    with suppress(OSError), open(f"/proc/{pid}/stat", "rb") as stat:
+        return stat.read().rpartition(b")")[2].split()
+    return []
+
+
 def is_dying(pid: int) -> bool:
     """The kernel frees a process's memory first, and may then take seconds over its devices."""
     return "VmRSS" not in status_of(pid)

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from ftrun.errors import EXIT_USAGE
-from ftrun.rendezvous.causes import some_of
 from ftrun.rendezvous.crowd import depart
 from ftrun.rendezvous.records import Cause, Departure, Member, Plan, Seat, Shape, line
 from ftrun.rendezvous.situation import Situation, Wait, WritePlan
+from ftrun.words import some_of
 
 
 def found(s: Situation, members: Mapping[str, Member]) -> WritePlan | Wait | None:

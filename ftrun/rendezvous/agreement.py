@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ftrun.rendezvous.causes import some_of
 from ftrun.rendezvous.records import Budget, Checkpoint, Listing, Member
+from ftrun.words import some_of
 
 
 @dataclass(frozen=True)

@@ -2,36 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from ftrun.rendezvous.records import Cause, Departure, Member, Request, Seat, detail, line
-
-NAMES_SHOWN = 8
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
-
-
-def some_of(names: Iterable[str]) -> str:
-    every = list(names)
-    rest = len(every) - NAMES_SHOWN
-    return ", ".join(every[:NAMES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")
-
-
-def rank_ranges(ranks: Iterable[int]) -> str:
-    """Like "rank 3", or "ranks 0-2, 5"."""
-    runs: list[list[int]] = []
-    ordered = sorted(ranks)
-    for rank in ordered:
-        if runs and runs[-1][1] == rank - 1:
-            runs[-1][1] = rank
-        else:
-            runs.append([rank, rank])
-    spans = some_of(str(low) if low == high else f"{low}-{high}" for low, high in runs)
-    return f"rank {spans}" if len(ordered) == 1 else f"ranks {spans}"
+from ftrun.words import rank_ranges, some_of
 
 
 def brief(cause: Cause) -> Cause:

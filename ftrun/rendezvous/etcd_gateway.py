@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import aiohttp
 import msgspec
 
+from ftrun.decoding import MALFORMED
 from ftrun.errors import FtrunError, MachineError, UsageError
 from ftrun.rendezvous import etcd_errors
 from ftrun.rendezvous.etcd_errors import HistoryLost, HungUp, LeaseLost, LoginNotNeeded, Refused, TokenExpired
@@ -21,7 +22,6 @@ MAX_REPLY_BYTES = 64 << 20
 PAGE_KEYS = 500
 _LOGIN_TIMEOUT_S = 30.0  # etcd hashes each password for 80 ms, and a whole job logs in at once
 _TCP_PROBE_INTERVAL_S = 5
-_MALFORMED = (msgspec.DecodeError, ValueError, RecursionError)
 
 Request = dict[str, Any]  # bytes go as base64, which is what the gateway wants
 T = TypeVar("T")
@@ -295,11 +295,11 @@ class Gateway:
         return chunk
 
     def _decode(self, status: int, body: bytearray, reply: type[T]) -> T:
-        with suppress(*_MALFORMED):
+        with suppress(*MALFORMED):
             if status == 200:
                 return msgspec.json.decode(body, type=reply, strict=False)
         text = body[:1000].decode(errors="replace")
-        with suppress(*_MALFORMED):
+        with suppress(*MALFORMED):
             failure = msgspec.json.decode(body, type=_Failure)
             if isinstance(failure.error, _Problem):  # from inside a stream
                 status, text = failure.error.http_code, failure.error.message

@@ -6,11 +6,11 @@ from msgspec.structs import replace
 
 from ftrun.errors import EXIT_MACHINES_FAILED, EXIT_TRAINING_FAILED, EXIT_USAGE
 from ftrun.rendezvous import agreement, policy
-from ftrun.rendezvous.causes import plural, some_of
 from ftrun.rendezvous.crowd import Crowd, depart, machines_failed, verdict, waiting
 from ftrun.rendezvous.records import Checkpoint, Departure, Member, Plan, Settlement, detail, line
 from ftrun.rendezvous.seating import choose, seats_of, usable_count
 from ftrun.rendezvous.situation import WritePlan
+from ftrun.words import plural, some_of
 
 MAX_SETTLEMENTS = 5  # in one gathering; more means that something else writes there, or nothing can be moved
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from ftrun.rendezvous.causes import rank_ranges, some_of
 from ftrun.rendezvous.records import Cause, Member, Position, RankState, Stall, detail, line
+from ftrun.words import rank_ranges, some_of
 
 MAX_STACKS_SHOWN = 4
 MAX_WAITS_SHOWN = 6

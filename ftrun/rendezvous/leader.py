@@ -6,12 +6,13 @@ from msgspec.structs import replace
 
 from ftrun.errors import EXIT_DONE, EXIT_MACHINES_FAILED
 from ftrun.rendezvous import admission, blame, hangs, policy
-from ftrun.rendezvous.causes import brief, departure_cause, first_cause, lost_cause, request_cause, some_of
+from ftrun.rendezvous.causes import brief, departure_cause, first_cause, lost_cause, request_cause
 from ftrun.rendezvous.crowd import Crowd, depart, machines_failed, stopping, verdict, waiting
 from ftrun.rendezvous.gathering import gather
 from ftrun.rendezvous.records import MAX_LISTED, Cause, Departure, Plan, Request, Seat
 from ftrun.rendezvous.seating import usable_count
 from ftrun.rendezvous.situation import Situation, Wait, WritePlan
+from ftrun.words import some_of
 
 PROOF_HOLDS_S = 3.0
 EXIT_ON_REQUEST = 143  # as for SIGTERM

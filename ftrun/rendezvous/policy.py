@@ -10,10 +10,10 @@ from msgspec.structs import replace
 
 from ftrun.errors import EXIT_MACHINES_FAILED, EXIT_TRAINING_FAILED
 from ftrun.rendezvous.agreement import common_snapshot
-from ftrun.rendezvous.causes import plural
 from ftrun.rendezvous.records import SCRIPT_FAULTS, Budget, Cause, Checkpoint, Member, Plan
+from ftrun.words import plural
 
-Progress = Literal["none", "newer", "overwritten"]
+Gain = Literal["none", "newer", "overwritten"]
 
 MAX_MACHINE_RESTARTS = 10  # in a row, with no progress and no calm stretch between them
 CALM_S = 1800.0
@@ -31,7 +31,7 @@ class Ruling:
     exit_code: int = EXIT_TRAINING_FAILED
 
 
-def progress_of(plan: Plan, members: Sequence[Member]) -> Progress:
+def progress_of(plan: Plan, members: Sequence[Member]) -> Gain:
     """A save that a failure itself set off is no progress, or a crash loop that saves on SIGTERM would never end."""
     budget = plan.budget
     listings = [each.listing for each in members if each.listing]
@@ -49,7 +49,7 @@ def progress_of(plan: Plan, members: Sequence[Member]) -> Progress:
     return "none"
 
 
-def charge(plan: Plan, cause: Cause, progress: Progress, members: Sequence[Member]) -> Ruling:
+def charge(plan: Plan, cause: Cause, progress: Gain, members: Sequence[Member]) -> Ruling:
     budget = _remember(plan, progress, members)
     if cause.kind in SCRIPT_FAULTS:
         at_start = plan.generation == 0 and progress == "none" and _ran_s(members) < START_UP_S
@@ -65,7 +65,7 @@ def charge(plan: Plan, cause: Cause, progress: Progress, members: Sequence[Membe
     return Ruling(replace(budget, machine_restarts=budget.machine_restarts + 1, churn=churn))
 
 
-def _remember(plan: Plan, progress: Progress, members: Sequence[Member]) -> Budget:
+def _remember(plan: Plan, progress: Gain, members: Sequence[Member]) -> Budget:
     budget = plan.budget
     for member in members:
         if member.listing and member.listing.whole:

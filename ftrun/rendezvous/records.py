@@ -7,6 +7,8 @@ from typing import Annotated, Literal, TypeVar
 import msgspec
 from msgspec import Meta
 
+from ftrun.decoding import MALFORMED
+
 FORMAT_VERSION = 1
 MAX_RECORD_BYTES = 512 * 1024
 MAX_LINE_CHARS = 1000
@@ -30,6 +32,7 @@ Stage = Literal["new", "working", "finished", "clearing", "ready"]
 CauseKind = Literal[
     "crash", "timeout", "hang", "node_lost", "node_unfit", "signal", "grow", "restart", "drain", "stop", "setup"
 ]
+DepartureKind = Literal["signal", "node_unfit", "drain", "setup"]
 SCRIPT_FAULTS = ("crash", "timeout", "hang")
 REQUESTED = ("signal", "grow", "restart", "drain", "stop")  # causes that are nobody's fault
 
@@ -123,7 +126,7 @@ class Departure(Record, frozen=True, kw_only=True):
 
     member: Word
     node: Word
-    kind: Literal["signal", "node_unfit", "drain", "setup"]
+    kind: DepartureKind
     reason: Line
     exit_code: ExitCode
 
@@ -283,7 +286,7 @@ def decode(data: bytes, kind: type[R]) -> R:
                 "run the same ftrun on every node"
             )
         return msgspec.json.decode(envelope.record, type=kind)
-    except (ValueError, msgspec.MsgspecError, RecursionError) as error:
+    except MALFORMED as error:
         raise BadRecord(f"the {name} record is malformed ({str(error)[:200]})") from None
 
 

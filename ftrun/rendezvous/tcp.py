@@ -18,16 +18,16 @@ from ftrun.errors import MachineError, UsageError
 from ftrun.rendezvous import tcp_mail, tcp_ports
 from ftrun.rendezvous.addresses import advertised
 from ftrun.rendezvous.store import Endpoint, Observer, Store, StoreUnavailable
-from ftrun.rendezvous.tcp_link import GuestLink, HostLink, Link
+from ftrun.rendezvous.tcp_link import GuestLink, HostLink, TcpLink
 from ftrun.rendezvous.tcp_mail import HANDSHAKE_TIMEOUT_S, Connection, off_loop
 from ftrun.rendezvous.tcp_messages import (
     FORMAT,
     Answer,
     Beat,
+    CurrentPlan,
     Expired,
     Goodbye,
     Hello,
-    Plan,
     Publish,
     ReadSeats,
     ReplacePlan,
@@ -91,13 +91,13 @@ class TcpStore(Store):
         self._connect_timeout_s = connect_timeout_s
 
         self._changes = Changes()
-        self._link: Link | None = None
+        self._link: TcpLink | None = None
         self._keeper: asyncio.Task[None] | None = None
         self._host_address = endpoint
         self._host_label: bytes | None = None
-        self._greeting: Plan | TurnedAway | Expired | None = None  # where we stand with the host on this link
+        self._greeting: CurrentPlan | TurnedAway | Expired | None = None  # where we stand with the host on this link
         self._unanswered_beats = 0
-        self._plan: Plan | None = None
+        self._plan: CurrentPlan | None = None
         self._member: bytes | None = None
         self._leads = False
         self._calls = itertools.count()
@@ -237,7 +237,7 @@ class TcpStore(Store):
     def _taken(self, by_what: str) -> UsageError:
         return UsageError(f"the port of {self._endpoint} is taken by {by_what}; choose another with {self._option}")
 
-    async def _greet(self, link: Link, job_id: str) -> None:
+    async def _greet(self, link: TcpLink, job_id: str) -> None:
         self._link, self._greeting, self._unanswered_beats = link, None, 0
         link.send(Hello(link.box, job_id, self._member_id, self._ttl_s, returning=self._plan is not None))
         await self._changes.until(lambda: self._greeting is not None or link.broken)
@@ -245,7 +245,7 @@ class TcpStore(Store):
             self.publish(self._member)
 
     def _is_admitted(self) -> bool:
-        return self._link is not None and not self._link.broken and isinstance(self._greeting, Plan)
+        return self._link is not None and not self._link.broken and isinstance(self._greeting, CurrentPlan)
 
     async def _drop_link(self, goodbye: bool = False) -> None:
         link, self._link, self._leads = self._link, None, False
@@ -319,9 +319,9 @@ class TcpStore(Store):
         if self._link is None:
             return
         self._unanswered_beats = 0
-        if isinstance(message, Plan | TurnedAway | Expired):
+        if isinstance(message, CurrentPlan | TurnedAway | Expired):
             self._greeting = message
-        if isinstance(message, Plan) and message != self._plan:
+        if isinstance(message, CurrentPlan) and message != self._plan:
             self._plan = message
             self._observer.plan_changed(message.version, message.plan)
         elif isinstance(message, Answer) and message.call in self._answers:

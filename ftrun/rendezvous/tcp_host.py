@@ -10,10 +10,10 @@ from ftrun.rendezvous.tcp_messages import (
     Alive,
     Answer,
     Beat,
+    CurrentPlan,
     Expired,
     Goodbye,
     Hello,
-    Plan,
     Publish,
     ReadSeats,
     ReplacePlan,
@@ -45,7 +45,7 @@ class Host:
         self.guests: dict[str, _Guest] = {}  # by box
         self.members: dict[str, bytes] = {}
         self.closing = False
-        self._plan = Plan(NO_PLAN, None)
+        self._plan = CurrentPlan(NO_PLAN, None)
         self._plans_written = 0
         self._plan_left_s: float | None = None
         self._roster: str | None = None
@@ -89,7 +89,7 @@ class Host:
             guest.silent_s += passed_s
         if self._plan_left_s is not None:
             if self._plan_left_s <= 0:
-                self._set_plan(Plan(NO_PLAN, None), None)
+                self._set_plan(CurrentPlan(NO_PLAN, None), None)
             else:
                 self._plan_left_s -= passed_s
 
@@ -118,10 +118,10 @@ class Host:
         elif request.seats is not None:
             self._roster, self._seats = request.roster, request.seats
         self._plans_written += 1
-        self._set_plan(Plan(self._plans_written, request.plan), request.expire_s)
+        self._set_plan(CurrentPlan(self._plans_written, request.plan), request.expire_s)
         return True
 
-    def _set_plan(self, plan: Plan, left_s: float | None) -> None:
+    def _set_plan(self, plan: CurrentPlan, left_s: float | None) -> None:
         self._plan, self._plan_left_s = plan, left_s
         for box in self.guests:
             self._send(box, plan)

@@ -20,7 +20,7 @@ _THREAD_END_S = 1.0
 _LONGEST_TICK_S = 0.5
 
 
-class Link(Protocol):
+class TcpLink(Protocol):
     box: str
     broken: bool
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import msgspec
 
+from ftrun.decoding import MALFORMED
+
 HOST_BOX = "host"
 FORMAT = b"1"  # the start of the host's label
 
@@ -50,7 +52,7 @@ class ReadSeats(_FromMember, frozen=True):
     only_own: bool
 
 
-class Plan(_Message, frozen=True):
+class CurrentPlan(_Message, frozen=True):
     """Also the answer that accepts a Hello."""
 
     version: int
@@ -77,7 +79,7 @@ class Answer(_Message, frozen=True):
 
 
 ToHost = Hello | Beat | Publish | Goodbye | ReplacePlan | ReadSeats
-ToMember = Plan | TurnedAway | Alive | Expired | Answer
+ToMember = CurrentPlan | TurnedAway | Alive | Expired | Answer
 
 encode = msgspec.json.encode
 _to_host: msgspec.json.Decoder[ToHost] = msgspec.json.Decoder(ToHost)
@@ -88,12 +90,12 @@ def decode_to_host(line: bytes) -> ToHost | None:
     """None for a line that is none of ours: anybody can write to a TCPStore."""
     try:
         return _to_host.decode(line)
-    except (msgspec.DecodeError, ValueError, RecursionError):
+    except MALFORMED:
         return None
 
 
 def decode_to_member(line: bytes) -> ToMember | None:
     try:
         return _to_member.decode(line)
-    except (msgspec.DecodeError, ValueError, RecursionError):
+    except MALFORMED:
         return None

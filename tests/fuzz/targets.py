@@ -10,12 +10,14 @@ from contextlib import suppress
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from ftrun.checkpoint.formats import Reader
 from ftrun.ctl import history, report, status
 from ftrun.errors import UsageError
 from ftrun.launcher import cli, config_file
 from ftrun.launcher.slurm.step import MAX_HOSTS, expand_hosts
+from ftrun.launcher.startup import member_of
 from ftrun.rendezvous.protocol import decide
 from ftrun.rendezvous.records import BadRecord, Member, Plan, Seat, decode, encode
 from ftrun.rendezvous.situation import Senses, Timing, View, WritePlan
@@ -33,7 +35,9 @@ def options(data):
     if any(word.startswith("--c") and "dev" in data.decode(errors="ignore") for word in words):
         return  # --config=/dev/stdin would wait for input
     try:
-        lines = cli.parse(words, {}).notices
+        settings = cli.parse(words, {})
+        lines = settings.notices
+        decode(encode(replace(member_of(settings, "m"), address=settings.rendezvous.local_addr or "")), Member)
     except UsageError as error:
         lines = [str(error)]
     except SystemExit:  # --help
@@ -167,6 +171,7 @@ _COMMAND_LINES = (
     "--nproc_per_node=4 --nnodes 2:4 --rdzv-backend=etcd --rdzv-endpoint=https://a:1,[::1]:2 --rdzv-id=x -m train",
     "--node-rank=1 --nnodes=2 --master-addr=a --master-port=1 -r3 --tee=0:1,1:3 --local-ranks-filter=0,1 -m t",
     "--checkpoint-dir=c --resume-arg=--from={} --hang-timeout=auto --node-timeout=1.5m --log-dir=~/l -m t",
+    "--max-restarts=3 --max-restarts-without-progress=1 --role=r --node-rank=0 --local-addr=h --rdzv-backend=etcd -m t",
     "--rdzv-backend=c10d --rdzv-conf=timeout=9,is_host=1 --signals-to-handle=TERM --metrics-addr=:1 --no-python ls",
 )
 SEEDS = {

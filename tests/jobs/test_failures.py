@@ -104,6 +104,11 @@ def test_max_restarts_replaces_the_default(job):
     assert job.generations() == 6
 
 
+def test_a_huge_cap_is_no_cap(job):
+    job.run(f"--max-restarts={2**63 - 1}", job.script("sys.exit(GENERATION < 5)"))
+    assert job.generations() == 6
+
+
 def test_progress_earns_restarts_and_its_end_ends_them(job):
     script = job.script("save(f'c/epoch-{min(GENERATION, 5)}.pt'); sys.exit(1)")
     node = job.run("--checkpoint-dir=c", script, code=1)

@@ -167,6 +167,10 @@ def test_notices():
     ("line", "complaint"),
     [
         ("--standalone", "no script was given"),
+        pytest.param(f"--role={'r' * 300} train.py", "--role is .*at most 200 printable characters", id="long role"),
+        pytest.param("--role=\udcff train.py", "--role is .*printable characters", id="undecodable role"),
+        pytest.param(f"--local-addr={'a.' * 200}a train.py", "--local-addr is .*a host name", id="long host name"),
+        ("--node-rank=99999999999 train.py", "--node-rank is .*from 0 to 2147483647"),
         ("absent.py", "the script 'absent.py' does not exist"),
         (".", "a folder without __main__.py"),
         ("sh train.py", "'sh' is a program.*--no-python"),

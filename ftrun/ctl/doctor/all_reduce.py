@@ -16,8 +16,8 @@ from msgspec import Struct
 from ftrun.ctl.doctor.circle import Line
 from ftrun.ctl.doctor.findings import Finding
 from ftrun.launcher.rank_specs import public_environment
-from ftrun.node.identity import PortReservation
-from ftrun.rendezvous.causes import plural
+from ftrun.node.ports import PortReservation
+from ftrun.words import plural
 
 FIX = "check its firewall, GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME, or leave it out (sbatch --exclude)"
 _PAIR_ROUNDS = 4

@@ -11,6 +11,7 @@ from typing import TypeVar
 
 import msgspec
 
+from ftrun.decoding import MALFORMED
 from ftrun.errors import MachineError
 from ftrun.launcher.settings import Rendezvous
 from ftrun.launcher.slurm import control
@@ -37,7 +38,7 @@ class Line:
             self.connection.sendall(msgspec.json.encode(message) + b"\n")
 
     def receive(self, kind: type[T], deadline: float) -> T | None:
-        with suppress(OSError, ValueError, RecursionError, msgspec.MsgspecError):
+        with suppress(OSError, *MALFORMED):
             while b"\n" not in self._pending and len(self._pending) < _MAX_MESSAGE_BYTES:
                 self.connection.settimeout(max(0.001, deadline - time.monotonic()))
                 if not (chunk := self.connection.recv(1 << 16)):

@@ -12,8 +12,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ftrun.errors import FtrunError
-from ftrun.rendezvous.causes import plural, some_of
 from ftrun.text import printable
+from ftrun.words import plural, some_of
 
 CHECKS = ("nodes", "etcd", "gpus", "folder", "checkpoints", "stacks", "shm", "all-reduce")
 Level = Literal["ok", "skip", "warn", "fail"]

@@ -6,7 +6,6 @@ import ctypes
 import os
 import shutil
 import subprocess
-import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -14,8 +13,9 @@ import psutil
 
 from ftrun.ctl.doctor.findings import Finding
 from ftrun.node.gpu_memory import TOLERANCE_BYTES
+from ftrun.node.stacks import find_py_spy
 from ftrun.node.visible_gpus import in_cuda_order, select_visible
-from ftrun.rendezvous.causes import plural, some_of
+from ftrun.words import plural, size_in_words, some_of
 
 if TYPE_CHECKING:
     from ftrun.node.nvml import Device
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 GPU_FIX = "check nvidia-smi, report the node, and leave it out (sbatch --exclude)"
 SHM_FIX = "clear or enlarge it (docker --shm-size=8g; in Kubernetes, an emptyDir with medium: Memory)"
 STACKS_FIX = "allow ptrace (docker --cap-add=SYS_PTRACE; kernel.yama.ptrace_scope 0 or 1), or use a newer py-spy"
+_SHM_FULL = "DataLoader workers and NCCL die of SIGBUS when it fills"
 _SHM_NEEDED_BYTES, _SHM_ADVISED_BYTES = 16 << 20, 1 << 30
 # Like a rank, it lets its parent's children read it. It ends when its input does.
 _PATIENT = """
@@ -70,7 +71,7 @@ def _examine(gpu: Device) -> Iterator[Finding]:
     if usage.used_bytes > TOLERANCE_BYTES:
         holders = some_of(map(_describe, usage.bytes_by_pid)) or "a process that NVML does not list"
         fix = "end what is yours, or choose other GPUs with CUDA_VISIBLE_DEVICES"
-        yield Finding("gpus", "warn", f"{name}: {_size(usage.used_bytes)} is held by {holders}", fix)
+        yield Finding("gpus", "warn", f"{name}: {size_in_words(usage.used_bytes)} is held by {holders}", fix)
 
 
 def _describe(pid: int) -> str:
@@ -83,7 +84,7 @@ def _describe(pid: int) -> str:
 
 def check_stacks(python: str, timeout_s: float) -> Iterator[Finding]:
     effect = "so a hang's diagnosis will lack the stacks of stopped ranks and spawned workers"
-    spy = shutil.which("py-spy", path=os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()]))
+    spy = find_py_spy()
     if spy is None:
         yield Finding("stacks", "warn", f"py-spy is not installed, {effect}", "pip install py-spy")
         return
@@ -105,11 +106,7 @@ def check_shm() -> Iterator[Finding]:
             "shm", "fail", "/dev/shm cannot be written, and DataLoader workers need it", "mount a tmpfs there"
         )
     elif (free_bytes := shutil.disk_usage("/dev/shm").free) < _SHM_ADVISED_BYTES:
-        summary = f"/dev/shm has only {_size(free_bytes)} free; DataLoader workers and NCCL die of SIGBUS when it fills"
+        summary = f"/dev/shm has only {size_in_words(free_bytes)} free; {_SHM_FULL}"
         yield Finding("shm", "fail" if free_bytes < _SHM_NEEDED_BYTES else "warn", summary, SHM_FIX)
     else:
-        yield Finding("shm", "ok", f"/dev/shm has at least {_size(_SHM_ADVISED_BYTES)} free")
-
-
-def _size(size_bytes: int) -> str:
-    return f"{size_bytes / 2**30:.1f} GiB" if size_bytes >= 2**30 else f"{size_bytes >> 20} MiB"
+        yield Finding("shm", "ok", f"/dev/shm has at least {size_in_words(_SHM_ADVISED_BYTES)} free")

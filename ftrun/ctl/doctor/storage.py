@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ftrun.checkpoint.folder import CheckpointFolder
 from ftrun.ctl.doctor.findings import Finding
-from ftrun.rendezvous.causes import some_of
+from ftrun.words import some_of
 
 FOLDER_FIX = "check the mount and its permissions, or choose a --checkpoint-dir on storage that all nodes share"
 _TORN_FIX = "nothing, if it is being saved now or is not needed: ftrun sets it aside before a launch"

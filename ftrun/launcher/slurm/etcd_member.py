@@ -18,7 +18,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ftrun.launcher.slurm import record as records
-from ftrun.launcher.slurm.record import Record
+from ftrun.launcher.slurm.record import StepRecord
 from ftrun.node import tree
 from ftrun.rendezvous.addresses import is_loopback
 from ftrun.rendezvous.store import Endpoint
@@ -42,7 +42,7 @@ _TUNING = {
 
 
 class EtcdMember:
-    def __init__(self, record: Record, index: int) -> None:
+    def __init__(self, record: StepRecord, index: int) -> None:
         """Starts it. Raises OSError."""
         assert record.cert_file and record.key_file
         _remove_abandoned_folders()
@@ -61,7 +61,7 @@ class EtcdMember:
             self._remove_folder()
             raise
 
-    def _start(self, record: Record, index: int) -> subprocess.Popen[bytes]:
+    def _start(self, record: StepRecord, index: int) -> subprocess.Popen[bytes]:
         def prepare() -> None:
             tree.die_with_parent()
             signal.signal(signal.SIGHUP, signal.SIG_IGN)

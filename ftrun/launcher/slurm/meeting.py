@@ -26,9 +26,9 @@ from ftrun.errors import MachineError, UsageError
 from ftrun.launcher.settings import Settings
 from ftrun.launcher.slurm import control
 from ftrun.launcher.slurm import record as records
-from ftrun.launcher.slurm.record import RECORD_FILE, Offer, Record
+from ftrun.launcher.slurm.record import RECORD_FILE, Offer, StepRecord
 from ftrun.launcher.slurm.step import Step
-from ftrun.node.identity import PortReservation
+from ftrun.node.ports import PortReservation
 from ftrun.rendezvous.store import Endpoint
 
 ETCD_MEMBERS = 3
@@ -53,7 +53,7 @@ class Meeting:
         self._digest = hashlib.sha256(ascii((command.target, command.args, os.getcwd())).encode()).hexdigest()
         self._reservations = ExitStack()
 
-    def hold(self) -> Record | None:
+    def hold(self) -> StepRecord | None:
         """None for a node that trains alone. Blocks."""
         with self._reservations:
             if self._step.node_index:
@@ -71,7 +71,7 @@ class Meeting:
                     raise MachineError(f"cannot write to {self.folder}: {error.strerror}; set XDG_STATE_HOME") from None
             return record
 
-    def _running_job(self) -> Record | None:
+    def _running_job(self) -> StepRecord | None:
         """One that this step is too small to be, and so is meant to join."""
         wanted, nodes = self._rendezvous, len(self._step.nodes)
         needs_company = nodes < wanted.min_nodes
@@ -95,7 +95,7 @@ class Meeting:
             )
         return None
 
-    def _found(self) -> Record:
+    def _found(self) -> StepRecord:
         step = self._step
         hosts = control.addresses_of(step.nodes[:ETCD_MEMBERS])
         record = self._on_tcp_store(hosts[0])
@@ -103,7 +103,7 @@ class Meeting:
             outcome = self._why_no_etcd() or self._on_etcd(record, hosts)
         except OSError as error:
             outcome = f"{self.folder} cannot be written ({error.strerror})"
-        if isinstance(outcome, Record):
+        if isinstance(outcome, StepRecord):
             return outcome
         self._say(f"the agents meet in a TCPStore on {step.node}, so the job cannot outlive that node: {outcome}")
         try:
@@ -120,7 +120,7 @@ class Meeting:
             return f"etcd would need {ETCD_MEMBERS} nodes"
         return None if _has_etcd() else f"{_ETCD} is not on PATH"
 
-    def _on_etcd(self, record: Record, hosts: list[str]) -> Record | str:
+    def _on_etcd(self, record: StepRecord, hosts: list[str]) -> StepRecord | str:
         """Or why not."""
         self._offer()
         from ftrun.launcher.slurm.keys import new_key
@@ -155,18 +155,18 @@ class Meeting:
         self._reservations.callback(reservation.release)
         return reservation.port
 
-    def _follow(self) -> Record:
+    def _follow(self) -> StepRecord:
         step, wanted = self._step, self._rendezvous
         if step.node_index < ETCD_MEMBERS <= len(step.nodes):
             with suppress(OSError):
                 self._offer()
         began, announced, guess = time.monotonic(), step.node_index > 1, None
-        while (record := records.read(self.folder / RECORD_FILE, Record)) is None:
+        while (record := records.read(self.folder / RECORD_FILE, StepRecord)) is None:
             waited_s = time.monotonic() - began
             if waited_s > _RECORD_FIRST_S and not records.read(self.folder / "offer.0", Offer):
                 guess = guess or self._on_tcp_store(control.address_of(step.nodes[0]))
                 if guess.answers():
-                    return records.read(self.folder / RECORD_FILE, Record) or guess
+                    return records.read(self.folder / RECORD_FILE, StepRecord) or guess
             # A step that is too small only ever joins, which its first node settles at once.
             if waited_s > (OFFER_WAIT_S if len(step.nodes) < wanted.min_nodes else wanted.join_timeout_s):
                 raise MachineError(f"{step.nodes[0]} set up no rendezvous in {waited_s:.0f} s; see its output")
@@ -176,9 +176,9 @@ class Meeting:
             time.sleep(min(0.05 + waited_s / 20, 1))
         return record
 
-    def _on_tcp_store(self, host: str) -> Record:
+    def _on_tcp_store(self, host: str) -> StepRecord:
         step, wanted = self._step, self._rendezvous
-        return Record(
+        return StepRecord(
             job_id=wanted.job_id,
             store="tcp",
             endpoints=(Endpoint(host, self._port),),

@@ -10,21 +10,28 @@ from typing import Literal, TypeVar
 
 import msgspec
 
+from ftrun.decoding import MALFORMED
+from ftrun.errors import UsageError
 from ftrun.journal.places import index_folder
 from ftrun.rendezvous.store import Credentials, Endpoint
 
+FORMAT_VERSION = 1
 RECORD_FILE = "rendezvous.json"
 T = TypeVar("T")
 
 
-class Offer(msgspec.Struct, frozen=True):
+class _Versioned(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = FORMAT_VERSION
+
+
+class Offer(_Versioned, frozen=True):
     """A node's word that it can run a member of etcd on these ports. With none, it cannot."""
 
     client_port: int = 0
     peer_port: int = 0
 
 
-class Record(msgspec.Struct, frozen=True, kw_only=True):
+class StepRecord(_Versioned, frozen=True, kw_only=True):
     job_id: str
     store: Literal["etcd", "tcp"]
     endpoints: tuple[Endpoint, ...]
@@ -57,9 +64,9 @@ def records_folder(environ: Mapping[str, str]) -> Path:
     return index_folder(environ) / ".slurm"
 
 
-def find_records(environ: Mapping[str, str], pattern: str = "*") -> list[Record]:
+def find_records(environ: Mapping[str, str], pattern: str = "*") -> list[StepRecord]:
     """Those whose folder's name matches, the latest step first."""
-    found = (read(folder / RECORD_FILE, Record) for folder in records_folder(environ).glob(pattern))
+    found = (read(folder / RECORD_FILE, StepRecord) for folder in records_folder(environ).glob(pattern))
     return sorted(filter(None, found), key=lambda record: -record.step)
 
 
@@ -70,11 +77,17 @@ def make_folder(folder: Path) -> None:
 
 def read(path: Path, kind: type[T]) -> T | None:
     """None unless the file is there, whole, and our own."""
-    with suppress(OSError, ValueError, msgspec.MsgspecError):
+    with suppress(OSError, *MALFORMED):
         if path.name in os.listdir(path.parent):  # listing makes NFS forget that the file was missing
             with path.open("rb") as file:
                 if os.fstat(file.fileno()).st_uid == os.getuid():
-                    return msgspec.json.decode(file.read(), type=kind)
+                    data = file.read()
+                    if (found := msgspec.json.decode(data, type=_Versioned).format) != FORMAT_VERSION:
+                        raise UsageError(
+                            f"{path} has format {found} and this ftrun reads format {FORMAT_VERSION}; "
+                            "run the same ftrun on every node"
+                        )
+                    return msgspec.json.decode(data, type=kind)
     return None
 
 

@@ -7,7 +7,6 @@ import shutil
 import signal
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -15,9 +14,9 @@ from ftrun.errors import EXIT_MACHINES_FAILED, EXIT_SIGNAL_BASE, MachineError
 from ftrun.launcher.settings import Rendezvous, Settings
 from ftrun.launcher.slurm import survival
 from ftrun.launcher.slurm.meeting import ETCD_MEMBERS, Meeting
-from ftrun.launcher.slurm.record import Record
+from ftrun.launcher.slurm.record import StepRecord
 from ftrun.launcher.slurm.step import Step
-from ftrun.text import printable
+from ftrun.text import say
 
 if TYPE_CHECKING:
     from ftrun.launcher.slurm.etcd_member import EtcdMember
@@ -31,7 +30,7 @@ def run(settings: Settings, run_agent: Callable[[Settings], int]) -> int:
     step = settings.rendezvous.slurm.step
     for number in (signal.SIGUSR1, signal.SIGUSR2):  # meant for ranks, and there are none yet
         signal.signal(number, lambda *_: None)
-    meeting = Meeting(settings, os.environ, _say)
+    meeting = Meeting(settings, os.environ, say)
     record = meeting.hold()
     if record is None:
         return run_agent(replace(settings, rendezvous=replace(settings.rendezvous, node_rank=None)))
@@ -42,7 +41,7 @@ def run(settings: Settings, run_agent: Callable[[Settings], int]) -> int:
             member = _start_member(record, step)
         may_lose_nodes = founder and record.min_nodes < len(step.nodes)
         if may_lose_nodes and step.node_index == 0 and (warning := survival.warning(os.environ)):
-            _say(warning)
+            say(warning)
         code = run_agent(settings)
         if member:
             _linger(member, settings, step, code)
@@ -55,7 +54,7 @@ def run(settings: Settings, run_agent: Callable[[Settings], int]) -> int:
             shutil.rmtree(meeting.folder, ignore_errors=True)
 
 
-def _on_store(wanted: Rendezvous, record: Record, step: Step) -> Rendezvous:
+def _on_store(wanted: Rendezvous, record: StepRecord, step: Step) -> Rendezvous:
     founder, node_rank = record.step == step.number, wanted.node_rank
     if not founder:
         node_rank = record.nodes.index(step.node) if step.node in record.nodes else None
@@ -74,7 +73,7 @@ def _on_store(wanted: Rendezvous, record: Record, step: Step) -> Rendezvous:
     )
 
 
-def _start_member(record: Record, step: Step) -> EtcdMember:
+def _start_member(record: StepRecord, step: Step) -> EtcdMember:
     from ftrun.launcher.slurm.etcd_member import EtcdMember
 
     try:
@@ -88,7 +87,7 @@ def _linger(member: EtcdMember, settings: Settings, step: Step, code: int) -> No
     from ftrun.rendezvous.etcd_job import members_prefix
 
     if code == EXIT_MACHINES_FAILED and (words := member.last_words()) is not None:
-        _say(f"etcd had ended on {step.node} ({words}); --rdzv-backend=c10d does without it")
+        say(f"etcd had ended on {step.node} ({words}); --rdzv-backend=c10d does without it")
     began, told = time.monotonic(), False
     signalled: list[int] = []
     for name in settings.stop_signals:
@@ -102,12 +101,7 @@ def _linger(member: EtcdMember, settings: Settings, step: Step, code: int) -> No
             return bool(signalled) or waited_s > settings.shutdown_timeout_s + _VERDICT_S
         if waited_s > 2 * _VERDICT_S and not told:
             told = True
-            _say(f"{step.node} keeps its member of the job's etcd running until the other nodes are done")
+            say(f"{step.node} keeps its member of the job's etcd running until the other nodes are done")
         return bool(signalled)
 
     member.serve_while_needed(members_prefix(settings.rendezvous.etcd_prefix, settings.rendezvous.job_id), give_up)
-
-
-def _say(text: str) -> None:
-    with suppress(OSError):
-        os.write(2, f"ftrun: {printable(text)}\n".encode())

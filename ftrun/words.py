@@ -1,0 +1,34 @@
+"""Counts, names and sizes as messages give them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+NAMES_SHOWN = 8
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def some_of(names: Iterable[str]) -> str:
+    every = list(names)
+    rest = len(every) - NAMES_SHOWN
+    return ", ".join(every[:NAMES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def rank_ranges(ranks: Iterable[int]) -> str:
+    """Like "rank 3", or "ranks 0-2, 5"."""
+    runs: list[list[int]] = []
+    ordered = sorted(ranks)
+    for rank in ordered:
+        if runs and runs[-1][1] == rank - 1:
+            runs[-1][1] = rank
+        else:
+            runs.append([rank, rank])
+    spans = some_of(str(low) if low == high else f"{low}-{high}" for low, high in runs)
+    return f"rank {spans}" if len(ordered) == 1 else f"ranks {spans}"
+
+
+def size_in_words(size_bytes: int) -> str:
+    return f"{size_bytes / 2**30:.1f} GiB" if size_bytes >= 2**30 else f"{size_bytes >> 20} MiB"
