@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from ftrun.rendezvous import protocol
 from ftrun.rendezvous.records import Departure, Member
 from ftrun.rendezvous.situation import Clear, Exit, Join, Launch, Senses, Settle, View, WritePlan
+from simulation import wording
 from simulation.machine import Machine
 
 
@@ -112,6 +113,7 @@ class Agent:
         self._connected, self._problem, self._members = True, None, None
         self.was_unreachable_at = min(self.was_unreachable_at, self.sim.now)
         if not first:
+            self.sim.log(f"{self.id} reaches the store again")
             self._steady_since = self.now()
         self.hear_plan(self.store.version, self.store.plan)
         self._published = self.me
@@ -229,7 +231,7 @@ class Agent:
 
     def _act(self, action):
         if changes := protocol.member_changes(action):
-            self.sim.log(f"{self.id}: {type(action).__name__.lower()} {changes.get('generation', '')}")
+            self.sim.log(f"{self.id} {wording.of_action(action)}")
             self.update(**changes)
         match action:
             case WritePlan() if not self._writing:

@@ -1,6 +1,7 @@
 """What must always hold, checked against the truth that no agent can see. Numbers as in docs/architecture.md."""
 
 from ftrun.rendezvous.records import Plan, decode, encode
+from simulation import wording
 from simulation.machine import World
 
 
@@ -23,11 +24,7 @@ class Judge:
     def plan_written(self, writer, before, plan, seats):
         sim, key = self.sim, (plan.job, plan.generation)
         if sim.transcript is not None:
-            news = [plan.cause and plan.cause.summary, plan.silent and "silence", plan.request and plan.request.kind]
-            news += [plan.settlement and f"keep {plan.settlement.keep}", plan.waiting, plan.note]
-            if plan.phase == "running":
-                news.insert(0, f"{' '.join(seats)} from {plan.checkpoint and plan.checkpoint.name}")
-            sim.log(f"{writer.id} writes {plan.phase} {plan.generation}: {'; '.join(filter(None, news))}")
+            sim.log(f"{writer.id} {wording.of_write(before, plan, seats)}")
         data = encode(plan)
         require(decode(data, Plan) == plan and len(data) < 8000, 7, "a plan must be small, plain data")
         if plan.job in self.verdicts:
@@ -107,7 +104,7 @@ class Judge:
         return self.began_at[world.plan.job, world.plan.generation]
 
     def exited(self, agent, action):
-        self.sim.log(f"{agent.id} exits with {action.code}: {action.reason}")
+        self.sim.log(f"{agent.id} exits with {action.code}{'' if action.verdict else f': {action.reason}'}")
         verdict = self.verdicts.get(agent.me.job)
         if action.verdict or action.code in (0, 1):
             require(verdict and verdict.exit_code == action.code, 4, f"{agent.id} exits with another verdict")

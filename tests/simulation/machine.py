@@ -40,6 +40,7 @@ class World:
             self.sim.judge.trained(self)
             self.epoch += 1
             self.sim.disk.save(self.epoch, self.sim.now)
+            self.sim.log(f"generation {self.plan.generation} saves e{self.epoch}")
         if self.epoch >= self.sim.epochs and self.training:
             for machine in self.machines.values():
                 machine.agent.later(self.sim.chance.expovariate(1), machine.finish, self)

@@ -6,6 +6,7 @@ import random
 
 from ftrun.rendezvous.records import Shape
 from ftrun.rendezvous.situation import Timing
+from simulation import wording
 from simulation.agent import Agent
 from simulation.judge import Judge, Violation
 from simulation.machine import Disk
@@ -44,7 +45,9 @@ class Simulation:
         self.cut_at, self._fs_changed_at = {}, float("-inf")
         self._faults_left = chance.randint(1, 6)
         self._in_phase = None  # the next fault strikes when the plan is in this phase
-        self.log(f"{least} to {most} nodes, {self.epochs} epochs, checkpoints: {self.shape.checkpoints}")
+        self.log(wording.LEGEND)
+        option = "with" if self.shape.checkpoints else "without"
+        self.log(f"a job of {self.epochs} epochs with --nnodes={least}:{most}, {option} --checkpoint-dir")
         for _ in range(most + chance.choice([0, 0, 1, 2])):
             self.after(chance.uniform(0, 2), self.arrive)
         self.after(chance.uniform(3, 15), self._strike)
@@ -62,6 +65,7 @@ class Simulation:
                     self._in_phase = None
                     self.after(self.chance.choice([0, 0.005, 0.05, 2]) * self.chance.random(), self._strike)
             self.judge.at_the_end()
+            self.log("every invariant held")
         except Violation as violation:
             self.log(f"VIOLATION of {violation}")
             raise
@@ -86,7 +90,7 @@ class Simulation:
             return
         fault = self.chance.choice(STORE_FAULTS if self.only_store_faults else STORE_FAULTS + OTHER_FAULTS * 2)
         victim, for_s = self.chance.choice(living), self.chance.choice([1, 5, 15, 40])
-        self.log(f"FAULT {fault.replace('_', ' ')} ({victim.id}, {for_s} s)")
+        self.log(f"FAULT: {wording.FAULTS[fault].format(node=victim.id, for_s=for_s)}")
         getattr(self, fault)(victim, for_s)
         self._faults_left -= 1
         if self._faults_left and not self.only_store_faults and self.chance.random() < 0.5:

@@ -61,4 +61,4 @@ def test_a_broken_protocol_is_caught(name, monkeypatch):
 def test_a_world_that_is_cut_off_as_it_writes_stopping_is_waited_for():
     simulation = Simulation(95040, transcript=True).run()
     story = "\n".join(simulation.transcript)
-    assert story.index("writes stopping 0") < story.index("FAULT cut world")
+    assert story.index("writes: stopping, generation 0") < story.index("FAULT: every node with ranks is cut off")
