@@ -89,6 +89,7 @@ def parser() -> argparse.ArgumentParser:
             ("rdzv-conf", "K=V,...", "TLS files and the prefix, as for ftrun"),
         ):
             made.add_argument(f"--{option}", metavar=value, help=text)
+        made.add_argument("--rdzv-backend", choices=("etcd", "etcd-v2"), help="accepted, as the job's options have it")
         return made
 
     status = command("status", "say whether the job is training, and what has broken")

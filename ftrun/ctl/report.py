@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import os
 import re
 import shlex
 import time
@@ -103,13 +104,13 @@ def render(story: Story) -> str:
 
 
 def write(story: Story, wanted: Path | None) -> Path:
-    """Always to a new file."""
+    """Always to a new file, as private as the journals that it quotes."""
     page = render(story).encode()
     stem = "ftrun-report-" + re.sub(r"[^\w.-]", "-", story.run_id, flags=re.ASCII)[:60]
     for number in itertools.count(1):
         path = wanted or Path(f"{stem}.html" if number == 1 else f"{stem}-{number}.html")
         try:
-            with path.open("xb") as file:
+            with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
                 file.write(page)
             break
         except FileExistsError:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -12,6 +13,7 @@ from ftrun.launcher.given import Entry, Given, quoted
 from ftrun.launcher.options import nearest
 from ftrun.launcher.settings import Rendezvous
 from ftrun.launcher.slurm import options as slurm
+from ftrun.rendezvous.addresses import is_loopback
 from ftrun.rendezvous.store import Credentials, Endpoint
 
 ETCD_USER_VARIABLE, ETCD_PASSWORD_VARIABLE = "FTRUN_ETCD_USER", "FTRUN_ETCD_PASSWORD"
@@ -34,6 +36,7 @@ CONF_KEYS = {
     "c10d": (*_COMMON_CONF, "is_host", "store_type"),
     "etcd": (*_COMMON_CONF, "etcd_prefix", "protocol", "ca_cert", "cert", "key"),
 }
+_PASSWORD = re.compile(r"(?:^|[,;\s])password[=:\s][^,]*", re.IGNORECASE)  # however it was mistyped
 _IDLE_CONF = ("close_timeout", "heartbeat_timeout", "rank")
 
 
@@ -49,6 +52,9 @@ def read_rendezvous(given: Given, environ: Mapping[str, str], notices: list[str]
     rendezvous = slurm.beside_options(_from_options(given, environ, notices), given, environ, notices)
     if rendezvous.store == "etcd" and "rdzv-id" not in given and rendezvous.job_id == _SHARED_DEFAULT_ID:
         notices.append("no --rdzv-id was given, so every other job on this etcd without one counts as this job")
+    login = rendezvous.credentials
+    if login.password and not login.tls and not all(is_loopback(each.host) for each in rendezvous.endpoints):
+        notices.append("etcd's password crosses the network in the clear; add protocol=https to --rdzv-conf")
     return rendezvous
 
 
@@ -95,6 +101,7 @@ def _timed(base: Rendezvous, given: Given, conf: Given) -> Rendezvous:
     if "keep_alive_interval" in conf or "keep_alive_max_attempt" in conf:
         interval_s = conf.read("keep_alive_interval", values.positive_duration_s, 5.0)
         node_timeout_s = interval_s * conf.read("keep_alive_max_attempt", values.positive_count, 3)
+        node_timeout_s = min(node_timeout_s, values.LONGEST_DURATION_S)
     timeout_s = conf.read("timeout", values.positive_duration_s, base.join_timeout_s)
     return replace(
         base,
@@ -162,8 +169,8 @@ def _on_tcp_store(base: Rendezvous, conf: Given, endpoint: Endpoint, option: str
 
 
 def _single_endpoint(text: str, default_port: int) -> Endpoint:
-    if "," in text:
-        raise ValueError("one HOST:PORT; only --rdzv-backend=etcd takes several")
+    if "," in text or "://" in text:
+        raise ValueError("one HOST:PORT; only --rdzv-backend=etcd takes several, or a URL")
     return values.endpoint(text, default_port)
 
 
@@ -217,7 +224,8 @@ def _read_conf(given: Given, backend: str, notices: list[str]) -> Given:
     origin = given.origin("rdzv-conf")
     known = [*dict.fromkeys(key for keys in CONF_KEYS.values() for key in keys), *_CONF_ALIASES, *_IDLE_CONF]
     entries = {}
-    for item in filter(str.strip, given.read("rdzv-conf", str, "").strip("'\"").split(",")):
+    text = _PASSWORD.sub(",password", given.read("rdzv-conf", str, "").strip("'\""))
+    for item in filter(str.strip, text.split(",")):
         typed, _, value = (part.strip() for part in item.partition("="))
         key = _CONF_ALIASES.get(typed, typed)
         if key in ("user", "username", "password"):
@@ -225,7 +233,7 @@ def _read_conf(given: Given, backend: str, notices: list[str]) -> Given:
         elif typed not in known:
             why = f"the nearest known key is {nearest(typed, known)}"
         elif key not in CONF_KEYS[backend]:
-            why = "it has no effect here"
+            why = "it needs --rdzv-backend=etcd" if key in CONF_KEYS["etcd"] else "it has no effect here"
         elif oddity := _oddity(key, value):
             why = oddity
         else:

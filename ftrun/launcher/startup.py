@@ -31,11 +31,16 @@ def serve(settings: Settings, stops: Collection[int], from_guard: int) -> int:
     """The agent's whole life. Returns its exit code."""
     loop = asyncio.new_event_loop()  # not asyncio.run, which would wait for a DNS lookup that hangs
     asyncio.set_event_loop(loop)
-    return loop.run_until_complete(_serve(settings, stops, from_guard))
-
-
-async def _serve(settings: Settings, stops: Collection[int], from_guard: int) -> int:
     narrator = Narrator(settings.shared_output, settings.journal_copy)
+    try:
+        return loop.run_until_complete(_serve(settings, stops, from_guard, narrator))
+    except FtrunError as error:
+        return narrator.left(error.exit_code, str(error))
+    finally:
+        narrator.close()
+
+
+async def _serve(settings: Settings, stops: Collection[int], from_guard: int, narrator: Narrator) -> int:
     children = Children()
     machine = Machine(settings, children, narrator)
     notifier = (
@@ -68,13 +73,10 @@ async def _serve(settings: Settings, stops: Collection[int], from_guard: int) ->
         return await agent.run()
     except asyncio.CancelledError:
         return narrator.left(EXIT_SIGNAL_BASE + stopped_by, f"stopped by {signal.Signals(stopped_by).name}")
-    except FtrunError as error:
-        return narrator.left(error.exit_code, str(error))
     finally:
         await agent.close()
         if notifier:
             await notifier.close()
-        narrator.close()
 
 
 async def _set_up(settings: Settings, me: Member, machine: Machine, agent: Agent, narrator: Narrator) -> None:

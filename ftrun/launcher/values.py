@@ -15,7 +15,7 @@ from ftrun.rendezvous.store import Endpoint
 MAX_COUNT = 2**31 - 1  # these two keep a value within what a record can carry
 MAX_NAME_CHARS = 200
 _SECONDS_BY_UNIT = {"": 1.0, "ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0}
-_LONGEST_DURATION_S = 3650 * 86400.0
+LONGEST_DURATION_S = 3650 * 86400.0
 _DURATION = re.compile(r"(\d+\.?\d*(?:e[-+]?\d{1,3})?|\.\d+)\s*(ms|s|m|h|d|)")
 _ENDPOINT = re.compile(r"(?:\[(?P<v6>[0-9A-Fa-f:.]+(?:%[\w.-]+)?)\]|(?P<name>[\w.-]*))(?::(?P<port>\d{1,5}))?", re.A)
 
@@ -61,7 +61,7 @@ def duration_s(text: str) -> float:
     if not match:
         raise ValueError("a duration such as 90, 90s, 10m or 2h")
     seconds = float(match[1]) * _SECONDS_BY_UNIT[match[2]]
-    if seconds > _LONGEST_DURATION_S:
+    if seconds > LONGEST_DURATION_S:
         raise ValueError("a duration of ten years at most")
     return seconds
 

@@ -157,5 +157,7 @@ def _tls_problem(error: ssl.SSLError, credentials: Credentials) -> str:
     if "ALERT" not in (error.reason or ""):
         return _SPEAKS_NO_TLS
     if credentials.cert:
-        return "refused our client certificate; give one from the authority in its --trusted-ca-file"
+        return (
+            "refused our client certificate; give one that has not expired, from the authority in its --trusted-ca-file"
+        )
     return f"wants a client certificate; give {_CLIENT_CERTIFICATE}"

@@ -136,7 +136,8 @@ def _conclude(crowd: Crowd) -> Plan | Wait | None:
         reason = f"{some_of(each.node for each in busy)} never finished ending generation {plan.generation}"
         return verdict(plan, "failed", EXIT_MACHINES_FAILED, reason)
     if busy:
-        return waiting(crowd, f"waiting for {some_of(each.node for each in busy)} to end its ranks and free its GPUs")
+        nodes, its = some_of(each.node for each in busy), "its" if len(busy) == 1 else "their"
+        return waiting(crowd, f"waiting for {nodes} to end {its} ranks and free {its} GPUs")
     if len(lost) < len(crowd.absent):
         return waiting(crowd, f"waiting for word from {some_of(seat.node for seat in crowd.absent)}")
     return _charge(crowd, lost)

@@ -35,6 +35,7 @@ class Link:
         self._roster: tuple[str, dict[str, Seat]] = ("", {})
         self._store_problem: str | None = None
         self._plan_problem: str | None = None
+        self._own_problem: str | None = None
         self._steady_since = float("-inf")
         self._writes = 0
         self._writer: asyncio.Task[None] | None = None
@@ -61,7 +62,12 @@ class Link:
             return
         joined = me.job != (self._me.job if self._me else "")
         self._me = me
-        self._store.publish(encode(me))
+        self._store.publish(data := encode(me))
+        self._own_problem = None
+        try:
+            decode(data, Member)
+        except BadRecord as error:  # the leader will ignore it, and must not be waited for in vain
+            self._own_problem = f"no node can read what this one tells of itself: {error}"
         if joined:
             self._remembered = None
             self._remember()
@@ -82,7 +88,7 @@ class Link:
             gone=self._gone,
             roster=(self._roster[1] if roster else {}) if roster_known else None,
             writes=self._writes,
-            problem=self._store_problem or self._plan_problem,
+            problem=self._store_problem or self._plan_problem or self._own_problem,
             hopeless=not self._store.recoverable,
             steady_since=self._steady_since,
         )

@@ -89,6 +89,7 @@ def test_a_dead_node_s_journal_is_missed_but_its_loss_is_told(job, etcd):
 def test_no_file_is_overwritten(job, crashed):
     folder = logs(job, crashed)
     first = report(job, folder)
+    assert first.stat().st_mode & 0o077 == 0
     first.write_text("mine")
     assert report(job, folder) != first
     assert "is left alone" in ftctl(job, "report", "-o", first, folder, code=2) and first.read_text() == "mine"

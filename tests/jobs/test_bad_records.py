@@ -46,3 +46,10 @@ def test_a_bad_message_from_a_rank_is_ignored(job):
             os.write(line.fd, message)
     """)
     assert "ignoring malformed messages from a rank" in job.run("--max-restarts=0", script).output
+
+
+def test_an_agent_whose_own_record_is_unreadable_does_not_wait_for_ever(job):
+    long_name = "import socket; socket.gethostname = lambda: 'n' * 300"
+    (job.home / "sitecustomize.py").write_text(long_name)
+    node = job.run("--rdzv-conf=join_timeout=1", job.script(""), code=75, env={"PYTHONPATH": str(job.home)})
+    assert "no node can read what this one tells of itself" in node.output

@@ -150,6 +150,19 @@ def test_the_etcd_login_comes_from_the_environment_and_is_never_shown(tmp_path):
         assert "secret" not in str(caught.value)
 
 
+@pytest.mark.parametrize("conf", ["password:secret", "timeout=5;password=secret", "timeout=5, Password secret"])
+def test_a_mistyped_password_is_not_repeated(conf):
+    (notice,) = read(f"--rdzv-conf='{conf}'").notices
+    assert "FTRUN_ETCD_PASSWORD" in notice and "secret" not in notice
+
+
+@pytest.mark.parametrize(("endpoint", "told"), [("a", True), ("https://a", False), ("127.0.0.1", False)])
+def test_a_password_in_the_clear_is_pointed_out(endpoint, told):
+    options = f"--rdzv-backend=etcd --rdzv-id=j --rdzv-endpoint={endpoint}"
+    notices = read(options, FTRUN_ETCD_USER="me", FTRUN_ETCD_PASSWORD="secret").notices
+    assert any("in the clear" in each for each in notices) == told
+
+
 def test_notices():
     got = read(
         "--monitor-interval=5 --signals-to-handle=SIGTERM,SIGKILL "

@@ -139,6 +139,11 @@ async def test_each_refusal_names_its_fix(locked, pki, change, fix):
     assert "\n" not in str(caught.value)
 
 
+def test_a_certificate_without_its_key_is_one_line_of_wrong_usage(job, locked, pki):
+    node = job.run(*job.on(locked, 1), f"--rdzv-conf=ssl_cert={pki}/client.pem", job.script(""), code=2)
+    assert node.output.startswith("ftrun: cannot use the client certificate") and node.output.count("\n") == 1
+
+
 @on_a_loop
 async def test_a_prefix_that_the_user_may_not_use(locked, pki):
     with pytest.raises(UsageError, match="grant it readwrite"):
