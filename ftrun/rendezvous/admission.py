@@ -53,7 +53,7 @@ def _restore(s: Situation, last: Plan, members: Mapping[str, Member]) -> WritePl
         not s.clock.held("restore", s.timing.node_timeout_s) or 2 * len(seats) <= last.nodes
     ):
         return None
-    plan = replace(last, roster=f"{last.roster}+" if seats else "")
+    plan = replace(last, roster=f"{last.roster[-254:]}+" if seats else "")
     if len(seats) < last.nodes and last.phase == "running":
         cause = Cause(kind="node_lost", summary="the store lost its data, and some nodes did not come back to it")
         plan = replace(plan, phase="stopping", cause=cause)

@@ -19,6 +19,7 @@ MAX_RANKS_PER_NODE = 4096
 Line = Annotated[str, Meta(max_length=MAX_LINE_CHARS)]
 Detail = Annotated[str, Meta(max_length=MAX_DETAIL_CHARS)]
 Word = Annotated[str, Meta(max_length=255, pattern=r"\A[^\x00]*\Z")]  # may reach a rank's environment
+MemberId = Annotated[str, Meta(max_length=128, pattern=r"\A[^\x00]*\Z")]  # jobs and rosters are named after one
 Count = Annotated[int, Meta(ge=0, le=2**31)]
 Positive = Annotated[int, Meta(ge=1, le=2**31)]
 Nproc = Annotated[int, Meta(ge=1, le=MAX_RANKS_PER_NODE)]
@@ -144,7 +145,7 @@ class Seat(Record, frozen=True, kw_only=True):
 
 
 class Member(Record, frozen=True, kw_only=True):
-    id: Word
+    id: MemberId
     node: Word
     address: Word
     shape: Shape

@@ -25,7 +25,19 @@ from ftrun.rendezvous.situation import Senses, Timing, View, WritePlan
 SAMPLES = Path(__file__).parents[1] / "formats/1"
 ODD_VALUES = (
     *(None, True, -1, 0, 1, 2, 2**30, 2**63, 1e11, 1e300, -1e300, [], [0, 0], {}),
-    *("", "x" * 255, "x" * 1000, "../..", "\0", "\x1b[2J<b>{0}%s", "gathering", "running", "stopping", "failed"),
+    *(
+        "",
+        "x" * 128,
+        "x" * 255,
+        "x" * 1000,
+        "../..",
+        "\0",
+        "\x1b[2J<b>{0}%s",
+        "gathering",
+        "running",
+        "stopping",
+        "failed",
+    ),
     *("new", "working", "finished", "clearing", "ready", "hang", "timeout", "signal", "drain", "grow", "left"),
 )
 

@@ -6,7 +6,7 @@ import pytest
 from ftrun.checkpoint.formats import Reader
 from ftrun.errors import UsageError
 from ftrun.launcher.slurm.step import expand_hosts
-from ftrun.rendezvous.records import BadRecord, Member, Plan, Shape, decode
+from ftrun.rendezvous.records import BadRecord, Member, Plan, Shape, decode, encode
 from ftrun.rendezvous.seating import choose, seats_of
 from fuzz import targets
 
@@ -39,6 +39,11 @@ def test_an_endless_or_empty_node_list_is_refused(hostlist):
 def test_a_plan_that_stops_for_no_cause_is_refused():
     with pytest.raises(BadRecord, match="without a cause"):
         decode(b'{"format": 1, "record": {"job": "j", "shape": {}, "phase": "stopping"}}', Plan)
+
+
+def test_a_member_whose_id_leaves_no_room_for_a_rosters_name_is_refused():
+    with pytest.raises(BadRecord, match="length <= 128"):
+        decode(encode(Member(id="x" * 255, node="n", address="", shape=Shape())), Member)
 
 
 def test_two_members_that_claim_one_place_both_get_one():
