@@ -16,7 +16,7 @@ from ftrun.launcher.saves import Saves
 from ftrun.launcher.stopwatch import Stopwatch
 from ftrun.launcher.world import Surroundings, World
 from ftrun.node.stacks import StackReader
-from ftrun.rendezvous.records import Checkpoint, Plan, Request, Stall
+from ftrun.rendezvous.records import Cause, Checkpoint, Plan, Request, Stall
 from ftrun.rendezvous.situation import Senses
 
 JOURNAL_EVERY_S = 300.0
@@ -58,9 +58,9 @@ class Lookout:
             unsaved_work_s=unsaved_s,
         )
 
-    async def diagnose(self, stacks: bool) -> Stall:
+    async def diagnose(self, cause: Cause, stacks: bool) -> Stall:
         if stacks:
-            await self.progress.inspect(0.5)
+            await self.progress.inspect(0.5, peer_failed=cause.kind != "hang")
         stall = self.progress.stall(failed=list(self._world.failures))
         return await with_stacks(stall, self._world.ranks, self._stacks, self._around.logs) if stacks else stall
 

@@ -215,7 +215,7 @@ class Machine:
         me.update(ran_s=me.now() - self._launched_at, longest_pause_s=longest_pause_s)
         if cause and (cause.kind in ("hang", "timeout") or cause.secondary):
             stalled = not cause.secondary or (progress.visible and progress.quiet_s > _STALLED_S)
-            me.update(stall=await lookout.diagnose(stacks=stalled))
+            me.update(stall=await lookout.diagnose(cause, stacks=stalled))
         await self._fitness.note_users(self._children.job_pids(), 0.05)
         world.begin_teardown()
         failed = cause is not None and cause.kind in (*SCRIPT_FAULTS, "node_lost", "node_unfit")

@@ -139,10 +139,10 @@ class Progress:
         usual_s = statistics.median(self._world_gaps_s) if self._world_gaps_s else 0.0
         return self.visible and self.quiet_s > min(max(SUSPICIOUS_S, 3 * usual_s), PROOF_S)
 
-    async def inspect(self, timeout_s: float) -> None:
+    async def inspect(self, timeout_s: float, peer_failed: bool = False) -> None:
         """Learn which collective each rank is in, where that is not known yet."""
         unknown = [each for each in self._tracks if not each.blocked and each.rank.pulse and not each.rank.raised]
-        await asyncio.gather(*(each.rank.ask(timeout_s, inspect=True) for each in unknown))
+        await asyncio.gather(*(each.rank.ask(timeout_s, inspect=True, peer_failed=peer_failed) for each in unknown))
 
     def stall(self, failed: Sequence[int] = ()) -> Stall:
         done = all(each.rank.status == 0 for each in self._tracks)

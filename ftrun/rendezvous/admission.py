@@ -62,6 +62,9 @@ def _restore(s: Situation, last: Plan, members: Mapping[str, Member]) -> WritePl
 
 def admit(s: Situation, plan: Plan, members: Mapping[str, Member]) -> Plan | None:
     """Refuse those who disagree with the job, and answer the knock of the others."""
+    # A leader from outside may be looking at the members of a killed job, whose leases run out one by one.
+    if s.me.job != plan.job and not s.clock.held(("outsider", plan.job), s.timing.node_timeout_s):
+        return None
     newcomers = [each for each in members.values() if not each.job and not plan.departure_of(each.id)]
     refused = [
         Departure(member=each.id, node=each.node, kind="setup", reason=line(reason), exit_code=EXIT_USAGE)

@@ -101,6 +101,23 @@ def test_a_rank_that_is_slow_to_exit_is_blamed_and_not_its_peer(job, etcd, linge
     assert first_cause(job)["rank"] == 1 and told in first_cause(job)["summary"]
 
 
+def test_a_rank_that_has_timed_out_and_not_raised_yet_is_not_blamed(job):
+    script = job.script("""
+        import datetime, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        dist.barrier()
+        world = dist.new_group(timeout=datetime.timedelta(seconds=6))
+        dist.barrier()
+        try:
+            time.sleep(600) if RANK == 2 else dist.broadcast(torch.zeros(1), 2, world)
+        finally:
+            touch(f"timed-out-{RANK}")
+            wait_for("timed-out-0") if RANK else time.sleep(600)
+    """)
+    node = job.run("--nproc-per-node=3", "--max-restarts=0", script, code=1)
+    assert first_cause(job)["rank"] == 2 and "ranks 0-1: waiting in broadcast" in node.output
+
+
 def test_the_first_step_of_a_generation_that_ends_between_two_pulses_is_known(job):
     script = job.script("""
         import torch, torch.distributed as dist

@@ -18,6 +18,7 @@ from .imports import Recorder
 from .line import Line
 
 INTERVAL_S = 0.5
+_JUST_NOW_S = 2.5
 _UNDER_WAY_REDUCTIONS = 3
 _UNDER_WAY_COLLECTIVES = 10
 _UNDER_WAY_BROADCASTS = 500
@@ -39,6 +40,7 @@ class Probe:
         self._under_way = False
         self._groups: list[dict[str, Any]] = []
         self._moved_at = time.monotonic()
+        self._stuck_at = float("-inf")  # when it was last seen standing still in its latest collective
         self._answers = 0
         self.on_exception_noted: Callable[[], None] = lambda: None
         self.recorder: Recorder | None = None
@@ -57,8 +59,11 @@ class Probe:
 
     def report_failure(self) -> None:
         """If the script died after standing still, the collective that it stood in is evidence."""
-        if self._groups and time.monotonic() - self._moved_at > 2 * INTERVAL_S:
+        if self._stands_still():
             self._report({"inspect": True, "failed": True})
+
+    def _stands_still(self) -> bool:
+        return bool(self._groups) and time.monotonic() - self._moved_at > 2 * INTERVAL_S
 
     def _run(self) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they must interrupt the script, not us
@@ -101,16 +106,20 @@ class Probe:
         groups = self._torch.groups()
         moved = bool(groups) and groups != self._groups
         if moved:  # a group that the script has destroyed keeps its last count
-            self._groups, self._moved_at = groups, time.monotonic()
+            self._groups, self._moved_at, self._stuck_at = groups, time.monotonic(), float("-inf")
         fields: dict[str, Any] = {"groups": self._groups, "nccl_aborts": nccl_aborts_on_timeout()}
         if groups:
             fields["completed"], fields["pending"] = self._torch.totals()
+        if self._stands_still() and (fields.get("pending") or question.get("failed")):
+            self._stuck_at = time.monotonic()
         # All of a short generation may fall between two pulses, but the record outlives the groups.
         unseen = question.get("last") and self._torch.loaded
         if (moved or unseen) and not (self._under_way and self._joined_at):
             self._note_beginning(self._torch.entries(), entered=sum(each["entered"] for each in groups))
         if question.get("inspect"):
-            failed = bool(question.get("failed"))
+            # When a peer has timed out, so may we have, with the exception still on its way up.
+            just_released = question.get("peer_failed") and time.monotonic() - self._stuck_at < _JUST_NOW_S
+            failed = bool(question.get("failed") or just_released)
             look = self._groups and (failed or fields.get("pending"))
             fields["blocked"] = blocked_in(self._torch.entries(), failed) if look else []
         if question.get("stacks"):
