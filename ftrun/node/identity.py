@@ -14,10 +14,13 @@ def member_id() -> str:
     return f"{_machine()}-{os.getpid()}-{tree.start_ticks(os.getpid())}"
 
 
+def is_local(member: str) -> bool:
+    return member.partition("-")[0] == _machine()
+
+
 def known_dead(member: str) -> bool:
-    machine, _, rest = member.partition("-")
-    pid, _, started = rest.partition("-")
-    return machine == _machine() and pid.isdecimal() and len(pid) < 10 and str(tree.start_ticks(int(pid))) != started
+    pid, _, started = member.partition("-")[2].partition("-")
+    return is_local(member) and pid.isdecimal() and len(pid) < 10 and str(tree.start_ticks(int(pid))) != started
 
 
 def _machine() -> str:

@@ -1,0 +1,78 @@
+"""Where ftrun keeps its own small files about a checkpoint folder: who owns it, and what was seen there."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from ftrun.decoding import MALFORMED
+from ftrun.journal.places import index_folder
+
+HOME = ".ftrun"
+FORMAT_VERSION = 1
+_MAX_BYTES = 16 << 20
+
+
+class Note(msgspec.Struct, kw_only=True):
+    format: int = FORMAT_VERSION
+
+
+N = TypeVar("N", bound=Note)
+
+
+def backdate(home: Path) -> None:
+    """For scripts that resume from whichever entry changed last."""
+    with suppress(OSError):
+        os.utime(home, (0, 0))
+
+
+class Notes:
+    """They are in the folder's .ftrun/, or beside ftrun's logs where a script could trip over that. Both are read."""
+
+    def __init__(self, root: Path, in_folder: bool) -> None:
+        key = hashlib.sha256(os.fsencode(os.path.realpath(root))).hexdigest()[:24]
+        self._inside, self._outside = root / HOME, index_folder(os.environ) / ".folders" / key
+        self.in_folder = in_folder
+
+    def find(self, name: str) -> Path | None:
+        return next(filter(os.path.exists, (self._inside / name, self._outside / name)), None)
+
+    def read(self, name: str, kind: type[N]) -> N | None:
+        """One that is damaged, or of a later format, says nothing."""
+        for home in (self._inside, self._outside):
+            with suppress(OSError, *MALFORMED), open(os.open(home / name, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+                note = msgspec.json.decode(file.read(_MAX_BYTES), type=kind)
+                if note.format == FORMAT_VERSION:
+                    return note
+        return None
+
+    def write(self, name: str, note: Note) -> None:
+        """In place: some mounts cannot rename, and NFS shows a replaced file late. Never makes the user's folder."""
+        in_folder = self.in_folder and self._inside.parent.is_dir() and not self._inside.is_symlink()
+        home, other = (self._inside, self._outside) if in_folder else (self._outside, self._inside)
+        is_new = not (home / name).exists()
+        if not in_folder:
+            home.parents[1].mkdir(0o700, parents=True, exist_ok=True)
+        home.mkdir(parents=not in_folder, exist_ok=True)
+        with open(os.open(home / name, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666), "wb") as file:
+            # Padded and not truncated, so that a reader never finds it empty.
+            file.write(msgspec.json.encode(note).ljust(os.fstat(file.fileno()).st_size))
+        if is_new:
+            self._remove(other / name)
+            backdate(self._inside)
+
+    def remove(self, name: str) -> None:
+        for home in (self._inside, self._outside):
+            self._remove(home / name)
+        backdate(self._inside)
+
+    @staticmethod
+    def _remove(path: Path) -> None:
+        with suppress(OSError):
+            path.unlink()
+            path.parent.rmdir()  # only if that was the last thing in it
