@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import hashlib
 import os
 from contextlib import suppress
@@ -23,6 +24,12 @@ class Note(msgspec.Struct, kw_only=True):
 
 
 N = TypeVar("N", bound=Note)
+
+
+def make_home(root: Path, home: Path) -> None:
+    home.mkdir(exist_ok=True)
+    if not home.resolve().is_relative_to(root.resolve()):
+        raise OSError(errno.EXDEV, "it leads out of the checkpoint folder; remove the link", str(home))
 
 
 def backdate(home: Path) -> None:

@@ -78,7 +78,9 @@ class Ownership:
                 self._held = None
                 return None
             was_held, node = self.held, socket.gethostname()
-            own = Owner(job=job, generation=generation, member=member, node=node, pid=os.getpid(), command=self._command)
+            own = Owner(
+                job=job, generation=generation, member=member, node=node, pid=os.getpid(), command=self._command
+            )
             self._notes.write(OWNER_FILE, own)
             self._held = own
         if not was_held:
