@@ -1,6 +1,6 @@
 """DDP training that loses about a second to a crash. It also runs under torchrun and plain python.
 
-ftrun --nproc-per-node=4 --checkpoint-dir=checkpoints examples/train_with_checkpointer.py
+ftrun --nproc-per-node=4 examples/train_with_checkpointer.py
 """
 
 import argparse

@@ -8,7 +8,7 @@ It is a memfd, so it has no name, and the kernel frees it when the last process 
 from __future__ import annotations
 
 import os
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta
@@ -19,14 +19,18 @@ from ftrun.decoding import MALFORMED
 HEADER_BYTES = 4096
 SLOTS_PER_RANK = 2
 AGENT_VARIABLE = "_FTRUN_SNAPSHOTS"  # names the agent's socket, in the abstract namespace
+OPTIONAL = "optional-"  # begins that name without --checkpoint-dir: a rank that cannot reach it does without
 
 Count = Annotated[int, Meta(ge=0)]
+# Why a checkpoint is written, which decides what it may replace. The state that a job failed with may be the reason
+# that it failed, and so may the first save that follows from that state, which is "unproven".
+Occasion = Literal["regular", "unproven", "failure"]
 
 
 class Header(msgspec.Struct, frozen=True, kw_only=True):
     """Present only while what follows it is complete."""
 
-    id: Annotated[str, Meta(pattern=r"\A[0-9a-f]{1,32}\Z")]  # the same on all ranks
+    id: Annotated[str, Meta(pattern=r"\A[0-9a-f]{1,32}\Z")]  # the same on all ranks; ends in an 8-digit count
     step: Count
     rank: Count
     world_size: Count
@@ -35,20 +39,27 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
     keep: Annotated[int, Meta(ge=1)]
     taken_at: float
     unfinished_loads: Count = 0
+    unsaved_s: float = 0.0  # how far the disk was behind
+    occasion: Occasion = "regular"
+    has_committed: bool = False  # these ranks have, though the script may have removed that checkpoint since
 
 
 class Hello(msgspec.Struct, frozen=True):
     generation: int
     rank: int
+    folder: bytes | None = None  # the Checkpointer's, unless it goes by --checkpoint-dir
+    claim: bool = False  # it is about to write there
+    restored: str | None = None  # a checkpoint's name (its path, if it is elsewhere), or "" for a snapshot
 
 
 class Welcome(msgspec.Struct, frozen=True):
-    """The agent's answer. The rank's slots come with it, the first time that it asks."""
+    """The agent's answer. For the agent's folder, the rank's slots come with it until a claim has taken them."""
 
-    folder: bytes
+    folder: bytes | None  # --checkpoint-dir
     job: str
     local_ranks: int
     resume_step: int | None  # in memory
+    rival: str | None = None  # who stands in the way of the claim
 
 
 class Slot:

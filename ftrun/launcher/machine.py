@@ -12,7 +12,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ftrun.errors import EXIT_MACHINES_FAILED, UsageError
+from ftrun.checkpoint.notes import Notes
+from ftrun.checkpoint.owner import Ownership
+from ftrun.errors import EXIT_MACHINES_FAILED, MachineError, UsageError
 from ftrun.launcher import error_files
 from ftrun.launcher.fitness import Fitness
 from ftrun.launcher.lookout import Lookout
@@ -50,7 +52,8 @@ class Machine:
         self._teardown = Teardown(self._children, settings.checkpoint_dir, settings.shutdown_timeout_s, narrator.say)
         self._standbys = Standbys(settings, self._children, narrator)
         self._saves: Saves | None = None
-        self._snapshots = Snapshots(settings.checkpoint_dir, narrator) if settings.checkpoint_dir else None
+        self._snapshots = Snapshots(settings.checkpoint_dir, narrator, self._claim, lambda _: None)
+        self._ownerships: dict[Path, Ownership] = {}
         self._folder: Path | None = None
         self._port: PortReservation | None = None
         self._running: tuple[World, Lookout] | None = None
@@ -62,6 +65,13 @@ class Machine:
         self._relisting: asyncio.Task[None] | None = None
         self._relist_at = 0.0
         self.stop_is_coming: Callable[[], bool] = lambda: False
+
+    async def _claim(self, folder: Path) -> str | None:
+        assert self._plan
+        folder.mkdir(parents=True, exist_ok=True)
+        ownership = self._ownerships.setdefault(folder, Ownership(Notes(folder, True)))
+        rival = await asyncio.to_thread(ownership.claim, self._plan.job, self._plan.generation)
+        return str(rival) if rival else None
 
     def attach(self, me: OwnMember) -> None:
         self._me = me
@@ -170,7 +180,8 @@ class Machine:
         if fault:
             me.depart("node_unfit", line(fault), EXIT_MACHINES_FAILED)
         resizing = cause is not None and cause.kind in ("signal", "node_unfit", "drain", "grow")
-        await self._account_for_snapshots(persist=resizing or me.member.departure is not None)
+        planned = cause is not None and cause.kind in ("signal", "drain", "grow")
+        await self._account_for_snapshots(resizing or me.member.departure is not None, planned)
         if self._saves and not self._stop:
             self._saves.forget_settlements()
             await self._saves.safeguard()
@@ -182,12 +193,12 @@ class Machine:
         if self._stopwatch:
             self._stopwatch.lap(stage)
 
-    async def _account_for_snapshots(self, persist: bool) -> None:
+    async def _account_for_snapshots(self, persist: bool, planned: bool = False) -> None:
         if snapshots := self._snapshots:
             snapshots.end()
             self._me.update(snapshots=snapshots.steps(), late_snapshot=snapshots.all_taken_after(self._failed_at))
             if persist:
-                await snapshots.persist(lambda: self._teardown.hurry)
+                await snapshots.persist(lambda: self._teardown.hurry, planned)
                 self._me.update(snapshots_roster="")
 
     def _leaving(self) -> bool:
@@ -233,9 +244,10 @@ class Machine:
         return self._port.port
 
     async def settle(self, order: Settlement) -> None:
-        assert self._saves
         if order.persist:
             await self._account_for_snapshots(persist=True)
+        if self._saves is None:
+            return
         await self._saves.settle(order)
         self._me.update(listing=await self._saves.look(self._failed_at))
 
@@ -259,7 +271,11 @@ class Machine:
         self._standbys.close()
         if fault := await self._end_ranks(None):
             self._narrator.say(fault)
-        await self._account_for_snapshots(persist=True)
+        await self._account_for_snapshots(persist=True, planned=self._stop is not None)
+        for ownership in self._ownerships.values():
+            ownership.release()
+        if self._snapshots.failure and verdict and verdict.phase == "succeeded":
+            raise MachineError(f"the Checkpointer could not commit any checkpoint: {self._snapshots.failure}")
         if self._saves and self._launched_at:  # so that the journal has the last save
             with suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._saves.follow(at_once=True), _LAST_LOOK_S)

@@ -18,13 +18,13 @@ import io, socket, zipfile, msgspec
 from ftrun.checkpoint.slot import *
 from ftrun.checkpoint.staging import Staging
 
-def greet(generation=GENERATION):
+def greet(generation=GENERATION, **fields):
     link = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     link.connect("\\0" + os.environ[AGENT_VARIABLE])
-    link.send(msgspec.json.encode(Hello(generation, RANK)))
+    link.send(msgspec.json.encode(Hello(generation, RANK, os.path.abspath("run").encode(), **fields)))
     return socket.recv_fds(link, 65536, 2)[:2]
 
-data, fds = greet()
+data, fds = greet(claim=True)
 welcome, slots = msgspec.json.decode(data, type=Welcome), [Slot(fd) for fd in fds]
 if RANK == 0:
     Staging(pathlib.Path("run"), welcome.job, GENERATION).open()
@@ -60,6 +60,20 @@ def test_nodes_resume_from_and_commit_the_newest_that_all_have(job, etcd):
     assert [node.exit_code() for node in [job.start(*command), job.start(*command)]] == [1, 1]
     assert [(each["step"], each["held"]) for each in job.notes("welcome", generation=1)] == [(1, [1])] * 2
     assert steps_on_disk(job) == [3]
+
+
+def test_growing_saves_the_snapshot_first_in_a_folder_that_was_never_named(job, etcd):
+    body = """
+        if GENERATION == 0:
+            take(7)
+            time.sleep(600)
+        note("found", names=[path.name for path in pathlib.Path("run").glob("step-*")])
+    """
+    command = *job.on(etcd, "1:2"), "--rdzv-conf=last_call_timeout=0.1", job.script(body, prelude=BY_HAND)
+    first = job.start(*command)
+    until((job.home / "took-7-0").exists, "the snapshot")
+    assert (job.start(*command).exit_code(), first.exit_code()) == (0, 0)
+    assert [each["names"] for each in job.notes("found")] == [["step-7"]] * 2
 
 
 def test_growing_saves_the_snapshot_first(job, etcd):
@@ -122,6 +136,16 @@ def test_another_generation_gets_no_memory_and_none_outlives_ftrun(job):
     os.kill(node.agent_pid, signal.SIGKILL)
     assert node.exit_code() == 137
     until(lambda: not node.processes(), "every holder to die")
+
+
+def test_a_job_whose_only_snapshot_cannot_be_written_does_not_end_with_0(job):
+    body = """
+        take(1)
+        (staging,) = pathlib.Path("run/.ftrun").glob("saving-*")
+        (staging / "00000001").touch()  # in the way of the snapshot's folder
+    """
+    node = job.start(job.script(body, prelude=BY_HAND))
+    assert node.exit_code() != 0 and "could not commit any checkpoint" in node.output
 
 
 @pytest.mark.parametrize("fenced_after", ["nothing", "its shard"])

@@ -21,7 +21,7 @@ if __name__ == "__main__":
     print(json.dumps([
         sys.argv, sys.path, __file__, __package__, sorted(globals()), spawned, sitecustomize.MINE,
         [t.name for t in threading.enumerate()], sorted(signal.pthread_sigmask(0, [])), sys.stdin.read(),
-        [name for name in os.environ if name.startswith("_FTRUN")],
+        [name for name in os.environ if name.startswith("_FTRUN") and name != "_FTRUN_SNAPSHOTS"],
     ]))
     for number in range(50):
         print(number, file=sys.stderr if number % 2 else sys.stdout)

@@ -31,7 +31,8 @@ dist.barrier()
 dist.destroy_process_group()
 """
 # Chosen afresh by each run, or different on purpose (docs/torchrun.md).
-UNLIKE = {"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_ERROR_FILE", "TORCHELASTIC_USE_AGENT_STORE", "FTRUN_GENERATION"}
+UNLIKE = {"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_ERROR_FILE", "TORCHELASTIC_USE_AGENT_STORE"}
+ADDED = {"FTRUN_GENERATION", "_FTRUN_SNAPSHOTS"}
 
 
 class Run:
@@ -62,8 +63,8 @@ class Run:
         texts = [path.read_text().replace(str(self.home), "HOME") for path in sorted(self.home.glob("view-*.json"))]
         views = [json.loads(text) for text in texts]
         for view in views:
-            assert UNLIKE - {"FTRUN_GENERATION"} <= view["env"].keys()
-            view["env"] = {name: value for name, value in view["env"].items() if name not in UNLIKE}
+            assert view["env"].keys() >= UNLIKE
+            view["env"] = {name: value for name, value in view["env"].items() if name not in UNLIKE | ADDED}
         return views
 
     def logs(self):

@@ -9,13 +9,14 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 import torch
 import torch.distributed as dist
 
-from ftrun.checkpoint.slot import AGENT_VARIABLE, SLOTS_PER_RANK, Hello, Slot, Welcome
+from ftrun.checkpoint.slot import AGENT_VARIABLE, OPTIONAL, SLOTS_PER_RANK, Hello, Slot, Welcome
 from ftrun.errors import UsageError
 
 T = TypeVar("T")
@@ -96,22 +97,28 @@ def warn(text: str) -> None:
     sys.stderr.flush()
 
 
-def greet_agent(rank: int) -> tuple[Welcome | None, list[Slot]]:
-    """Nothing, unless ftrun runs this rank with a --checkpoint-dir."""
+def ask_agent(
+    rank: int, folder: Path | None, *, claim: bool = False, restored: str | None = None
+) -> tuple[Welcome | None, list[Slot]]:
+    """Nothing, unless ftrun runs this rank."""
     name = os.environ.get(AGENT_VARIABLE)
     if not name:
         return None, []
+    generation = int(os.environ.get("FTRUN_GENERATION", "-1"))
+    hello = Hello(generation, rank, os.fsencode(folder) if folder else None, claim, restored)
     try:
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as link:
             link.settimeout(_AGENT_TIMEOUT_S)
             link.connect(f"\0{name}")
             if struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1] != os.geteuid():
                 raise PermissionError("it belongs to another user")
-            link.send(msgspec.json.encode(Hello(int(os.environ.get("FTRUN_GENERATION", "-1")), rank)))
+            link.send(msgspec.json.encode(hello))
             data, fds, _, _ = socket.recv_fds(link, 65536, SLOTS_PER_RANK)
             if not data:
                 raise ConnectionRefusedError("it does not know this rank")
     except OSError as error:
+        if name.startswith(OPTIONAL):
+            return None, []
         raise UsageError(
             f"the Checkpointer cannot reach ftrun's agent ({error.strerror or error}). Either this rank's generation "
             f"is over, or it runs as another user or in another network namespace: unset {AGENT_VARIABLE} there"

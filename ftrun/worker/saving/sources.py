@@ -22,9 +22,10 @@ from ftrun.errors import UsageError
 from ftrun.worker.saving.image import view
 from ftrun.worker.saving.layout import Chunk, chunks_of, local, unpickled
 from ftrun.worker.saving.peers import Peers
-from ftrun.worker.saving.state import outline_key
+from ftrun.worker.saving.state import contents, outline_key
 
 Move = tuple[Chunk, int, int, list[int]]  # its owner, its offset there, and the other ranks that need it
+_RANKS_COMPARED = 8
 
 
 class Disk:
@@ -32,14 +33,25 @@ class Disk:
 
     def __init__(self, path: Path, rank: int) -> None:
         self._path, self._rank = path, rank
+        self._places = FileSystemReader(path).read_metadata().storage_data
+        self.world_size = len({place.relative_path for place in self._places.values()})
 
     def outline(self) -> dict[str, Any]:
-        places = FileSystemReader(self._path).read_metadata().storage_data
-        writers = len({each.relative_path for each in places.values()})
-        place = places[MetadataIndex(outline_key(self._rank % writers))]
+        return self._outline_of(self._rank % self.world_size)
+
+    def differing(self, names: list[str]) -> list[str]:
+        """Those parts of the state that were not the same on all ranks."""
+        states = [self._outline_of(rank)["state"] for rank in range(min(self.world_size, _RANKS_COMPARED))]
+        return [name for name in names if len({contents(state.get(name), self._read) for state in states}) > 1]
+
+    def _outline_of(self, rank: int) -> dict[str, Any]:
+        return dict(unpickled(self._read(MetadataIndex(outline_key(rank)))))
+
+    def _read(self, index: MetadataIndex) -> bytes:
+        place = self._places[index]
         with open(self._path / place.relative_path, "rb") as shard:
             shard.seek(place.offset)
-            return dict(unpickled(shard.read(place.length)))
+            return shard.read(place.length)
 
     def fill(self, targets: dict[str, torch.Tensor]) -> None:
         planner = DefaultLoadPlanner(flatten_state_dict=False)

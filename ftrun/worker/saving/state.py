@@ -6,8 +6,10 @@ what flattening loses (integer keys, empty dicts), and tells a fresh optimizer w
 
 from __future__ import annotations
 
+import pickle
 import random
 import sys
+import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -16,6 +18,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed import tensor as dtensor
+from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -117,6 +120,13 @@ class State:
             else:
                 each.detach().copy_(state)
 
+    def tied_to_ranks(self, differing: Callable[[list[str]], list[str]]) -> list[str]:
+        """What may be wrong in a world of another size. A loader's state may be, even if all ranks saved the same."""
+        shared = (nn.Module, Optimizer)
+        own = {name: each for name, each in self._objects.items() if not isinstance(each, shared)}
+        loaders = [name for name, each in own.items() if _is_stateful(each) and not _follows_optimizer(each)]
+        return loaders + differing([name for name in own if name not in loaders])
+
     def _states(self) -> dict[str, Any]:
         states = {name: _state_of(each) for name, each in self._objects.items()}
         names = self._parameter_names(states)
@@ -133,6 +143,23 @@ class State:
                 if isinstance(value, nn.Parameter):
                     names.setdefault(id(value), key if module == modules[0] else f"{module}:{key}")
         return names
+
+
+def contents(outline: Any, read: Callable[[MetadataIndex], bytes]) -> int:
+    """A checksum of a part of a rank's saved state, with its tensors' numbers. DTensors are resharded, so left out."""
+
+    def visit(_: Where, value: Any) -> Any:
+        if not _is_reference(value):
+            return value
+        _, key, shape, _, _, placements = value
+        return None if placements else zlib.crc32(read(MetadataIndex(key, [0] * len(shape))))
+
+    return zlib.crc32(pickle.dumps(_mapped(outline, (), visit)))
+
+
+def _follows_optimizer(each: Any) -> bool:
+    """A scheduler, of whichever library, or a gradient scaler."""
+    return hasattr(each, "optimizer") or hasattr(each, "unscale_")
 
 
 def _is_stateful(each: Any) -> bool:
