@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ftrun.checkpoint.folder import CheckpointFolder
+from ftrun.checkpoint.staging import can_rename_folders
 from ftrun.ctl.doctor.findings import Finding
 from ftrun.words import some_of
 
@@ -20,6 +21,18 @@ _TORN_LISTED = 8
 
 def _nearest_existing(folder: Path) -> Path:
     return next(each for each in (folder, *folder.parents) if os.path.lexists(each))
+
+
+def _try_writing(place: Path) -> None:
+    fd, name = tempfile.mkstemp(prefix=".ftctl-trial-", dir=place)
+    try:
+        with open(fd, "wb") as trial:
+            trial.write(bytes(4096))
+            trial.flush()
+            os.fsync(fd)
+    finally:
+        with suppress(OSError):
+            os.unlink(name)  # only once it is closed: FUSE removes an open file by renaming it
 
 
 class Marker:
@@ -34,10 +47,8 @@ class Marker:
         place = _nearest_existing(self._folder)
         try:
             os.listdir(place)
-            with tempfile.TemporaryFile(dir=place) as trial:
-                trial.write(bytes(4096))
-                trial.flush()
-                os.fsync(trial.fileno())
+            _try_writing(place)
+            can_rename = can_rename_folders(place)
             if first_node is None:
                 (place / self._name).touch(exist_ok=False)
                 self._made = place / self._name
@@ -53,7 +64,12 @@ class Marker:
                 return
             time.sleep(0.1)
         state = "is in reach, and can be written" if place == self._folder else f"is not there yet; {place} can hold it"
-        yield Finding("folder", "ok", f"{self._folder} {state}")
+        if can_rename:
+            yield Finding("folder", "ok", f"{self._folder} {state}")
+        else:
+            summary = f"{place} cannot rename a folder, so a torn save cannot be set aside, and some savers fail there"
+            fix = "nothing for ftrun's Checkpointer; otherwise choose a --checkpoint-dir on a mount that can rename"
+            yield Finding("folder", "warn", summary, fix)
 
     def remove(self) -> list[Finding]:
         if self._made:
