@@ -1,169 +1,305 @@
-"""One node's view of --checkpoint-dir. Every call may block, and only one may run at a time."""
+"""One node's view of a checkpoint folder. Every call may block, and only one may run at a time."""
 
 from __future__ import annotations
 
-import contextlib
+import dataclasses
 import errno
+import hashlib
 import os
 import zlib
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from ftrun.checkpoint import names, overwritten
-from ftrun.checkpoint.aside import HOME, NUMBERED_HOME, Aside
-from ftrun.checkpoint.history import History
-from ftrun.checkpoint.inspection import Inspection
-from ftrun.checkpoint.judge import WHOLE_WANTED
-from ftrun.checkpoint.safe_copy import SafeCopy
-from ftrun.checkpoint.scan import Scan, Scanner
-from ftrun.checkpoint.settle import SettlingPass, lag, pointer_defect
-from ftrun.checkpoint.survey import Survey, Torn, Whole
-from ftrun.errors import UsageError
+from msgspec.structs import replace
 
-_MAX_PASSES = 64
+from ftrun.checkpoint import staging
+from ftrun.checkpoint.inspect.choice import choose, is_resumable
+from ftrun.checkpoint.inspect.contents import Contents, Inspector, Weight
+from ftrun.checkpoint.inspect.judge import Evidence, Judge, Verdict
+from ftrun.checkpoint.inspect.listing import INNER_FOLDER, Entry, Lister
+from ftrun.checkpoint.inspect.pickles import ABSENT
+from ftrun.checkpoint.inspect.pointers import Pointer, find_pointers
+from ftrun.checkpoint.inspect.series import Candidate, find_series
+from ftrun.checkpoint.inspect.unrecognised import unrecognised
+from ftrun.checkpoint.notes import HOME, Notes
+from ftrun.checkpoint.owner import Owner, Ownership
+from ftrun.checkpoint.record import RECORD_FILE, Record
+from ftrun.checkpoint.repair import rollback
+from ftrun.checkpoint.repair.actions import carry_out, is_being_written
+from ftrun.checkpoint.repair.aside import NUMBERED_HOME, Aside
+from ftrun.checkpoint.repair.kept import Kept
+from ftrun.checkpoint.repair.plan import Repair, plan_repairs
+from ftrun.errors import UsageError
+from ftrun.ledger import Ledger
+
+AFRESH = "none"  # as --resume-from
+
+
+@dataclass(frozen=True)
+class Whole:
+    name: str  # its path inside the folder, the same on every node; absolute for a --resume-from elsewhere
+    order: tuple[int, ...] = ()  # greater is newer; from its name and the counters in it
+    stamp: str = ""  # for a name without a number: differs once the content does, and is the same on every node
+    saved_at: float = 0.0  # when its last file was written, in epoch seconds
+    series: int = 0  # orders compare only within one
+    verdict: Verdict | None = None
+
+    @property
+    def is_ours(self) -> bool:
+        return self.verdict is not None and self.verdict.is_ours
+
+
+@dataclass(frozen=True)
+class Look:
+    entries: Sequence[Entry]
+    pointers: Sequence[Pointer]
+    judges: Sequence[Judge]  # of every series, whatever it holds
+
+    def find(self, name: str) -> tuple[Judge, Candidate] | None:
+        pairs = ((judge, it) for judge in self.judges for it in judge.series.candidates if name in it.names)
+        return next(pairs, None)
+
+
+@dataclass(frozen=True)
+class Survey:
+    look: Look
+    whole: tuple[Whole, ...] = ()  # the one to resume from, and a few to fall back on
+    torn: tuple[Repair, ...] = ()  # what a launch from the first would do; empty once settled
+    lost: str = ""  # none is whole, though some were: what is wrong with the newest
+    unrecognised: tuple[str, ...] = ()  # a few names that look like checkpoints, when none is recognised
+    rival: Owner | None = None  # while another job owns the folder, nothing in it may change
 
 
 class CheckpointFolder:
-    def __init__(self, path: str | os.PathLike[str], pattern: str | None = None) -> None:
+    """`is_named` is False for one that was learnt from the ranks: there, only this job's saves count."""
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        pattern: str | None = None,
+        *,
+        is_named: bool = True,
+        resume_from: str = "",
+        command: str = "",
+    ) -> None:
         if pattern and (pattern.startswith("/") or not set(PurePosixPath(pattern).parts) or ".." in pattern.split("/")):
             raise UsageError(
                 f"--checkpoint-pattern {pattern!r} must name something inside --checkpoint-dir: 'run-*.pt'"
             )
-        self._root, self._pattern = Path(path).absolute(), pattern
-        self._safe_copy = SafeCopy(self._root)
-        self._scanner = Scanner(str(self._root), pattern or None, self._safe_copy)
-        self._last: Scan | None = None
-        self._history = History(self._root)
-        self._notices: set[str] = set()
-        self._half: Inspection | None = None  # a save that has reached only some of the files so far
+        self.root, self.is_named, self._resume_from = Path(path).absolute(), is_named, resume_from
+        self.lister = Lister(str(self.root), pattern or None)
+        self.inspector = Inspector(str(self.root), any_format=bool(pattern))
+        self.kept = Kept(self.root)
+        # Accelerate sorts everything in its checkpoints/ by number, and fails on a name without one.
+        self.notes = Notes(self.root, in_folder=is_named and self.root.name != INNER_FOLDER)
+        self.ownership = Ownership(self.notes, command)
+        self.job = ""
+        self.record = Record()
+        self.base = Ledger()  # the newest that a keeper of the record has written
+        self.last_survey: Survey | None = None
 
-    def note_launch(self, world_size: int) -> None:
-        """What appears from now on was written by this job, by a world of this size."""
-        self._scanner.judge.world_size = world_size
-        self._half = None
+    def learn(self, job: str, planned: Ledger | None = None) -> None:
+        """Catch up with what other nodes and jobs have seen."""
+        self.job = job
+        if self.ownership.confirm():
+            return
+        stored = self.notes.read(RECORD_FILE, Record)
+        has_own_saves = any(save.job == job for save in self.record.ledger.saves)
+        if (
+            stored
+            and self._age(stored.ledger) > self._age(self.base)
+            and (stored.ledger.job == job or not has_own_saves)
+        ):
+            self.record, self.base = stored, stored.ledger
+        if planned and self._age(planned) > self._age(self.base):
+            self.record.ledger = self.base = planned
+
+    def _age(self, ledger: Ledger) -> tuple[bool, int]:
+        return bool(ledger.job) and ledger.job == self.job, ledger.serial
+
+    def write_record(self) -> None:
+        """Beside kept files it is in the folder in any case, so that every node can put them back."""
+        self.record.ledger = self.base = replace(self.record.ledger, serial=self.base.serial + 1, provisional=False)
+        notes = self.notes if self.kept.is_empty else Notes(self.root, in_folder=True)
+        with suppress(OSError):  # a full disk must not end the job
+            notes.write(RECORD_FILE, self.record)
 
     def resume_path(self, name: str) -> Path:
-        if name.startswith("/") or ".." in name.split("/"):
-            raise UsageError(f"the checkpoint {name!r} is not inside {self._root}")
-        return self._root / name
+        if name != self._resume_from and (name.startswith("/") or ".." in name.split("/")):
+            raise UsageError(f"the checkpoint {name!r} is not inside {self.root}")
+        return self.root / name
 
-    def survey(self) -> Survey:
-        """Changes nothing. Raises OSError if it cannot look."""
-        scan = self._scan()
-        numbered = scan.numbered.whole[:WHOLE_WANTED]
-        newest = numbered[0] if numbered else None
-        series = zlib.crc32(os.fsencode(newest.candidate.main.name.series)) if newest and not self._pattern else 0
-        whole = [Whole(each.candidate.name, each.candidate.order, "", each.saved_at, series) for each in numbered]
-        torn = [Torn(found.candidate.name, reason) for found, reason in scan.torn]
-        if rolling := scan.overwritten:
-            name = rolling.found.candidate.name
-            if defect := rolling.defect or lag(rolling, newest):
-                torn.append(Torn(name, defect))
-            if usable := rolling.usable:
-                order = (*newest.candidate.order, *usable.counters) if newest else ()
-                with contextlib.suppress(FileNotFoundError):
-                    stamp = overwritten.stamp(usable, rolling.paths)
-                    whole.insert(0, Whole(name, order, stamp, usable.saved_at, series))
-        for pointer in scan.pointers:
-            if defect := pointer_defect(pointer, newest):
-                torn.append(Torn(pointer.entry.path, defect))
-        return Survey(tuple(whole), tuple(torn), scan.unrecognised)
+    def look(self, fresh: bool, coming: Entry | None = None, kinds: Collection[str] = ()) -> Look:
+        """By names alone. `coming` is about to be written."""
+        entries = {entry.path: entry for entry in self.lister.entries(fresh)}
+        for saved in self.record.sets:
+            for name, is_dir in saved.entries.items() if saved.deleted else ():
+                entries.setdefault(name, self.lister.describe(name, is_dir))
+        if coming:
+            entries.setdefault(coming.path, coming)
+        pointers = find_pointers(str(self.root), entries.values())
+        not_saves = {pointer.entry.path for pointer in pointers}
+        if self.lister.is_checkpointers:  # it clears away by itself what it has not committed
+            not_saves |= {name for name in entries if staging.is_unfinished(self.root / name)}
+        by_pattern = bool(self.lister.pattern)
+        eligible = [
+            entry
+            for name, entry in entries.items()
+            if name not in not_saves and self.lister.matches(name) == by_pattern
+        ]
+        evidence = Evidence(self.job, self.record.ledger, self.record.sets, pointers, fresh)
+        found = find_series(eligible, kinds or self.record.ledger.kinds, by_pattern)
+        return Look(list(entries.values()), pointers, [Judge(series, self.inspector, evidence) for series in found])
 
-    def settle(self, keep: str | None) -> list[str]:
-        """Set aside what is torn or newer than `keep`, and mend the pointers. No rank may be running anywhere.
+    def survey(self, fresh: bool = True, wait: bool = True) -> Survey:
+        """Changes nothing. Raises OSError if it cannot look. `wait` is for an owner that may have been killed."""
+        rival = self.ownership.rival(self.job, wait)
+        self.learn(self.job)
+        look = self.look(fresh)
+        judges = [judge for judge in look.judges if judge.are_checkpoints]
+        chosen = self._choose(judges)
+        whole = tuple(map(self._describe, chosen))
+        if self._resume_from and (self.is_rolling_back or _identity(whole) == self.record.passed_over):
+            whole = self._start_of_the_user(look)
+        repairs = [] if rival else self._repairs(look, whole[0] if whole else None)
+        lost = "" if whole or rival or self._resume_from else self._loss(judges)
+        hints = unrecognised(str(self.root), look.entries) if self.is_named and not (whole or repairs or lost) else ()
+        self.last_survey = Survey(look, whole, tuple(repairs), lost, () if self._resume_from else hints, rival)
+        return self.last_survey
+
+    def settle(self, keep: str | None, is_rejection: bool = False) -> list[str]:
+        """Make a script find `keep`. No rank may be running anywhere.
 
         Raises FileNotFoundError, having moved nothing, if `keep` is not whole here.
         """
-        scan = self._scan(keep or "")
-        if keep is not None and keep not in _whole_names(scan):
-            raise FileNotFoundError(errno.ENOENT, "the agreed checkpoint is not whole here", f"{self._root}/{keep}")
-        home = self._home(scan, keep)
-        aside = Aside(self._root, home)
-        if keep is None and not scan.is_empty and self._shows_loss(scan):
-            lost = {part for found in scan.broken for part in found.parts if scan.numbered.thinned}
-            self._history.record_loss(home, (part for part in lost if names.parse(part).is_optimizer))
-        actions: list[str] = []
+        survey = self.survey()
+        names = [found.name for found in survey.whole]
+        if survey.rival:
+            return []
+        if keep is not None and keep not in names:
+            raise FileNotFoundError(errno.ENOENT, "the agreed checkpoint is not whole here", f"{self.root}/{keep}")
+        place = names.index(keep) if keep else 0
+        why = "it could not be decoded" if is_rejection else f"not every node sees it; the agreed checkpoint is {keep}"
+        unwanted = [
+            (found.verdict.candidate, why)
+            for found in survey.whole[:place]
+            if found.verdict and self._may_withdraw(found, is_rejection)
+        ]
+        repairs = self._repairs(survey.look, survey.whole[place] if keep else None, unwanted)
+        aside = self.aside(survey.look, keep)
         try:
-            for _ in range(_MAX_PASSES):  # each pass brings older checkpoints into view
-                done = list(SettlingPass(self._root, scan, keep, aside).carry_out())
-                actions += done
-                scan = self._scan(keep or "")
-                if not (done or scan.torn) or (keep is not None and keep not in _whole_names(scan)):
-                    break
+            said = list(carry_out(self.root, repairs, aside))
         finally:
             aside.close()
-        return actions
+        if self.is_rolling_back:
+            self._note_rollback()
+        return said
 
-    def safeguard(self) -> list[str]:
-        """Keep the safe copy of an overwritten checkpoint up to date. Returns each notice once."""
-        try:
-            notice = self._safeguard()
-        except OSError as error:
-            notice = f"cannot keep a safe copy in {self._root}: {error.strerror}"
-        if not notice or notice in self._notices:
-            return []
-        self._notices.add(notice)
-        return [notice]
+    def forget(self, names: Collection[str]) -> None:
+        """The user has brought these back, so only their own formats may speak against them."""
+        self.learn(self.job)
+        if self.notes.find(RECORD_FILE):
+            ledger, entries = self.record.ledger, {self.lister.entry_name(name) for name in names}
+            self.record.ledger = replace(ledger, saves=tuple(it for it in ledger.saves if it.name not in entries))
+            self.record.passed_over = "nothing"
+            self.write_record()
 
-    def had_checkpoints(self) -> bool:
-        """None is whole now, but some were once. To start afresh, the user removes the folder's .ftrun/ too."""
-        scan = self._scan()
-        return not scan.whole and (self._history.recorded_loss() is not None or self._shows_loss(scan))
+    def _may_withdraw(self, found: Whole, is_rejection: bool) -> bool:
+        """May this complete save be set aside, for the loader's word or because some node does not see it?"""
+        return (self.is_named or found.is_ours) if is_rejection else (self.is_named and found.is_ours)
 
-    def _scan(self, reach: str = "") -> Scan:
-        self._scanner.judge.lost_parts = self._history.recorded_loss() or set()
-        earlier, scan = self._last, self._scanner.scan(reach)
-        self._last = scan
-        if scan.is_checkpointers and earlier and not earlier.is_checkpointers:
-            self._history = History(self._root)  # what it has seen so far were exports
-        self._history.note(scan.whole, scan.broken)
-        return scan
+    def aside(self, look: Look | None = None, keep: str | None = None) -> Aside:
+        is_accelerates = look and any(judge.series.key == "checkpoint_#/" for judge in look.judges)
+        if self.root.name != INNER_FOLDER or not is_accelerates:
+            return Aside(self.root, self.root / HOME)
+        is_folder = keep and (self.root / keep).is_dir() and not (self.root / keep).is_symlink()
+        return Aside(self.root, self.root / keep / HOME if keep and is_folder else self.root / NUMBERED_HOME)
 
-    def _shows_loss(self, scan: Scan) -> bool:
-        if self._history.saw_whole or len({candidate.order for candidate in scan.numbered.candidates}) > 1:
-            return True
-        if not scan.broken:  # emptied on purpose, to start afresh
-            return False
-        torn = [found.candidate for found in scan.broken]
-        names_an_earlier_one = any(p.target and not any(map(p.names_it, torn)) for p in scan.pointers)
-        return names_an_earlier_one or self._history.earlier_job_saw_whole(scan.broken)
+    @property
+    def is_rolling_back(self) -> bool:
+        return self._resume_from not in ("", self.record.resume_from)
 
-    def _safeguard(self) -> str | None:
-        scan = self._last
-        if not scan or scan.overwritten or not scan.numbered.whole:  # else the surveys tell all that is needed
-            scan = self._scan()
-        if scan.whole:
-            self._history.publish()
-        elif scan.is_empty and not self._history.saw_whole:
-            self._history.start_afresh()
-            self._safe_copy.discard()
-        rolling = scan.overwritten
-        earlier = self._half
-        if rolling and (rolling.is_half or not rolling.defect):
-            self._half = rolling.found if rolling.is_half else None
-        if rolling and rolling.usable and not rolling.defect:
-            return self._safe_copy.update(rolling.usable)
-        if (
-            rolling
-            and rolling.usable
-            and rolling.is_half
-            and earlier
-            and _saved_twice(rolling.usable, earlier, rolling.found)
-        ):
-            return self._safe_copy.update(rolling.found)  # so the script leaves the other files as they are
-        return None
+    def _choose(self, judges: Sequence[Judge]) -> list[Verdict]:
+        if not self.is_named:
+            judges = [judge for judge in judges if any(verdict.is_ours for verdict in judge.complete(1))]
+        chosen = choose(judges, self.record.ledger, bool(self.lister.pattern))
+        return [verdict for verdict in chosen if self.is_named or verdict.is_ours]
 
-    def _home(self, scan: Scan, keep: str | None) -> Path:
-        """Accelerate sorts everything in its checkpoints/ by number, and fails on a name without one."""
-        main = scan.numbered.candidates[0].main if scan.numbered.candidates else None
-        if self._root.name == "checkpoints" and main and main.is_dir and main.name.series == "checkpoint_#":
-            is_folder = keep and (self._root / keep).is_dir() and not (self._root / keep).is_symlink()
-            return self._root / keep / HOME if keep and is_folder else self._root / NUMBERED_HOME
-        return self._root / HOME
+    def _describe(self, verdict: Verdict) -> Whole:
+        found, main = verdict.usable or verdict.found, verdict.candidate.main
+        stamp = hashlib.sha256()
+        for name, file in () if main.name.order else sorted(found.files.items()):
+            if not name.endswith(".metadata"):  # holds a random id
+                stamp.update(self.inspector.reader.digest(found.paths[name], file).encode())
+        digest = "" if main.name.order else stamp.hexdigest()[:16]
+        return Whole(main.path, order_of(found), digest, found.saved_at, self.series_number(main), verdict)
+
+    def series_number(self, entry: Entry) -> int:
+        return 0 if self.lister.pattern else zlib.crc32(os.fsencode(entry.name.series))
+
+    def _repairs(self, look: Look, keep: Whole | None, unwanted: Sequence[tuple[Candidate, str]] = ()) -> list[Repair]:
+        judges, kept = [judge for judge in look.judges if judge.are_checkpoints], keep.verdict if keep else None
+        if self.is_rolling_back:
+            newest = next(iter(self._choose(judges)), None)
+            beyond = rollback.beyond(kept, judges, newest, self.record.ledger, bool(self.lister.pattern))
+            unwanted = [(candidate, "it lies beyond --resume-from") for candidate in beyond]
+        repairs = plan_repairs(judges, look.pointers, kept, unwanted, not self.is_named, self.is_rolling_back)
+        return [repair for repair in repairs if not self._is_still_being_saved(look, repair)]
+
+    def _is_still_being_saved(self, look: Look, repair: Repair) -> bool:
+        """By a process that is not ours, such as a job under another launcher."""
+        judge, candidate = look.find(repair.name) or (None, None)
+        found = judge.contents(candidate) if judge and candidate else None
+        return found is not None and any(flaw.file and is_being_written(found.paths[flaw.file]) for flaw in found.flaws)
+
+    def _loss(self, judges: Sequence[Judge]) -> str:
+        for judge in (judge for judge in judges if is_resumable(judge, False, bool(self.lister.pattern))):
+            broken = [verdict for verdict in judge.verdicts() if not verdict.usable and verdict.found.paths]
+            names = {name for verdict in broken for name in verdict.candidate.names}
+            sets = [saved for saved in self.record.sets if saved.series in judge.series.kinds]
+            was_complete = any(saved.deleted or saved.name in names for saved in sets)
+            cut = [verdict for verdict in broken if any(flaw.weight >= Weight.EMPTY for flaw in verdict.found.flaws)]
+            is_concerned = self.is_named or any(verdict.is_ours for verdict in broken)
+            if broken and is_concerned and (was_complete or (len(cut) > 1 and not all(it.movable for it in cut))):
+                return f"{broken[0].candidate.name}: {broken[0].defect}"
+        return ""
+
+    def _start_of_the_user(self, look: Look) -> tuple[Whole, ...]:
+        if self._resume_from == AFRESH:
+            return ()
+        path = Path(self._resume_from)
+        name = str(path.relative_to(self.root)) if path.is_relative_to(self.root) else self._resume_from
+        judge, candidate = look.find(self.lister.entry_name(name)) or (None, None)
+        verdict = judge.verdict(candidate) if judge and candidate else None
+        if verdict and verdict.usable:
+            return (dataclasses.replace(self._describe(verdict), name=name),)
+        if verdict is None and path.exists():
+            return (Whole(name, saved_at=path.stat().st_mtime),)
+        if not self.is_rolling_back:
+            return tuple(map(self._describe, self._choose([it for it in look.judges if it.are_checkpoints])))
+        problem = f"is not complete ({verdict.defect})" if verdict else "does not exist"
+        raise UsageError(f"--resume-from: {path} {problem}; `ftctl checkpoints {self.root}` shows what is there")
+
+    def _note_rollback(self) -> None:
+        self.record = Record(ledger=Ledger(job=self.job), resume_from=self._resume_from)
+        judges = [judge for judge in self.look(fresh=True).judges if judge.are_checkpoints]
+        self.record.passed_over = _identity(tuple(map(self._describe, self._choose(judges))))
+        self.record.ledger = self.base = replace(self.record.ledger, serial=self.base.serial + 1)
+        # Not into an empty folder: a script may take anything there for a checkpoint.
+        notes = Notes(self.root, in_folder=(self.root / HOME).is_dir())
+        notes.write(RECORD_FILE, self.record)
 
 
-def _saved_twice(*sightings: Inspection) -> bool:
-    return any(len({each.versions.get(name) for each in sightings} - {None}) == 3 for name in sightings[0].versions)
+def order_of(found: Contents) -> tuple[int, ...]:
+    name = found.candidate.main.name
+    stored = tuple(number for number in found.counters if number != ABSENT)
+    if not name.order:
+        return stored
+    has_step = bool(found.counters) and found.counters[-1] != ABSENT
+    return (*name.order, found.counters[-1]) if has_step and name.has_counter and not name.counts_steps else name.order
 
 
-def _whole_names(scan: Scan) -> list[str]:
-    return [found.candidate.name for found in scan.whole]
+def _identity(whole: Sequence[Whole]) -> str:
+    return f"{whole[0].name} {whole[0].saved_at}" if whole else ""

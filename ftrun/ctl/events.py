@@ -61,6 +61,7 @@ class Progressed(_Event, tag="progress", frozen=True, kw_only=True):
 class Saved(_Event, tag="checkpoint", frozen=True, kw_only=True):
     name: str
     saved_at: float
+    folder: str = ""
 
 
 class Recovered(_Event, tag="recovery", frozen=True, kw_only=True):

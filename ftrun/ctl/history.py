@@ -18,6 +18,7 @@ from ftrun.rendezvous.records import REQUESTED, Benched, Cause, Departure, Membe
 from ftrun.words import plural
 
 SILENT_AFTER_S = 90.0  # NFS may show a file a minute late
+_CERTAINTY = ("", "no", "unsure", "read")  # a script may load late
 _PHASE_ORDER = {"running": 0, "stopping": 1, "gathering": 2}
 
 
@@ -133,12 +134,13 @@ class _History:
             return
         generation = self._generations.get(plan.generation)
         if generation is None:
-            source = plan.checkpoint.name if plan.checkpoint else None
-            source = source if plan.snapshot is None else f"step {plan.snapshot} in memory"
+            source = plan.source or None
             told = Generation(number=plan.generation, started_at=at, world_size=plan.world_size, resumed_from=source)
             generation = self._generations[plan.generation] = _Generation(told, plan.nodes)
         told = generation.told
         told.started_at = min(told.started_at, at)
+        if _CERTAINTY.index(plan.resumed) > _CERTAINTY.index(told.resumed):
+            told.resumed, told.resumed_from = plan.resumed, plan.loaded if plan.resumed == "read" else None
         if plan.phase != "running":
             told.ended_at = min(told.ended_at or at, at)
             # The cause is final once the plan has left `stopping`; a later verdict does not replace it.
@@ -181,7 +183,7 @@ class _History:
             story.phase, story.world_size, story.restarts = plan.phase, plan.world_size, plan.budget.restarts
             story.generation = plan.generation if plan.generation >= 0 else None
             story.min_nodes, story.max_nodes = plan.shape.min_nodes, plan.shape.max_nodes
-            story.watches_checkpoints = plan.shape.checkpoints
+            story.watches_checkpoints = plan.follows_saves or self._saved is not None
             fresh = self._saved.name if self._saved and self._saved.at >= self._launched_at(plan) else None
             story.restarts_left = policy.restarts_left(plan, fresh)
             story.reason = plan.note if plan.over else plan.waiting
@@ -190,6 +192,7 @@ class _History:
             if self._saved:
                 age_s = max(0.0, story.as_of - self._saved.saved_at)
                 story.checkpoint = SavedCheckpoint(name=self._saved.name, saved_at=self._saved.saved_at, age_s=age_s)
+                story.checkpoint.folder = self._saved.folder or None
             elif plan.checkpoint:
                 story.checkpoint = SavedCheckpoint(name=plan.checkpoint.name)
             if plan.over:
@@ -225,13 +228,15 @@ class _History:
             if told.first_step_at and told.last_progress_at:
                 told.kept_s = max(0.0, min(told.last_progress_at, kept_until) - told.first_step_at)
                 lost_s[told.number] = max(0.0, told.last_progress_at - told.first_step_at) - told.kept_s
-            kept_until = min(kept_until, each.resumes_work_of or 0.0)
+            kept_until = min(kept_until, 0.0 if told.resumed == "no" else each.resumes_work_of or 0.0)
+            if told.resumed == "unsure":
+                story.gaps.append(f"generation {told.number} was not seen to resume; the figures assume that it did")
         if lost_s and story.started_at:
             wall_s = (story.ended_at or story.as_of) - story.started_at
             story.goodput = min(1.0, sum(each.told.kept_s or 0 for each in generations) / max(wall_s, 1e-9))
             story.work_lost_s = sum(lost_s.values())
             if not knows_saves and len(generations) > 1:
-                story.gaps.append("without --checkpoint-dir, goodput counts every restart as starting from scratch")
+                story.gaps.append("no save was seen, so goodput counts every restart as starting from scratch")
         return lost_s
 
     def _failure(self, generation: _Generation, lost_s: float | None) -> Failure:
@@ -249,7 +254,7 @@ class _History:
             traceback=cause.detail or tracebacks.get(cause.rank) or next(iter(tracebacks.values()), ""),
             diagnosis=cause.diagnosis,
             work_lost_s=lost_s,
-            recovery_s=following.recovery_s if following else {},
+            recovery_s=following.recovery_s if following and following.told.resumed != "no" else {},
         )
 
     def _nodes(self, generations: Sequence[_Generation]) -> list[Node]:

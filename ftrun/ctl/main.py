@@ -23,6 +23,7 @@ WATCH_EVERY_S = 2.0
 _EXAMPLES = """examples:
   ftctl status --watch           the newest job that was started from this folder
   ftctl report 418263            a Slurm job
+  ftctl checkpoints out          what a launch would resume from, and why
   ftctl drain node07 logs/       the newest job in a --log-dir
   ftctl stop --after-checkpoint --rdzv-endpoint=etcd1:2379 --rdzv-id=run1
   srun ftctl doctor --checkpoint-dir=/shared/run1"""
@@ -106,6 +107,13 @@ def parser() -> argparse.ArgumentParser:
         steering = command(name, meaning, node=name == "drain")
         steering.add_argument("--after-checkpoint", action="store_true", help="wait for the next checkpoint first")
         steering.set_defaults(run=_steer)
+    meaning = "show what a checkpoint folder holds, and what a launch would choose and move"
+    checkpoints = commands.add_parser("checkpoints", help=meaning, description=meaning, allow_abbrev=False)
+    checkpoints.add_argument("folder", nargs="?", metavar="DIR", help="default: as for ftrun, or the newest job's")
+    checkpoints.add_argument("--checkpoint-pattern", metavar="GLOB", help="as for ftrun")
+    checkpoints.add_argument("--restore", nargs="?", const="", metavar="NAME", help="undo the last move, or NAME's")
+    checkpoints.add_argument("--json", action="store_true", help="print JSON")
+    checkpoints.set_defaults(run=_checkpoints)
     doctor = command("doctor", "check this node, or under srun all nodes, for what would make a job fail", job=False)
     for option, value, text in (
         ("config", "FILE", "the job's options; FTRUN_* and ./pyproject.toml count too"),
@@ -178,6 +186,12 @@ def _report(args: argparse.Namespace) -> int:
     if args.json:
         print_json(story)
     return EXIT_DONE
+
+
+def _checkpoints(args: argparse.Namespace) -> int:
+    from ftrun.ctl import checkpoints
+
+    return checkpoints.run(args, print_json)
 
 
 def _doctor(args: argparse.Namespace) -> int:

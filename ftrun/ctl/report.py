@@ -19,12 +19,12 @@ from markupsafe import Markup
 
 from ftrun import __version__
 from ftrun.ctl import timeline
-from ftrun.ctl.status import duration, moment
+from ftrun.ctl.status import moment
 from ftrun.ctl.story import Failure, Node, Story
 from ftrun.errors import UsageError
 from ftrun.rendezvous.records import REQUESTED
 from ftrun.text import printable
-from ftrun.words import plural, rank_ranges
+from ftrun.words import duration, plural, rank_ranges
 
 T = TypeVar("T")
 FIRST_SHOWN, LAST_SHOWN = 10, 90  # of the failures, and of the generations

@@ -9,20 +9,11 @@ from collections import Counter
 from ftrun.ctl.story import Node, Story
 from ftrun.rendezvous.records import REQUESTED
 from ftrun.text import printable
-from ftrun.words import plural, rank_ranges, some_of
+from ftrun.words import duration, plural, rank_ranges, some_of
 
 RECENT_FAILURES = 5
 NODES_LISTED = 12
 _COLOURS = {"running": 32, "succeeded": 32, "failed": 31, "unknown": 31}
-
-
-def duration(seconds: float) -> str:
-    if seconds < 59.5:
-        return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
-    minutes, rest_s = divmod(round(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    days, hours = divmod(hours, 24)
-    return f"{days} d {hours} h" if days else f"{hours} h {minutes} min" if hours else f"{minutes} min {rest_s} s"
 
 
 def moment(at: float) -> str:

@@ -20,7 +20,7 @@ def steer(job: Job, kind: Literal["restart", "drain", "stop"], node: str, after_
         )
     if after_checkpoint and not story.watches_checkpoints:
         raise UsageError(
-            "the job has no --checkpoint-dir, so it sees no checkpoint to wait for; drop --after-checkpoint"
+            "the job has no --checkpoint-dir and has not saved yet, so it may wait for ever; drop --after-checkpoint"
         )
     pending = story.pending_request, story.pending_node or ""
     if kind != "stop" and story.pending_request not in (None, "grow") and pending != (kind, node):

@@ -34,6 +34,7 @@ class Generation(Struct, kw_only=True):
     started_at: float
     world_size: int
     resumed_from: str | None = None
+    resumed: str = ""  # "read", "no", "unsure", or empty if its ranks never came that far
     places: list[Place] = field(default_factory=list)
     first_step_at: float | None = None
     last_progress_at: float | None = None
@@ -56,6 +57,7 @@ class SavedCheckpoint(Struct, kw_only=True):
     name: str
     saved_at: float | None = None
     age_s: float | None = None
+    folder: str | None = None
 
 
 class Story(Struct, kw_only=True):
@@ -74,7 +76,7 @@ class Story(Struct, kw_only=True):
     min_nodes: int = 1
     max_nodes: int = 1
     nodes: list[Node] = field(default_factory=list)
-    watches_checkpoints: bool = False  # it has a --checkpoint-dir
+    watches_checkpoints: bool = False  # it has a --checkpoint-dir, or has been seen to save
     checkpoint: SavedCheckpoint | None = None
     last_progress_at: float | None = None
     step: int | None = None

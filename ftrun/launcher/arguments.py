@@ -49,7 +49,9 @@ def _find(typed: str) -> Option:
         if spelling.startswith(typed)
     ]
     older_matches = [option for option in torchrun_matches if option.name not in _SINCE_TORCH_2_14]
-    for candidates in (older_matches, torchrun_matches, matches):
+    first_release = min((option.release for option in matches), default=0)
+    earliest_matches = [option for option in matches if option.release == first_release]
+    for candidates in (older_matches, torchrun_matches, earliest_matches):
         if len(candidates) == 1:
             return candidates[0]
     if matches:

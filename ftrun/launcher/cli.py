@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal
@@ -42,8 +41,6 @@ def parse(argv: Sequence[str], environ: Mapping[str, str]) -> Settings:
     notices: list[str] = []
     _note_idle_options(given, notices)
     _require_checkpoint_dir(given)
-    if "checkpoint-dir" not in given and any(re.match("--checkpoint[-_]dir(=|$)", word) for word in command_words):
-        notices.append("--checkpoint-dir after the script is the script's; give it before the script too, for ftrun")
     max_restarts = given.read("max-restarts", values.cap, None)
     default_without_progress = Settings.max_restarts_without_progress if max_restarts is None else None
     rendezvous = read_rendezvous(given, environ, notices)
@@ -63,6 +60,8 @@ def parse(argv: Sequence[str], environ: Mapping[str, str]) -> Settings:
         checkpoint_dir=given.read("checkpoint-dir", _checkpoint_dir, None),
         checkpoint_pattern=given.read("checkpoint-pattern", str, None),
         resume_arg=given.read("resume-arg", values.words, ()),
+        resume_from=given.read("resume-from", _resume_from, ""),
+        rehearse=given.switch("rehearse"),
         max_restarts=max_restarts,
         max_restarts_without_progress=given.read("max-restarts-without-progress", values.cap, default_without_progress),
         gpu_release_timeout_s=given.read("gpu-release-timeout", values.duration_s, Settings.gpu_release_timeout_s),
@@ -72,7 +71,8 @@ def parse(argv: Sequence[str], environ: Mapping[str, str]) -> Settings:
             "health-check-timeout", values.positive_duration_s, Settings.health_check_timeout_s
         ),
         on_event=given.read("on-event", str, None),
-        standby=not given.switch("no-standby"),
+        standby=not (given.switch("no-standby") or given.switch("no-hook")),
+        hook=not given.switch("no-hook"),
         metrics_addr=given.read("metrics-addr", values.listening_address, None),
         shared_output=_shared_output(rendezvous, environ),
         # After the options: when one of them took the script for its value, that is the error to see.
@@ -98,7 +98,8 @@ def _note_idle_options(given: Given, notices: list[str]) -> None:
 
 
 def _require_checkpoint_dir(given: Given) -> None:
-    for name in ("checkpoint-pattern", "resume-arg"):
+    unseen = ["resume-arg", "rehearse"] if given.switch("no-hook") else []  # only the hook can tell where that is
+    for name in ("checkpoint-pattern", "resume-from", *unseen):
         if name in given and "checkpoint-dir" not in given:
             raise UsageError(f"{given.origin(name)} needs --checkpoint-dir, the folder where the script saves")
 
@@ -198,6 +199,12 @@ def _checkpoint_dir(text: str) -> Path:
     if "://" in text:
         raise ValueError("a folder on a mounted file system, since ftrun cannot look into an object store")
     return _folder(text, os.R_OK, "read")
+
+
+def _resume_from(text: str) -> str:
+    if "://" in text:
+        raise ValueError("none, or a checkpoint on a mounted file system")
+    return "none" if text.strip().lower() == "none" else os.path.abspath(values.path(text))
 
 
 def _folder(text: str, access: int, verb: str) -> Path:

@@ -6,7 +6,7 @@ import re
 import signal
 from dataclasses import dataclass
 
-from ftrun.checkpoint.loader import failed_to_decode
+from ftrun.checkpoint.inspect.decode_errors import failed_to_decode
 from ftrun.node.memory import OomWatch
 from ftrun.rendezvous.records import Cause, CauseKind, detail, line
 from ftrun.text import printable
@@ -48,6 +48,7 @@ class Evidence:
     exception: str = ""  # its type and message
     traceback: str = ""
     cannot_start: bool = False
+    was_reading_checkpoint: bool = False  # the agreed one, and no other file
     watchdog: str = ""
     output: str = ""
 
@@ -80,7 +81,7 @@ def describe(evidence: Evidence, who: Cause, oom: OomWatch) -> Cause:
         status=evidence.status,
         secondary=not timed_out and from_transport and bool(_PEER_GONE.search(words)),
         permanent=evidence.cannot_start or bool(unusable),
-        undecodable=bool(traceback) and failed_to_decode(traceback),
+        undecodable=evidence.was_reading_checkpoint and failed_to_decode(traceback),
     )
 
 

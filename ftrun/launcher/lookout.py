@@ -3,30 +3,47 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import time
 from collections.abc import Awaitable, Callable
 
 from msgspec.structs import replace
 
+from ftrun.checkpoint.follow import Activity
 from ftrun.errors import EXIT_MACHINES_FAILED
 from ftrun.launcher.diagnosis import with_stacks
 from ftrun.launcher.fitness import Fitness
 from ftrun.launcher.progress import PROOF_S, Progress
+from ftrun.launcher.resume_watch import ResumeWatch
 from ftrun.launcher.saves import Saves
 from ftrun.launcher.stopwatch import Stopwatch
 from ftrun.launcher.world import Surroundings, World
 from ftrun.node.stacks import StackReader
+from ftrun.node.writers import bytes_written
 from ftrun.rendezvous.records import Cause, Checkpoint, Plan, Request, Stall
 from ftrun.rendezvous.situation import Senses
 
 JOURNAL_EVERY_S = 300.0
 _GPUS_EVERY_S = 2.0
+_LEDGER_EVERY_S = 30.0
+_COPY_FOUND_AFTER_S = 10.0  # unless the script has read it sooner
 
 
 class Lookout:
     def __init__(
-        self, around: Surroundings, world: World, progress: Progress, fitness: Fitness, saves: Saves | None, plan: Plan
+        self,
+        around: Surroundings,
+        world: World,
+        progress: Progress,
+        fitness: Fitness,
+        saves: Saves,
+        resume: ResumeWatch,
+        plan: Plan,
+        rehearses: bool,
     ) -> None:
+        self.resume, self._rehearses = resume, rehearses and plan.rehearsed is None
+        self._ledger_due = 0.0
+        self._has_copied_found = False
         self._around, self._world, self._fitness, self._saves = around, world, fitness, saves
         self.progress, self._plan = progress, plan
         self._began_at = time.time()
@@ -37,7 +54,7 @@ class Lookout:
         self.stopwatch: Stopwatch | None = None  # of the recovery that this generation ends
         self._journal_due = 0.0
         progress.has_saved = plan.checkpoint is not None and plan.generation > 0
-        watches = [(self._watch_progress, 0.25), (self._watch_gpus, _GPUS_EVERY_S), (self._watch_saves, 1.0)]
+        watches = [(self._watch_progress, 0.25), (self._watch_gpus, _GPUS_EVERY_S), (self._watch_saves, 0.5)]
         self._tasks = [asyncio.create_task(self._every(*watch)) for watch in watches]
 
     def close(self) -> None:
@@ -54,7 +71,7 @@ class Lookout:
         return Senses(
             world_advancing=bool(plan and plan.silent) and self.progress.world_advancing(silence_s),
             rank_leaving=failing and any(each.leaving for each in self._world.ranks),
-            saved_since_request=self._saves is None or bool(self._at_request and self._saves.newest != newest),
+            saved_since_request=bool(self._at_request and self._saves.newest != newest),
             unsaved_work_s=unsaved_s,
         )
 
@@ -75,6 +92,7 @@ class Lookout:
     async def _watch_progress(self) -> None:
         me, progress = self._around.me, self.progress
         self._journal_progress(force=False)
+        self.resume.check()
         me.update(waiting_percent=progress.waiting_percent)
         for pulse in progress.pulses:
             if pulse.blind:
@@ -127,13 +145,29 @@ class Lookout:
         if fault := await self._fitness.gpu_fault():
             self._around.me.depart("node_unfit", fault, EXIT_MACHINES_FAILED)
 
+    def activity(self) -> Activity:
+        running = [rank.child.pid for rank in self._world.ranks if rank.status is None]
+        pids = running if self.resume.has_hook else self._around.children.job_pids()
+        return Activity(self.resume.steps, bytes_written([os.getpid(), *pids]))
+
     async def _watch_saves(self) -> None:
-        saves, request, seat = self._saves, self._request, self._around.me.member.seat
-        if saves is None:
+        saves, request, me, resume = self._saves, self._request, self._around.me, self.resume
+        if not saves.folders.followers:
             return
-        await saves.safeguard()
-        if request or (seat and seat.group_rank == 0):  # one node is enough to ask a shared file system
-            await saves.follow(at_once=request is not None)
+        is_lookout = me.member.seat is not None and me.member.seat.group_rank == 0
+        has_waited = resume.has_read or time.time() - self._began_at > _COPY_FOUND_AFTER_S
+        if is_lookout and saves.main and has_waited and not (resume.has_hook or self._has_copied_found):
+            self._has_copied_found = True
+            resume.stop_watching_reads()
+            await saves.copy_found()
+        for save in await saves.follow(self.activity(), is_lookout, at_once=request is not None):
+            resume.judge(save)
+            if self._rehearses:
+                self._rehearses = False
+                self._world.rehearse(save.name)
+        if saves.ledger and saves.ledger != me.member.ledger and time.monotonic() >= self._ledger_due:
+            self._ledger_due = time.monotonic() + _LEDGER_EVERY_S
+            me.update(ledger=saves.ledger)
         self.progress.has_saved |= saves.newest != self._plan.checkpoint
         if request and request == self._request and self._at_request is None:
             self._at_request = saves.newest, time.time() - max([self._began_at, *saves.saved_at.values()])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import dataclasses
 import os
+import re
 import signal
 import time
 from collections.abc import Callable, Coroutine
@@ -12,8 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ftrun.checkpoint.notes import Notes
-from ftrun.checkpoint.owner import Ownership
+from ftrun.checkpoint.follow import Activity, Completed
 from ftrun.errors import EXIT_MACHINES_FAILED, MachineError, UsageError
 from ftrun.launcher import error_files
 from ftrun.launcher.fitness import Fitness
@@ -22,6 +22,7 @@ from ftrun.launcher.narrator import Narrator
 from ftrun.launcher.own_member import OwnMember
 from ftrun.launcher.progress import AUTO_MARGIN, Progress
 from ftrun.launcher.rank_specs import Generation
+from ftrun.launcher.resume_watch import ResumeWatch
 from ftrun.launcher.saves import Saves
 from ftrun.launcher.settings import STDERR, STDOUT, Settings
 from ftrun.launcher.snapshots import Snapshots
@@ -33,11 +34,12 @@ from ftrun.node.children import Children
 from ftrun.node.offloop import OffLoop
 from ftrun.node.ports import PortReservation
 from ftrun.node.teardown import Manner, Teardown
-from ftrun.rendezvous.records import SCRIPT_FAULTS, Cause, Plan, Seat, Settlement, line
+from ftrun.node.writers import bytes_written
+from ftrun.rendezvous.records import SCRIPT_FAULTS, Cause, Listing, Plan, Seat, Settlement, line
 from ftrun.rendezvous.situation import Senses
 
 _RELIST_EVERY_S, _SPARE_RELIST_EVERY_S = 0.25, 5.0
-_LAST_LOOK_S = 2.0
+_NO_SPACE = re.compile("No space left|quota exceeded|file write failed|unexpected pos")
 _STALLED_S = 3.0  # a failure after so long a standstill may be a timeout in disguise
 
 
@@ -51,9 +53,9 @@ class Machine:
         self._fitness = Fitness(settings, self._children, narrator)
         self._teardown = Teardown(self._children, settings.checkpoint_dir, settings.shutdown_timeout_s, narrator.say)
         self._standbys = Standbys(settings, self._children, narrator)
-        self._saves: Saves | None = None
-        self._snapshots = Snapshots(settings.checkpoint_dir, narrator, self._claim, lambda _: None)
-        self._ownerships: dict[Path, Ownership] = {}
+        self._saves = Saves(settings, narrator)
+        self._snapshots = Snapshots(settings.checkpoint_dir, narrator, self._saves.claim, self._restored)
+        self._resume: ResumeWatch | None = None  # of the last generation here
         self._folder: Path | None = None
         self._port: PortReservation | None = None
         self._running: tuple[World, Lookout] | None = None
@@ -66,20 +68,20 @@ class Machine:
         self._relist_at = 0.0
         self.stop_is_coming: Callable[[], bool] = lambda: False
 
-    async def _claim(self, folder: Path) -> str | None:
-        assert self._plan
-        folder.mkdir(parents=True, exist_ok=True)
-        ownership = self._ownerships.setdefault(folder, Ownership(Notes(folder, True)))
-        rival = await asyncio.to_thread(ownership.claim, self._plan.job, self._plan.generation)
-        return str(rival) if rival else None
+    def _restored(self, name: str) -> None:
+        if self._resume:
+            self._resume.restored(name)
+
+    def _activity(self) -> Activity:
+        """While no rank runs."""
+        return Activity(self._resume.steps if self._resume else 0, bytes_written([os.getpid()]))
 
     def attach(self, me: OwnMember) -> None:
         self._me = me
 
     async def open(self, log_folder: Path | None) -> None:
         settings, self._folder = self._settings, log_folder
-        if settings.checkpoint_dir:
-            self._saves = Saves(settings.checkpoint_dir, settings.checkpoint_pattern, self._narrator)
+        await self._saves.check_resume_from()
         if port := settings.rendezvous.master_port:
             try:
                 PortReservation(settings.rendezvous.local_addr or "", port).release()
@@ -92,14 +94,14 @@ class Machine:
         self._plan = plan
         self._keep_listing_fresh(plan)
         me = self._me.member
-        if self._snapshots and me.snapshots and plan and me.snapshots_roster not in ("", plan.roster):
+        if me.snapshots and plan and me.snapshots_roster not in ("", plan.roster):
             self._snapshots.release()  # the job has gone on with other nodes
             self._me.update(snapshots=())
         if plan and plan.phase == "running" and me.stage == "ready" and not self._running:
             self._standbys.stand_by(plan)
         if self._running and self._me.member.stage != "clearing":
             senses = self._running[1].sense(plan, self._settings.rendezvous.node_timeout_s / 2)
-            in_memory = plan and plan.request and self._snapshots and self._snapshots.steps()
+            in_memory = plan and plan.request and self._snapshots.steps()
             return dataclasses.replace(senses, saved_since_request=True) if in_memory else senses
         return Senses()
 
@@ -111,12 +113,11 @@ class Machine:
     async def launch(self, plan: Plan, seat: Seat) -> None:
         settings, me, narrator, saves = self._settings, self._me, self._narrator, self._saves
         self._lap("rendezvous")
-        resume_from = None
-        for_snapshots = await self._snapshots.begin(plan, seat) if self._snapshots else {}
+        for_snapshots = await self._snapshots.begin(plan, seat)
         me.update(snapshots=(), snapshots_roster=plan.roster)
-        if saves:
-            saves.folder.note_launch(plan.world_size)
-            resume_from = saves.folder.resume_path(plan.checkpoint.name) if plan.checkpoint else None
+        await saves.begin(plan, Activity(0, bytes_written([os.getpid()])))
+        resume = self._resume = ResumeWatch(plan, saves, me, narrator, lambda: self._plan or plan)
+        resume_from = saves.main.folder.resume_path(plan.checkpoint.name) if saves.main and plan.checkpoint else None
         consoles = {STDOUT: narrator.stdout, STDERR: narrator.stderr}
         specs = Generation(settings, plan, seat, resume_from, await self._attempt_folder(plan), consoles).specs()
         around = Surroundings(
@@ -126,15 +127,17 @@ class Machine:
             self._logs,
             self._fitness.gpu_label,
             self.stop_is_coming,
+            resume.is_in_checkpoint,
             record_errors=settings.command.kind == "run_path",
         )
         if self._port:
             self._port.release()
         world = World(around)
         world.start([dataclasses.replace(spec, env={**spec.env, **for_snapshots}) for spec in specs], self._standbys)
+        resume.attach(world.ranks)
         self._standbys.follow(world.ranks, plan.generation)
         progress = Progress(world.ranks, plan.world_size, me.now, settings.hang_timeout_s, plan.budget.longest_pause_s)
-        self._running = world, Lookout(around, world, progress, self._fitness, saves, plan)
+        self._running = world, Lookout(around, world, progress, self._fitness, saves, resume, plan, settings.rehearse)
         self._running[1].stopwatch, self._stopwatch = self._stopwatch, None
         self._launched_at = me.now()
         pids = [rank.child.pid for rank in world.ranks]
@@ -143,9 +146,9 @@ class Machine:
         )
 
     def _saved_at(self, plan: Plan) -> float | None:
-        if self._snapshots and plan.snapshot is not None:
+        if plan.snapshot is not None:
             return self._snapshots.taken_at(plan.snapshot)
-        return self._saves.saved_at.get(plan.checkpoint.name) if self._saves and plan.checkpoint else None
+        return self._saves.saved_at.get(plan.checkpoint.name) if plan.checkpoint else None
 
     async def _attempt_folder(self, plan: Plan) -> Path | None:
         if self._folder is None:
@@ -182,24 +185,28 @@ class Machine:
         resizing = cause is not None and cause.kind in ("signal", "node_unfit", "drain", "grow")
         planned = cause is not None and cause.kind in ("signal", "drain", "grow")
         await self._account_for_snapshots(resizing or me.member.departure is not None, planned)
-        if self._saves and not self._stop:
+        if not self._stop:
             self._saves.forget_settlements()
-            await self._saves.safeguard()
-            me.update(listing=await self._saves.look(self._failed_at))
+            await self._look()
         self._relist_at = time.monotonic() + _RELIST_EVERY_S
         me.update(stage="ready", port=self._reserve_port())
+
+    async def _look(self) -> None:
+        if self._plan:
+            listing = await self._saves.look(self._plan, self._activity())
+            self._me.update(listing=listing, ledger=self._saves.ledger)
 
     def _lap(self, stage: str) -> None:
         if self._stopwatch:
             self._stopwatch.lap(stage)
 
     async def _account_for_snapshots(self, persist: bool, planned: bool = False) -> None:
-        if snapshots := self._snapshots:
-            snapshots.end()
-            self._me.update(snapshots=snapshots.steps(), late_snapshot=snapshots.all_taken_after(self._failed_at))
-            if persist:
-                await snapshots.persist(lambda: self._teardown.hurry, planned)
-                self._me.update(snapshots_roster="")
+        snapshots = self._snapshots
+        snapshots.end()
+        self._me.update(snapshots=snapshots.steps(), late_snapshot=snapshots.all_taken_after(self._failed_at))
+        if persist:
+            await snapshots.persist(lambda: self._teardown.hurry, planned)
+            self._me.update(snapshots_roster="")
 
     def _leaving(self) -> bool:
         return self._me.member.departure is not None or bool(self._plan and self._plan.over)
@@ -216,6 +223,8 @@ class Machine:
             return None
         (world, lookout), me = self._running, self._me
         self._failed_at = time.time()
+        if cause or not (self._plan and self._plan.phase == "succeeded"):
+            self._saves.failed(is_for_space=bool(cause and _NO_SPACE.search(cause.summary + cause.detail)))
         lookout.close()
         self._standbys.pause()
         progress = lookout.progress
@@ -229,9 +238,10 @@ class Machine:
             me.update(stall=await lookout.diagnose(cause, stacks=stalled))
         await self._fitness.note_users(self._children.job_pids(), 0.05)
         world.begin_teardown()
-        failed = cause is not None and cause.kind in (*SCRIPT_FAULTS, "node_lost", "node_unfit")
+        failed = cause is not None and (cause.kind in (*SCRIPT_FAULTS, "node_lost", "node_unfit") or cause.rehearsal)
         survivors = await self._teardown.run(world.ranks, self._stop or Manner(graceful=not failed))
         await world.conclude()
+        lookout.resume.close()
         self._running = None
         return f"{tree.describe(survivors)} cannot be killed" if survivors else None
 
@@ -246,20 +256,22 @@ class Machine:
     async def settle(self, order: Settlement) -> None:
         if order.persist:
             await self._account_for_snapshots(persist=True)
-        if self._saves is None:
-            return
         await self._saves.settle(order)
-        self._me.update(listing=await self._saves.look(self._failed_at))
+        await self._look()
 
     def _keep_listing_fresh(self, plan: Plan | None) -> None:
         """A peer may finish a save after we looked, and a file system may show it late."""
         saves, me = self._saves, self._me
-        if saves is None or plan is None or me.member.stage != "ready" or time.monotonic() < self._relist_at:
+        if plan is None or not (plan.follows_saves or saves.main) or me.member.stage != "ready":
+            return
+        known = me.member.listing or Listing()
+        has_news = plan.ledger is not None and known.ledger_serial < plan.ledger.serial and not known.error
+        if time.monotonic() < self._relist_at and not has_news:
             return
 
         async def relist() -> None:
             before = me.member.listing
-            listing = await saves.look(self._failed_at)
+            listing = await saves.look(plan, self._activity(), fresh=has_news or bool(plan.waiting))
             if me.member.stage == "ready" and me.member.listing is before:
                 me.update(listing=listing)
 
@@ -269,16 +281,17 @@ class Machine:
 
     async def finish(self, verdict: Plan | None) -> None:
         self._standbys.close()
+        # A script that has started over must not get to save on its way out.
+        self._teardown.hurry |= bool(verdict and verdict.phase == "failed" and verdict.resumed == "no")
         if fault := await self._end_ranks(None):
             self._narrator.say(fault)
         await self._account_for_snapshots(persist=True, planned=self._stop is not None)
-        for ownership in self._ownerships.values():
-            ownership.release()
-        if self._snapshots.failure and verdict and verdict.phase == "succeeded":
+        succeeded = verdict is not None and verdict.phase == "succeeded"
+        last_saves = await self._saves.end(self._activity(), succeeded)
+        if self._resume and succeeded:
+            self._conclude_rehearsal(self._resume, last_saves, verdict)
+        if self._snapshots.failure and succeeded:
             raise MachineError(f"the Checkpointer could not commit any checkpoint: {self._snapshots.failure}")
-        if self._saves and self._launched_at:  # so that the journal has the last save
-            with suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._saves.follow(at_once=True), _LAST_LOOK_S)
         own_file, cause = os.environ.get("TORCHELASTIC_ERROR_FILE"), verdict.cause if verdict else None
         if own_file and verdict and verdict.phase == "failed":
             cause = cause or Cause(kind="setup", summary=verdict.note, at=time.time())
@@ -286,6 +299,15 @@ class Machine:
             fields = message, cause.detail, cause.at, cause.status or 1
             with suppress(OSError):
                 await self._logs.call(lambda: error_files.write(Path(own_file), *fields), 5)
+
+    def _conclude_rehearsal(self, resume: ResumeWatch, last_saves: list[Completed], verdict: Plan | None) -> None:
+        for save in last_saves:
+            resume.judge(save)
+        seat = self._me.member.seat
+        if self._settings.rehearse and seat and seat.group_rank == 0:
+            resume.conclude()
+            if verdict and verdict.rehearsed is None:
+                self._narrator.say("nothing was rehearsed: the job ended before training had moved on from a save")
 
     def stop(self, number: int, delivered: bool, at_once: bool) -> None:
         self._stop = self._stop or Manner(number, graceful=True, delivered=delivered)

@@ -12,6 +12,7 @@ from ftrun.journal.writer import Journal
 from ftrun.node.console import open_consoles
 from ftrun.rendezvous.causes import request_cause
 from ftrun.rendezvous.records import SCRIPT_FAULTS, Cause, Plan, line
+from ftrun.rendezvous.resuming import ADVICE
 from ftrun.text import printable, wants_colour
 from ftrun.words import plural
 
@@ -118,6 +119,8 @@ class Narrator:
             self._print(plan.note.removeprefix(before.note + "\n" if before else ""))
         if plan.phase == "running" and (before is None or before.generation != plan.generation):
             self._tell_start(plan)
+        elif before and plan.generation == before.generation and plan.resumed not in ("", before.resumed):
+            self._tell_resumed(plan)
 
     def _tell_cause(self, plan: Plan, cause: Cause) -> None:
         if cause.kind in SCRIPT_FAULTS:
@@ -140,16 +143,25 @@ class Narrator:
 
     def _tell_start(self, plan: Plan) -> None:
         parts = [f"generation {plan.generation}: {plural(plan.world_size, 'rank')} on {plural(plan.nodes, 'node')}"]
-        if plan.snapshot is not None:
-            parts.append(f"resuming from step {plan.snapshot} in memory")
-        elif plan.checkpoint:
-            parts.append(f"resuming from {plan.checkpoint.name}")
+        if plan.source:
+            parts.append(f"newest checkpoint {plan.source}")
         elif plan.shape.checkpoints and not plan.resume_unknown:
             parts.append("with no checkpoint yet")
         if self._stopped_at:
             parts.append(f"{time.monotonic() - self._stopped_at:.1f} s after the failure")
         self._stopped_at, self._told = None, ""
         self._print(", ".join(parts))
+
+    def _tell_resumed(self, plan: Plan) -> None:
+        if plan.resumed == "read":
+            self._print(f"resuming from {plan.loaded}")
+        elif plan.resumed == "no":
+            self._print(f"WARNING: the script trains without having loaded {plan.source}; {ADVICE}")
+        else:
+            instead = f"they loaded {plan.loaded}" if plan.loaded else "ftrun cannot see all that they load"
+            self._print(f"WARNING: no rank was seen to read {plan.source} ({instead}); unless that is a copy, {ADVICE}")
+        if plan.rehearsed == plan.generation and plan.resumed == "no":
+            self._print(f"rehearsal failed: the script did not come back at {plan.source}")
 
     @_job_wide
     def stopping(self, verdict: Plan) -> None:

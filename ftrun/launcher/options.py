@@ -13,6 +13,7 @@ class Option:
     help: str
     short: str | None = None
     from_torchrun: bool = True
+    release: int = 1  # an abbreviation keeps the meaning that it had in an earlier one
 
     @property
     def variables(self) -> tuple[str, ...]:
@@ -24,8 +25,8 @@ class Option:
         return (f"FTRUN_{stem}", f"PET_{stem}") if has_pet_form else (f"FTRUN_{stem}",)
 
 
-def _ours(name: str, value: str | None, help: str) -> Option:
-    return Option(name, value, help, from_torchrun=False)
+def _ours(name: str, value: str | None, help: str, release: int = 1) -> Option:
+    return Option(name, value, help, from_torchrun=False, release=release)
 
 
 ANSWERED_AT_ONCE = ("help", "version", "print-completion")
@@ -41,9 +42,11 @@ GROUPS: dict[str, tuple[Option, ...]] = {
         Option("numa-binding", "MODE", "bind ranks to CPUs near their GPU: node, socket, exclusive or core-complex"),
     ),
     "Checkpoints": (
-        _ours("checkpoint-dir", "DIR", "where the script saves; all ranks then resume from one whole checkpoint"),
+        _ours("checkpoint-dir", "DIR", "where the script saves (default: learnt from its first save)"),
         _ours("checkpoint-pattern", "GLOB", "the checkpoints' names, if ftrun does not recognise them"),
         _ours("resume-arg", "TEMPLATE", "arguments to append when there is a checkpoint, with {} for its path"),
+        _ours("resume-from", "PATH|none", "roll back to this checkpoint, or start afresh; applied once", release=2),
+        _ours("rehearse", None, "kill a rank after the first save, and say whether the script resumed", release=2),
     ),
     "Recovery": (
         Option("max-restarts", "N", "a cap on restarts for the whole job (default: no cap)"),
@@ -60,6 +63,7 @@ GROUPS: dict[str, tuple[Option, ...]] = {
         _ours("health-check", "COMMAND", "a check that this node must pass before each launch"),
         _ours("health-check-timeout", "T", "how long that check may take (default 2m)"),
         _ours("no-standby", None, "always start ranks cold"),
+        _ours("no-hook", None, "run nothing of ftrun's inside the ranks", release=2),
     ),
     "Several nodes": (
         Option("nnodes", "N|MIN:MAX", "how many nodes train (default 1)"),

@@ -48,6 +48,7 @@ class Generation:
                 stderr=self._route(local_rank, STDERR),
                 error_file=self._error_file(local_rank),
                 before_exec=self._binding(local_rank),
+                has_hook=self.settings.hook,
             )
             for local_rank in range(self.settings.nproc)
         ]
@@ -77,7 +78,9 @@ class Generation:
         env.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
         if settings.nproc > 1:
             env.setdefault("OMP_NUM_THREADS", "1")
-        if settings.checkpoint_dir and not plan.resume_unknown:
+        if settings.checkpoint_dir and settings.hook:
+            env["_FTRUN_WATCH"] = str(settings.checkpoint_dir)
+        if self.resume_from or (settings.checkpoint_dir and not plan.resume_unknown):
             env["FTRUN_RESUME_FROM"] = str(self.resume_from or "")
         cap = settings.max_restarts if settings.max_restarts is not None else settings.max_restarts_without_progress
         values = {

@@ -85,6 +85,8 @@ class Settings:
     checkpoint_dir: Path | None = None  # absolute
     checkpoint_pattern: str | None = None
     resume_arg: tuple[str, ...] = ()  # split into words; `{}` stands for the path
+    resume_from: str = ""  # an absolute path, or "none"
+    rehearse: bool = False
     max_restarts: int | None = None
     max_restarts_without_progress: int | None = 3
     gpu_release_timeout_s: float = 300.0
@@ -93,6 +95,7 @@ class Settings:
     health_check_timeout_s: float = 120.0
     on_event: str | None = None
     standby: bool = True
+    hook: bool = True
     metrics_addr: Endpoint | None = None
 
     shared_output: Literal["first", "other"] | None = None  # our place among the nodes whose output srun merges

@@ -39,6 +39,7 @@ class Surroundings:
     logs: OffLoop
     gpu_label: Callable[[int], str | None]
     stop_is_coming: Callable[[], bool]
+    is_in_checkpoint: Callable[[str], bool]
     record_errors: bool  # write a rank's error file for it, as --run-path promises
 
 
@@ -75,6 +76,15 @@ class World:
             who = self._who(rank, time.time())
             summary = line(f"{who.summary} must start cold, and its peers with it")
             self._fail(replace(who, kind="restart", summary=summary))
+
+    def rehearse(self, after: str) -> None:
+        """Kill a rank, as a failure that is nobody's fault."""
+        if not self.failures and self._spared is None and all(rank.status is None for rank in self.ranks):
+            who = self._who(rank := self.ranks[-1], time.time())
+            summary = line(f"rehearsal: killed {who.summary} after {after} was saved")
+            self._fail(replace(who, kind="restart", summary=summary, rehearsal=True))
+            self._inquests[rank.spec.rank] = asyncio.create_task(asyncio.sleep(0))
+            rank.child.send(signal.SIGKILL)
 
     def send(self, number: int) -> None:
         """To each rank's own process: its DataLoader workers would die of a warning that is meant for the script."""
@@ -152,7 +162,8 @@ class World:
                     await logs.call(
                         lambda: error_files.write(file, raised.summary.strip(), raised.traceback, raised.at), 1
                     )
-            return Evidence(rank.status, raised.summary, raised.traceback, raised.cannot_start)
+            in_checkpoint = bool(raised.files) and all(map(self._around.is_in_checkpoint, raised.files))
+            return Evidence(rank.status, raised.summary, raised.traceback, raised.cannot_start, in_checkpoint)
         await rank.drain(0.2)
         exception = traceback = ""
         if file and (rank.status or 0) > 0:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import socket
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta
@@ -41,6 +42,8 @@ class Pulse(msgspec.Struct, frozen=True, tag="pulse"):
     pending: bool = False
     beats: int = 0  # calls of heartbeat()
     step: int | None = None
+    optimizer_steps: int = 0
+    sees_loads: bool = False
     quiet_s: float = 0.0  # what is left of a declared quiet phase
     joined_at: float | None = None  # the time of its first collective
     first_step_at: float | None = None
@@ -65,6 +68,35 @@ class Raised(msgspec.Struct, frozen=True, tag="raised"):
     at: Annotated[float, Meta(ge=0, le=1e12)]
     cannot_start: bool = False
     interrupted: bool = False
+    files: tuple[str, ...] = ()  # that the code which raised it was working on
+
+
+class Loaded(msgspec.Struct, frozen=True, tag="loaded"):
+    """The rank reads what may be training state."""
+
+    path: str  # empty for state that comes from no file of its own
+
+
+class Intent(msgspec.Struct, frozen=True, tag="intent"):
+    """The rank waits to do something to a file, until it has an Answer."""
+
+    action: Literal["truncate", "modify", "replace", "delete", "move", "list"]
+    path: Annotated[str, Meta(max_length=4096, pattern=r"\A/[^\x00]*\Z")]
+    is_dir: bool = False
+    steps: int = 0
+    answer_fd: int = -1  # set by the channel
+
+
+class Answer(msgspec.Struct, frozen=True, omit_defaults=True):
+    inode: int | None = None  # the file has been linked to a safe place, so the rank should give the name a new one
+    ignore: Literal["", "name", "folder"] = ""  # do not ask again about the like
+    watch: str = ""  # ask about everything in this folder
+
+
+def answer(intent: Intent, reply: Answer | None = None) -> None:
+    with suppress(OSError), open(intent.answer_fd, "wb", buffering=0) as pipe:
+        os.set_blocking(intent.answer_fd, False)
+        pipe.write(msgspec.json.encode(reply or Answer()))
 
 
 class Spent(msgspec.Struct, frozen=True, tag="spent"):
@@ -95,7 +127,7 @@ class Unfit(msgspec.Struct, frozen=True, tag="unfit"):
     entangled: bool = False  # it has met its peers, so it cannot start again alone, and waits
 
 
-Message = Pulse | Raised | Spent | Recipe | Parked | Unfit
+Message = Pulse | Raised | Loaded | Intent | Spent | Recipe | Parked | Unfit
 _decoder: msgspec.json.Decoder[Message] = msgspec.json.Decoder(Message)
 
 
@@ -112,7 +144,7 @@ class Channel:
     def receive(self) -> None:
         for _ in range(256):
             try:
-                data = self.ours.recv(MAX_MESSAGE_BYTES)
+                data, fds, _, _ = socket.recv_fds(self.ours, MAX_MESSAGE_BYTES, 1)
             except (BlockingIOError, ConnectionResetError):  # a reset is reported once, ahead of what is unread
                 if self._readable():
                     continue
@@ -127,7 +159,13 @@ class Channel:
             except MALFORMED as error:
                 self._on_refused(str(error)[:200])
             else:
-                self._on_message(message)
+                if not isinstance(message, Intent):
+                    self._on_message(message)
+                elif fds:
+                    os.set_inheritable(fds[0], False)
+                    self._on_message(msgspec.structs.replace(message, answer_fd=fds.pop()))
+            for fd in fds:
+                os.close(fd)
 
     def _readable(self) -> bool:
         with suppress(OSError):

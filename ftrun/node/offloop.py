@@ -25,7 +25,8 @@ class OffLoop:
         self._overdue: Future[Any] | None = None
         self._thread: threading.Thread | None = None
 
-    async def call(self, function: Callable[[], T], timeout_s: float) -> T:
+    async def call(self, function: Callable[[], T], timeout_s: float, progress: Callable[[], int] = lambda: 0) -> T:
+        """The time starts again for as long as `progress` keeps changing."""
         if self._thread is None:
             self._thread = threading.Thread(target=self._serve, name=self._subject, daemon=True)
             self._thread.start()
@@ -36,9 +37,11 @@ class OffLoop:
         waiter = asyncio.wrap_future(future)
         try:
             # The last slice is apart so that a job which was suspended past the deadline still gets its answer.
-            for slice_s in (0.9 * timeout_s, 0.1 * timeout_s):
-                if (await asyncio.wait([waiter], timeout=slice_s))[0]:
-                    return waiter.result()
+            reached = None
+            while reached != (reached := progress()):
+                for slice_s in (0.9 * timeout_s, 0.1 * timeout_s):
+                    if (await asyncio.wait([waiter], timeout=slice_s))[0]:
+                        return waiter.result()
             if future.running():
                 self._overdue = future
             raise NoAnswer(f"{self._subject} did not answer in {timeout_s:g} s")

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ftrun import memfd
 from ftrun.node import tree
-from ftrun.node.channel import Channel, Message, Pulse, Raised, Recipe, Spent, Unfit
+from ftrun.node.channel import Channel, Intent, Loaded, Message, Pulse, Raised, Recipe, Spent, Unfit, answer
 from ftrun.node.children import Child, Children
 from ftrun.node.relay import Relay, Route
 
@@ -32,6 +32,7 @@ class RankSpec:
     stderr: Route
     error_file: Path | None = None
     before_exec: Callable[[], None] | None = None
+    has_hook: bool = True
 
     @property
     def routes(self) -> list[Route]:
@@ -63,6 +64,8 @@ class Rank:
         self.watchdog = ""  # NCCL's line
         self.on_pulse: Callable[[Pulse], None] = lambda _: None
         self.on_unfit: Callable[[Rank, Unfit], None] = lambda _rank, _unfit: None
+        self.on_intent: Callable[[Rank, Intent], None] = lambda _rank, intent: answer(intent)
+        self.on_loaded: Callable[[str], None] = lambda _: None
         self.spent = False  # it raised, and nothing is lost if it is killed now
         self._recipe: Recipe | None = None
         self._on_news, self._warn = on_news, warn
@@ -79,10 +82,10 @@ class Rank:
         try:
             self.child: Child = children.spawn(
                 self.spec.argv,
-                env=hooked(self.spec.env, *shared),
+                env=hooked(self.spec.env, *shared) if self.spec.has_hook else self.spec.env,
                 stdout=stdout,
                 stderr=stderr,
-                pass_fds=shared,
+                pass_fds=shared if self.spec.has_hook else (),
                 before_exec=self.spec.before_exec,
             )
         except BaseException:
@@ -123,6 +126,10 @@ class Rank:
             self.on_pulse(message)
         elif isinstance(message, Raised):
             self.raised = self.raised or message
+        elif isinstance(message, Intent):
+            self.on_intent(self, message)
+        elif isinstance(message, Loaded):
+            self.on_loaded(message.path)
         elif isinstance(message, Recipe):
             self._recipe = message
         elif isinstance(message, Unfit):

@@ -37,3 +37,12 @@ def _saving(link: str, folder: str | None) -> str | None:
         return None
     # A file of unknown kind may stay open for the whole run.
     return path if by_name or time.time() - os.stat(link).st_mtime < _RECENT_S else None
+
+
+def bytes_written(pids: Iterable[int]) -> int:
+    """By these processes, and by all that they have waited for."""
+    total = 0
+    for pid in pids:
+        with suppress(OSError, IndexError), open(f"/proc/{pid}/io") as counts:
+            total += int(counts.read().split()[3])
+    return total

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ftrun.rendezvous.records import Budget, Checkpoint, Listing, Member
+from ftrun.ledger import Ledger
+from ftrun.rendezvous.records import Checkpoint, Listing, Member, Plan
 from ftrun.words import some_of
 
 
@@ -17,47 +18,84 @@ class Comparison:
     stale: dict[str, str] = field(default_factory=dict)  # why each of these members' view is not to be believed
     only_torn: str = ""
     untidy: str = ""  # something that must be set aside first
+    is_rejection: bool = False
+    emptied: bool = False
     news: str = ""
 
 
-def compare(chosen: Sequence[Member], witnesses: Sequence[Member], budget: Budget) -> Comparison:
-    """Spares count as witnesses of what exists, but only the chosen must see it."""
-    listings = {each.id: each.listing or Listing(error="it has not looked") for each in witnesses}
-    known = _newest_first([listings[each.id] for each in chosen], list(listings.values()))
+def newest_ledger(plan: Plan, members: Sequence[Member]) -> Ledger | None:
+    ledgers = [ledger for ledger in (plan.ledger, *(member.ledger for member in members)) if ledger]
+    return max(ledgers, key=lambda it: (it.generation, it.serial, not it.provisional), default=None)
+
+
+def compare(chosen: Sequence[Member], witnesses: Sequence[Member], plan: Plan) -> Comparison:
+    """Spares count as witnesses of what exists, but only the chosen must see it.
+
+    In a folder that the user never named, or that another job owns, differing views move no file and cost no node.
+    """
+    listings = {member.id: member.listing or Listing(error="it has not looked") for member in witnesses}
+    views = [listings[member.id] for member in chosen]
+    is_foreign = any(view.foreign for view in views)
+    must_agree = plan.shape.checkpoints and not is_foreign
+    known = _newest_first(views, list(listings.values()) if must_agree else [])
     news, newest = "", known[0] if known else None
-    if len(known) > 1 and known[0] == budget.rejected:
+    if is_rejection := len(known) > 1 and known[0] == plan.budget.rejected:
         news = f"WARNING: {known[0].name} looks whole but twice could not be decoded; going back to {known[1].name}"
         known = known[1:2]  # by one at most
-    stale = {each.id: f"cannot look: {listings[each.id].error}" for each in chosen if listings[each.id].error}
-    torn = next((listings[each.id].torn for each in chosen if listings[each.id].torn), "")
+    errors = {member.id: listings[member.id].error for member in chosen if must_agree}
+    stale = {member: f"cannot look: {error}" for member, error in errors.items() if error}
+    torn = next((view.torn for view in views if view.torn), "")
     if not known:
-        existed = budget.best or any(listings[each.id].had_whole for each in chosen)
-        if existed and torn and not stale:
-            return Comparison(only_torn=torn)
-        if budget.best:
-            stale = {each.id: f"it sees no checkpoint, though {budget.best.name} was there" for each in chosen} | stale
-        elif existed and not stale:
-            return Comparison(only_torn="the folder holds some that were set aside")
-        return Comparison(stale=stale, untidy=torn)
+        return _without_any(chosen, views, plan, stale, torn)
 
-    lagging = [each for each in chosen if known[0] not in listings[each.id].whole]
-    can_go_back = len(known) > 1 and all(known[1] in listings[each.id].whole for each in chosen)
-    if lagging and not can_go_back:
-        lacking_more = [each for each in lagging if len(known) < 2 or known[1] not in listings[each.id].whole]
-        stale = {each.id: _lack(listings[each.id], known[0]) for each in lacking_more or lagging} | stale
-    agreed = known[1] if lagging and can_go_back else known[0]
-    if agreed != known[0]:
-        news = f"{some_of(each.node for each in lagging)} cannot see {known[0].name}, so all resume from {agreed.name}"
-    tops = (listings[each.id].whole[0] for each in chosen if listings[each.id].whole)
-    newer = next((each.name for each in tops if each != agreed), "")
-    return Comparison(newest, agreed, lagging, stale, untidy=torn or newer, news=news)
+    lagging = [member for member in chosen if known[0] not in listings[member.id].whole]
+    agreed = known[0]
+    if not must_agree:  # a node that sees none at all has a disk of its own
+        lagging = [member for member in lagging if listings[member.id].whole and not is_foreign]
+    elif lagging and len(known) > 1 and all(known[1] in view.whole for view in views):
+        agreed = known[1]
+        news = f"{some_of(member.node for member in lagging)} cannot see {known[0].name}, so all get {agreed.name}"
+    elif lagging:
+        lacking_more = [member for member in lagging if len(known) < 2 or known[1] not in listings[member.id].whole]
+        stale = {member.id: _lack(listings[member.id], known[0]) for member in lacking_more or lagging} | stale
+
+    def may_withdraw_top(view: Listing) -> bool:
+        if is_rejection and not is_foreign:
+            return view.whole[0] == newest and (must_agree or view.ours > 0)
+        return must_agree and view.ours > 0
+
+    newer = next((view.whole[0].name for view in views if agreed in view.whole[1:] and may_withdraw_top(view)), "")
+    return Comparison(newest, agreed, lagging, stale, untidy=torn or newer, is_rejection=is_rejection, news=news)
+
+
+def _without_any(
+    chosen: Sequence[Member], views: Sequence[Listing], plan: Plan, stale: dict[str, str], torn: str
+) -> Comparison:
+    best = plan.budget.best
+    if not stale and (lost := next((view.torn for view in views if view.had_whole), "")):
+        return Comparison(only_torn=lost)
+    if best is None:
+        return Comparison(stale=stale, untidy=torn)
+    if plan.shape.checkpoints and not any(view.emptied or view.foreign for view in views):
+        blind = {member.id: f"it sees no checkpoint, though {best.name} was there" for member in chosen}
+        return Comparison(stale=blind | stale)
+    news = f"WARNING: {best.name} has been taken out of the folder; the script must fetch it, or it starts from zero"
+    return Comparison(stale=stale, untidy=torn, emptied=True, news=news)
 
 
 def _newest_first(chosen: Sequence[Listing], everyone: Sequence[Listing]) -> list[Checkpoint]:
+    """Each node has ranked what it sees. Numbers decide only between checkpoints that no node has ranked."""
+    lists = list(dict.fromkeys(listing.whole for listing in chosen if listing.whole))
     # A spare's look at a file that is overwritten may be old, and nothing tells which content is the newer.
-    seen = dict.fromkeys(each for listing in chosen for each in listing.whole)
-    seen |= dict.fromkeys(each for listing in everyone for each in listing.whole if each.order or not seen)
-    return sorted(seen, key=lambda each: each.order, reverse=True)
+    others = (tuple(it for it in listing.whole if not (it.stamp and lists)) for listing in everyone)
+    lists += [whole for whole in dict.fromkeys(others) if whole and whole not in lists]
+    merged: list[Checkpoint] = []
+    while lists:
+        heads = [whole[0] for whole in lists]
+        unbeaten = [head for head in heads if not any(head in whole[1:] for whole in lists)]
+        merged.append(max(unbeaten or heads, key=lambda head: head.order))
+        lists = [rest for whole in lists if (rest := tuple(it for it in whole if it != merged[-1]))]
+    return merged
 
 
 def _lack(listing: Listing, newest: Checkpoint) -> str:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from ftrun.errors import EXIT_MACHINES_FAILED, EXIT_TRAINING_FAILED, EXIT_USAGE
 from ftrun.rendezvous import agreement, policy
 from ftrun.rendezvous.crowd import Crowd, depart, machines_failed, verdict, waiting
-from ftrun.rendezvous.records import Checkpoint, Departure, Member, Plan, Settlement, detail, line
+from ftrun.rendezvous.records import Checkpoint, Departure, Listing, Member, Plan, Settlement, detail, line
 from ftrun.rendezvous.seating import choose, seats_of, usable_count
 from ftrun.rendezvous.situation import WritePlan
 from ftrun.words import plural, some_of
@@ -42,7 +42,7 @@ def gather(crowd: Crowd) -> Plan | WritePlan | None:
         if count < plan.nodes and not crowd.steady():
             return None
     chosen = choose(candidates, count, crowd.roster)
-    return _agree(crowd, chosen, ready) if plan.shape.checkpoints else _start(crowd, chosen, None)
+    return _agree(crowd, chosen, ready) if plan.follows_saves or _has_snapshots(ready) else _start(crowd, chosen)
 
 
 def _clashing_node_ranks(crowd: Crowd, ready: list[Member]) -> Plan | None:
@@ -75,10 +75,15 @@ def _agree(crowd: Crowd, chosen: list[Member], ready: list[Member]) -> Plan | Wr
             return waiting(crowd, "waiting for the snapshots in memory to be saved")
     elif _strands_snapshots(crowd, chosen, ready) and not plan.settlement:
         return replace(plan, settlement=Settlement(number=1, keep=None, persist=True))
-    found = agreement.compare(chosen, ready, plan.budget)
+    serial = plan.ledger.serial if plan.ledger else 0
+    views = (member.listing or Listing() for member in chosen)
+    if any(view.ledger_serial < serial and not view.error for view in views):
+        if not s.clock.held(("ledger", plan.generation), s.timing.stale_mount_s):
+            return None  # each node looks again as soon as it has heard what was seen of the saves
+    found = agreement.compare(chosen, ready, plan)
     if found.only_torn:
         reason = f"no whole checkpoint is left, though there was one ({found.only_torn})"
-        advice = "restore one, or empty --checkpoint-dir, .ftrun/ included, to train from the start"
+        advice = "restore one, or train from the start with --checkpoint-dir and --resume-from=none"
         return verdict(plan, "failed", EXIT_TRAINING_FAILED, f"{reason}; {advice}")
     if found.stale:
         return _leave_out_stale(crowd, found.stale)
@@ -90,26 +95,30 @@ def _agree(crowd: Crowd, chosen: list[Member], ready: list[Member]) -> Plan | Wr
     if order and any(each.listing and not each.listing.error and each.listing.settled < order.number for each in ready):
         # No rank may start while a node may still be moving files.
         return waiting(crowd, "waiting for torn checkpoints to be set aside")
-    if not found.untidy:
-        return _start(crowd, chosen, found.agreed)
     number = order.number + 1 if order else 1
+    if not found.untidy or (number > MAX_SETTLEMENTS and not plan.shape.checkpoints):
+        return _start(crowd, chosen, found)
     if number > MAX_SETTLEMENTS:
         reason = f"cannot set aside {found.untidy}; see that --checkpoint-dir is writable and no other job saves there"
         return verdict(plan, "failed", EXIT_TRAINING_FAILED, reason)
-    news = "\n".join(filter(None, [plan.note, found.news]))
-    return replace(
-        plan,
-        settlement=Settlement(number=number, keep=keep, newest=found.newest.name if found.newest else None),
-        note=detail(news),
-    )
+    newest = found.newest.name if found.newest else None
+    order = Settlement(number=number, keep=keep, newest=newest, rejection=found.is_rejection)
+    return replace(plan, settlement=order, note=_with_news(plan.note, found.news))
+
+
+def _with_news(note: str, news: str) -> str:
+    return note if news in note else detail("\n".join(filter(None, [note, news])))
+
+
+def _has_snapshots(members: list[Member]) -> bool:
+    return any(member.snapshots and member.snapshots_roster for member in members)
 
 
 def _strands_snapshots(crowd: Crowd, chosen: list[Member], ready: list[Member]) -> bool:
     """Other seats can resume only from disk. A node that leaves has written its part, unless it was lost."""
     cause = crowd.plan.cause
     moved = {seat.member: seat for seat in seats_of(chosen)} != crowd.roster
-    held = any(each.snapshots and each.snapshots_roster for each in ready)
-    return moved and held and not (cause and cause.kind == "node_lost")
+    return moved and _has_snapshots(ready) and not (cause and cause.kind == "node_lost")
 
 
 def _leave_out_stale(crowd: Crowd, stale: dict[str, str]) -> Plan | None:
@@ -133,14 +142,19 @@ def _is_beyond(checkpoint: Checkpoint | None, step: int) -> bool:
     return checkpoint is not None and checkpoint.order > (step,)
 
 
-def _start(crowd: Crowd, chosen: list[Member], checkpoint: Checkpoint | None) -> WritePlan:
-    s, plan = crowd.s, crowd.plan
+def _start(crowd: Crowd, chosen: list[Member], found: agreement.Comparison | None = None) -> WritePlan:
+    s, plan, found = crowd.s, crowd.plan, found or agreement.Comparison()
+    checkpoint = found.agreed
     seats, used = seats_of(chosen), {each.id for each in chosen}
     unchanged = {seat.member: seat for seat in seats} == crowd.roster
     snapshot = agreement.common_snapshot(chosen) if unchanged and not plan.budget.rejected else None
     if snapshot is not None and (chosen[0].snapshots_roster != plan.roster or _is_beyond(checkpoint, snapshot)):
         snapshot = None
-    unknown = checkpoint is None and any(each.listing and each.listing.unrecognised for each in chosen)
+    if checkpoint and snapshot == plan.snapshot and policy.restarts_left(plan) == 0:
+        snapshot = None  # it has failed before, so the last attempt goes to the disk
+    views = [member.listing for member in chosen if member.listing]
+    unknown = checkpoint is None and (found.emptied or any(view.unrecognised for view in views))
+    is_ours = any(checkpoint in view.whole[: view.ours] for view in views)
     running = replace(
         plan,
         phase="running",
@@ -153,12 +167,14 @@ def _start(crowd: Crowd, chosen: list[Member], checkpoint: Checkpoint | None) ->
         checkpoint=checkpoint,
         resume_unknown=unknown,
         snapshot=snapshot,
+        resumed="",
+        loaded="",
         cause=None,
-        budget=policy.resumed(plan.budget, checkpoint),
+        budget=policy.resumed(plan.budget, checkpoint, is_ours),
         blame=replace(plan.blame, benched=tuple(each for each in plan.blame.benched if each.member not in used)),
         lost=tuple(node for node in plan.lost if all(each.node != node for each in chosen)),
         settlement=None,
         waiting="",
-        note="",
+        note="" if found.news in plan.note else detail(found.news),
     )
     return WritePlan(s.view.version, running, None if unchanged else seats)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from ftrun.errors import EXIT_DONE, EXIT_MACHINES_FAILED
-from ftrun.rendezvous import admission, blame, hangs, policy
+from ftrun.rendezvous import admission, agreement, blame, hangs, policy, resuming
 from ftrun.rendezvous.causes import brief, departure_cause, first_cause, lost_cause, request_cause
 from ftrun.rendezvous.crowd import Crowd, depart, machines_failed, stopping, verdict, waiting
 from ftrun.rendezvous.gathering import gather
@@ -77,6 +77,8 @@ def _honour_request(crowd: Crowd) -> Plan | None:
 
 def _watch(crowd: Crowd) -> Plan | Wait | None:
     s, plan = crowd.s, crowd.plan
+    if news := resuming.watch(crowd):
+        return news
     finished = {
         each.id for each in crowd.last_records if (each.stage, each.generation) == ("finished", plan.generation)
     }
@@ -105,7 +107,8 @@ def _watch(crowd: Crowd) -> Plan | Wait | None:
         if s.clock.held(
             ("arrivals", arrivals), policy.growth_delay_s(plan.budget, 0 if full else s.timing.last_call_s)
         ):
-            return replace(plan, request=Request(kind="grow", after_checkpoint=plan.shape.checkpoints))
+            saves = plan.follows_saves or any(member.ledger for member in crowd.seated)
+            return replace(plan, request=Request(kind="grow", after_checkpoint=saves))
     return None
 
 
@@ -150,6 +153,8 @@ def _charge(crowd: Crowd, lost: list[Seat]) -> Plan:
         first_cause(plan.cause, [each for each in crowd.last_records if each.generation == plan.generation], lost),
         crowd.seated,
     )
+    plan = replace(resuming.judge(plan, crowd.last_records), ledger=agreement.newest_ledger(plan, crowd.last_records))
+    plan = replace(plan, rehearsed=plan.generation + 1) if cause.rehearsal else plan
     progress = policy.progress_of(plan, crowd.seated)
     ruling = policy.charge(plan, cause, progress, crowd.seated)
     lost_nodes = (*plan.lost, *(seat.node for seat in lost))[-MAX_LISTED:]

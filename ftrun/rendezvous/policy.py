@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from ftrun.errors import EXIT_MACHINES_FAILED, EXIT_TRAINING_FAILED
 from ftrun.rendezvous.agreement import common_snapshot
-from ftrun.rendezvous.records import SCRIPT_FAULTS, Budget, Cause, Checkpoint, Member, Plan
+from ftrun.rendezvous.records import SCRIPT_FAULTS, Budget, Cause, Checkpoint, Listing, Member, Plan
 from ftrun.words import plural
 
 Gain = Literal["none", "newer", "overwritten"]
@@ -34,19 +34,27 @@ class Ruling:
 def progress_of(plan: Plan, members: Sequence[Member]) -> Gain:
     """A save that a failure itself set off is no progress, or a crash loop that saves on SIGTERM would never end."""
     budget = plan.budget
-    listings = [each.listing for each in members if each.listing]
-    late = {each for listing in listings for each in listing.whole[: listing.late]}
-    timely = {each for listing in listings for each in listing.whole} - late
-    if any(each.order and _surpasses(each, budget.best) for each in timely):
+    listings = [member.listing for member in members if member.listing]
+    late = {checkpoint for listing in listings for checkpoint in listing.whole[: listing.late]}
+    timely = [found for listing in listings for found in _timely(listing, late) if found[0] != plan.checkpoint]
+    if any(checkpoint.order and _surpasses(checkpoint, is_ours, budget) for checkpoint, is_ours in timely):
         return "newer"
     snapshot = common_snapshot(members) if len(members) == plan.nodes else None
     if snapshot is not None and snapshot > _best_step(budget) and not any(each.late_snapshot for each in members):
         return "newer"
-    rewritten = any(not each.order and each != plan.checkpoint for each in timely)
-    if rewritten and not (budget.best and budget.best.order):
+    best = budget.best
+    is_level = best is None or not budget.best_is_ours or best.stamp
+    if is_level and any(it.stamp and (best is None or it.order >= best.order) for it, _ in timely):
         credit = _drained_credit(budget, members)
         return "overwritten" if credit + 1 <= MAX_OVERWRITE_RESTARTS_PER_HOUR else "none"
     return "none"
+
+
+def _timely(listing: Listing, late: Collection[Checkpoint]) -> list[tuple[Checkpoint, bool]]:
+    """The newest that were saved before the failure, each with whether this job wrote it."""
+    in_time = [it for it in listing.whole if it not in late and it.series == listing.whole[0].series]
+    there = [(it, it in listing.whole[: listing.ours]) for it in in_time[:1]]
+    return there + ([(listing.saved, True)] if listing.saved and (listing.late or not there) else [])
 
 
 def charge(plan: Plan, cause: Cause, progress: Gain, members: Sequence[Member]) -> Ruling:
@@ -69,7 +77,9 @@ def _remember(plan: Plan, progress: Gain, members: Sequence[Member]) -> Budget:
     budget = plan.budget
     for member in members:
         if member.listing and member.listing.whole:
-            budget = _with_best(budget, member.listing.whole[0])
+            budget = _with_best(budget, member.listing.whole[0], member.listing.ours > 0)
+        elif member.listing and member.listing.saved:
+            budget = _with_best(budget, member.listing.saved, is_ours=True)
     steps = [step for each in members for step in each.snapshots]
     budget = replace(
         budget,
@@ -103,8 +113,8 @@ def _charge_script(plan: Plan, cause: Cause, budget: Budget) -> Ruling:
 
 def _no_progress_reason(plan: Plan, budget: Budget, limit: int) -> str:
     restarts = plural(limit, "restart")
-    if not plan.shape.checkpoints:
-        return f"giving up after {restarts}; with --checkpoint-dir, ftrun goes on for as long as attempts save progress"
+    if not plan.follows_saves:
+        return f"giving up after {restarts}; no save was seen, so if the script makes any, give its --checkpoint-dir"
     if budget.overwrite_credit + 1 > MAX_OVERWRITE_RESTARTS_PER_HOUR:
         cap = f"{MAX_OVERWRITE_RESTARTS_PER_HOUR} restarts an hour"
         return f"giving up: overwriting one checkpoint earns only {cap}; put the step in its name to earn more"
@@ -121,9 +131,9 @@ def restarts_left(plan: Plan, saved: str | None = None) -> int | None:
     return min((max(0, limit - spent) for limit, spent in limits if limit is not None), default=None)
 
 
-def resumed(budget: Budget, checkpoint: Checkpoint | None) -> Budget:
+def resumed(budget: Budget, checkpoint: Checkpoint | None, is_ours: bool = False) -> Budget:
     """The budget of a generation that starts from `checkpoint`."""
-    return replace(_with_best(budget, checkpoint) if checkpoint else budget, rejected=None)
+    return replace(_with_best(budget, checkpoint, is_ours) if checkpoint else budget, rejected=None)
 
 
 def growth_delay_s(budget: Budget, debounce_s: float) -> float:
@@ -134,19 +144,24 @@ def growth_delay_s(budget: Budget, debounce_s: float) -> float:
 
 def sees_checkpoints(member: Member, budget: Budget) -> bool:
     listing = member.listing
-    return listing is None or (not listing.error and bool(listing.whole or not budget.best))
-
-
-def _with_best(budget: Budget, checkpoint: Checkpoint) -> Budget:
-    is_level = budget.best and budget.best.order == checkpoint.order
-    return replace(budget, best=checkpoint) if is_level or _surpasses(checkpoint, budget.best) else budget
-
-
-def _surpasses(checkpoint: Checkpoint, best: Checkpoint | None) -> bool:
-    """A new series, such as the second stage of a training, counts from its own start."""
-    if best and checkpoint.order and checkpoint.series != best.series:
+    if listing is None or not member.shape.checkpoints:
         return True
-    return best is None or checkpoint.order > best.order
+    return not listing.error and bool(listing.whole or listing.emptied or not budget.best)
+
+
+def _with_best(budget: Budget, checkpoint: Checkpoint, is_ours: bool) -> Budget:
+    is_level = budget.best and budget.best.order == checkpoint.order
+    if is_level or _surpasses(checkpoint, is_ours, budget):
+        return replace(budget, best=checkpoint, best_is_ours=is_ours or budget.best_is_ours)
+    return budget
+
+
+def _surpasses(checkpoint: Checkpoint, is_ours: bool, budget: Budget) -> bool:
+    """A new series, such as the second stage of a training, counts from its own start. So does a job's own line."""
+    best = budget.best
+    if best is None or (is_ours and not budget.best_is_ours and checkpoint.order != best.order):
+        return True
+    return checkpoint.order > best.order or (bool(checkpoint.order) and checkpoint.series != best.series)
 
 
 def _best_step(budget: Budget) -> int:

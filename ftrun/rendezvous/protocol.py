@@ -62,7 +62,7 @@ def decide(
 
 def member_changes(action: Action) -> dict[str, Any]:
     """What taking an action does to the agent's own record at once. The node reports the rest as it happens."""
-    fresh = {"failure": None, "stall": None, "waiting_percent": (), "ran_s": 0.0}
+    fresh = {"failure": None, "loads": None, "stall": None, "waiting_percent": (), "ran_s": 0.0}
     match action:
         case Knock(version):
             return {"knock": version}

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from ftrun.decoding import MALFORMED
+from ftrun.ledger import Ledger
 
 FORMAT_VERSION = 1
 MAX_RECORD_BYTES = 512 * 1024
@@ -33,6 +34,7 @@ Stage = Literal["new", "working", "finished", "clearing", "ready"]
 CauseKind = Literal[
     "crash", "timeout", "hang", "node_lost", "node_unfit", "signal", "grow", "restart", "drain", "stop", "setup"
 ]
+Resumed = Literal["", "read", "unsure", "no"]
 DepartureKind = Literal["signal", "node_unfit", "drain", "setup"]
 SCRIPT_FAULTS = ("crash", "timeout", "hang")
 REQUESTED = ("signal", "grow", "restart", "drain", "stop")  # causes that are nobody's fault
@@ -56,7 +58,8 @@ class Cause(Record, frozen=True, kw_only=True):
     status: int | None = None  # the rank's exit code, or minus its signal
     secondary: bool = False  # it looks like the effect of a peer's failure
     permanent: bool = False  # no retry can mend it
-    undecodable: bool = False  # the checkpoint's loader could not decode it
+    undecodable: bool = False  # the loader could not decode the agreed checkpoint
+    rehearsal: bool = False  # ftrun killed the rank itself, under --rehearse
     followers: Count = 0  # ranks that failed only because of it
 
 
@@ -83,12 +86,27 @@ class Listing(Record, frozen=True, kw_only=True):
     """One node's look at its checkpoint folder."""
 
     whole: Annotated[tuple[Checkpoint, ...], Meta(max_length=MAX_LISTED)] = ()  # newest first
-    late: Count = 0  # how many of the first were saved only after the failure
+    late: Count = 0  # how many of the first were begun only after the failure
+    ours: Count = 0  # how many of the first this job wrote
+    saved: Checkpoint | None = None  # the last that the generation completed in time, whether it is still there or not
+    foreign: bool = False  # another live job owns the folder
+    emptied: bool = False  # the folder is the one that held checkpoints, so none there means that they were taken
+    ledger_serial: int = 0  # of the newest ledger that the node knew when it looked
     torn: Line = ""  # the first torn one, and why
-    had_whole: bool = False  # the folder shows that whole ones once existed
+    had_whole: bool = False  # none is whole, and `torn` is about one that was
     unrecognised: bool = False
     error: Line = ""  # the node could not look
     settled: Count = 0  # the last Settlement.number that it carried out
+
+
+class Loads(Record, frozen=True, kw_only=True):
+    """What a node's ranks have loaded, in a generation that has a checkpoint to resume from."""
+
+    read: Line = ""  # that checkpoint, or another name for it
+    other: Line = ""  # some other state
+    blind: bool = False  # they may have loaded some unseen
+    training: bool = False
+    held: Line = ""  # a save of this job that a rank waits to overwrite or delete
 
 
 class Position(Record, frozen=True, kw_only=True):
@@ -163,6 +181,8 @@ class Member(Record, frozen=True, kw_only=True):
     failure: Cause | None = None
     departure: Departure | None = None
     listing: Listing | None = None
+    ledger: Ledger | None = None
+    loads: Loads | None = None
     snapshots: Annotated[tuple[int, ...], Meta(max_length=MAX_LISTED)] = ()  # steps that are complete in its memory
     snapshots_roster: Word = ""  # the Plan.roster that took them; empty once they have left its memory for the disk
     late_snapshot: bool = False  # all that are new were taken only after the failure
@@ -180,6 +200,7 @@ class Budget(Record, frozen=True, kw_only=True):
     machine_restarts: Count = 0  # after lost nodes and resizes, since the last progress
     churn: Count = 0  # nodes that went away lately
     best: Checkpoint | None = None
+    best_is_ours: bool = False
     best_snapshot: int | None = None
     overwrite_credit: float = 0.0  # restarts lately earned by overwriting one file; drains with time
     decode_failures: Count = 0
@@ -216,6 +237,7 @@ class Settlement(Record, frozen=True, kw_only=True):
     number: Positive
     keep: Line | None
     newest: Line | None = None  # a node that sees beyond this knows more than the order did, and moves nothing
+    rejection: bool = False  # what is newer could not be decoded
     persist: bool = False  # instead, write the snapshots in memory to disk
 
 
@@ -232,6 +254,10 @@ class Plan(Record, frozen=True, kw_only=True):
     checkpoint: Checkpoint | None = None
     resume_unknown: bool = False  # the folder holds something that was not recognised
     snapshot: int | None = None
+    resumed: Resumed = ""  # whether the ranks were seen to load that; empty until they load or train
+    loaded: Line = ""  # what they loaded
+    ledger: Ledger | None = None  # as of the end of the last generation
+    rehearsed: Generation | None = None  # the generation that follows the rehearsal's kill
     cause: Cause | None = None
     budget: Budget = Budget()
     blame: Blame = Blame()
@@ -254,6 +280,17 @@ class Plan(Record, frozen=True, kw_only=True):
     @property
     def over(self) -> bool:
         return self.phase in ("succeeded", "failed", "stopped")
+
+    @property
+    def follows_saves(self) -> bool:
+        return self.shape.checkpoints or self.ledger is not None
+
+    @property
+    def source(self) -> str:
+        """What this generation is to resume from."""
+        if self.snapshot is not None:
+            return f"step {self.snapshot} in memory"
+        return self.checkpoint.name if self.checkpoint else ""
 
     def departure_of(self, member_id: str) -> Departure | None:
         return next((each for each in self.departures if each.member == member_id), None)

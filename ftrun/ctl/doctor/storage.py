@@ -79,8 +79,7 @@ class Marker:
 
 
 def check_checkpoints(path: Path, pattern: str | None) -> Iterator[Finding]:
-    folder = CheckpointFolder(path, pattern)
-    survey = folder.survey()
+    survey = CheckpointFolder(path, pattern).survey(wait=False)
     if survey.whole:
         newest, *older = (each.name for each in survey.whole)
         summary = f"a job would resume from {newest}, whose files are all there and end as their format demands"
@@ -88,9 +87,9 @@ def check_checkpoints(path: Path, pattern: str | None) -> Iterator[Finding]:
     elif survey.unrecognised:
         summary = f"{some_of(survey.unrecognised)}: not recognised, so a torn save would go unnoticed"
         yield Finding("checkpoints", "warn", summary, "describe the checkpoints' names with --checkpoint-pattern")
-    elif folder.had_checkpoints():
+    elif survey.lost:
         summary = "no checkpoint is whole, though there were some, and ftrun will not start from scratch over them"
-        yield Finding("checkpoints", "fail", summary, "restore one, or choose a new --checkpoint-dir")
+        yield Finding("checkpoints", "fail", summary, "restore one, or start afresh with --resume-from=none")
     else:
         yield Finding("checkpoints", "ok", "no whole checkpoint yet, so a job would start from scratch")
     for torn in survey.torn[:_TORN_LISTED]:

@@ -1,4 +1,4 @@
-"""Runs inside every Python rank, before the script: reports its progress and its uncaught exception to the agent.
+"""Runs inside every Python rank, before the script: reports its progress, its saves and its uncaught exception.
 
 It is loaded as `_ftrun_hook`, so imports within this folder are relative, and nothing else of ftrun is imported.
 """
@@ -14,7 +14,9 @@ from collections.abc import Callable
 
 from .descriptors import files_being_written
 from .failure import FailureReporter
+from .files import FileWatch
 from .imports import STANDARD, Recorder
+from .libraries import watch_libraries
 from .line import Line
 from .probe import Probe
 from .store import skip_back_off
@@ -42,9 +44,14 @@ def prepare(wiring: str) -> Callable[[], None] | None:
 
         shelf = serve(line, [int(fd) for fd in standby_fds])
         sys.meta_path.insert(0, shelf)
-    recorder = Recorder(shelf.done if shelf else [], shelf.names() if shelf else [], skip_back_off)
+    recorder = Recorder(shelf.done if shelf else [], shelf.names() if shelf else [], _on_import)
     sys.meta_path.insert(0, recorder)
     return lambda: _install(line, agent_pid, stacks_fd, recorder)
+
+
+def _on_import() -> None:
+    skip_back_off()
+    watch_libraries()
 
 
 def _after_exit_handlers(line: Line) -> None:
@@ -57,6 +64,7 @@ def _install(line: Line, agent_pid: int, stacks_fd: int, recorder: Recorder) -> 
     global running_probe
     faulthandler.register(DUMP_SIGNAL, stacks_fd, all_threads=True)
     _allow_py_spy(agent_pid)
+    FileWatch(line).start()
     running_probe = Probe(line, stacks_fd)
     # Under a wrapper script this may be any Python that it runs, whose failure the wrapper may well expect.
     if os.getppid() == agent_pid:

@@ -13,6 +13,7 @@ from .line import Line
 from .probe import Probe
 
 _MAX_CHARS = 8000
+_FILE_VARIABLES = ("f", "filename", "file", "path", "checkpoint_file", "checkpoint_id", "storage_reader")
 
 
 class FailureReporter:
@@ -55,6 +56,7 @@ class FailureReporter:
             "traceback": _plain(text),
             "at": at or time.time(),
             "cannot_start": in_source or isinstance(error, ImportError) or _is_misuse_of_ftrun(error),
+            "files": _files_at_hand(error),
             "interrupted": isinstance(error, KeyboardInterrupt),
         }
         self._line.send("raised", fields)
@@ -69,6 +71,32 @@ def _ended_the_script(error: BaseException, trace: TracebackType | None) -> bool
         )
     frame = trace.tb_frame
     return frame.f_back is None and frame.f_code.co_name in ("<module>", "_run_module_as_main")
+
+
+def _files_at_hand(error: BaseException) -> list[str]:
+    """The files that the loader was given: those that the innermost frame to know of any names."""
+    cause: BaseException | None = error
+    for _ in range(4):
+        frames, trace = [], cause.__traceback__ if cause else None
+        while trace:
+            frames.append(trace.tb_frame)
+            trace = trace.tb_next
+        for depth, frame in enumerate(reversed(frames)):
+            if depth and "-packages" not in frame.f_code.co_filename:
+                break  # the script's own variables may name the checkpoint long after it was loaded
+            values = [frame.f_locals[name] for name in _FILE_VARIABLES if name in frame.f_locals]
+            if files := [path for path in map(_path_of, values) if path]:
+                return files
+        cause = cause and (cause.__cause__ or cause.__context__)
+    return []
+
+
+def _path_of(value: object) -> str:
+    try:
+        named = value if isinstance(value, (str, os.PathLike)) else getattr(value, "path", None) or value.name  # type: ignore[attr-defined]
+        return _plain(os.path.realpath(named)) if os.path.exists(os.fspath(named)) else ""
+    except Exception:  # it may be anything
+        return ""
 
 
 def _plain(text: str) -> str:

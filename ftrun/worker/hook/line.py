@@ -35,9 +35,14 @@ class Line:
 
     @property
     def is_ours(self) -> bool:
-        """Not in a forked worker, nor once the script has closed descriptors that it does not own."""
+        """Not in a forked worker."""
+        return os.getpid() == self._pid and self.is_open
+
+    @property
+    def is_open(self) -> bool:
+        """Not once the script has closed descriptors that it does not own."""
         try:
-            return os.getpid() == self._pid and os.fstat(self.fd).st_ino == self._inode
+            return os.fstat(self.fd).st_ino == self._inode
         except OSError:
             return False
 

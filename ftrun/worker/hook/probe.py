@@ -13,6 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from . import libraries
 from .collectives import Collectives, blocked_in, nccl_aborts_on_timeout, reduction_times
 from .imports import Recorder
 from .line import Line
@@ -99,6 +100,7 @@ class Probe:
         quiet_s = max(0.0, self._quiet_until - time.monotonic())
         own = {"beats": self._beats, "step": self._step, "quiet_s": quiet_s, "answers": self._answers}
         start = {"joined_at": self._joined_at, "first_step_at": self._first_step_at, "under_way": self._under_way}
+        own.update(optimizer_steps=libraries.steps, sees_loads=libraries.sees_loads())
         start["imported_at"] = self.recorder.imported_at if self.recorder else None
         self._line.send("pulse", {**fields, **own, **start})
 

@@ -13,6 +13,7 @@ from importlib.machinery import ModuleSpec
 from typing import Any, NoReturn
 
 from ..imports import STANDARD, Origins, changes, stamp
+from ..libraries import watch_libraries
 from ..store import skip_back_off
 from . import process
 from .inputs import watching_arguments, watching_variables
@@ -60,6 +61,7 @@ class Warming:
         sys.path[:], sys.argv = path, argv
         self._offers = offers(self._path, self._sought)
         skip_back_off()
+        watch_libraries()
         for bundle in self._bundles:
             for name in bundle.modules:
                 sys.modules.pop(name, None)

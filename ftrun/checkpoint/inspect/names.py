@@ -24,6 +24,7 @@ _MEASURE = re.compile(
     r"(?:(?<=[=_])-)?(?:\d+\.\d+(?:e[-+]?\d+)?|(?<![a-z\d])\d+e-\d+)"
     r"|(?:(?<=loss)|(?<=acc)|(?<=ppl)|(?<=score))[-_=]?(?:\d+(?:\.\d+)?(?:e[-+]?\d+)?|nan|inf)"
 )
+_SAMPLES = re.compile(r"consumed_samples[-_=](\d{1,18})")  # NeMo's only counter within an epoch
 _UNCOUNTED = re.compile(
     r"\d{4}-\d\d-\d\d(?:[-_t:]\d\d){0,3}|\d{6,}|(?<==)\d+|(?:(?<=tokens)|(?<=samples))[-_]?\d+[kmb]?"
 )
@@ -36,7 +37,9 @@ _OTHER_WORDS = re.compile(
     r"|features?|feats|data|dataset|cache|logits|activations|grads?|stats|metrics|results?|outputs?|logs?|images?"
     r"|tokens|eval|export)(?![a-z=])"
 )
-_OPTIMIZER = re.compile(r"optim|(?<![a-z])opt(?![a-z])")
+_OPTIMIZER = re.compile(r"optim|(?<![a-z])opt(?![a-z]|[-_]?(\d+|~)[mb](?![a-z]))")  # opt-125m is a model
+_LAST = re.compile(r"(?<![a-z])(last|latest)(?![a-z])")
+_RESUMABLE = re.compile(r"snapshot|checkpoint|ckpt|chkpt|resume")
 _COMPANION = re.compile(r"sched|scaler|loader|sampler|(?<![a-z])(ema|rng|random|meta|extra|trainer)(?![a-z])")
 
 
@@ -52,12 +55,26 @@ class Name:
     series: str  # the name with all that varies taken out
     order: tuple[int, ...]
     sound: Sound
+    has_counter: bool  # its number is called an epoch or a step
     counts_steps: bool
     version: int  # Lightning's "-v1" for a name that was taken
     rank: int | None
     shards: int | None  # the N of "1-of-N"
     is_optimizer: bool
     is_companion: bool  # optimizer, scheduler and the like: never a checkpoint by itself
+
+    @property
+    def is_last(self) -> bool:
+        return not self.order and bool(_LAST.search(self.series))
+
+    @property
+    def is_resumable(self) -> bool:
+        """False for model.pt, which may be an export."""
+        return bool(_LAST.search(self.series) or _RESUMABLE.search(self.series.removesuffix(".ckpt")))
+
+    @property
+    def is_best(self) -> bool:
+        return self.sound is Sound.OTHER and "best" in self.series
 
 
 @functools.lru_cache(maxsize=1 << 15)
@@ -70,10 +87,13 @@ def parse(name: str) -> Name:
     text = _RANK.sub(r"\1*", text) if rank else text
     text = _SHARD.sub("*", text) if shard else text
     text = _SCALED.sub(lambda found: f"{found[1]}{float(found[2]) * (1e3 if found[3] == 'k' else 1e6):.0f}", text)
+    samples = _SAMPLES.search(text)
     text = _MEASURE.sub("~", text)
     counters = _COUNTER.findall(text)
     if counters:
         order = tuple(_number(digits, k) for epoch, digits, k in sorted(counters, key=lambda found: not found[0]))
+        if samples and all(epoch for epoch, _, _ in counters):
+            order += (int(samples[1]),)
         text = _UNCOUNTED.sub("~", _COUNTER.sub(lambda found: found[0][: found.start(2) - found.start()] + "#", text))
     else:
         order = tuple(_number(digits, k) for digits, k in _BARE_NUMBER.findall(text))
@@ -83,6 +103,7 @@ def parse(name: str) -> Name:
         series=text + suffix,
         order=order,
         sound=Sound.OTHER if not order and _FRACTION.search(text) else sound,
+        has_counter=bool(counters),
         counts_steps=any(not epoch for epoch, _, _ in counters),
         version=int(version[1]) if version else 0,
         rank=int(rank[2]) if rank else None,

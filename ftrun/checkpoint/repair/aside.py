@@ -1,4 +1,4 @@
-"""ftrun's hidden corner of the checkpoint folder. Every move in here is safe for several nodes to make at once."""
+"""Setting files aside in the folder's .ftrun/. Every move in here is safe for several nodes to make at once."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ import zlib
 from collections.abc import Callable
 from pathlib import Path
 
-HOME = ".ftrun"
+from ftrun.checkpoint.notes import backdate, make_home
+
 NUMBERED_HOME = ".ftrun-0"  # for a folder whose every entry is sorted by number
 _CLAIM_SILENCE_S = 5.0
 _CLAIM_POLL_S = 0.02
@@ -20,18 +21,6 @@ _CLAIM_POLL_S = 0.02
 def masked(name: str) -> str:
     """A name that neither `epoch-*` nor `*.pt` matches, even in a recursive glob."""
     return f"_{name[:240]}.kept"
-
-
-def make_home(root: Path, home: Path) -> None:
-    home.mkdir(exist_ok=True)
-    if not home.resolve().is_relative_to(root.resolve()):
-        raise OSError(errno.EXDEV, "it leads out of the checkpoint folder; remove the link", str(home))
-
-
-def backdate(home: Path) -> None:
-    """For scripts that resume from whichever entry changed last."""
-    with contextlib.suppress(OSError):
-        os.utime(home, (0, 0))
 
 
 def copy_durably(source: str | Path, target: Path) -> None:
@@ -75,6 +64,10 @@ class Aside:
             return False
         return True
 
+    def take_in(self, name: str, source: Path) -> None:
+        """A version of `name` that ftrun has kept elsewhere."""
+        os.rename(source, self._destination(name))
+
     def replace(self, name: str, seen: tuple[int, int, int] | None, write: Callable[[Path], object]) -> bool:
         """Set aside the version `seen`, and put a new one there in one step. False if another node was first."""
         path = self._root / name
@@ -89,6 +82,7 @@ class Aside:
             if identity(path) != seen:
                 return False
             claim.mkdir(exist_ok=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
             write(staged)
             if identity(path) != seen:
                 return False

@@ -59,6 +59,14 @@ def counters(pickled: bytes) -> tuple[int, ...]:
     return () if found == [ABSENT, ABSENT] else tuple(found)
 
 
+def has_weights(pickled: bytes) -> bool:
+    return any(word in pickled for word in (b"weight", b"state_dict", b"model"))
+
+
+def has_optimizer(pickled: bytes) -> bool:
+    return any(word in pickled for word in (b"param_groups", b"exp_avg", b"momentum_buffer"))
+
+
 class _Bounded:
     """A damaged length must not be believed: reading reserves that much memory first."""
 

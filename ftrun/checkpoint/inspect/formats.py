@@ -10,18 +10,21 @@ import os
 import re
 import stat
 import struct
+import time
 import zipfile
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import BinaryIO
 
-from ftrun.checkpoint import pickles
+from ftrun.checkpoint.inspect import pickles
 
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _MAX_PICKLE_BYTES = 8 << 20
 _MAX_JSON_BYTES = 100 << 20
-_MAX_CACHED_FILES = 4096
+_MAX_CACHED_FILES = 1 << 15
+_HEAD_BYTES = 1 << 16
+_AT_REST_S = 2.0
 _SAMPLES, _SAMPLE_BYTES = 32, 2048
 
 
@@ -38,6 +41,8 @@ class Content:
     digest: str = ""  # where the format carries checksums
     counters: tuple[int, ...] = ()
     refers_to: frozenset[str] = frozenset()  # files beside it
+    has_weights: bool = False
+    has_optimizer: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,43 +51,62 @@ class File:
     size_bytes: int
     modified_ns: int
 
+    @property
+    def version(self) -> tuple[int, int]:
+        return self.size_bytes, self.modified_ns
 
-@dataclass
+
 class Reader:
     """Reads each version of a file once. Raises OSError for one that it cannot read."""
 
-    _cache: dict[tuple[int, ...], File] = field(default_factory=dict)
+    def __init__(self) -> None:
+        self.reads = 0  # shows that a slow mount still answers
+        self._files: dict[tuple[str, int, int, int], File] = {}
+        self._digests: dict[tuple[str, File], str] = {}
 
-    def read(self, path: str) -> File:
-        # Opening, unlike stat, makes NFS fetch fresh attributes. O_NONBLOCK is for a FIFO.
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    def read(self, path: str, fresh: bool = True, name: str = "") -> File:
+        """Opening, unlike stat, makes NFS fetch fresh attributes. Without `fresh`, a known file is not opened."""
+        self.reads += 1
+        if not fresh and (known := self._files.get(_key(path, os.stat(path)))):
+            return known
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # it may be a FIFO
         try:
             status = os.fstat(descriptor)
-            version = (hash(path), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-            if version in self._cache:
-                return self._cache[version]
+            if known := self._files.get(_key(path, status)):
+                return known
             content = Content(Kind.OTHER)
             if stat.S_ISREG(status.st_mode):
                 with open(descriptor, "rb", closefd=False) as file:
-                    content = _examine(file, os.path.basename(path), status.st_size)
+                    content = _examine(file, name or os.path.basename(path), status.st_size)
         finally:
             os.close(descriptor)
         found = File(content, status.st_size, status.st_mtime_ns)
-        if content.kind is Kind.TENSORS and not content.defect:  # a writer may finish within one clock tick
-            if len(self._cache) >= _MAX_CACHED_FILES:
-                self._cache.clear()
-            self._cache[version] = found
+        # A writer may finish within one tick of the file system's clock.
+        if not content.defect and (content.kind is Kind.TENSORS or time.time() - status.st_mtime > _AT_REST_S):
+            if len(self._files) >= _MAX_CACHED_FILES:
+                self._files.clear()
+            self._files[_key(path, status)] = found
         return found
 
+    def digest(self, path: str, file: File) -> str:
+        """For formats without checksums, it is of blocks spread over the file."""
+        if file.content.digest:
+            return file.content.digest
+        if (path, file) not in self._digests:
+            if len(self._digests) >= _MAX_CACHED_FILES:
+                self._digests.clear()
+            digest = hashlib.sha256(str(file.size_bytes).encode())
+            with open(path, "rb", buffering=0) as opened:
+                for index in range(_SAMPLES + 1):
+                    opened.seek(max(file.size_bytes - _SAMPLE_BYTES, 0) * index // _SAMPLES)
+                    digest.update(opened.read(_SAMPLE_BYTES))
+            self.reads += 1
+            self._digests[path, file] = digest.hexdigest()
+        return self._digests[path, file]
 
-def sample_digest(path: str, size_bytes: int) -> str:
-    """For formats without checksums: a digest of blocks spread over the file."""
-    digest = hashlib.sha256(str(size_bytes).encode())
-    with open(path, "rb", buffering=0) as file:
-        for index in range(_SAMPLES + 1):
-            file.seek(max(size_bytes - _SAMPLE_BYTES, 0) * index // _SAMPLES)
-            digest.update(file.read(_SAMPLE_BYTES))
-    return digest.hexdigest()
+
+def _key(path: str, status: os.stat_result) -> tuple[str, int, int, int]:
+    return path, status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _examine(file: BinaryIO, name: str, size_bytes: int) -> Content:
@@ -101,12 +125,17 @@ def _examine(file: BinaryIO, name: str, size_bytes: int) -> Content:
     if head[8:9] == b"{" or name.endswith(".safetensors"):
         return _safetensors(file, size_bytes)
     if b"PK\3\4".startswith(head[:4]):
-        return _zip(file)
-    if head[0] == 0x80 and _LEGACY_MAGIC in head[:32]:
-        return _legacy(file, size_bytes)
-    if head[0] == 0x80 and head[1:2] in b"\2\3\4\5":
-        return _unless(not tail.endswith(b"."))
-    return Content(Kind.OTHER)
+        content = _zip(file)
+        if content.digest:
+            return content
+    elif head[0] == 0x80 and _LEGACY_MAGIC in head[:32]:
+        content = _legacy(file, size_bytes)
+    elif head[0] == 0x80 and head[1:2] in b"\2\3\4\5":
+        content = _unless(not tail.endswith(b"."))
+    else:
+        return Content(Kind.OTHER)
+    file.seek(0)  # the state's pickle comes first, so even a file that is cut tells what it was to be
+    return _telling_of(file.read(_HEAD_BYTES), content)
 
 
 def _unless(cut: bool) -> Content:
@@ -144,7 +173,16 @@ def _zip(file: BinaryIO) -> Content:
         return Content(Kind.TENSORS, "was closed before all of its tensors were written")
     checksums = [(entry.CRC, entry.file_size) for entry in entries if not entry.filename.endswith("serialization_id")]
     digest = hashlib.sha256(repr(checksums).encode()).hexdigest() if entries[0].CRC else ""
-    return Content(Kind.TENSORS, None, digest, pickles.counters(pickled))
+    return _telling_of(pickled, Content(Kind.TENSORS, None, digest))
+
+
+def _telling_of(pickled: bytes, content: Content) -> Content:
+    return replace(
+        content,
+        counters=content.counters or pickles.counters(pickled),
+        has_weights=content.has_weights or pickles.has_weights(pickled),
+        has_optimizer=content.has_optimizer or pickles.has_optimizer(pickled),
+    )
 
 
 def _is_quick_to_read(entry: zipfile.ZipInfo) -> bool:
@@ -164,7 +202,8 @@ def _safetensors(file: BinaryIO, size_bytes: int) -> Content:
         return Content(Kind.OTHER)
     header = dict(json.loads(file.read(header_bytes)))
     ends = (tensor["data_offsets"][1] for name, tensor in header.items() if name != "__metadata__")
-    return _unless(size_bytes != 8 + header_bytes + max(ends, default=0))
+    content = _unless(size_bytes != 8 + header_bytes + max(ends, default=0))
+    return _telling_of(" ".join(header).encode(errors="replace"), content)
 
 
 @_cut_if_unparsable
@@ -179,5 +218,7 @@ def _json(file: BinaryIO, name: str, size_bytes: int) -> Content:
 def _dcp_metadata(file: BinaryIO, tail: bytes) -> Content:
     if not tail.endswith(b"."):
         return _unless(cut=True)
-    shards = re.findall(rb"__\d+_\d+\.distcp", file.read(_MAX_JSON_BYTES))
-    return Content(Kind.TENSORS, refers_to=frozenset(shard.decode() for shard in shards))
+    pickled = file.read(_MAX_JSON_BYTES)
+    shards = re.findall(rb"__\d+_\d+\.distcp", pickled)  # without any prefix that their names have
+    referred = frozenset(shard.decode() for shard in shards)
+    return Content(Kind.TENSORS, refers_to=referred, has_optimizer=pickles.has_optimizer(pickled))

@@ -1,0 +1,1 @@
+"""Finding checkpoints and judging them. Nothing in here changes a file."""

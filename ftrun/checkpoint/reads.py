@@ -1,0 +1,37 @@
+"""Seeing any program on this node read a checkpoint, through inotify."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from collections.abc import Iterable
+
+_IN_ACCESS, _IN_CLOSE_NOWRITE, _IN_ONESHOT = 0x1, 0x10, 0x80000000
+
+
+class ReadWatch:
+    """`is_blind` where the kernel has no watches left to give."""
+
+    def __init__(self, paths: Iterable[str]) -> None:
+        libc = ctypes.CDLL(None)
+        self._fd: int = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._has_seen = False
+        mask = ctypes.c_uint32(_IN_ACCESS | _IN_CLOSE_NOWRITE | _IN_ONESHOT)
+        watches = [libc.inotify_add_watch(self._fd, os.fsencode(path), mask) for path in paths]
+        self.is_blind = not watches or min(watches) < 0
+
+    def has_seen_a_read(self) -> bool:
+        while self._fd >= 0 and not self._has_seen:
+            try:
+                event = os.read(self._fd, 16)  # watches of files give no names, so all events are this long
+            except BlockingIOError:
+                break
+            self._has_seen = bool(int.from_bytes(event[4:8], "little") & (_IN_ACCESS | _IN_CLOSE_NOWRITE))
+        return self._has_seen
+
+    def close(self) -> None:
+        """What ftrun reads itself from here on does not count."""
+        self.has_seen_a_read()
+        descriptor, self._fd = self._fd, -1
+        if descriptor >= 0:
+            os.close(descriptor)

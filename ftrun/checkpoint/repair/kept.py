@@ -1,0 +1,120 @@
+"""Keeping the files of the last complete save while the script overwrites or deletes them.
+
+A hard link, made just before the script's own call, costs no write: the rank then gives the name a new file, and the
+old one lives on here. Where ftrun hears of no such call, or there are no hard links, it copies instead.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from ftrun.checkpoint.inspect.contents import versions_of
+from ftrun.checkpoint.inspect.listing import scan_dir
+from ftrun.checkpoint.inspect.safe_versions import FIRST_FORMAT_COPY
+from ftrun.checkpoint.notes import HOME, backdate, make_home
+from ftrun.checkpoint.record import KEPT_FOLDER, FileSet, kept_path
+from ftrun.checkpoint.repair.aside import Aside, copy_durably
+
+_ROOM_MARGIN = 1.2  # a save may be larger than the one before
+
+
+class Kept:
+    def __init__(self, root: Path) -> None:
+        self._root, self._folder = root, root / KEPT_FOLDER
+
+    @property
+    def is_empty(self) -> bool:
+        return not scan_dir(str(self._folder))
+
+    def has_room(self, names: Iterable[str], times: int = 1) -> bool:
+        """For so many more of these files."""
+        size_bytes = 0
+        for name in names:
+            with suppress(FileNotFoundError):
+                status = os.stat(self._root / name)
+                size_bytes += min(status.st_size, status.st_blocks * 512 or status.st_size)
+        return shutil.disk_usage(self._root).free >= _ROOM_MARGIN * times * size_bytes
+
+    def link(self, name: str, version: tuple[int, int] | None = None) -> int | None:
+        """Keep the file that is there now, if it is that version. Returns its inode, if the name may be given away."""
+        path = self._root / name
+        try:
+            status = path.lstat()
+        except FileNotFoundError:
+            return None
+        now = status.st_size, status.st_mtime_ns
+        if path.is_symlink() or now != (version or now):
+            return None
+        kept = kept_path(self._root, name, now)
+        self._make_folder()
+        with suppress(FileExistsError):
+            os.link(path, kept)
+        # The script may count on writing through a link of its own.
+        is_alone = path.stat().st_nlink == 2 and kept.stat().st_ino == status.st_ino
+        return status.st_ino if is_alone else None
+
+    def copy(self, files: Mapping[str, tuple[int, int]]) -> None:
+        """It gives up without a word when the next save overtakes it."""
+        for name, version in files.items():
+            kept, source = kept_path(self._root, name, version), self._root / name
+            if kept.exists() and not kept.samefile(source):
+                continue
+            self._make_folder()
+            draft = kept.with_suffix(".copying")
+            try:
+                copy_durably(source, draft)
+                if versions_of({name: str(source)}) != {name: version}:
+                    return
+                draft.replace(kept)
+            except FileNotFoundError:
+                return
+            finally:
+                draft.unlink(missing_ok=True)
+                backdate(self._root / HOME)
+
+    def can_link(self, name: str) -> bool:
+        trial = self._folder / f"trial-{os.urandom(4).hex()}"
+        try:
+            self._make_folder()
+            os.link(self._root / name, trial)
+            trial.unlink()
+        except OSError:
+            return False
+        return True
+
+    def set_aside(self, saved: FileSet, aside: Aside) -> bool:
+        """Keep for good what has been displaced of this save."""
+        live = versions_of({name: str(self._root / name) for name in saved.files})
+        gone = {name: version for name, version in saved.files.items() if live.get(name) != version}
+        kept = {name: path for name, version in gone.items() if (path := kept_path(self._root, name, version)).exists()}
+        for name, path in kept.items():
+            aside.take_in(name, path)
+        return bool(kept)
+
+    def prune(self, sets: Iterable[FileSet]) -> None:
+        """Drop every version but theirs."""
+        wanted = {kept_path(self._root, name, version).stem for saved in sets for name, version in saved.files.items()}
+        for found in scan_dir(str(self._folder)):
+            if Path(found.name).stem not in wanted:
+                Path(found.path).unlink(missing_ok=True)
+        with suppress(OSError):
+            self._folder.rmdir()
+            backdate(self._root / HOME)
+            (self._root / HOME).rmdir()
+
+    def drop_first_format_copies(self, saved: FileSet) -> None:
+        """Those of a save that has now been completed anew."""
+        for found in scan_dir(str(self._root / HOME)):
+            if found.name.startswith(FIRST_FORMAT_COPY):
+                if os.path.exists(os.path.join(found.path, f"_{os.path.basename(saved.name)}.kept")):
+                    shutil.rmtree(found.path, ignore_errors=True)
+
+    def _make_folder(self) -> None:
+        if not self._folder.exists():
+            make_home(self._root, self._root / HOME)
+            self._folder.mkdir(exist_ok=True)
+            backdate(self._root / HOME)

@@ -1,0 +1,103 @@
+"""Making visible what torch and safetensors do in native code: their writes and loads, and the optimizer's steps.
+
+Each wrapper raises an audit event and calls on. A library that has changed its form is left as it is.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from .patches import namespace
+
+WRITE_EVENT, LOAD_EVENT = "ftrun.write", "ftrun.load"
+
+steps = 0  # of any optimizer
+
+
+def _writes_first(arguments: tuple[Any, ...], _options: dict[str, Any]) -> None:
+    if arguments and isinstance(arguments[0], (str, os.PathLike)):
+        sys.audit(WRITE_EVENT, arguments[0])
+
+
+def _writes_second(arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+    _writes_first(arguments[1:] or (options.get("filename"),), {})
+
+
+def _opens(arguments: tuple[Any, ...], _options: dict[str, Any]) -> None:
+    callers = (sys._getframe(depth).f_code.co_name for depth in (2, 3))
+    if arguments[1:] == ("rb",) and "_load_from_bytes" not in callers:  # that is a tensor from a peer
+        sys.audit(LOAD_EVENT, getattr(arguments[0], "name", None) if hasattr(arguments[0], "read") else arguments[0])
+
+
+def _loads(_arguments: tuple[Any, ...], _options: dict[str, Any]) -> None:
+    sys.audit(LOAD_EVENT, None)
+
+
+_TORCH_LOAD = ("torch.serialization", "_open_file_like", _opens)
+_pending: list[tuple[str, str, Callable[[tuple[Any, ...], dict[str, Any]], None] | None]] = [
+    _TORCH_LOAD,
+    ("torch.serialization", "_open_zipfile_writer", _writes_first),
+    ("torch.nn.modules.module", "Module.load_state_dict", _loads),
+    ("torch.optim.optimizer", "register_optimizer_step_post_hook", None),
+    ("safetensors", "serialize_file", _writes_second),
+    ("safetensors", "deserialize", _loads),
+    ("safetensors", "safe_open.get_tensor", _loads),
+    ("safetensors", "safe_open.get_tensors", _loads),
+    ("safetensors", "safe_open.get_slice", _loads),
+    ("safetensors.torch", "serialize_file", _writes_second),
+    ("safetensors.torch", "deserialize", _loads),
+]
+
+
+def sees_loads() -> bool:
+    return "torch" not in sys.modules or _TORCH_LOAD not in _pending
+
+
+def watch_libraries() -> None:
+    """Called again and again while modules are imported, since each must be there first."""
+    for target in [target for target in _pending if target[0] in sys.modules]:
+        module, dotted, tell = target
+        holder, (owner, _, name) = sys.modules[module], dotted.rpartition(".")
+        if (owner or name) not in namespace(holder):
+            continue
+        try:
+            _pending.remove(target)
+            holder = getattr(holder, owner) if owner else holder
+            original = getattr(holder, name)
+            if tell is None:
+                original(_step_counter(sys.modules["torch"]))
+            elif not hasattr(original, "_tells_ftrun"):
+                setattr(holder, name, _telling(original, tell))
+        except (AttributeError, TypeError, ValueError):
+            continue
+
+
+def _telling(original: Callable[..., Any], tell: Callable[[tuple[Any, ...], dict[str, Any]], None]) -> Any:
+    @functools.wraps(original)
+    def wrapper(*arguments: Any, **options: Any) -> Any:
+        try:  # noqa: SIM105  (no frames of contextlib's: `tell` counts them)
+            tell(arguments, options)
+        except ValueError:  # fewer callers than it looked for
+            pass
+        try:
+            return original(*arguments, **options)
+        except BaseException as error:
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # without this frame
+            raise
+
+    wrapper._tells_ftrun = True  # type: ignore[attr-defined]
+    return wrapper
+
+
+def _step_counter(torch: Any) -> Callable[..., None]:
+    def count(*_: object) -> None:
+        global steps
+        # In a compiled step the count would become part of the graph. A torch that cannot tell gets no count.
+        if hasattr(torch, "compiler") and hasattr(torch.compiler, "is_compiling") and not torch.compiler.is_compiling():
+            steps += 1
+
+    return count
