@@ -1,6 +1,8 @@
-"""Importing this kills the process, once, halfway through writing the file that CRASH_WRITING matches.
+"""Kills a rank at a chosen moment, once in a job. The folder CRASH_MARKERS remembers which kills have happened.
 
-The kernel does it: a limit on file size ends the writer at that very byte, and no clean-up runs.
+- Importing this kills the process halfway through writing the file that CRASH_WRITING matches. The kernel does it: a
+  limit on file size ends the writer at that very byte, and no clean-up runs.
+- `after_step` kills rank 0 after the step CRASH_AFTER_STEP.
 """
 
 import fnmatch
@@ -16,12 +18,23 @@ CUT_AT_BYTES = 1000
 _save = torch.save
 
 
+def _first_time(kill):
+    marker = Path(os.environ["CRASH_MARKERS"], f"crashed-{kill}")
+    if marker.exists():
+        return False
+    marker.touch()
+    return True
+
+
+def after_step(step):
+    if os.environ["RANK"] == "0" and os.environ.get("CRASH_AFTER_STEP") == str(step) and _first_time("after-step"):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
 def _arm(path):
     if not isinstance(path, str | os.PathLike) or not fnmatch.fnmatch(os.fspath(path), os.environ["CRASH_WRITING"]):
         return
-    crashed = Path(os.environ["CRASH_MARKER"])
-    if not crashed.exists():
-        crashed.touch()
+    if _first_time("writing"):
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         resource.setrlimit(resource.RLIMIT_FSIZE, (CUT_AT_BYTES, CUT_AT_BYTES))
 
