@@ -1,11 +1,12 @@
 import errno
 import os
 import random
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.checkpoints import contents, cut, save, settle, torn, visible, whole
+from support.checkpoints import Training, contents, cut, save, settle, torn, visible, whole
 
 from ftrun.checkpoint.folder import CheckpointFolder
 from ftrun.errors import UsageError
@@ -68,7 +69,7 @@ def test_names_as_people_write_them(root, folder, names):
 
 def test_a_folder_that_does_not_exist_is_empty_and_stays_so(root):
     folder = CheckpointFolder(root / "later", None)
-    assert (whole(folder), folder.settle(None), folder.safeguard(), folder.had_checkpoints()) == ([], [], [], False)
+    assert (whole(folder), folder.settle(None), folder.survey().lost) == ([], [], "")
     assert os.listdir(root) == []
 
 
@@ -86,7 +87,7 @@ def test_what_cannot_be_read_is_neither_absent_nor_torn(root, folder, monkeypatc
     with monkeypatch.context() as patch:
         patch.setattr(os, "open", failing(os.open))
         patch.setattr(os, "scandir", failing(os.scandir))
-        for call in (folder.survey, lambda: folder.settle("step-1"), folder.had_checkpoints):
+        for call in (folder.survey, lambda: folder.settle("step-1")):
             with pytest.raises(OSError, match="Input/output"):
                 call()
     assert whole(folder) == ["step-2", "step-1"]
@@ -102,20 +103,19 @@ def test_files_that_are_no_checkpoints_are_never_touched(root, folder):
     (root / ".step-9").mkdir()
     before = set(visible(root))
     assert (whole(folder), torn(folder)) == (["epoch-2.pt", "epoch-1.pt"], [])
-    settle(folder, root, "epoch-1.pt")
+    settle(folder, root, "epoch-1.pt", is_rejection=True)
     assert before - set(visible(root)) == {"epoch-2.pt"}
 
 
-@pytest.mark.parametrize("data", [b"", b"\0" * 500, b"junk"])
-def test_an_empty_or_garbled_member_of_the_series_is_torn(root, folder, data):
+@pytest.mark.parametrize("data", [b"", b"\0" * 500])
+def test_an_empty_member_of_the_series_is_torn(root, folder, data):
     save(root, "epoch-1.pt")
     (root / "epoch-2.pt").write_bytes(data)
     assert (whole(folder), torn(folder)) == (["epoch-1.pt"], ["epoch-2.pt"])
 
 
 def test_what_is_set_aside_is_kept_each_time_and_out_of_sight(root, folder):
-    save(root, "epoch-1.pt", "model-best.pt")
-    cut(root / "model-best.pt")
+    save(root, "epoch-1.pt")
     for size in (900, 901):
         (root / "epoch-2.pt").write_bytes((root / "epoch-1.pt").read_bytes()[:size])
         settle(folder, root, "epoch-1.pt")
@@ -124,12 +124,34 @@ def test_what_is_set_aside_is_kept_each_time_and_out_of_sight(root, folder):
     assert max(root.iterdir(), key=os.path.getmtime).name == "epoch-1.pt"
 
 
-def test_only_the_newest_few_are_listed_but_any_can_be_kept(root, folder):
-    save(root, *(f"epoch-{n}.pt" for n in range(60)))
-    cut(root / "epoch-1.pt")
-    assert whole(folder) == [f"epoch-{n}.pt" for n in range(59, 43, -1)]
-    settle(folder, root, "epoch-2.pt")
-    assert visible(root) == ["epoch-0.pt", "epoch-2.pt"]
+def test_of_what_was_found_only_the_newest_are_set_aside(root, folder):
+    save(root, *(f"epoch-{n}.pt" for n in range(60)), "model-best.pt")
+    for name in ("epoch-1.pt", "epoch-57.pt", "epoch-59.pt", "model-best.pt"):
+        cut(root / name)
+    before = set(visible(root))
+    assert whole(folder) == ["epoch-58.pt", "epoch-56.pt", "epoch-55.pt"]
+    settle(folder, root, "epoch-58.pt")
+    assert before - set(visible(root)) == {"epoch-59.pt"}
+
+
+def test_a_found_checkpoint_stays_though_another_node_does_not_see_it(root, folder):
+    save(root, "epoch-1.pt", "epoch-2.pt")
+    assert (folder.settle("epoch-1.pt"), visible(root)) == ([], ["epoch-1.pt", "epoch-2.pt"])
+
+
+def test_a_save_of_this_job_that_another_node_does_not_see_is_set_aside(root):
+    job = Training(root)
+    job.save("epoch-1.pt")
+    job.save("epoch-2.pt")
+    [action] = settle(job.folder, root, "epoch-1.pt")
+    assert "set aside epoch-2.pt (not every node sees it" in action
+
+
+def test_what_this_job_wrote_outranks_what_it_found(root):
+    save(root, "epoch-90.pt")
+    job = Training(root)
+    job.save("epoch-1.pt")
+    assert (whole(job.folder), torn(job.folder)) == (["epoch-1.pt", "epoch-90.pt"], [])
 
 
 @pytest.mark.parametrize("keep", ["epoch-7.pt", "../epoch-1.pt", "/", ""])
@@ -152,66 +174,92 @@ def test_nothing_leads_out_of_the_folder(root, folder, tmp_path):
     assert (folder.settle(None), folder.survey().unrecognised) == ([], ("checkpoints",))
 
 
-def test_model_and_optimizer_in_separate_files(root, folder):
-    save(root, "model_1.pt", "model_2.pt", "optimizer_2.pt", "model_3.pt")
+def test_model_and_optimizer_in_separate_files(root):
+    job = Training(root)
+    folder = job.folder
+    job.save("model_2.pt", "optimizer_2.pt")
+    job.write("model_3.pt")
     assert (whole(folder), torn(folder)) == (["model_2.pt"], ["model_3.pt"])
-    save(root, "optimizer_3.pt", "optimizer_4.pt")
-    assert (whole(folder), torn(folder)) == (["model_3.pt", "model_2.pt"], ["optimizer_4.pt"])
+    job.save("optimizer_3.pt")
+    assert (whole(folder), torn(folder)) == (["model_3.pt", "model_2.pt"], [])
     cut(root / "optimizer_3.pt")
     settle(folder, root, "model_2.pt")
-    assert visible(root) == ["model_1.pt", "model_2.pt", "optimizer_2.pt"]
+    assert visible(root) == ["model_2.pt", "optimizer_2.pt"]
 
 
-def test_a_part_that_is_saved_only_now_and_then_is_optional(root, folder):
-    save(root, "model_1.pt", "model_2.pt", "ema_2.pt", "model_3.pt")
+def test_a_missing_optimizer_is_no_proof_against_what_was_found(root, folder):
+    save(root, "model_1.pt", "optimizer_1.pt", "model_2.pt", "optimizer_2.pt", "model_3.pt")
     assert (whole(folder)[0], torn(folder)) == ("model_3.pt", [])
 
 
-def test_two_networks_saved_together(root, folder):
-    save(root, "G_1.pt", "D_1.pt", "G_2.pt", "D_2.pt", "G_3.pt")
-    settle(folder, root, "D_2.pt")
+def test_the_next_job_knows_in_which_save_the_last_one_died(root):
+    job = Training(root)
+    job.save("model_1.pt", "optimizer_1.pt")
+    job.write("model_2.pt")
+    later = job.next_job()
+    assert (whole(later), torn(later)) == (["model_1.pt"], ["model_2.pt"])
+
+
+def test_a_part_that_is_saved_only_now_and_then_is_optional(root):
+    job = Training(root)
+    job.save("model_1.pt")
+    job.save("model_2.pt", "ema_2.pt")
+    job.write("model_3.pt")
+    assert (whole(job.folder)[0], torn(job.folder)) == ("model_3.pt", [])
+
+
+def test_two_networks_saved_together(root):
+    job = Training(root)
+    job.save("G_1.pt", "D_1.pt")
+    job.save("G_2.pt", "D_2.pt")
+    job.write("G_3.pt")
+    settle(job.folder, root, "D_2.pt")
     assert visible(root) == ["D_1.pt", "D_2.pt", "G_1.pt", "G_2.pt"]
 
 
-def test_another_runs_series_is_left_alone(root, folder):
-    save(root, "seed1_epoch1.pt", "seed1_epoch9.pt", "seed2_epoch1.pt", "seed2_epoch2.pt")
-    os.utime(root / "seed1_epoch9.pt", (1, 1))
-    assert whole(folder) == ["seed2_epoch2.pt", "seed2_epoch1.pt"]
-    settle(folder, root, "seed2_epoch1.pt")
+def test_another_runs_series_is_left_alone(root):
+    save(root, "seed1_epoch1.pt", "seed1_epoch9.pt")
+    job = Training(root)
+    job.save("seed2_epoch1.pt")
+    job.save("seed2_epoch2.pt")
+    assert whole(job.folder) == ["seed2_epoch2.pt", "seed2_epoch1.pt"]
+    settle(job.folder, root, "seed2_epoch1.pt")
     assert visible(root) == ["seed1_epoch1.pt", "seed1_epoch9.pt", "seed2_epoch1.pt"]
 
 
 @pytest.mark.parametrize("template", ["ckpt_{}_rank{}.pt", "step-{}/rank_{}.pt"])
-def test_one_file_per_rank_across_worlds_of_different_sizes(root, folder, template):
+def test_one_file_per_rank_across_worlds_of_different_sizes(root, template):
     def write(step, ranks):
-        save(root, *(template.format(step, rank) for rank in ranks))
+        job.write(*(template.format(step, rank) for rank in ranks))
         return template.format(step, 0).split("/")[0]
 
+    job = Training(root, world_size=3)
     first = write(1, range(3))
-    assert whole(folder) == [first]
-    folder.note_launch(4)
+    job.train()
+    job.launch(4)
     second = write(2, range(3))
-    assert (whole(folder), torn(folder)) == ([first], [second])
+    assert (whole(job.folder), torn(job.folder)) == ([first], [second])
     write(2, [3])
-    assert whole(folder) == [second, first]
-    folder.note_launch(2)
+    assert whole(job.folder) == [second, first]
+    job.launch(2)
     third = write(3, range(2))
-    assert whole(folder) == whole(CheckpointFolder(root)) == [third, second, first]
-    gapped = write(4, [0, 2])
-    assert torn(CheckpointFolder(root)) == [gapped]
+    assert whole(job.folder) == whole(job.next_job()) == [third, second, first]
 
 
-def test_a_script_that_always_saves_on_some_ranks_only(root, folder):
-    folder.note_launch(4)
-    save(root, "ckpt_1_rank0.pt", "ckpt_2_rank0.pt")
-    assert whole(folder) == ["ckpt_2_rank0.pt", "ckpt_1_rank0.pt"]
-    settle(folder, root, "ckpt_1_rank0.pt")
+def test_a_script_that_always_saves_on_some_ranks_only(root):
+    job = Training(root, world_size=4)
+    job.save("ckpt_1_rank0.pt")
+    job.write("ckpt_2_rank0.pt")
+    assert (whole(job.folder), torn(job.folder)) == (["ckpt_2_rank0.pt", "ckpt_1_rank0.pt"], [])
 
 
-def test_a_folder_that_lacks_what_the_others_have(root, folder):
-    save(root, "step-1/model.pt", "step-1/optim.pt", "step-2/model.pt")
-    (root / "step-3").mkdir()
-    assert (whole(folder), torn(folder)) == (["step-1"], ["step-2", "step-3"])
+def test_a_folder_that_lacks_what_the_others_have_is_torn_only_if_its_job_died_in_it(root, tmp_path):
+    job = Training(root)
+    job.save("step-1/model.pt", "step-1/optim.pt")
+    job.write("step-2/model.pt")
+    assert (whole(job.folder), torn(job.folder)) == (["step-1"], ["step-2"])
+    shutil.copytree(root, tmp_path / "unseen", ignore=shutil.ignore_patterns(".ftrun"))
+    assert torn(CheckpointFolder(tmp_path / "unseen")) == []
 
 
 def test_unknown_files_are_reported_and_a_pattern_takes_them(root, folder):
@@ -235,17 +283,25 @@ def test_a_pattern_may_reach_into_folders(root, folder):
     assert folder.survey().unrecognised == ("lightning_logs",)
     by_pattern = CheckpointFolder(root, "lightning_logs/*/checkpoints/*.ckpt")
     assert whole(by_pattern) == [new, old]
-    settle(by_pattern, root, old)
+    settle(by_pattern, root, old, is_rejection=True)
 
 
-@pytest.mark.parametrize("state", ["torn", "newer", "missing"])
+@pytest.mark.parametrize("state", ["torn", "undecodable"])
 def test_a_latest_link_is_made_again(root, folder, state):
     save(root, "epoch-1.pt", "epoch-2.pt")
     (root / "latest.pt").symlink_to("epoch-2.pt")
     assert torn(folder) == []
-    {"torn": cut, "newer": str, "missing": os.unlink}[state](root / "epoch-2.pt")
-    settle(folder, root, "epoch-1.pt")
+    if state == "torn":
+        cut(root / "epoch-2.pt")
+    settle(folder, root, "epoch-1.pt", is_rejection=state == "undecodable")
     assert os.readlink(root / "latest.pt") == "epoch-1.pt"
+
+
+@pytest.mark.parametrize("is_link", [False, True])
+def test_a_pointer_that_the_user_rolled_back_is_followed_and_never_moved_forward(root, folder, is_link):
+    save(root, "epoch-1.pt", "epoch-2.pt", "epoch-3.pt")
+    (root / "latest").symlink_to("epoch-2.pt") if is_link else (root / "latest").write_text("epoch-2.pt\n")
+    assert (whole(folder), folder.settle("epoch-2.pt")) == (["epoch-2.pt", "epoch-1.pt"], [])
 
 
 def test_a_pointer_to_something_else_is_left_alone(root, folder):
@@ -258,12 +314,12 @@ def test_a_pointer_to_something_else_is_left_alone(root, folder):
 def test_nodes_may_settle_one_folder_at_once(tmp_path):
     for attempt in range(10):
         root = tmp_path / str(attempt)
-        for epoch in range(1, 9):
-            save(root, f"model_{epoch}.pt", f"optim_{epoch}.pt", epoch=epoch)
-        save(root, "last.pt", epoch=8)
-        cut(root / "model_8.pt")
+        for epoch in range(1, 4):
+            save(root, f"model_{epoch}.pt", epoch=epoch)
+        save(root, "last.pt", epoch=3)
+        cut(root / "model_3.pt")
         cut(root / "last.pt")
-        (root / "latest").write_text("model_8.pt")
+        (root / "latest").write_text("model_3.pt")
         before, start = contents(root), threading.Barrier(4)
 
         def node(_, root=root, start=start):
@@ -275,7 +331,7 @@ def test_nodes_may_settle_one_folder_at_once(tmp_path):
         with ThreadPoolExecutor(4) as pool:
             assert list(pool.map(node, range(4))) == [(["model_2.pt", "model_1.pt"], [])] * 4
         assert before <= contents(root)
-        assert visible(root) == ["last.pt", "latest", "model_1.pt", "model_2.pt", "optim_1.pt", "optim_2.pt"]
+        assert visible(root) == ["last.pt", "latest", "model_1.pt", "model_2.pt"]
         assert (root / "latest").read_text() == "model_2.pt"
         assert (root / "last.pt").read_bytes() == (root / "model_2.pt").read_bytes()
 
@@ -283,54 +339,46 @@ def test_nodes_may_settle_one_folder_at_once(tmp_path):
 @pytest.mark.parametrize("name", ["epoch-1.pt", "snapshot.pt", "checkpoint-5/model.pt"])
 def test_a_job_that_dies_in_its_first_save_starts_from_zero_again_and_again(root, name):
     for _ in range(2):
-        folder = CheckpointFolder(root)
-        folder.note_launch(1)
-        save(root, name)
+        job = Training(root)
+        job.write(name)
         cut(root / name)
-        assert (folder.safeguard(), folder.had_checkpoints()) == ([], False)
-        assert len(settle(folder, root, None)) == 1
-        assert not folder.had_checkpoints()
+        assert len(settle(job.folder, root, None)) == 1
+        assert not job.folder.survey().lost
+        assert not job.next_job().survey().lost
 
 
-def test_losing_every_checkpoint_is_remembered_by_later_jobs(root, folder):
+def test_losing_every_checkpoint_is_no_fresh_start(root, folder):
     save(root, "epoch-1.pt", "epoch-2.pt")
-    assert not CheckpointFolder(root).had_checkpoints()
+    assert not folder.survey().lost
     cut(root / "epoch-1.pt")
     cut(root / "epoch-2.pt")
-    assert folder.had_checkpoints()
-    settle(folder, root, None)
-    assert CheckpointFolder(root).had_checkpoints()
+    assert folder.survey().lost.startswith("epoch-2.pt: ")
 
 
-def test_a_script_that_deletes_before_it_saves_is_not_taken_for_new(root, folder):
-    save(root, "epoch-1.pt")
-    folder.safeguard()
-    assert os.listdir(root) == ["epoch-1.pt"]
-    (root / "epoch-1.pt").rename(root / "epoch-2.pt")
+@pytest.mark.parametrize("by_a_later_job", [False, True])
+def test_the_only_save_comes_back_if_the_script_deleted_it_and_died_in_the_next(root, by_a_later_job):
+    job = Training(root)
+    job.save("epoch-1.pt")
+    saved = (root / "epoch-1.pt").read_bytes()
+    job.announce("delete", "epoch-1.pt")
+    (root / "epoch-1.pt").unlink()
+    job.write("epoch-2.pt")
     cut(root / "epoch-2.pt")
-    assert folder.had_checkpoints()
-    if not os.listxattr(root):
-        pytest.skip("this file system has no user attributes")
-    assert CheckpointFolder(root).had_checkpoints()
-    (root / "epoch-2.pt").unlink()  # the user starts afresh
-    CheckpointFolder(root).safeguard()
-    (root / "epoch-1.pt").touch()
-    assert not CheckpointFolder(root).had_checkpoints()
+    settle(job.next_job() if by_a_later_job else job.folder, root, "epoch-1.pt")
+    assert (visible(root), (root / "epoch-1.pt").read_bytes()) == (["epoch-1.pt"], saved)
 
 
 @pytest.mark.parametrize(
-    "files", [("model_1.pt", "optim_1.pt"), ("model.pt", "optim.pt"), ("1/model.pt", "1/optim.pt")]
+    "files", [("model_1.pt", "optim_1.pt"), ("model.pt", "optim.pt"), ("step-1/model.pt", "step-1/optim.pt")]
 )
-def test_a_first_save_that_looked_whole_between_two_files_was_not(root, folder, files):
-    folder.note_launch(1)
-    save(root, files[0])
-    folder.safeguard()
-    save(root, files[1])
+def test_a_first_save_that_looked_whole_between_two_files_was_not(root, files):
+    job = Training(root)
+    job.save(files[0])
+    job.write(files[1])
     cut(root / files[1])
-    assert not folder.had_checkpoints()
-    assert not CheckpointFolder(root).had_checkpoints()
-    settle(folder, root, None)
-    assert (visible(root), folder.had_checkpoints()) == ([], False)
+    assert not job.folder.survey().lost
+    settle(job.folder, root, None)
+    assert visible(root) == []
 
 
 def test_tensors_that_are_dumped_beside_the_checkpoints_are_not_taken_for_them(root, folder):
@@ -357,19 +405,19 @@ def test_tensors_that_are_dumped_beside_the_checkpoints_are_not_taken_for_them(r
     ],
     ids=lambda files: files[0],
 )
-def test_a_death_at_any_point_of_a_save_leaves_the_one_before(root, folder, files, seed):
-    chance = random.Random(seed)
+def test_a_death_at_any_point_of_a_save_leaves_the_one_before(root, files, seed):
+    chance, job = random.Random(seed), Training(root, world_size=3)
     for step in range(1, 6):
-        folder.note_launch(3)
-        save(root, *(name.format(step) for name in files))
+        job.save(*(name.format(step) for name in files))
         begun = [name.format(step + 1) for name in chance.sample(files, chance.randint(1, len(files)))]
-        save(root, *begun)
+        job.write(*begun)
         if len(begun) == len(files) or chance.random() < 0.5:
             os.truncate(root / begun[-1], chance.randrange((root / begun[-1]).stat().st_size))
-        newest = folder.survey().whole[0]
+        newest = job.folder.survey().whole[0]
         assert newest.order == (step,)
-        settle(folder, root, newest.name)
+        settle(job.folder, root, newest.name)
         assert not any((root / name).exists() for name in begun)
+        job.launch(3)
 
 
 def test_names_that_cannot_be_ordered_are_reported_and_not_guessed_at(root, folder):

@@ -11,7 +11,7 @@ import torch
 from support.checkpoints import save, whole
 
 from ftrun.checkpoint.folder import CheckpointFolder
-from ftrun.checkpoint.formats import Kind, Reader
+from ftrun.checkpoint.inspect.formats import Kind, Reader
 
 TENSORS = {"a": torch.ones(9), "b": torch.ones(5, dtype=torch.float64), "c": torch.ones(3, dtype=torch.bfloat16)}
 SHARING = {**TENSORS, "view": TENSORS["a"][2:], "flags": torch.ones(7, dtype=torch.bool), "step": 300}
@@ -89,6 +89,6 @@ def test_the_tensors_are_not_read(tmp_path, legacy):
 
 def test_torch_is_never_imported(tmp_path):
     save(tmp_path, "epoch-1.pt")
-    code = "import sys; from ftrun.checkpoint import folder, loader\n"
+    code = "import sys; from ftrun.checkpoint import folder, follow\n"
     code += "print(len(folder.CheckpointFolder(sys.argv[1]).survey().whole), 'torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code, tmp_path], text=True).split() == ["1", "False"]

@@ -1,4 +1,4 @@
-"""Each layout's traps. tests/frameworks/ has the frameworks themselves; DeepSpeed and Megatron follow their source."""
+"""Each layout's traps. tests/frameworks/ has the frameworks themselves; Megatron's follows its source."""
 
 import json
 import os
@@ -9,7 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
-from support.checkpoints import cut, save, settle, torn, visible, whole
+from support.checkpoints import Training, cut, save, settle, torn, visible, whole
 
 from ftrun.checkpoint.folder import CheckpointFolder
 
@@ -42,12 +42,13 @@ def test_a_trainer_checkpoint_needs_each_of_its_files(tmp_path):
     for name in needed:
         for damage in (cut, os.unlink):
             root = tmp_path / f"{name}-{damage.__name__}"
-            folder = CheckpointFolder(root)
-            folder.note_launch(2)
-            for step in (9, 10):
-                shutil.copytree(tmp_path / "template", root / f"checkpoint-{step}")
+            root.mkdir()
+            job = Training(root, world_size=2)
+            job.copy(tmp_path / "template", "checkpoint-9")
+            job.train()
+            job.copy(tmp_path / "template", "checkpoint-10")
             damage(root / "checkpoint-10" / name)
-            assert (whole(folder), torn(folder)) == (["checkpoint-9"], ["checkpoint-10"]), root.name
+            assert (whole(job.folder), torn(job.folder)) == (["checkpoint-9"], ["checkpoint-10"]), root.name
 
 
 def test_trainer_checkpoints_that_are_thinned_unfinished_or_only_the_model(tmp_path, folder):
@@ -55,14 +56,17 @@ def test_trainer_checkpoints_that_are_thinned_unfinished_or_only_the_model(tmp_p
         trainer(tmp_path / f"checkpoint-{step}", ranks=step, only_model=step == 3)
     (tmp_path / "checkpoint-1/optimizer.pt").unlink()
     (tmp_path / "checkpoint-4/checkpoint-is-incomplete.txt").touch()
-    assert (whole(folder), torn(folder)) == (["checkpoint-3", "checkpoint-2"], ["checkpoint-4"])
+    assert (whole(folder), torn(folder)) == (["checkpoint-3", "checkpoint-2", "checkpoint-1"], ["checkpoint-4"])
     settle(folder, tmp_path, "checkpoint-3")
     assert visible(tmp_path) == ["checkpoint-1", "checkpoint-2", "checkpoint-3"]
 
 
-def test_a_first_save_that_wrote_only_its_config_is_torn_but_a_foreign_format_is_not(tmp_path, folder):
+def test_a_first_save_that_wrote_only_its_config_is_torn_but_a_foreign_format_is_not(tmp_path):
+    job = Training(tmp_path)
+    job.announce("truncate", "checkpoint-5/config.json")
     (tmp_path / "checkpoint-5").mkdir()
     (tmp_path / "checkpoint-5/config.json").write_text("{}")
+    folder = job.next_job()
     assert torn(folder) == ["checkpoint-5"]
     (tmp_path / "checkpoint-5/flax_model.msgpack").write_text("data")
     assert (torn(folder), folder.survey().unrecognised) == ([], ("checkpoint-5",))
@@ -70,14 +74,16 @@ def test_a_first_save_that_wrote_only_its_config_is_torn_but_a_foreign_format_is
 
 @pytest.mark.parametrize("given", ["", "checkpoints"])
 def test_accelerate_meets_nothing_of_ours_among_its_checkpoints(tmp_path, given):
-    root, folder = tmp_path / "checkpoints", CheckpointFolder(tmp_path / given)
-    save(root, "checkpoint_0/optimizer.bin", "checkpoint_0/random_states_0.pkl", "checkpoint_1/optimizer.bin")
-    folder.safeguard()
+    root, inner = tmp_path / "checkpoints", "" if given else "checkpoints/"
+    root.mkdir()
+    job = Training(tmp_path / given)
+    job.save(f"{inner}checkpoint_0/optimizer.bin", f"{inner}checkpoint_0/random_states_0.pkl")
+    job.write(f"{inner}checkpoint_1/optimizer.bin")
+    folder = job.folder
     [name] = whole(folder)
     assert folder.resume_path(name) == root / "checkpoint_0"
     settle(folder, tmp_path, name)
-    assert os.listdir(root) == ["checkpoint_0"]
-    settle(folder, tmp_path, None)
+    assert visible(root) == ["checkpoint_0"]
     assert all(re.search("[0-9]", name) for name in os.listdir(root))
 
 
@@ -100,59 +106,56 @@ def test_dcp_without_collectives(tmp_path, folder):
 
 
 @pytest.mark.parametrize("name", ["step-1", "checkpoint"])
-def test_an_interrupted_dcp_overwrite_is_torn_but_a_copy_is_not(tmp_path, folder, name):
+def test_an_interrupted_dcp_overwrite_is_undone_but_file_times_prove_nothing(tmp_path, name):
     save_dcp(tmp_path / name)
     os.utime(tmp_path / name / ".metadata", (1, 1))  # as a copy that took it first would leave it
     os.utime(tmp_path / name / "__0_0.distcp", (2, 2))
-    assert whole(folder) == [name]
-    folder.note_launch(1)
-    assert whole(folder) == [name]
+    shard = (tmp_path / name / "__0_0.distcp").read_bytes()
+    job = Training(tmp_path)
+    assert (whole(job.folder), torn(job.folder)) == ([name], [])
     save_dcp(tmp_path / ".next")
-    shutil.copyfile(tmp_path / ".next/__0_0.distcp", tmp_path / name / "__0_0.distcp")
-    assert (whole(folder), torn(folder)) == ([], [name])
+    (tmp_path / ".next/.metadata").unlink()
+    job.copy(tmp_path / ".next", name)
+    assert torn(job.folder) == [name]
+    settle(job.folder, tmp_path, name)
+    assert (tmp_path / name / "__0_0.distcp").read_bytes() == shard
 
 
-def test_returnn_keeps_thinned_models_even_when_nothing_is_whole(tmp_path, folder):
-    save(tmp_path, "epoch.001.pt", "epoch.002.pt", "epoch.003.pt", "epoch.003.opt.pt", "epoch.004.pt")
-    assert (whole(folder), torn(folder)) == (["epoch.003.pt"], ["epoch.004.pt"])
-    settle(folder, tmp_path, "epoch.003.pt")
-    cut(tmp_path / "epoch.003.opt.pt")
-    assert (whole(folder), torn(folder), folder.had_checkpoints()) == ([], ["epoch.003.pt"], True)
-    folder.settle(None)
-    assert visible(tmp_path) == ["epoch.001.pt", "epoch.002.pt"]
-    later = CheckpointFolder(tmp_path)
-    assert (whole(later), torn(later), later.had_checkpoints()) == ([], [], True)
+def test_returnn_keeps_its_thinned_models(tmp_path):
+    save(tmp_path, "epoch.001.pt", "epoch.002.pt")
+    job = Training(tmp_path)
+    job.save("epoch.003.pt", "epoch.003.opt.pt")
+    job.write("epoch.004.pt")
+    settle(job.folder, tmp_path, "epoch.003.pt")
+    assert visible(tmp_path) == ["epoch.001.pt", "epoch.002.pt", "epoch.003.opt.pt", "epoch.003.pt"]
 
 
 @pytest.mark.parametrize(("name", "config"), [("checkpoint-5", True), ("checkpoints/checkpoint_0", False)])
-def test_a_frameworks_first_save_that_got_no_further_than_its_weights(tmp_path, folder, name, config):
-    (tmp_path / name).mkdir(parents=True)
-    safetensors.torch.save_file({"a": torch.ones(9)}, tmp_path / name / "model.safetensors")
+def test_a_frameworks_first_save_that_got_no_further_than_its_weights(tmp_path, name, config):
+    (tmp_path / ".weights").mkdir()
+    safetensors.torch.save_file({"a": torch.ones(9)}, tmp_path / ".weights/model.safetensors")
     if config:
-        (tmp_path / name / "config.json").write_text("{}")
-    assert (whole(folder), torn(folder), folder.had_checkpoints()) == ([], [name], False)
+        (tmp_path / ".weights/config.json").write_text("{}")
+    (tmp_path / "checkpoints").mkdir()
+    job = Training(tmp_path)
+    job.copy(tmp_path / ".weights", name)
+    assert (whole(job.folder), torn(job.folder), job.folder.survey().lost) == ([], [name], "")
 
 
-def test_returnn_dying_in_its_first_optimizer_file(tmp_path, folder):
-    save(tmp_path, "epoch.001.pt", "epoch.001.opt.pt.tmp_write")
-    assert (whole(folder), torn(folder), folder.had_checkpoints()) == ([], ["epoch.001.pt"], False)
-
-
-def deepspeed(path, ranks):
-    save(
-        path, "mp_rank_00_model_states.pt", *(f"bf16_zero_pp_rank_{r}_mp_rank_00_optim_states.pt" for r in range(ranks))
-    )
+def deepspeed(tag, ranks):
+    optimizers = (f"{tag}/bf16_zero_pp_rank_{rank}_mp_rank_00_optim_states.pt" for rank in range(ranks))
+    return f"{tag}/mp_rank_00_model_states.pt", *optimizers
 
 
 @pytest.mark.parametrize("latest", ["global_step10", "global_step20", "global_s", ""])
 @pytest.mark.parametrize("ranks", [0, 1])
-def test_deepspeed(tmp_path, folder, latest, ranks):
-    folder.note_launch(2)
-    deepspeed(tmp_path / "global_step10", 2)
-    deepspeed(tmp_path / "global_step20", ranks)
+def test_deepspeed(tmp_path, latest, ranks):
+    job = Training(tmp_path, world_size=2)
+    job.save(*deepspeed("global_step10", 2))
+    job.write(*deepspeed("global_step20", ranks))
     (tmp_path / "latest").write_text(latest)
-    assert torn(folder) == ["global_step20", *(["latest"] if latest != "global_step10" else [])]
-    settle(folder, tmp_path, "global_step10")
+    assert torn(job.folder) == ["global_step20", *(["latest"] if latest != "global_step10" else [])]
+    settle(job.folder, tmp_path, "global_step10")
     assert (tmp_path / "latest").read_text() == "global_step10"
 
 
@@ -161,14 +164,10 @@ def test_megatron_counts_only_what_its_tracker_has_reached(tmp_path, folder):
     save(tmp_path, *(f"iter_00000{n}0/mp_rank_0{rank}/model_optim_rng.pt" for n in (1, 2, 3) for rank in (0, 1)))
     tracker.write_text("20\n")
     save(tmp_path, "latest_train_state.pt")
-    assert (whole(folder), torn(folder)) == (["iter_0000020", "iter_0000010"], ["iter_0000030"])
-    settle(folder, tmp_path, "iter_0000020")
+    assert (whole(folder), torn(folder)) == (["iter_0000020", "iter_0000010"], [])
+    settle(folder, tmp_path, "iter_0000010", is_rejection=True)
+    assert tracker.read_text() == "10"
     assert "latest_train_state.pt" not in visible(tmp_path)
-    settle(folder, tmp_path, "iter_0000010")
-    assert tracker.read_text() == "10"
-    tracker.write_text("")
-    settle(folder, tmp_path, "iter_0000010")
-    assert tracker.read_text() == "10"
 
 
 @pytest.mark.parametrize(

@@ -1,19 +1,20 @@
+"""One name, saved to again and again."""
+
 import os
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
-from support.checkpoints import cut, save, settle, torn, visible, whole
+from support.checkpoints import Training, cut, save, settle, torn, visible, whole
 
-from ftrun.checkpoint import safe_copy
 from ftrun.checkpoint.folder import CheckpointFolder
+from ftrun.checkpoint.follow import Activity
 
 
 @pytest.fixture
-def folder(tmp_path):
-    folder = CheckpointFolder(tmp_path)
-    folder.note_launch(1)
-    return folder
+def training(tmp_path):
+    return Training(tmp_path)
 
 
 def step_in(path):
@@ -21,23 +22,26 @@ def step_in(path):
 
 
 @pytest.mark.parametrize("by_a_later_job", [False, True])
-def test_a_snapshot_survives_a_death_mid_write(tmp_path, folder, by_a_later_job):
+def test_a_snapshot_survives_a_death_mid_write_without_being_copied(tmp_path, training, by_a_later_job):
     stamps = []
     for step in (1, 2):
-        save(tmp_path, "snapshot.pt", global_step=step)
-        assert folder.safeguard() == CheckpointFolder(tmp_path).safeguard() == []
-        stamps.append(folder.survey().whole[0].stamp)
-    assert len(os.listdir(tmp_path / ".ftrun")) == 1
-    save(tmp_path, "snapshot.pt", global_step=3)
+        training.save("snapshot.pt", global_step=step)
+        stamps.append(training.folder.survey().whole[0].stamp)
+    inode = (tmp_path / "snapshot.pt").stat().st_ino
+    training.write("snapshot.pt", global_step=3)
     cut(tmp_path / "snapshot.pt")
-    folder = CheckpointFolder(tmp_path) if by_a_later_job else folder
-    folder.safeguard()
+    folder = training.next_job() if by_a_later_job else training.folder
     [checkpoint] = folder.survey().whole
-    assert (checkpoint.order, torn(folder)) == ((), ["snapshot.pt"])
     assert stamps[0] != checkpoint.stamp == stamps[1]
-    settle(folder, tmp_path, "snapshot.pt")
-    assert step_in(tmp_path / "snapshot.pt") == 2
-    assert folder.survey().whole == (checkpoint,)
+    [action] = settle(folder, tmp_path, "snapshot.pt")
+    assert (step_in(tmp_path / "snapshot.pt"), (tmp_path / "snapshot.pt").stat().st_ino) == (2, inode)
+    assert "put back" in action and "WARNING" not in action
+
+
+def test_nothing_is_kept_between_saves(tmp_path, training):
+    for step in (1, 2, 3):
+        training.save("snapshot.pt", global_step=step)
+    assert sorted(os.listdir(tmp_path / ".ftrun")) == ["owner.json", "saves.json"]
 
 
 def test_the_stamp_is_the_same_for_a_copy_on_another_node(tmp_path):
@@ -46,127 +50,121 @@ def test_the_stamp_is_the_same_for_a_copy_on_another_node(tmp_path):
     assert len({CheckpointFolder(tmp_path / node).survey().whole[0].stamp for node in "ab"}) == 1
 
 
-def test_a_copy_that_a_save_overtakes_is_dropped(tmp_path, folder, monkeypatch):
-    save(tmp_path, "snapshot.pt", global_step=1)
-    folder.safeguard()
-    save(tmp_path, "snapshot.pt", global_step=2, longer=True)
-    copy = shutil.copyfile
-    with monkeypatch.context() as patch:
-        patch.setattr(shutil, "copyfile", lambda source, target: (cut(source), copy(source, target)))
-        folder.safeguard()
-    settle(folder, tmp_path, "snapshot.pt")
+def test_a_copy_that_is_a_save_behind_is_put_back_with_a_warning(tmp_path, training):
+    """A writer that announces nothing, such as one in C, leaves ftrun only to copy."""
+    protector = training.follower.protector
+    for step in (1, 2):
+        save(tmp_path, "snapshot.pt", global_step=step, padding="x" * 100 * step)
+        for look in range(4):
+            training.follower.observe(Activity(10 * step + look, written_bytes=step << 20), fresh=True)
+        saved = protector.to_copy.pop()
+        if step == 2:
+            cut(tmp_path / "snapshot.pt")  # the next save overtakes the copy
+        protector.copy(saved)
+        protector.copied(saved)
+    [action] = settle(training.folder, tmp_path, "snapshot.pt")
     assert step_in(tmp_path / "snapshot.pt") == 1
+    assert "WARNING: any saves after that one are lost" in action
 
 
-def test_a_model_and_optimizer_from_different_saves_go_back_together(tmp_path, folder):
-    save(tmp_path, "model.pt", "optimizer.pt", global_step=1)
-    folder.safeguard()
-    save(tmp_path, "model.pt", global_step=2, longer=True)
-    folder.safeguard()
-    assert torn(folder) == ["model.pt"]
-    assert torn(CheckpointFolder(tmp_path)) == []  # at a first start, times alone move nothing
-    settle(folder, tmp_path, "model.pt")
+def test_a_safe_copy_in_the_first_format_is_put_back(tmp_path):
+    save(tmp_path, ".ftrun/safe-copy-1700000000000000000/_snapshot.pt.kept", global_step=4)
+    save(tmp_path, "snapshot.pt", global_step=5)
+    cut(tmp_path / "snapshot.pt")
+    settle(CheckpointFolder(tmp_path), tmp_path, "snapshot.pt")
+    assert step_in(tmp_path / "snapshot.pt") == 4
+
+
+def test_a_model_and_optimizer_from_different_saves_go_back_together(tmp_path, training):
+    training.save("model.pt", "optimizer.pt", global_step=1)
+    training.write("model.pt", global_step=2)
+    training.train()  # as while a slow save goes on in the background
+    assert torn(training.folder) == ["model.pt"]
+    settle(training.folder, tmp_path, "model.pt")
     assert step_in(tmp_path / "model.pt") == step_in(tmp_path / "optimizer.pt") == 1
 
 
-def test_a_snapshot_over_the_limit_gets_one_notice(tmp_path, folder, monkeypatch):
-    monkeypatch.setattr(safe_copy, "MAX_BYTES", 100)
-    save(tmp_path, "snapshot.pt")
-    assert "too large" in folder.safeguard()[0]
-    assert (folder.safeguard(), os.listdir(tmp_path)) == ([], ["snapshot.pt"])
+def test_a_disk_without_room_gets_a_notice_and_no_silent_fresh_start(tmp_path, training, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=100))
+    training.save("snapshot.pt")
+    training.write("snapshot.pt")
+    assert training.said == [f"there is no room to keep the last save in {tmp_path} while the next is written"]
     cut(tmp_path / "snapshot.pt")
-    assert (whole(folder), folder.had_checkpoints()) == ([], True)
+    assert whole(training.folder) == []
+    assert training.folder.survey().lost.startswith("snapshot.pt: ")
 
 
-def test_a_snapshot_that_the_user_removed_does_not_come_back(tmp_path, folder):
-    save(tmp_path, "snapshot.pt")
-    folder.safeguard()
+def test_a_snapshot_that_the_user_removed_does_not_come_back(tmp_path, training):
+    training.save("snapshot.pt")
+    training.write("snapshot.pt")
+    later = training.next_job()
     (tmp_path / "snapshot.pt").unlink()
-    later = CheckpointFolder(tmp_path)
-    later.safeguard()
-    (tmp_path / "snapshot.pt").touch()
-    assert (whole(later), later.had_checkpoints()) == ([], False)
+    assert (whole(later), later.survey().lost, later.settle(None)) == ([], "", [])
 
 
-@pytest.mark.parametrize("state", ["torn", "behind", "of what is set aside"])
-def test_last_ckpt_is_made_again_as_a_copy(tmp_path, folder, state):
-    for step in (1, 2, 3):
-        save(tmp_path, f"epoch={step}-step={step}.ckpt", "last.ckpt", global_step=step)
-    assert (len(whole(folder)), torn(folder)) == (3, [])
-    if state == "torn":
-        cut(tmp_path / "last.ckpt")
-    elif state == "behind":
-        save(tmp_path, "last.ckpt", global_step=1)
-    assert torn(folder) == ([] if state == "of what is set aside" else ["last.ckpt"])
-    settle(folder, tmp_path, "epoch=2-step=2.ckpt")
-    assert step_in(tmp_path / "last.ckpt") == 2
-    save(tmp_path, "last.ckpt", global_step=9)
-    assert step_in(tmp_path / "epoch=2-step=2.ckpt") == 2
-
-
-def test_last_ckpt_is_the_newest_when_only_the_best_are_numbered(tmp_path, folder):
-    save(tmp_path, "epoch=1-step=10.ckpt", global_step=10)
-    orders = [folder.survey().whole[0].order]
-    for step in (20, 30):
-        save(tmp_path, "last.ckpt", global_step=step)
-        assert whole(folder) == ["last.ckpt", "epoch=1-step=10.ckpt"]
-        folder.safeguard()
-        orders.append(folder.survey().whole[0].order)
+def test_a_torn_last_ckpt_is_made_again_as_a_copy(tmp_path, training):
+    for step in (1, 2):
+        training.save(f"epoch={step}-step={step}.ckpt", "last.ckpt", global_step=step)
+    training.write("epoch=3-step=3.ckpt", "last.ckpt", global_step=3)
     cut(tmp_path / "last.ckpt")
-    settle(folder, tmp_path, "last.ckpt")
+    settle(training.folder, tmp_path, "epoch=3-step=3.ckpt")
+    assert step_in(tmp_path / "last.ckpt") == 3
+    save(tmp_path, "last.ckpt", global_step=9)
+    assert step_in(tmp_path / "epoch=3-step=3.ckpt") == 3
+
+
+def test_a_last_ckpt_that_the_user_rolled_back_is_followed(tmp_path):
+    for step in (1, 2, 3):
+        save(tmp_path, f"epoch={step}-step={step}.ckpt", global_step=step)
+    shutil.copyfile(tmp_path / "epoch=1-step=1.ckpt", tmp_path / "last.ckpt")
+    folder = CheckpointFolder(tmp_path)
+    assert (whole(folder)[0], torn(folder)) == ("last.ckpt", [])
+
+
+def test_last_ckpt_is_the_newest_when_only_the_best_are_numbered(tmp_path, training):
+    training.save("epoch=1-step=10.ckpt", global_step=10)
+    for step in (20, 30):
+        training.save("last.ckpt", global_step=step)
+        assert whole(training.folder) == ["last.ckpt", "epoch=1-step=10.ckpt"]
+    training.write("last.ckpt", global_step=40)
+    cut(tmp_path / "last.ckpt")
+    settle(training.folder, tmp_path, "last.ckpt")
     assert step_in(tmp_path / "last.ckpt") == 30
-    save(tmp_path, "epoch=4-step=40.ckpt", "last.ckpt", global_step=40)
-    orders.append(folder.survey().whole[0].order)
-    assert orders == sorted(set(orders))
 
 
-def test_an_exported_model_is_not_resumed_from(tmp_path, folder):
+def test_an_exported_model_is_not_resumed_from(tmp_path):
+    folder = CheckpointFolder(tmp_path)
     save(tmp_path, "pytorch_model.bin", "training_args.bin", "model_final.pt", "model-best.pt")
     assert (whole(folder), folder.settle(None), len(visible(tmp_path))) == ([], [], 4)
     assert "model-best.pt" in folder.survey().unrecognised
 
 
-def test_a_file_that_was_written_once_does_not_hold_the_checkpoint_back(tmp_path, folder):
-    def save_at(minute, name):
-        save(tmp_path, name, global_step=minute)
-        os.utime(tmp_path / name, (60 * minute, 60 * minute))
-        folder.safeguard()
-
-    save_at(1, "opt.pkl")
-    for minute in range(1, 6):
-        save_at(minute, "checkpoint.pt")
-    elsewhere = CheckpointFolder(tmp_path)
-    elsewhere.note_launch(1)
-    save(tmp_path, "checkpoint.pt", global_step=6)
-    os.utime(tmp_path / "checkpoint.pt", (360, 360))
-    assert torn(folder) == torn(elsewhere) == []
+def test_a_file_that_was_written_once_does_not_hold_the_checkpoint_back(tmp_path, training):
+    training.save("opt.pkl", "checkpoint.pt", global_step=1)
+    for step in (2, 3):
+        training.save("checkpoint.pt", global_step=step)
+    training.write("checkpoint.pt", global_step=4)
+    assert torn(training.folder) == []
     cut(tmp_path / "checkpoint.pt")
-    settle(folder, tmp_path, "checkpoint.pt")
-    assert step_in(tmp_path / "checkpoint.pt") == 5
+    settle(training.folder, tmp_path, "checkpoint.pt")
+    assert step_in(tmp_path / "checkpoint.pt") == 3
 
 
 @pytest.mark.parametrize(
-    ("numbered", "last", "newest"),
-    [
-        ({}, {"epoch": 2}, "last.pt"),
-        ({"epoch": 3, "step": 300}, {"step": 390}, "last.pt"),
-        ({"epoch": 3}, {"epoch": 3, "step": 390}, "last.pt"),
-        ({"cur_iter": 3}, {"cur_iter": 4}, "last.pt"),
-        ({"epoch": 4}, {"epoch": 3, "step": 390}, "model_3.pt"),
-    ],
+    ("numbered", "last"),
+    [({}, {"epoch": 2}), ({"epoch": 3, "step": 300}, {"step": 390}), ({"epoch": 4}, {"epoch": 3, "step": 390})],
 )
-def test_a_whole_state_is_never_replaced_by_another_kind_of_file(tmp_path, folder, numbered, last, newest):
+def test_a_whole_last_file_is_never_replaced(tmp_path, numbered, last):
     save(tmp_path, "model_3.pt", **numbered)
     save(tmp_path, "last.pt", **last)
-    assert (whole(folder)[0], torn(folder), folder.settle(newest)) == (newest, [], [])
+    folder = CheckpointFolder(tmp_path)
+    assert (whole(folder)[0], torn(folder), folder.settle("last.pt")) == ("last.pt", [], [])
 
 
-def test_a_torn_state_beside_exported_weights_comes_back_from_its_safe_copy(tmp_path, folder):
-    save(tmp_path, "model_epoch_10.pt")
-    folder.survey()
-    save(tmp_path, "checkpoint.pt", global_step=14)
-    folder.survey()
-    folder.safeguard()
+def test_a_torn_state_beside_exported_weights_comes_back(tmp_path, training):
+    training.save("model_epoch_10.pt")
+    training.save("checkpoint.pt", global_step=14)
+    training.write("checkpoint.pt", global_step=15)
     cut(tmp_path / "checkpoint.pt")
-    settle(folder, tmp_path, folder.survey().whole[0].name)
+    settle(training.folder, tmp_path, training.folder.survey().whole[0].name)
     assert step_in(tmp_path / "checkpoint.pt") == 14

@@ -3,16 +3,18 @@
 import asyncio
 from unittest.mock import Mock
 
+from ftrun.checkpoint.follow import Activity
 from ftrun.launcher.saves import Saves
 from ftrun.rendezvous.records import Settlement
 
 
 def test_a_settlement_that_raises_stays_open_but_not_for_ever(tmp_path):
     async def settled_after_each_try():
-        saves, numbers = Saves(tmp_path, None, Mock()), []
+        settings = Mock(checkpoint_dir=tmp_path, checkpoint_pattern=None, resume_from="", command=Mock(target="a.py"))
+        saves, numbers, plan = Saves(settings, Mock()), [], Mock(job="job", ledger=None)
         for _ in range(4):
             await saves.settle(Settlement(number=1, keep="absent-1.pt"))
-            numbers.append((await saves.look(0)).settled)
+            numbers.append((await saves.look(plan, Activity())).settled)
         return numbers
 
     assert asyncio.run(settled_after_each_try()) == [0, 0, 0, 1]
@@ -21,17 +23,17 @@ def test_a_settlement_that_raises_stays_open_but_not_for_ever(tmp_path):
 def test_following_the_advice_on_torn_checkpoints_starts_afresh(job):
     script = job.script("""
         if GENERATION == 0 and not os.path.exists("mended"):
-            for name in ("my run [1]/ckpt_0001.pth", "my run [1]/ckpt_0002.pth"):
+            names = "my run [1]/ckpt_0001.pth", "my run [1]/ckpt_0002.pth"
+            for name in names:
                 save(name)
+            for name in names:
                 os.truncate(name, 100)
             sys.exit(3)
     """)
     node = job.run("--checkpoint-dir=my run [1]", script, code=1)
-    assert "restore one, or empty --checkpoint-dir, .ftrun/ included" in node.output
+    assert "--resume-from=none" in node.output
     job.touch("mended")
-    for path in list((job.home / "my run [1]").iterdir()):
-        path.rename(job.home / path.name)
-    job.run("--checkpoint-dir=my run [1]", script)
+    job.run("--checkpoint-dir=my run [1]", "--resume-from=none", script)
     assert job.notes()[-1]["resume"] == ""
 
 

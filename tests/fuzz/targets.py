@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from ftrun.checkpoint.formats import Reader
+from ftrun.checkpoint.inspect.formats import Reader
 from ftrun.ctl import history, report, status
 from ftrun.errors import UsageError
 from ftrun.launcher import cli, config_file

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from ftrun.checkpoint.formats import Reader
+from ftrun.checkpoint.inspect.formats import Reader
 from ftrun.errors import UsageError
 from ftrun.launcher.slurm.step import expand_hosts
 from ftrun.rendezvous.records import BadRecord, Member, Plan, Shape, decode, encode

@@ -134,6 +134,7 @@ class Machine:
         return Listing(
             whole=tuple(Checkpoint(name=f"e{epoch}", order=(epoch,)) for epoch in whole[:3]),
             late=sum(files[epoch][1] > self._failed_at for epoch in whole),
+            ours=len(whole[:3]),
             torn="torn" if len(whole) < len(files) else "",
             settled=self._settled,
         )

@@ -27,6 +27,7 @@ _MAX_JUDGED = 32
 _OPTIMIZER_FILES = (*names.SURE_SUFFIXES, ".bin", "optimizer.pkl")
 _SURELY_CHECKPOINT = re.compile("checkpoint|ckpt|snapshot")
 _JUST_BEGUN = re.compile(r"(.*/)?(\.tmp\w*|[^/]*config\.json)")
+_TEXT_SUFFIXES = (".json", ".txt", ".md", ".yaml", ".jinja", ".tmp")
 _OF_A_RUN = re.compile(r"\.(ya?ml|log|out|err)$|tfevents|(^|/)checkpoints/")
 _DATE = re.compile(r"(?<!\d)20\d\d[-_]?[01]\d[-_]?[0-3]\d")
 
@@ -99,16 +100,17 @@ class Judge:
             return True
         main, name = self.series.main, self.series.main.name
         newest = [self.contents(candidate) for candidate in self.ranked[:COMPARED]]
-        if main.is_dir and (any(found.layout for found in newest) or any(map(self._evidence.set_of, self.ranked[:1]))):
+        was_state = any(map(self._evidence.set_of, self.ranked[:1]))
+        has_tensors = was_state or any(found.has_tensors for found in newest)
+        if main.is_dir and not has_tensors and any(map(_is_in_another_format, newest)):
+            return False
+        if main.is_dir and (was_state or any(found.layout for found in newest)):
             return name.sound is Sound.CHECKPOINT or not any(_is_a_run(found) for found in newest if not found.layout)
         if main.is_dir:
             return self._are_plain_folders(newest)
         if name.sound is Sound.CHECKPOINT or name.is_best or name.is_last or name.has_counter:
             is_empty = not any(file.size_bytes for found in newest for file in found.files.values())
-            has_set = any(map(self._evidence.set_of, self.ranked[:1]))
-            is_sure = name.series.endswith(names.SURE_SUFFIXES)
-            return has_set or any(found.has_tensors for found in newest) or (is_empty and is_sure)
-        was_state = any(map(self._evidence.set_of, self.ranked[:1]))
+            return has_tensors or (is_empty and name.series.endswith(names.SURE_SUFFIXES))
         return was_state or any(found.has_optimizer or (found.has_weights and name.order) for found in newest)
 
     def _are_plain_folders(self, newest: list[Contents]) -> bool:
@@ -315,6 +317,12 @@ def _is_essential(found: Contents, name: str) -> bool:
     if parsed.is_optimizer:
         return name.endswith(_OPTIMIZER_FILES)
     return not parsed.is_companion and (holds_state(found.inner(name)) or name in found.candidate.names)
+
+
+def _is_in_another_format(found: Contents) -> bool:
+    """Such as Flax's or ONNX: there is no telling whether it is complete."""
+    unread = found.paths.keys() - found.files.keys()
+    return any(not (_JUST_BEGUN.fullmatch(name) or name.endswith(_TEXT_SUFFIXES)) for name in unread)
 
 
 def _is_a_run(found: Contents) -> bool:

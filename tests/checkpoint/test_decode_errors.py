@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 
-from ftrun.checkpoint.loader import failed_to_decode
+from ftrun.checkpoint.inspect.decode_errors import failed_to_decode
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 STATE = {"weight": torch.ones(40, 40), "bias": torch.ones(40)}
