@@ -2,7 +2,7 @@
 
 It knows nothing of ftrun, and runs the same under torchrun.
 
-    ftrun --nproc-per-node=4 --checkpoint-dir=checkpoints examples/train.py --checkpoint-dir=checkpoints
+    ftrun --nproc-per-node=4 --resume-arg='--resume {}' examples/train.py
 """
 
 import argparse
@@ -42,6 +42,7 @@ def join_world():
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--checkpoint-dir", type=Path, default=Path("checkpoints"))
+    parser.add_argument("--resume", type=Path, help="the checkpoint to go on from; by default the newest")
     parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--step-seconds", type=float, default=0.0, help="slow each step down, to have time to watch")
     args = parser.parse_args()
@@ -54,8 +55,8 @@ def main():
 
     epochs_done = 0
     newest = max(args.checkpoint_dir.glob("epoch-*.pt"), key=lambda path: int(path.stem[6:]), default=None)
-    if newest:
-        saved = torch.load(newest, map_location=device)
+    if path := args.resume or newest:
+        saved = torch.load(path, map_location=device)
         net.load_state_dict(saved["net"])
         optimizer.load_state_dict(saved["optimizer"])
         epochs_done = saved["epoch"]
