@@ -24,6 +24,7 @@ class Save(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     late: bool = False  # it began only after its generation had failed
     pointed: bool = False  # a pointer was seen to name it
     parts: dict[str, int] = {}  # how many files of each kind it wrote
+    side_files: tuple[str, ...] = ()  # the kinds of those that hold no tensors
 
 
 class Ledger(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):

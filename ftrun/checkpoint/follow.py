@@ -95,7 +95,7 @@ class Follower:
         saves = []
         for save in ledger.saves:
             if save.under_way and (found := sound.get((save.name, save.began_at))):
-                saves.append(replace(save, under_way=False, saved_at=found.saved_at, parts=found.parts()))
+                saves.append(_completed(save, found, found.parts()))
             elif not save.under_way or (save.name in self._known and not save.rewritten):
                 saves.append(save)
         if ledger.job != folder.job:
@@ -396,7 +396,7 @@ class Follower:
         if if_usual and self._is_unusual(save, judge, found, parts):
             return False
         watch = self._watches.get(save.name)
-        self._update(save, replace(save, under_way=False, saved_at=found.saved_at, parts=parts))
+        self._update(save, _completed(save, found, parts))
         self._bytes_at_rest = self._activity.written_bytes if not self._under_way() else self._bytes_at_rest
         if self.folder.ownership.held:
             self.protector.completed(found, was_announced=bool(watch and watch.announced))
@@ -434,6 +434,11 @@ class Follower:
         elif self._is_dirty:
             folder.record.ledger = replace(folder.record.ledger, serial=folder.base.serial + 1, provisional=True)
         self._is_dirty = False
+
+
+def _completed(save: Save, found: Contents, parts: dict[str, int]) -> Save:
+    side_files = found.side_files(written_with_it=True)
+    return replace(save, under_way=False, saved_at=found.saved_at, parts=parts, side_files=side_files)
 
 
 def _is_state(name: str, candidate: Candidate) -> bool:

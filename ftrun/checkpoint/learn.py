@@ -13,6 +13,7 @@ from ftrun.checkpoint.inspect.series import may_be_checkpoint
 
 _ONE_SAVE = re.compile(r"(checkpoint|ckpt|chkpt|snapshot|save|model|state)[-_]?\d{1,7}|.*\.ckpt|latest|last")
 _CACHE = re.compile(r"(?i)(^|[._-])(cache|caches|__pycache__|torchinductor|triton|wandb|site-packages)($|[._-])")
+_DRAFT = re.compile(r"(?i)^[._]?(tmp|temp|partial|staging)[-_.]|[-_.](tmp|temp|partial|incomplete)$|^\.")
 _DEEPEST = 3  # a file lies no deeper than this in a save's folder
 
 
@@ -20,6 +21,8 @@ def folder_of(path: Path, is_dir: bool) -> Path | None:
     """None for what cannot be training state."""
     if not (is_dir or path.name.endswith(TENSOR_SUFFIXES)) or any(map(_CACHE.search, path.parts[-6:-1])):
         return None
+    if any(_is_draft(parent.name) for parent in path.parents[:_DEEPEST]):
+        return None  # the folder is learnt when the draft gets its real name
     saves = [place for place in [path] * is_dir + list(path.parents[:_DEEPEST]) if _is_one_save(place.name)]
     name = names.parse(path.name)
     is_a_save_itself = name.has_counter and not is_dir
@@ -42,6 +45,11 @@ def _is_one_save(folder: str) -> bool:
         or (name.has_counter and name.sound is Sound.CHECKPOINT)
         or (name.has_counter and "=" in folder)
     )
+
+
+def _is_draft(folder: str) -> bool:
+    real_name = _DRAFT.sub("", folder)
+    return real_name != folder and _is_one_save(real_name)
 
 
 def is_training_state(contents: Contents, has_trained: bool) -> bool:

@@ -68,9 +68,11 @@ class Protector:
             if not self._may_keep(saved):
                 continue
             if self._links(path if path in files else next(iter(files)), in_place):
-                inodes = [self._kept.link(name, version) for name, version in files.items()]
+                inodes = [self._kept.link(name, in_place, version) for name, version in files.items()]
                 inode = inodes[0] if in_place else None
-            elif in_place or saved.unread:
+                if inode or not in_place:
+                    continue
+            if in_place or saved.unread:
                 self._kept.copy(files)  # done already, except for a save that was found
         return inode
 
@@ -79,7 +81,7 @@ class Protector:
         full = self._folder.root / path
         if self.is_off or not full.is_file() or not self._links(path, in_place) or not self._kept.has_room([path], 2):
             return None
-        return self._kept.link(path)
+        return self._kept.link(path, in_place)
 
     def completed(self, found: Contents, was_announced: bool) -> None:
         new = file_set(found)

@@ -111,7 +111,7 @@ class Folders:
             return self.main.earlier_work_at(agreed.name)
         return None
 
-    def announce(self, intent: Intent, rank: int, steps: int) -> Answer:
+    def announce(self, intent: Intent, rank: int) -> Answer:
         if intent.action == "list":
             return self._make_way()
         found = self.locate(intent.path)
@@ -129,7 +129,7 @@ class Folders:
         is_fruitless = follower is not self.named and not follower.has_begun_a_save and root not in self._adopted
         if is_fruitless and self._writes[root] > _MAX_FRUITLESS:
             return Answer(ignore="folder")
-        inode = follower.announce(intent.action, inside, intent.is_dir, rank, steps)
+        inode = follower.announce(intent.action, inside, intent.is_dir, rank, intent.steps)
         return Answer(inode, watch=os.path.join(root, "") if follower.has_begun_a_save else "")
 
     def _make_way(self) -> Answer:

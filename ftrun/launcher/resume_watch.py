@@ -77,11 +77,7 @@ class ResumeWatch:
     @property
     def steps(self) -> int:
         """Of the slowest rank that shows any."""
-        counts = [
-            max(rank.pulse.optimizer_steps, self._steps.get(rank.spec.rank, 0)) + rank.pulse.beats
-            for rank in self._ranks
-            if rank.pulse
-        ]
+        counts = [max(rank.pulse.steps, self._steps.get(rank.spec.rank, 0)) for rank in self._ranks if rank.pulse]
         return min(filter(None, counts), default=0)
 
     @property
@@ -159,8 +155,7 @@ class ResumeWatch:
                     await self._hold(intent)
                 if intent.path == self._agreed or any(intent.path in paths for paths in self._newest.values()):
                     self.stop_watching_reads()
-                steps = intent.steps + (rank.pulse.beats if rank.pulse else 0)
-                reply = await self._saves.announce(intent, rank.spec.rank, steps)
+                reply = await self._saves.announce(intent, rank.spec.rank)
         except Exception as error:  # a fault in watching a save must not keep it from being made
             self._narrator.say_once(f"internal error in following a save, please report it: {error!r}")
         finally:
@@ -200,7 +195,8 @@ class ResumeWatch:
             advice = "see that it restores its step and epoch" if plan.resumed == "read" else ADVICE
             self._narrator.say(f"{'rehearsal failed' if is_rehearsal else 'WARNING'}: {what}; {advice}")
         elif is_rehearsal and is_comparable and save.order > checkpoint.order:
-            self._narrator.say(f"rehearsal passed: the script came back at {plan.source}, and went on to {save.name}")
+            then = save.name if save.is_numbered else f"save it again, at {save.order[-1]} after {checkpoint.order[-1]}"
+            self._narrator.say(f"rehearsal passed: the script came back at {plan.source}, and went on to {then}")
         else:
             self._is_judged = False
             self.conclude()

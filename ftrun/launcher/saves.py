@@ -100,9 +100,9 @@ class Saves:
     async def earlier_work_at(self, intent: Intent) -> str | None:
         return await self._call(partial(self.folders.earlier_work_at, intent))
 
-    async def announce(self, intent: Intent, rank: int, steps: int) -> Answer:
+    async def announce(self, intent: Intent, rank: int) -> Answer:
         self._look_due = min(self._look_due, time.monotonic() + 1)
-        return await self._call(partial(self.folders.announce, intent, rank, steps))
+        return await self._call(partial(self.folders.announce, intent, rank))
 
     async def claim(self, root: Path) -> str | None:
         return await self._call(partial(self.folders.claim, root))
@@ -239,7 +239,9 @@ class Saves:
             for sentence in await self._call(work, MOVE_TIMEOUT_S):
                 self._narrator.say(sentence)
         except OSError as error:
-            self._narrator.say_once(f"trouble in the checkpoint folder: {error}")
+            self._narrator.say_once(
+                f"trouble in the checkpoint folder: {error.filename or 'it'}: {error.strerror or error}"
+            )
             return False
         return True
 

@@ -42,7 +42,7 @@ class Pulse(msgspec.Struct, frozen=True, tag="pulse"):
     pending: bool = False
     beats: int = 0  # calls of heartbeat()
     step: int | None = None
-    optimizer_steps: int = 0
+    steps: int = 0  # of any optimizer, and those calls
     sees_loads: bool = False
     quiet_s: float = 0.0  # what is left of a declared quiet phase
     joined_at: float | None = None  # the time of its first collective

@@ -11,7 +11,7 @@ from ftrun.rendezvous.crowd import Crowd, verdict
 from ftrun.rendezvous.records import Loads, Member, Plan, detail
 
 OTHER_NODES_S = 2.0  # for their word to arrive, before concluding that nobody has loaded anything
-ADVICE = "tell the script where to resume with --resume-arg, as in --resume-arg='--resume {}'"
+ADVICE = "give --resume-arg the script's own option for resuming, as in --resume-arg='--resume {}'"
 
 
 def watch(crowd: Crowd) -> Plan | None:

@@ -3,6 +3,7 @@ import os
 import random
 import shutil
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -262,6 +263,27 @@ def test_a_folder_that_lacks_what_the_others_have_is_torn_only_if_its_job_died_i
     assert torn(CheckpointFolder(tmp_path / "unseen")) == []
 
 
+@pytest.mark.parametrize("progress", [None, "", '{"step": '])
+def test_a_save_that_died_in_its_last_small_file_is_torn(root, progress):
+    job = Training(root)
+    for step, text in ((1, '{"step": 1}'), (2, progress)):
+        job.train()
+        job.write(f"step-{step}/model.pt")
+        if text is not None:
+            (root / f"step-{step}/progress.json").write_text(text)
+    assert (whole(job.folder), torn(job.folder)) == (["step-1"], ["step-2"])
+
+
+def test_a_score_that_follows_each_save_is_no_part_of_it(root):
+    job = Training(root)
+    job.write("step-1/model.pt")
+    (root / "step-1/score.txt").write_text("0.9")
+    os.utime(root / "step-1/score.txt", (time.time() + 60,) * 2)
+    job.train()
+    job.write("step-2/model.pt")
+    assert (whole(job.folder), torn(job.folder)) == (["step-2", "step-1"], [])
+
+
 def test_unknown_files_are_reported_and_a_pattern_takes_them(root, folder):
     for name in ("ckpt-9-af.msgpack", "ckpt-10-0c.msgpack", "notes.txt"):
         (root / name).write_text("data")
@@ -356,7 +378,8 @@ def test_losing_every_checkpoint_is_no_fresh_start(root, folder):
 
 
 @pytest.mark.parametrize("by_a_later_job", [False, True])
-def test_the_only_save_comes_back_if_the_script_deleted_it_and_died_in_the_next(root, by_a_later_job):
+def test_the_last_save_comes_back_if_the_script_deleted_it_and_died_in_the_next(root, by_a_later_job):
+    save(root, "epoch-0.pt")
     job = Training(root)
     job.save("epoch-1.pt")
     saved = (root / "epoch-1.pt").read_bytes()
@@ -365,7 +388,7 @@ def test_the_only_save_comes_back_if_the_script_deleted_it_and_died_in_the_next(
     job.write("epoch-2.pt")
     cut(root / "epoch-2.pt")
     settle(job.next_job() if by_a_later_job else job.folder, root, "epoch-1.pt")
-    assert (visible(root), (root / "epoch-1.pt").read_bytes()) == (["epoch-1.pt"], saved)
+    assert (visible(root), (root / "epoch-1.pt").read_bytes()) == (["epoch-0.pt", "epoch-1.pt"], saved)
 
 
 @pytest.mark.parametrize(

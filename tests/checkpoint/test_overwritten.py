@@ -168,3 +168,13 @@ def test_a_torn_state_beside_exported_weights_comes_back(tmp_path, training):
     cut(tmp_path / "checkpoint.pt")
     settle(training.folder, tmp_path, training.folder.survey().whole[0].name)
     assert step_in(tmp_path / "checkpoint.pt") == 14
+
+
+def test_a_file_with_a_second_name_is_copied_so_that_both_names_get_the_next_save(tmp_path, training):
+    training.save("snapshot.pt", global_step=1)
+    os.link(tmp_path / "snapshot.pt", tmp_path / "served")
+    training.write("snapshot.pt", global_step=2)
+    assert step_in(tmp_path / "served") == 2
+    cut(tmp_path / "snapshot.pt")
+    settle(training.folder, tmp_path, "snapshot.pt")
+    assert step_in(tmp_path / "snapshot.pt") == 1

@@ -2,12 +2,13 @@
 
 import asyncio
 import shutil
+from unittest.mock import Mock
 
 import pytest
 from support.checkpoints import cut, save
 from support.jobs import STEADY
 
-from ftrun.launcher.narrator import Narrator
+from ftrun.checkpoint.follow import Activity
 from ftrun.launcher.saves import Saves
 from ftrun.rendezvous.records import Settlement
 
@@ -38,7 +39,8 @@ def test_a_torn_checkpoint_is_out_of_the_scripts_sight_and_kept(job):
 
 def test_the_job_stops_when_its_only_checkpoint_is_destroyed(job):
     save(job.home / "c", "epoch-4.pt")
-    node = job.run("--checkpoint-dir=c", job.script("os.truncate('c/epoch-4.pt', 50); sys.exit(1)"), code=1)
+    script = "os.truncate('c/epoch-4.pt', 50); sys.exit(1)"
+    node = job.run("--checkpoint-dir=c", job.script(script), code=1)
     assert job.generations() == 1 and "no whole checkpoint is left" in node.output
 
 
@@ -55,25 +57,13 @@ def test_unrecognised_files_leave_the_variable_unset(job):
     assert job.notes()[0]["resume"] is None and "--checkpoint-pattern" in node.output
 
 
-def test_an_overwritten_snapshot_survives_a_death_in_mid_write(job):
-    script = job.script("""
-        if GENERATION == 0:
-            save("c/snapshot.pt")
-            whole = open("c/snapshot.pt", "rb").read()
-            pathlib.Path("whole").write_bytes(whole)
-            def copies():
-                return [p for p in pathlib.Path("c/.ftrun").glob("safe-copy-*/*") if p.read_bytes() == whole]
-            while not copies():
-                time.sleep(0.05)
-            open("c/snapshot.pt", "wb").write(whole[:60])
-            sys.exit(1)
-    """)
-    job.run("--checkpoint-dir=c", script)
-    assert (job.home / "c/snapshot.pt").read_bytes() == (job.home / "whole").read_bytes()
-
-
 def test_overwriting_earns_only_so_many_restarts(job):
-    node = job.run("--checkpoint-dir=c", job.script("save('c/snapshot.pt'); sys.exit(1)"), code=1)
+    script = job.script("""
+        GENERATION and open("c/snapshot.pt", "rb").read()
+        save("c/snapshot.pt")
+        sys.exit(1)
+    """)
+    node = job.run("--checkpoint-dir=c", script, code=1)
     assert job.generations() == 6 + 3 and "restarts an hour" in node.output
 
 
@@ -111,10 +101,10 @@ def test_a_lagging_file_system_is_waited_for(job, two_mounts):
     assert [note["resume"][-6:] for note in job.started(0, size=2)] == ["e-2.pt"] * 2
 
 
-def test_the_newest_is_set_aside_if_a_node_never_sees_it(job, two_mounts):
+def test_all_get_the_one_before_if_a_node_never_sees_the_newest(job, two_mounts):
     two_mounts(["e-1.pt", "e-2.pt"], ["e-1.pt"])
     assert [note["resume"][-6:] for note in job.started(0, size=2)] == ["e-1.pt"] * 2
-    assert [path.name for path in (job.home / "a").glob("*.pt")] == ["e-1.pt"]
+    assert sorted(path.name for path in (job.home / "a").glob("*.pt")) == ["e-1.pt", "e-2.pt"]  # not this job's
 
 
 def test_a_missing_mount_moves_nothing_and_starts_nobody(job, two_mounts):
@@ -126,10 +116,11 @@ def test_a_missing_mount_moves_nothing_and_starts_nobody(job, two_mounts):
 
 def test_a_node_that_sees_more_than_an_order_knew_of_moves_nothing(tmp_path):
     save(tmp_path, "e-1.pt", "e-5.pt")
-    saves = Saves(tmp_path, None, Narrator())
+    settings = Mock(checkpoint_dir=tmp_path, checkpoint_pattern=None, resume_from="", command=Mock(target="a.py"))
+    saves = Saves(settings, Mock())
     for number, order in enumerate([{"keep": None}, {"keep": "e-1.pt", "newest": "e-2.pt"}], 1):
         asyncio.run(saves.settle(Settlement(number=number, **order)))
-        listing = asyncio.run(saves.look(0))
+        listing = asyncio.run(saves.look(Mock(job="job", ledger=None), Activity()))
         assert ([each.name for each in listing.whole], listing.settled) == (["e-5.pt", "e-1.pt"], number)
 
 

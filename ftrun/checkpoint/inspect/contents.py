@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import enum
+import json
 import os
 import re
 import threading
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -23,6 +25,8 @@ from ftrun.checkpoint.inspect.series import Candidate
 TENSOR_SUFFIXES = (*names.SUFFIXES, ".distcp", ".metadata")
 _DCP_SUFFIXES = (".distcp", ".metadata")
 _MAX_DEPTH = 3
+_MAX_SIDE_FILES, _MAX_SIDE_KINDS, _MAX_SIDE_JSON_BYTES = 64, 12, 1 << 16
+_SAME_SAVE_S = 2.0
 _SLOW_OPEN_S, _READERS = 0.002, 32
 _DESCRIPTION = re.compile(r"(trainer_state|[^/]*\.index|[^/]*(meta|metadata|state))\.json")
 _DONE_MARK = re.compile(r"(?i)[._]?(done|complete|completed|success)(\.txt)?")
@@ -111,6 +115,19 @@ class Contents:
         written = [name for name, version in self.versions.items() if (unchanged or {}).get(name) != version]
         return dict(Counter(map(self.part_of, written + marks)))
 
+    def side_files(self, written_with_it: bool = False) -> tuple[str, ...]:
+        """The kinds of its other files that are not empty or cut, such as progress.json."""
+        others = {name: path for name, path in self.paths.items() if name not in self.files}
+        visible = {name: others[name] for name in sorted(others) if "/." not in name}
+        until_ns = (self.saved_at + _SAME_SAVE_S) * 1e9 if written_with_it else float("inf")  # not a later score
+        present = [
+            name
+            for name, (size_bytes, modified_ns) in versions_of(dict(list(visible.items())[:_MAX_SIDE_FILES])).items()
+            if size_bytes and modified_ns <= until_ns and not _is_cut_json(others[name], size_bytes)
+        ]
+        kinds = dict.fromkeys(re.sub(r"\d+", "#", self.inner(name))[-80:] for name in present)
+        return tuple(kinds)[:_MAX_SIDE_KINDS]
+
     @cached_property
     def flaws(self) -> list[Flaw]:
         """The weightiest first."""
@@ -159,6 +176,15 @@ class Contents:
         for weight, needed in ((Weight.UNCOMMITTED, layout.commit_marker), (Weight.EARLY, layout.ends_with)):
             if needed and not layouts.first_match(needed[0], listed):
                 yield Flaw(weight, needed[1], f"it has no {needed[1]}")
+
+
+def _is_cut_json(path: str, size_bytes: int) -> bool:
+    if path.endswith(".json") and size_bytes <= _MAX_SIDE_JSON_BYTES:
+        with suppress(FileNotFoundError, ValueError, RecursionError), open(path, "rb") as file:
+            json.load(file)
+            return False
+        return True
+    return False
 
 
 def holds_state(inner: str) -> bool:

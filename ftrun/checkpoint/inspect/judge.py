@@ -82,6 +82,12 @@ def shortfall(parts: dict[str, int], save: Save, earlier: Sequence[Save]) -> str
     return ""
 
 
+def _missing_side_file(found: Contents, earlier: Sequence[Save]) -> str:
+    usual = set.intersection(*(set(save.side_files) for save in earlier))
+    missing = sorted(usual.difference(found.side_files())) if usual else []
+    return f"it has no complete {missing[0]} yet" if missing else ""
+
+
 class Judge:
     def __init__(self, series: Series, inspector: Inspector, evidence: Evidence) -> None:
         self.series, self._inspector, self._evidence = series, inspector, evidence
@@ -228,11 +234,12 @@ class Judge:
         return Verdict(found, save, is_ours, defect, self._entries_to_move(found, save) if movable else (), safe)
 
     def _is_needed_back(self, deleted: Candidate) -> bool:
-        """Not while an older one is left, for then it was removed on purpose; nor once the user has cleared up."""
+        """Not if the script went back to an older one on purpose; nor once the user has cleared up."""
+        if self.ranked[0] != deleted:  # it made room for the next save
+            return True
         if any(self.contents(other).has_tensors for other in self._older_candidates(deleted)):
             return False
-        has_successor = self.ranked[0] != deleted or bool(self.contents(deleted).paths)
-        return has_successor or self._evidence.ledger.job == self._evidence.job
+        return bool(self.contents(deleted).paths) or self._evidence.ledger.job == self._evidence.job
 
     def _is_sound(self, candidate: Candidate) -> bool:
         verdict = self.verdict(candidate)
@@ -266,7 +273,8 @@ class Judge:
         if earlier:
             older = self._older(found.candidate)
             odd = (flaw.text for flaw in found.flaws if older and not any(_has_too(other, flaw) for other in older))
-            return shortfall(parts, save, earlier) or next(odd, "") or self._uncommitted(found, earlier), True
+            lack = shortfall(parts, save, earlier) or _missing_side_file(found, earlier)
+            return lack or next(odd, "") or self._uncommitted(found, earlier), True
         for other in self._older(found.candidate)[:1]:  # nobody saw how that one was written, so it only advises
             wanted = {part: n for part, n in other.parts().items() if names.parse(part).is_optimizer or "*" in part}
             like = Save(name="", series="", job="", generation=0, world_size=save.world_size, began_at=0, parts=wanted)

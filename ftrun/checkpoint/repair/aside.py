@@ -32,6 +32,17 @@ def copy_durably(source: str | Path, target: Path) -> None:
     os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
+def rename(source: Path, target: Path) -> None:
+    """Mounts of object stores have none. There the source goes only once its copy is whole."""
+    try:
+        os.replace(source, target)
+    except OSError as error:
+        if error.errno not in (errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP, errno.EXDEV):
+            raise
+        target.unlink(missing_ok=True)  # a copy would write through it, into a hard link that keeps it
+        shutil.move(source, target, copy_function=lambda old, new: copy_durably(old, Path(new)))
+
+
 def identity(path: Path) -> tuple[int, int, int] | None:
     try:
         status = path.lstat()
@@ -57,7 +68,7 @@ class Aside:
         if not os.path.lexists(self._root / name):
             return False
         try:
-            os.rename(self._root / name, self._destination(name))
+            rename(self._root / name, self._destination(name))
         except OSError as error:
             if error.errno not in (errno.ENOENT, errno.ESTALE):
                 raise
@@ -66,7 +77,7 @@ class Aside:
 
     def take_in(self, name: str, source: Path) -> None:
         """A version of `name` that ftrun has kept elsewhere."""
-        os.rename(source, self._destination(name))
+        rename(source, self._destination(name))
 
     def replace(self, name: str, seen: tuple[int, int, int] | None, write: Callable[[Path], object]) -> bool:
         """Set aside the version `seen`, and put a new one there in one step. False if another node was first."""
@@ -88,7 +99,7 @@ class Aside:
                 return False
             if seen:
                 self._keep_in_place(name)
-            os.replace(staged, path)
+            rename(staged, path)
         except (FileNotFoundError, FileExistsError):
             if identity(path) == seen:
                 raise

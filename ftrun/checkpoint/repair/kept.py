@@ -17,7 +17,7 @@ from ftrun.checkpoint.inspect.listing import scan_dir
 from ftrun.checkpoint.inspect.safe_versions import FIRST_FORMAT_COPY
 from ftrun.checkpoint.notes import HOME, backdate, make_home
 from ftrun.checkpoint.record import KEPT_FOLDER, FileSet, kept_path
-from ftrun.checkpoint.repair.aside import Aside, copy_durably
+from ftrun.checkpoint.repair.aside import Aside, copy_durably, rename
 
 _ROOM_MARGIN = 1.2  # a save may be larger than the one before
 
@@ -39,23 +39,27 @@ class Kept:
                 size_bytes += min(status.st_size, status.st_blocks * 512 or status.st_size)
         return shutil.disk_usage(self._root).free >= _ROOM_MARGIN * times * size_bytes
 
-    def link(self, name: str, version: tuple[int, int] | None = None) -> int | None:
-        """Keep the file that is there now, if it is that version. Returns its inode, if the name may be given away."""
+    def link(self, name: str, in_place: bool, version: tuple[int, int] | None = None) -> int | None:
+        """Keep the file that is there now, if it is that version. Returns its inode, if it was kept.
+
+        A write `in_place` would go through the link, unless the rank may give the name a new file first.
+        """
         path = self._root / name
         try:
-            status = path.lstat()
+            status = path.lstat()  # before the link: FUSE shows the new count late
         except FileNotFoundError:
             return None
         now = status.st_size, status.st_mtime_ns
+        kept = kept_path(self._root, name, now)
+        has_other_names = status.st_nlink > 1 + kept.exists()  # the script may count on writing through those
         if path.is_symlink() or now != (version or now):
             return None
-        kept = kept_path(self._root, name, now)
+        if in_place and (has_other_names or status.st_uid != os.geteuid()):
+            return None
         self._make_folder()
         with suppress(FileExistsError):
             os.link(path, kept)
-        # The script may count on writing through a link of its own.
-        is_alone = path.stat().st_nlink == 2 and kept.stat().st_ino == status.st_ino
-        return status.st_ino if is_alone else None
+        return status.st_ino
 
     def copy(self, files: Mapping[str, tuple[int, int]]) -> None:
         """It gives up without a word when the next save overtakes it."""
@@ -69,7 +73,7 @@ class Kept:
                 copy_durably(source, draft)
                 if versions_of({name: str(source)}) != {name: version}:
                     return
-                draft.replace(kept)
+                rename(draft, kept)
             except FileNotFoundError:
                 return
             finally:

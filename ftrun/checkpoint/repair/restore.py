@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from ftrun.checkpoint.inspect.listing import scan_dir
 from ftrun.checkpoint.notes import HOME
-from ftrun.checkpoint.repair.aside import NUMBERED_HOME, Aside
+from ftrun.checkpoint.repair.aside import NUMBERED_HOME, Aside, rename
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ def restore(root: Path, item: SetAside, aside: Aside) -> str:
     target = root / item.name
     was_taken = aside.move(item.name)
     target.parent.mkdir(parents=True, exist_ok=True)
-    os.rename(item.path, target)
+    rename(item.path, target)
     for folder in item.path.parents:
         if folder == root or any(folder.iterdir()):
             break

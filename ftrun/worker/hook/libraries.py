@@ -15,7 +15,7 @@ from .patches import namespace
 
 WRITE_EVENT, LOAD_EVENT = "ftrun.write", "ftrun.load"
 
-steps = 0  # of any optimizer
+steps = 0  # of any optimizer, and heartbeats
 
 
 def _writes_first(arguments: tuple[Any, ...], _options: dict[str, Any]) -> None:

@@ -52,6 +52,7 @@ class Probe:
 
     def beat(self, step: int | None, quiet_s: float) -> None:
         self._beats += 1
+        libraries.steps += 1
         self._quiet_until = time.monotonic() + min(quiet_s, 1e9)
         if step is not None:
             self._step = step
@@ -100,7 +101,7 @@ class Probe:
         quiet_s = max(0.0, self._quiet_until - time.monotonic())
         own = {"beats": self._beats, "step": self._step, "quiet_s": quiet_s, "answers": self._answers}
         start = {"joined_at": self._joined_at, "first_step_at": self._first_step_at, "under_way": self._under_way}
-        own.update(optimizer_steps=libraries.steps, sees_loads=libraries.sees_loads())
+        own.update(steps=libraries.steps, sees_loads=libraries.sees_loads())
         start["imported_at"] = self.recorder.imported_at if self.recorder else None
         self._line.send("pulse", {**fields, **own, **start})
 
