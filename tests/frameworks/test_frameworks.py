@@ -17,7 +17,7 @@ class Framework(NamedTuple):
     second: str
     third: str
     last: str
-    kept: int = 4  # the checkpoints that the framework leaves at the end
+    offered: int = 3  # by a survey at the end: the last and two to fall back on, where the framework keeps them
 
 
 FRAMEWORKS = {
@@ -26,14 +26,14 @@ FRAMEWORKS = {
         2, "*/checkpoint_2/random_states_1.pkl", "checkpoint_1", "checkpoint_2", "checkpoints/checkpoint_3"
     ),
     "accelerate_keeping_one": Framework(
-        2, "*/checkpoint_2/optimizer.bin", "checkpoint_1", "checkpoint_2", "checkpoints/checkpoint_3", kept=1
+        2, "*/checkpoint_2/optimizer.bin", "checkpoint_1", "checkpoint_2", "checkpoints/checkpoint_3", offered=1
     ),
     "deepspeed": Framework(2, "*/global_step6/*pp_rank_1_*", "global_step4", "global_step6", "global_step8"),
     "lightning": Framework(
         1, "*/epoch=2-step=6.ckpt", "epoch=1-step=4.ckpt", "epoch=2-step=6.ckpt", "epoch=3-step=8.ckpt"
     ),
     "dcp": Framework(2, "*/step-6/__1_0.distcp", "step-4", "step-6", "step-8"),
-    "returnn": Framework(1, "*/epoch.003.opt.pt*", "epoch.002.pt", "epoch.003.pt", "epoch.004.pt", kept=2),
+    "returnn": Framework(1, "*/epoch.003.opt.pt*", "epoch.002.pt", "epoch.003.pt", "epoch.004.pt"),
 }
 
 
@@ -51,7 +51,7 @@ def train_through_a_crash(job, name, crash, folder_named):
     assert "finished after 8 steps" in output
     assert not re.search(r"ftrun: WARNING", output), output
     survey = CheckpointFolder(folder).survey()
-    assert (survey.whole[0].name, len(survey.whole), survey.torn) == (framework.last, framework.kept, ())
+    assert (survey.whole[0].name, len(survey.whole), survey.torn) == (framework.last, framework.offered, ())
     return [path.name for path in folder.glob("**/.ftrun*/set-aside-*/**/*.kept")]
 
 

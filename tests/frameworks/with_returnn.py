@@ -16,6 +16,7 @@ train = {"class": "DummyDataset", "input_dim": 16, "output_dim": 2, "num_seqs": 
 extern_data = {"data": {"dim": 16}, "classes": {"dim": 2, "sparse": True}}
 batch_size, max_seqs, num_epochs, learning_rate = 100, 1, 4, 0.01
 optimizer = {"class": "adam"}
+rf_native_opt = False  # or each test compiles C++ first
 torch_dataloader_opts = {"num_workers": 0}
 
 def get_model(**_):
