@@ -53,6 +53,13 @@ SHARDED = """
         wait_for(*(f"wrote-{GENERATION}-{step}-{rank}" for rank in (0, 1)))
         train_until(lambda: times_seen(f"step-{step}"))
 """
+OVERWRITES = """
+    resume()
+    if GENERATION == 0:
+        save_and_move_on("out/ckpt.pt", 2)
+        write("out/ckpt.pt", 3, torn=True)
+        die()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -117,14 +124,8 @@ def test_two_slow_mounts_with_caches_and_clocks_hours_apart(job, etcd, disk, mou
 @pytest.mark.parametrize("skew_s", [7200, -7200], ids=["ahead", "behind"])
 def test_an_overwritten_file_survives_whatever_the_clock(job, disk, mounted, skew_s):
     write(disk / "ckpt.pt", 1)
-    script = """
-        resume()
-        if GENERATION == 0:
-            save_and_move_on("out/ckpt.pt", 2)
-            write("out/ckpt.pt", 3, torn=True)
-            die()
-    """
-    node = job.run("--checkpoint-dir=out", plain(job, script), wrapper=mounted(open_ms=50, skew_s=skew_s))
+    wrapper = mounted("-o attr_timeout=0", open_ms=50, skew_s=skew_s)
+    node = job.run("--checkpoint-dir=out", plain(job, OVERWRITES), wrapper=wrapper)
     assert resumed(job) == [1, 2] and "WARNING" not in node.output
 
 
@@ -150,15 +151,13 @@ def test_without_rename_a_torn_save_does_not_end_the_job_or_cost_a_node(job, etc
 
 
 def test_without_rename_an_overwritten_file_survives(job, mounted):
-    script = """
-        resume()
-        if GENERATION == 0:
-            save_and_move_on("out/ckpt.pt", 1)
-            write("out/ckpt.pt", 2, torn=True)
-            die()
-    """
-    job.run("--checkpoint-dir=out", plain(job, script), wrapper=mounted("--rename-deny"))
-    assert resumed(job) == [0, 1]
+    job.run("--checkpoint-dir=out", plain(job, OVERWRITES), wrapper=mounted("--rename-deny"))
+    assert resumed(job) == [0, 2]
+
+
+def test_an_overwritten_file_survives_stale_attributes(job, mounted):
+    job.run("--checkpoint-dir=out", plain(job, OVERWRITES), wrapper=mounted("-o attr_timeout=3"))
+    assert resumed(job) == [0, 2]
 
 
 def cpu_s(pid):

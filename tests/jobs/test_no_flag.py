@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 
 import pytest
 from support.ftctl import ftctl
@@ -223,11 +224,10 @@ def test_the_next_job_puts_back_what_a_killed_node_was_overwriting(job):
     assert resumed(job) == [1]
 
 
-def test_a_stale_copy_is_not_put_back_in_silence(job):
+def test_a_copy_that_may_be_stale_is_put_back_with_its_age(job):
     script = 'save_and_move_on("out/ckpt.pt", 1); write("out/ckpt.pt", 2, torn=True); die()'
     job.run("--checkpoint-dir=out", "--max-restarts=0", plain(job, script), code=1)
     write(job.home / "out/ckpt.pt", 500)  # by a job under another launcher, which then died in a save
     write(job.home / "out/ckpt.pt", 501, torn=True)
-    os.utime(job.home / "out/ckpt.pt", ((job.home / "out/ckpt.pt").stat().st_mtime + 86400,) * 2)
     node = job.run("--checkpoint-dir=out", plain(job, "resume()"))
-    assert resumed(job) == [1] and "WARNING: any saves after that one are lost" in node.output
+    assert resumed(job) == [1] and re.search(r"set aside ckpt.pt .*, and put back the save of .* ago", node.output)

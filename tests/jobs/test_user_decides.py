@@ -101,12 +101,15 @@ def test_a_rehearsal_fails_when_the_script_loads_nothing(job):
 def test_a_rehearsal_fails_when_the_script_loads_its_weights_but_not_its_step(job):
     script = """
         resume()
-        for _ in range(5):
-            heartbeat()
+        for step in range(5):
+            heartbeat(step)
+        wait_for("save") if GENERATION else None
         write("out/ckpt-1.pt", 1)
         train_until_told("finish")
     """
     node = job.start("--rehearse", "--checkpoint-dir=out", plain(job, script))
+    job.until(lambda: job.journal("first_step", generation=1), "the second generation to train")
+    job.touch("save")
     job.until(lambda: "rehearsal failed" in node.output or "rehearsal passed" in node.output, "the verdict")
     assert "rehearsal failed" in node.output and "restores its step" in node.output
 
