@@ -101,6 +101,8 @@ SCRIPT = """
 
     start = first_step()
     note("resumed", step=start, life=life)
+    touch(f"loaded-{life}-{RANK}")
+    wait_for(*(f"loaded-{life}-{rank}" for rank in range(int(os.environ["WORLD_SIZE"]))))
     turn = 0
     for count, step in enumerate(step for step in sorted(saves) if step > start):
         for _ in range(story["beats"]):
@@ -138,6 +140,7 @@ class Story:
         stride = pick.choice([1, 5, 100])
         may_find = self.loads == "search" or (self.is_named and self.loads == "told")
         self.found = [stride * (n + 1) for n in range(pick.choice([0, 0, 1, 3]) * may_find)]
+        self.found = self.found[: self.keep] if self.deletes_first else self.found
         self.steps = [stride * (n + 1) for n in range(len(self.found) + SAVES)]
         places = len(self.actions(self.steps[-1]))
         self.crashes = [[pick.randrange(3), pick.randrange(places)] for _ in range(pick.choice([1, 2]))]
