@@ -8,7 +8,7 @@ import os
 import random
 
 import pytest
-from support.plain_scripts import files, names_set_aside, plain, state_bytes, step_in, write
+from support.plain_scripts import files, names_set_aside, plain, resumed, state_bytes, step_in, write
 
 SEEDS = range(*map(int, os.environ.get("CRASH_SEEDS", "16").split(":")))
 SAVES = 5
@@ -253,3 +253,20 @@ def test_only_what_died_in_a_save_moves_and_no_work_is_lost_in_silence(job, seed
     for step in {last, *(save["step"] for save in complete if story.is_numbered)}:
         if deleted.isdisjoint(story.entries(step)):
             assert {step_in(job.home / path) for path in story.files(step) if not path.endswith(".json")} == {step}
+
+
+@pytest.mark.parametrize("death", ["", 'touch("out/checkpoint-3/progress.json")'], ids=["missing", "empty"])
+def test_a_save_that_died_at_its_last_small_file_is_torn(job, death):
+    script = f"""
+        resume(RESUME and f"{{RESUME}}/model.pt")
+        for step in (1, 2, 3) if GENERATION == 0 else ():
+            write(f"out/checkpoint-{{step}}/model.pt", step)
+            write(f"out/checkpoint-{{step}}/optimizer.pt", step)
+            if step == 3:
+                {death}
+                die()
+            pathlib.Path(f"out/checkpoint-{{step}}/progress.json").write_text(str(step))
+            train_until(lambda: times_seen(f"checkpoint-{{step}}"))
+    """
+    job.run("--checkpoint-dir=out", plain(job, script))
+    assert resumed(job) == [0, 2] and names_set_aside(job.home / "out") == ["checkpoint-3"]

@@ -231,3 +231,32 @@ def test_a_copy_that_may_be_stale_is_put_back_with_its_age(job):
     write(job.home / "out/ckpt.pt", 501, torn=True)
     node = job.run("--checkpoint-dir=out", plain(job, "resume()"))
     assert resumed(job) == [1] and re.search(r"set aside ckpt.pt .*, and put back the save of .* ago", node.output)
+
+
+@ANY_FOLDER
+def test_the_only_save_is_put_back_when_it_was_deleted_to_make_way_for_one_that_is_slow_to_begin(job, flag):
+    script = """
+        resume()
+        if GENERATION == 0:
+            save_and_move_on("out/ckpt-1.pt", 1)
+            for _ in range(5):
+                heartbeat()
+            os.remove("out/ckpt-1.pt")
+            time.sleep(2)  # gathering the state
+            write("out/ckpt-2.pt", 2, torn=True)
+            die()
+    """
+    job.run(*flag, plain(job, script))
+    assert resumed(job) == [0, 1]
+
+
+def test_the_draft_of_a_first_save_is_not_adopted(job):
+    script = """
+        write("out/tmp-iter_5/shard/model.pt", 5)
+        if GENERATION == 0:
+            die()
+        write("out/tmp-iter_5/shard/optimizer.pt", 5)
+        os.rename("out/tmp-iter_5", "out/iter_5")
+    """
+    job.run(plain(job, script))
+    assert [each["resume"] for each in job.notes()] == [None, None]
