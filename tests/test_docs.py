@@ -13,7 +13,7 @@ import pytest
 from support.ftctl import status
 from support.jobs import PATIENCE_S, REPO, STEADY
 
-from ftrun.launcher.metrics import Metrics
+from ftrun.agent.reporting.metrics import Metrics
 
 PAGES = [REPO / "README.md", *sorted(REPO.glob("docs/*.md"))]
 

@@ -16,9 +16,9 @@ import ftrun.worker
 from ftrun import errors
 from ftrun.checkpoint.folder import CheckpointFolder
 from ftrun.ctl import history
-from ftrun.launcher.options import OPTIONS
-from ftrun.launcher.slurm import record as slurm
-from ftrun.rendezvous.records import Member, Plan, Seat, decode
+from ftrun.launcher.options.table import OPTIONS
+from ftrun.rendezvous.protocol.records import Member, Plan, Seat, decode
+from ftrun.schedulers.slurm import record as slurm
 
 SAMPLES = Path(__file__).parent / "formats/1"
 

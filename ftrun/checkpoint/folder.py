@@ -14,7 +14,7 @@ from pathlib import Path, PurePosixPath
 
 from msgspec.structs import replace
 
-from ftrun.checkpoint import staging
+from ftrun.checkpoint.inspect import checkpointers
 from ftrun.checkpoint.inspect.choice import choose, is_resumable
 from ftrun.checkpoint.inspect.contents import Contents, Inspector, Weight
 from ftrun.checkpoint.inspect.judge import Evidence, Judge, Verdict
@@ -23,9 +23,9 @@ from ftrun.checkpoint.inspect.pickles import ABSENT
 from ftrun.checkpoint.inspect.pointers import Pointer, find_pointers
 from ftrun.checkpoint.inspect.series import Candidate, find_series
 from ftrun.checkpoint.inspect.unrecognised import unrecognised
-from ftrun.checkpoint.notes import HOME, Notes
+from ftrun.checkpoint.notes import Notes
 from ftrun.checkpoint.owner import Owner, Ownership
-from ftrun.checkpoint.record import RECORD_FILE, Record
+from ftrun.checkpoint.record import HOME, RECORD_FILE, Record
 from ftrun.checkpoint.repair import rollback
 from ftrun.checkpoint.repair.actions import carry_out, is_being_written
 from ftrun.checkpoint.repair.aside import NUMBERED_HOME, Aside
@@ -142,7 +142,7 @@ class CheckpointFolder:
         pointers = find_pointers(str(self.root), entries.values())
         not_saves = {pointer.entry.path for pointer in pointers}
         if self.lister.is_checkpointers:  # it clears away by itself what it has not committed
-            not_saves |= {name for name in entries if staging.is_unfinished(self.root / name)}
+            not_saves |= {name for name in entries if checkpointers.is_unfinished(self.root / name)}
         by_pattern = bool(self.lister.pattern)
         eligible = [
             entry

@@ -20,7 +20,7 @@ from ftrun.checkpoint.inspect.choice import is_resumable
 from ftrun.checkpoint.inspect.contents import Contents, Versions, Weight, holds_state, locate, versions_of
 from ftrun.checkpoint.inspect.judge import Judge, Verdict, shortfall
 from ftrun.checkpoint.inspect.listing import Entry
-from ftrun.checkpoint.inspect.names import Sound
+from ftrun.checkpoint.inspect.names import Likelihood
 from ftrun.checkpoint.inspect.series import Candidate, kind_of, may_be_checkpoint
 from ftrun.checkpoint.protect import Protector
 from ftrun.ledger import MAX_SAVES, Save
@@ -218,7 +218,12 @@ class Follower:
         is_again = bool(watch and is_state and (path, rank) in watch.announced and self._is_written(path))
         if watch is None or is_again or not any(save.name == entry.path for save in self._under_way()):
             ledger, name = self.folder.record.ledger, entry.name
-            is_sure = name.sound is Sound.CHECKPOINT or name.is_last or self.folder.lister.pattern or self._joins(entry)
+            is_sure = (
+                name.likelihood is Likelihood.CHECKPOINT
+                or name.is_last
+                or self.folder.lister.pattern
+                or self._joins(entry)
+            )
             if not (is_sure or kind_of(entry) in ledger.kinds or self.protector.holding(path)):
                 return False
             found = self.folder.look(False, entry, self._kinds_with(entry)).find(entry.path)

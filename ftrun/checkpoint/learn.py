@@ -8,7 +8,7 @@ from pathlib import Path
 from ftrun.checkpoint.inspect import names
 from ftrun.checkpoint.inspect.contents import TENSOR_SUFFIXES, Contents
 from ftrun.checkpoint.inspect.listing import INNER_FOLDER, entry_at
-from ftrun.checkpoint.inspect.names import Sound
+from ftrun.checkpoint.inspect.names import Likelihood
 from ftrun.checkpoint.inspect.series import may_be_checkpoint
 
 _ONE_SAVE = re.compile(r"(checkpoint|ckpt|chkpt|snapshot|save|model|state)[-_]?\d{1,7}|.*\.ckpt|latest|last")
@@ -42,7 +42,7 @@ def _is_one_save(folder: str) -> bool:
     name = names.parse(folder)
     return (
         bool(_ONE_SAVE.fullmatch(folder.lower()))
-        or (name.has_counter and name.sound is Sound.CHECKPOINT)
+        or (name.has_counter and name.likelihood is Likelihood.CHECKPOINT)
         or (name.has_counter and "=" in folder)
     )
 
@@ -57,4 +57,4 @@ def is_training_state(contents: Contents, has_trained: bool) -> bool:
     name = contents.candidate.main.name
     if contents.layout or contents.has_optimizer or name.is_resumable:
         return True
-    return name.sound is Sound.CHECKPOINT and (has_trained or bool(contents.counters) or name.has_counter)
+    return name.likelihood is Likelihood.CHECKPOINT and (has_trained or bool(contents.counters) or name.has_counter)

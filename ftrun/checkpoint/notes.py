@@ -11,16 +11,11 @@ from typing import TypeVar
 
 import msgspec
 
+from ftrun.checkpoint.record import FORMAT_VERSION, HOME, Note
 from ftrun.decoding import MALFORMED
 from ftrun.journal.places import index_folder
 
-HOME = ".ftrun"
-FORMAT_VERSION = 1
 _MAX_BYTES = 16 << 20
-
-
-class Note(msgspec.Struct, kw_only=True):
-    format: int = FORMAT_VERSION
 
 
 N = TypeVar("N", bound=Note)

@@ -14,8 +14,9 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from ftrun.checkpoint.notes import Note, Notes
-from ftrun.node import identity
+from ftrun.checkpoint.notes import Notes
+from ftrun.checkpoint.record import Note
+from ftrun.node.processes import identity
 
 OWNER_FILE = "owner.json"
 BEAT_S, LAPSE_S = 1.0, 6.0

@@ -8,11 +8,16 @@ from pathlib import Path
 
 import msgspec
 
-from ftrun.checkpoint.notes import HOME, Note
 from ftrun.ledger import Ledger
 
+HOME = ".ftrun"
+FORMAT_VERSION = 1
 RECORD_FILE = "saves.json"
 KEPT_FOLDER = f"{HOME}/kept"
+
+
+class Note(msgspec.Struct, kw_only=True):
+    format: int = FORMAT_VERSION
 
 
 class FileSet(msgspec.Struct, kw_only=True, omit_defaults=True):

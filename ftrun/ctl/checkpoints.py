@@ -16,9 +16,9 @@ from ftrun.checkpoint.inspect.judge import Verdict
 from ftrun.checkpoint.repair.restore import list_set_aside, restore
 from ftrun.ctl.job import LoggedJob
 from ftrun.errors import EXIT_DONE, FtrunError, UsageError
-from ftrun.launcher import values
-from ftrun.launcher.cli import option_layers
-from ftrun.launcher.given import Given
+from ftrun.launcher.options import values
+from ftrun.launcher.options.cli import option_layers
+from ftrun.launcher.options.sources import OptionValues
 from ftrun.text import printable
 from ftrun.words import duration, some_of
 
@@ -58,11 +58,11 @@ class Account(Struct, kw_only=True):
 
 
 def run(args: argparse.Namespace, print_json: Callable[[object], None]) -> int:
-    given = Given(*option_layers({}, os.environ))
-    root = Path(args.folder or given.read("checkpoint-dir", values.path, None) or _of_the_newest_job()).absolute()
+    options = OptionValues(*option_layers({}, os.environ))
+    root = Path(args.folder or options.read("checkpoint-dir", values.path, None) or _of_the_newest_job()).absolute()
     if not root.is_dir():
         raise UsageError(f"{root} is no folder; name the one that the script saves in")
-    pattern = args.checkpoint_pattern or (None if args.folder else given.read("checkpoint-pattern", str, None))
+    pattern = args.checkpoint_pattern or (None if args.folder else options.read("checkpoint-pattern", str, None))
     try:
         restored = [] if args.restore is None else _restore(CheckpointFolder(root, pattern), args.restore)
         account = _account(CheckpointFolder(root, pattern), restored)
@@ -76,7 +76,7 @@ def run(args: argparse.Namespace, print_json: Callable[[object], None]) -> int:
 
 def _of_the_newest_job() -> str:
     try:
-        saved = LoggedJob(None, os.environ).story().checkpoint
+        saved = LoggedJob(None, os.environ).summary().checkpoint
     except FtrunError:
         saved = None
     if saved is None or saved.folder is None:

@@ -8,8 +8,8 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from ftrun.ctl.events import Planned, Started, read_journal
 from ftrun.errors import UsageError
+from ftrun.journal.events import Planned, Started, read_journal
 from ftrun.journal.places import index_folder
 from ftrun.journal.writer import FILE_NAME
 
@@ -38,8 +38,8 @@ def find_job(name: str | None, environ: Mapping[str, str]) -> list[Path]:
         here = os.getcwd()
         found = _newest(_folders_in(index), lambda started: started.cwd == here)
         missing = f"no job was started from {here}; name a job's log folder, Slurm job id or --rdzv-id"
-    elif os.path.exists(name) and (given := _folders_at(Path(name))):
-        found, missing = _newest(given, None), ""
+    elif os.path.exists(name) and (options := _folders_at(Path(name))):
+        found, missing = _newest(options, None), ""
     else:
         found = _newest(_folders_in(index), lambda started: name in (started.slurm_job, started.run_id))
         there = f"{name} holds no journal that you can read" if os.path.exists(name) else f"{name} is no folder"
@@ -64,7 +64,7 @@ def _folders_at(path: Path) -> list[Path]:
 
 def _folders_in(parent: Path) -> Iterator[Path]:
     with suppress(OSError):
-        yield from (each.resolve() for each in list(parent.iterdir()) if os.path.isfile(each / FILE_NAME))
+        yield from (path.resolve() for path in list(parent.iterdir()) if os.path.isfile(path / FILE_NAME))
 
 
 def _newest(
@@ -76,11 +76,11 @@ def _newest(
         if (wanted is None or (agent.started and wanted(agent.started))) and job in (None, agent.job)
     ]
     # An agent that was turned away must not hide the job that refused it.
-    return max(agents, key=lambda each: (bool(each.job), each.started.at if each.started else 0), default=None)
+    return max(agents, key=lambda agent: (bool(agent.job), agent.started.at if agent.started else 0), default=None)
 
 
 def _with_peers(agent: _AgentLog, index: Path) -> list[Path]:
     nearby = {*_folders_in(agent.folder.parent), *_folders_in(index)} if agent.job else set()
     stem = agent.folder.name[: -len("12345678")]  # the run id, without the random ending
-    peers = (each for each in nearby if each.name.startswith(stem) or each.parent != index.resolve())
-    return sorted({agent.folder, *(each for each in peers if _AgentLog(each).job == agent.job)})
+    peers = (path for path in nearby if path.name.startswith(stem) or path.parent != index.resolve())
+    return sorted({agent.folder, *(peer for peer in peers if _AgentLog(peer).job == agent.job)})

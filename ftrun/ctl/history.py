@@ -8,13 +8,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ftrun.ctl import events
-from ftrun.ctl.story import Failure, Generation, Node, Place, SavedCheckpoint, Story
-from ftrun.journal import desk
-from ftrun.launcher.stopwatch import STAGES
-from ftrun.node.identity import known_dead
-from ftrun.rendezvous import policy
-from ftrun.rendezvous.records import REQUESTED, Benched, Cause, Departure, Member, Plan, Seat
+from ftrun.agent.generation.stopwatch import STAGES
+from ftrun.ctl.summary import Failure, Generation, JobSummary, Node, Place, SavedCheckpoint
+from ftrun.journal import control_files, events
+from ftrun.node.processes.identity import known_dead
+from ftrun.rendezvous.protocol import policy
+from ftrun.rendezvous.protocol.records import REQUESTED, Benched, Cause, Departure, Member, Plan, Seat
 from ftrun.words import plural
 
 SILENT_AFTER_S = 90.0  # NFS may show a file a minute late
@@ -50,13 +49,13 @@ class _Generation:
     recovery_s: dict[str, float] = field(default_factory=dict)  # of the recovery that led to it
 
 
-def tell(folders: Sequence[Path], live: Live | None = None, run_id: str = "") -> Story:
+def tell(folders: Sequence[Path], live: Live | None = None, run_id: str = "") -> JobSummary:
     history = _History(run_id)
     for folder in folders:
         history.read(folder)
     if live:
         history.see(live)
-    return history.story()
+    return history.summary()
 
 
 def _place_of(plan: Plan) -> tuple[int, int]:
@@ -66,32 +65,32 @@ def _place_of(plan: Plan) -> tuple[int, int]:
 
 class _History:
     def __init__(self, run_id: str) -> None:
-        self._story = Story(run_id=run_id, as_of=time.time())
+        self._story = JobSummary(run_id=run_id, as_of=time.time())
         self._agents: dict[str, _Agent] = {}
         self._generations: dict[int, _Generation] = {}
         self._plan: tuple[tuple[int, int], float, Plan] | None = None
         self._saved: events.Saved | None = None
 
     def read(self, folder: Path) -> None:
-        story, member, agent = self._story, str(folder), _Agent(folder.name, folder)
-        for event in events.read_journal(folder, story.gaps):
+        summary, member, agent = self._story, str(folder), _Agent(folder.name, folder)
+        for event in events.read_journal(folder, summary.gaps):
             agent.heard_at = event.at
             if isinstance(event, events.Started):
                 member, agent.name = event.member, event.node
-                story.run_id, story.command, story.slurm_job = event.run_id, event.command, event.slurm_job
-                story.started_at = min(story.started_at or event.at, event.at)
+                summary.run_id, summary.command, summary.slurm_job = event.run_id, event.command, event.slurm_job
+                summary.started_at = min(summary.started_at or event.at, event.at)
             elif isinstance(event, events.Exited):
                 agent.exit = event
             else:
                 self._hear(event)
         if not agent.heard_at:
-            story.gaps.append(f"{folder} holds no event that can be read")
+            summary.gaps.append(f"{folder} holds no event that can be read")
             return
-        state = desk.read_state(folder)
+        state = control_files.read_state(folder)
         if state:
             agent.heard_at = max(agent.heard_at, state.at)
             self._progress(state.generation, state.moved_at, state.step)
-        recent = story.as_of - agent.heard_at < SILENT_AFTER_S + (state.period_s if state else 0)
+        recent = summary.as_of - agent.heard_at < SILENT_AFTER_S + (state.period_s if state else 0)
         agent.alive = recent and not agent.exit and not known_dead(member)
         self._agents[member] = agent
 
@@ -124,7 +123,7 @@ class _History:
                 generation.told.first_step_at = max(generation.told.first_step_at or 0, event.step_at)
             case events.Recovered() if generation:
                 stages = {name: s for name in STAGES if (s := getattr(event, f"{name}_s")) is not None}
-                generation.recovery_s = max(generation.recovery_s, stages, key=lambda each: sum(each.values()))
+                generation.recovery_s = max(generation.recovery_s, stages, key=lambda seconds: sum(seconds.values()))
 
     def _hear_plan(self, plan: Plan, at: float, newest: bool = False) -> None:
         place = _place_of(plan)
@@ -149,66 +148,72 @@ class _History:
 
     def _seat(self, number: int, seat: Seat) -> None:
         places = self._generations[number].told.places if number in self._generations else []
-        if all(each.member != seat.member for each in places):
+        if all(place.member != seat.member for place in places):
             places.append(Place(member=seat.member, node=seat.node, first_rank=seat.first_rank, ranks=seat.nproc))
 
     def _progress(self, number: int, moved_at: float | None, step: int | None) -> None:
-        story = self._story
+        summary = self._story
         if moved_at and number in self._generations:
             told = self._generations[number].told
             told.last_progress_at = max(told.last_progress_at or 0, moved_at)
-            if moved_at >= (story.last_progress_at or 0):
-                story.last_progress_at, story.step = moved_at, step
+            if moved_at >= (summary.last_progress_at or 0):
+                summary.last_progress_at, summary.step = moved_at, step
 
-    def story(self) -> Story:
-        story = self._story
+    def summary(self) -> JobSummary:
+        summary = self._story
         generations = [self._generations[number] for number in sorted(self._generations)]
-        story.generations = [each.told for each in generations]
-        for each in story.generations:
-            each.places.sort(key=lambda place: place.first_rank)
+        summary.generations = [generation.told for generation in generations]
+        for generation in summary.generations:
+            generation.places.sort(key=lambda place: place.first_rank)
         self._tell_state()
         lost_s = self._tell_goodput(generations)
-        story.failures = [self._failure(each, lost_s.get(each.told.number)) for each in generations if each.cause]
-        story.nodes = self._nodes(generations)
-        unseen = generations[-1].nodes - sum(bool(n.ranks and n.log_folder) for n in story.nodes) if generations else 0
-        if missing := max(unseen, sum(not each.log_folder for each in story.nodes)):
-            story.gaps.append(f"the journal of {plural(missing, 'node')} is not in reach; use a shared --log-dir")
-        return story
+        summary.failures = [
+            self._failure(generation, lost_s.get(generation.told.number))
+            for generation in generations
+            if generation.cause
+        ]
+        summary.nodes = self._nodes(generations)
+        unseen = (
+            generations[-1].nodes - sum(bool(n.ranks and n.log_folder) for n in summary.nodes) if generations else 0
+        )
+        if missing := max(unseen, sum(not node.log_folder for node in summary.nodes)):
+            summary.gaps.append(f"the journal of {plural(missing, 'node')} is not in reach; use a shared --log-dir")
+        return summary
 
     def _tell_state(self) -> None:
-        story, agents = self._story, list(self._agents.values())
-        heard_at = max((each.heard_at for each in agents), default=0.0)
+        summary, agents = self._story, list(self._agents.values())
+        heard_at = max((agent.heard_at for agent in agents), default=0.0)
         if self._plan:
             _, at, plan = self._plan
-            story.phase, story.world_size, story.restarts = plan.phase, plan.world_size, plan.budget.restarts
-            story.generation = plan.generation if plan.generation >= 0 else None
-            story.min_nodes, story.max_nodes = plan.shape.min_nodes, plan.shape.max_nodes
-            story.watches_checkpoints = plan.follows_saves or self._saved is not None
+            summary.phase, summary.world_size, summary.restarts = plan.phase, plan.world_size, plan.budget.restarts
+            summary.generation = plan.generation if plan.generation >= 0 else None
+            summary.min_nodes, summary.max_nodes = plan.config.min_nodes, plan.config.max_nodes
+            summary.watches_checkpoints = plan.follows_saves or self._saved is not None
             fresh = self._saved.name if self._saved and self._saved.at >= self._launched_at(plan) else None
-            story.restarts_left = policy.restarts_left(plan, fresh)
-            story.reason = plan.note if plan.over else plan.waiting
-            story.pending_request = plan.request.kind if plan.request else None
-            story.pending_node = (plan.request and plan.request.node) or None
+            summary.restarts_left = policy.restarts_left(plan, fresh)
+            summary.reason = plan.note if plan.over else plan.waiting
+            summary.pending_request = plan.request.kind if plan.request else None
+            summary.pending_node = (plan.request and plan.request.node) or None
             if self._saved:
-                age_s = max(0.0, story.as_of - self._saved.saved_at)
-                story.checkpoint = SavedCheckpoint(name=self._saved.name, saved_at=self._saved.saved_at, age_s=age_s)
-                story.checkpoint.folder = self._saved.folder or None
+                age_s = max(0.0, summary.as_of - self._saved.saved_at)
+                summary.checkpoint = SavedCheckpoint(name=self._saved.name, saved_at=self._saved.saved_at, age_s=age_s)
+                summary.checkpoint.folder = self._saved.folder or None
             elif plan.checkpoint:
-                story.checkpoint = SavedCheckpoint(name=plan.checkpoint.name)
+                summary.checkpoint = SavedCheckpoint(name=plan.checkpoint.name)
             if plan.over:
-                story.exit_code, story.ended_at = plan.exit_code, heard_at or at
+                summary.exit_code, summary.ended_at = plan.exit_code, heard_at or at
                 return
         if not agents:
             return
-        if any(each.alive for each in agents):
-            story.phase = story.phase if self._plan else "gathering"
+        if any(agent.alive for agent in agents):
+            summary.phase = summary.phase if self._plan else "gathering"
             return
-        exits = [each.exit for each in agents if each.exit]
-        story.phase, story.ended_at = "unknown", heard_at or None
-        story.reason = "no agent is left, and none recorded a verdict: the job was killed, or its nodes are cut off"
+        exits = [agent.exit for agent in agents if agent.exit]
+        summary.phase, summary.ended_at = "unknown", heard_at or None
+        summary.reason = "no agent is left, and none recorded a verdict: the job was killed, or its nodes are cut off"
         if exits and len(exits) == len(agents):
-            last = max(exits, key=lambda each: each.at)
-            story.phase, story.exit_code, story.reason = (
+            last = max(exits, key=lambda event: event.at)
+            summary.phase, summary.exit_code, summary.reason = (
                 "stopped" if last.code > 128 else "failed",
                 last.code,
                 last.reason,
@@ -219,24 +224,26 @@ class _History:
 
     def _tell_goodput(self, generations: Sequence[_Generation]) -> dict[int, float]:
         """Training is kept up to the earliest moment that any later generation went back to."""
-        story, lost_s, kept_until = self._story, {}, float("inf")
-        knows_saves = story.watches_checkpoints
-        if story.phase in ("failed", "stopped", "unknown") and knows_saves:
+        summary, lost_s, kept_until = self._story, {}, float("inf")
+        knows_saves = summary.watches_checkpoints
+        if summary.phase in ("failed", "stopped", "unknown") and knows_saves:
             kept_until = self._saved.saved_at if self._saved else 0.0
-        for each in reversed(generations):
-            told = each.told
+        for generation in reversed(generations):
+            told = generation.told
             if told.first_step_at and told.last_progress_at:
                 told.kept_s = max(0.0, min(told.last_progress_at, kept_until) - told.first_step_at)
                 lost_s[told.number] = max(0.0, told.last_progress_at - told.first_step_at) - told.kept_s
-            kept_until = min(kept_until, 0.0 if told.resumed == "no" else each.resumes_work_of or 0.0)
+            kept_until = min(kept_until, 0.0 if told.resumed == "no" else generation.resumes_work_of or 0.0)
             if told.resumed == "unsure":
-                story.gaps.append(f"generation {told.number} was not seen to resume; the figures assume that it did")
-        if lost_s and story.started_at:
-            wall_s = (story.ended_at or story.as_of) - story.started_at
-            story.goodput = min(1.0, sum(each.told.kept_s or 0 for each in generations) / max(wall_s, 1e-9))
-            story.work_lost_s = sum(lost_s.values())
+                summary.gaps.append(f"generation {told.number} was not seen to resume; the figures assume that it did")
+        if lost_s and summary.started_at:
+            wall_s = (summary.ended_at or summary.as_of) - summary.started_at
+            summary.goodput = min(
+                1.0, sum(generation.told.kept_s or 0 for generation in generations) / max(wall_s, 1e-9)
+            )
+            summary.work_lost_s = sum(lost_s.values())
             if not knows_saves and len(generations) > 1:
-                story.gaps.append("no save was seen, so goodput counts every restart as starting from scratch")
+                summary.gaps.append("no save was seen, so goodput counts every restart as starting from scratch")
         return lost_s
 
     def _failure(self, generation: _Generation, lost_s: float | None) -> Failure:
@@ -259,16 +266,16 @@ class _History:
 
     def _nodes(self, generations: Sequence[_Generation]) -> list[Node]:
         plan = self._plan[2] if self._plan else None
-        causes = {each.told.number: each.cause[2] for each in generations if each.cause}
-        blamed = Counter(each.member for each in causes.values() if each.kind not in REQUESTED)
+        causes = {generation.told.number: generation.cause[2] for generation in generations if generation.cause}
+        blamed = Counter(cause.member for cause in causes.values() if cause.kind not in REQUESTED)
         lost = {each.member: number for number, each in causes.items() if each.kind == "node_lost"}
         absentees: list[Benched | Departure] = [*plan.blame.benched, *plan.departures] if plan else []
-        out = {each.member: each for each in absentees}
+        out = {absentee.member: absentee for absentee in absentees}
         for member, name in [(m, causes[n].node) for m, n in lost.items()] + [
             (m, each.node) for m, each in out.items()
         ]:
             self._agents.setdefault(member, _Agent(name))
-        places = {each.member: each for each in generations[-1].told.places} if generations else {}
+        places = {generation.member: generation for generation in generations[-1].told.places} if generations else {}
         nodes = []
         for member, agent in self._agents.items():
             node = Node(member=member, name=agent.name, state="spare", failures=blamed[member])
@@ -285,7 +292,7 @@ class _History:
             elif not agent.alive:
                 node.state, node.reason = "silent", "its journal breaks off" if agent.folder else "it has no lease"
             nodes.append(node)
-        return sorted(nodes, key=lambda each: (each.first_rank is None, each.first_rank, each.name))
+        return sorted(nodes, key=lambda node: (node.first_rank is None, node.first_rank, node.name))
 
     def _went_quiet(self, agent: _Agent) -> bool:
         """Has it said nothing since the last generation began?"""

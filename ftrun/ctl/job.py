@@ -13,15 +13,15 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from ftrun.ctl import find, history
-from ftrun.ctl.story import Story
+from ftrun.ctl.summary import JobSummary
 from ftrun.errors import MachineError, UsageError
-from ftrun.journal import desk
-from ftrun.launcher.settings import Rendezvous
-from ftrun.rendezvous.records import BadRecord, Member, Plan, Request, Seat, decode, encode
-from ftrun.rendezvous.store import StoreUnavailable
+from ftrun.journal import control_files
+from ftrun.rendezvous.protocol.records import BadRecord, Member, Plan, Request, Seat, decode, encode
+from ftrun.rendezvous.stores.contract import StoreUnavailable
+from ftrun.settings import Rendezvous
 
 if TYPE_CHECKING:
-    from ftrun.rendezvous.etcd_job import EtcdJob
+    from ftrun.rendezvous.stores.etcd.job import EtcdJob
 
 _PICK_UP_S = 10.0
 _AGENTS_TRIED = 3
@@ -32,12 +32,12 @@ class LoggedJob:
     def __init__(self, name: str | None, environ: Mapping[str, str]) -> None:
         self._name, self._environ = name, environ
 
-    def story(self) -> Story:
+    def summary(self) -> JobSummary:
         return history.tell(find.find_job(self._name, self._environ))
 
-    def send(self, request: Request, story: Story) -> None:
+    def send(self, request: Request, summary: JobSummary) -> None:
         folders = [
-            Path(each.log_folder) for each in story.nodes if each.log_folder and each.state in ("active", "spare")
+            Path(node.log_folder) for node in summary.nodes if node.log_folder and node.state in ("active", "spare")
         ]
         for folder in folders[:_AGENTS_TRIED]:
             try:
@@ -51,18 +51,18 @@ class LoggedJob:
 
 
 def _picked_up(folder: Path, request: bytes) -> bool:
-    desk.leave_request(folder, request)
+    control_files.leave_request(folder, request)
     deadline = time.monotonic() + _PICK_UP_S
-    while desk.REQUEST_FILE in os.listdir(folder) and time.monotonic() < deadline:
+    while control_files.REQUEST_FILE in os.listdir(folder) and time.monotonic() < deadline:
         time.sleep(0.05)
-    return desk.take_request(folder) is None
+    return control_files.take_request(folder) is None
 
 
 class EtcdBackedJob:
     def __init__(self, rendezvous: Rendezvous, environ: Mapping[str, str]) -> None:
         self._rendezvous, self._environ = rendezvous, environ
 
-    def story(self) -> Story:
+    def summary(self) -> JobSummary:
         run_id = self._rendezvous.job_id
         try:
             live = asyncio.run(self._look())
@@ -73,14 +73,14 @@ class EtcdBackedJob:
             raise UsageError(f"etcd holds no job {run_id!r}; check --rdzv-id, or name a finished job's log folder")
         return history.tell(folders, live, run_id)
 
-    def send(self, request: Request, story: Story) -> None:
+    def send(self, request: Request, summary: JobSummary) -> None:
         try:
             asyncio.run(self._write(request))
         except (StoreUnavailable, BadRecord) as error:
             raise MachineError(f"the request may not have reached etcd ({error}); see `ftctl status`") from None
 
     def _visit(self) -> AbstractAsyncContextManager[EtcdJob]:
-        from ftrun.rendezvous.etcd_job import visit
+        from ftrun.rendezvous.stores.etcd.job import visit
 
         return visit(
             self._rendezvous.endpoints,

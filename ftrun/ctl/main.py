@@ -17,7 +17,7 @@ from ftrun.text import printable, wants_colour
 
 if TYPE_CHECKING:
     from ftrun.ctl.job import Job
-    from ftrun.launcher.settings import Rendezvous
+    from ftrun.settings import Rendezvous
 
 WATCH_EVERY_S = 2.0
 _EXAMPLES = """examples:
@@ -135,8 +135,8 @@ def print_json(value: object) -> None:
 
 
 def _etcd_options(args: argparse.Namespace) -> Rendezvous:
-    from ftrun.launcher.given import Entry, Given
-    from ftrun.launcher.rdzv_options import read_rendezvous
+    from ftrun.launcher.options.rendezvous import read_rendezvous
+    from ftrun.launcher.options.sources import Entry, OptionValues
 
     typed = {
         "rdzv-backend": "etcd",
@@ -145,7 +145,7 @@ def _etcd_options(args: argparse.Namespace) -> Rendezvous:
         "rdzv-conf": args.rdzv_conf,
     }
     return read_rendezvous(
-        Given({name: Entry(text, f"--{name}") for name, text in typed.items() if text}), os.environ, []
+        OptionValues({name: Entry(text, f"--{name}") for name, text in typed.items() if text}), os.environ, []
     )
 
 
@@ -165,13 +165,13 @@ def _status(args: argparse.Namespace) -> int:
 
     job = _job_of(args)
     while True:
-        story = job.story()
+        summary = job.summary()
         if args.json:
-            print_json(story)
+            print_json(summary)
         else:
             fresh_screen = "\x1b[H\x1b[2J" if sys.stdout.isatty() else "\n"
-            print(fresh_screen * args.watch + render(story, wants_colour(1)), flush=True)
-        if not args.watch or story.ended_at:
+            print(fresh_screen * args.watch + render(summary, wants_colour(1)), flush=True)
+        if not args.watch or summary.ended_at:
             return EXIT_DONE
         time.sleep(WATCH_EVERY_S)
 
@@ -179,12 +179,12 @@ def _status(args: argparse.Namespace) -> int:
 def _report(args: argparse.Namespace) -> int:
     from ftrun.ctl import report
 
-    story = _job_of(args).story()
+    summary = _job_of(args).summary()
     if args.output or not args.json:
-        path = report.write(story, args.output)
+        path = report.write(summary, args.output)
         print(printable(f"wrote {path}"), file=sys.stderr if args.json else sys.stdout)
     if args.json:
-        print_json(story)
+        print_json(summary)
     return EXIT_DONE
 
 

@@ -20,9 +20,9 @@ from markupsafe import Markup
 from ftrun import __version__
 from ftrun.ctl import timeline
 from ftrun.ctl.status import moment
-from ftrun.ctl.story import Failure, Node, Story
+from ftrun.ctl.summary import Failure, JobSummary, Node
 from ftrun.errors import UsageError
-from ftrun.rendezvous.records import REQUESTED
+from ftrun.rendezvous.protocol.records import REQUESTED
 from ftrun.text import printable
 from ftrun.words import duration, plural, rank_ranges
 
@@ -73,40 +73,40 @@ def _template() -> jinja2.Template:
     return environment.from_string(files("ftrun.ctl").joinpath("report.html").read_text(encoding="utf-8"))
 
 
-def render(story: Story) -> str:
-    faults = [each for each in story.failures if each.kind not in REQUESTED]
-    shown = _ends(story.failures)
-    unknown = "The job has gone silent" if story.nodes else "The job's journal cannot be read"
-    tone, headline = _VERDICTS.get(story.phase, ("bad", unknown))
-    recovery_s = {name: sum(each.recovery_s.get(name, 0) for each in story.failures) for name in _STAGES}
+def render(summary: JobSummary) -> str:
+    faults = [failure for failure in summary.failures if failure.kind not in REQUESTED]
+    shown = _ends(summary.failures)
+    unknown = "The job has gone silent" if summary.nodes else "The job's journal cannot be read"
+    tone, headline = _VERDICTS.get(summary.phase, ("bad", unknown))
+    recovery_s = {name: sum(failure.recovery_s.get(name, 0) for failure in summary.failures) for name in _STAGES}
     return _template().render(
-        story=story,
+        summary=summary,
         version=__version__,
         zone=time.strftime("%Z"),
         tone=tone,
         headline=headline,
-        command=shlex.join(story.command),
+        command=shlex.join(summary.command),
         faults=faults,
-        fault_kinds=Counter(each.kind for each in faults).most_common(),
+        fault_kinds=Counter(fault.kind for fault in faults).most_common(),
         requested=REQUESTED,
         failures=shown,
-        anchors={each.generation for each in shown},
-        longest_recovery_s=max((sum(each.recovery_s.values()) for each in shown), default=0) or 1,
+        anchors={failure.generation for failure in shown},
+        longest_recovery_s=max((sum(failure.recovery_s.values()) for failure in shown), default=0) or 1,
         recovery_s=recovery_s,
-        recoveries=sum(bool(each.recovery_s) for each in story.failures),
+        recoveries=sum(bool(failure.recovery_s) for failure in summary.failures),
         stages=_STAGES,
-        generations=_ends(story.generations),
-        hosts=_hosts(story, faults),
-        timeline=timeline.draw(story),
+        generations=_ends(summary.generations),
+        hosts=_hosts(summary, faults),
+        timeline=timeline.draw(summary),
         first_shown=FIRST_SHOWN,
         max_rows=MAX_ROWS,
     )
 
 
-def write(story: Story, wanted: Path | None) -> Path:
+def write(summary: JobSummary, wanted: Path | None) -> Path:
     """Always to a new file, as private as the journals that it quotes."""
-    page = render(story).encode()
-    stem = "ftrun-report-" + re.sub(r"[^\w.-]", "-", story.run_id, flags=re.ASCII)[:60]
+    page = render(summary).encode()
+    stem = "ftrun-report-" + re.sub(r"[^\w.-]", "-", summary.run_id, flags=re.ASCII)[:60]
     for number in itertools.count(1):
         path = wanted or Path(f"{stem}.html" if number == 1 else f"{stem}-{number}.html")
         try:
@@ -137,10 +137,10 @@ def _ends(items: list[T]) -> list[T]:
     return items[:FIRST_SHOWN] + items[FIRST_SHOWN:][-LAST_SHOWN:]
 
 
-def _hosts(story: Story, faults: list[Failure]) -> list[_Host]:
+def _hosts(summary: JobSummary, faults: list[Failure]) -> list[_Host]:
     """The ones to report come first."""
     hosts: dict[str, _Host] = {}
-    for node in story.nodes:
+    for node in summary.nodes:
         hosts.setdefault(node.name, _Host(node.name)).agents.append(node)
     for fault in faults:
         if fault.node:

@@ -6,8 +6,8 @@ import shlex
 import time
 from collections import Counter
 
-from ftrun.ctl.story import Node, Story
-from ftrun.rendezvous.records import REQUESTED
+from ftrun.ctl.summary import JobSummary, Node
+from ftrun.rendezvous.protocol.records import REQUESTED
 from ftrun.text import printable
 from ftrun.words import duration, plural, rank_ranges, some_of
 
@@ -20,50 +20,50 @@ def moment(at: float) -> str:
     return time.strftime("%a %Y-%m-%d %H:%M:%S", time.localtime(at))
 
 
-def render(story: Story, colour: bool) -> str:
+def render(summary: JobSummary, colour: bool) -> str:
     def ago(at: float) -> str:
-        return f"{duration(max(0.0, story.as_of - at))} ago"
+        return f"{duration(max(0.0, summary.as_of - at))} ago"
 
-    job = story.run_id + (f" (Slurm job {story.slurm_job})" if story.slurm_job else "")
-    phase = story.phase + ("" if story.exit_code is None else f", exit code {story.exit_code}")
-    rows = [("job", f"{job}: {shlex.join(story.command)}" if story.command else job), ("phase", phase)]
-    rows += [("", row) for row in story.reason.splitlines()]
-    if story.started_at:
-        lasted = duration(max(0.0, (story.ended_at or story.as_of) - story.started_at))
+    job = summary.run_id + (f" (Slurm job {summary.slurm_job})" if summary.slurm_job else "")
+    phase = summary.phase + ("" if summary.exit_code is None else f", exit code {summary.exit_code}")
+    rows = [("job", f"{job}: {shlex.join(summary.command)}" if summary.command else job), ("phase", phase)]
+    rows += [("", row) for row in summary.reason.splitlines()]
+    if summary.started_at:
+        lasted = duration(max(0.0, (summary.ended_at or summary.as_of) - summary.started_at))
         rows.append(
             (
                 "time",
-                f"{moment(story.started_at)}, for {lasted}"
-                + (f"; ended {ago(story.ended_at)}" if story.ended_at else ""),
+                f"{moment(summary.started_at)}, for {lasted}"
+                + (f"; ended {ago(summary.ended_at)}" if summary.ended_at else ""),
             )
         )
-    if story.generation is not None:
-        rows.append(("generation", f"{story.generation}, with {plural(story.world_size, 'rank')}"))
-    if story.last_progress_at:
+    if summary.generation is not None:
+        rows.append(("generation", f"{summary.generation}, with {plural(summary.world_size, 'rank')}"))
+    if summary.last_progress_at:
         rows.append(
-            ("progress", ago(story.last_progress_at) + ("" if story.step is None else f", at step {story.step}"))
+            ("progress", ago(summary.last_progress_at) + ("" if summary.step is None else f", at step {summary.step}"))
         )
-    saved = story.checkpoint
+    saved = summary.checkpoint
     age = f", saved {duration(saved.age_s)} ago" if saved and saved.age_s is not None else ""
     rows.append(("checkpoint", saved.name + age if saved else "none seen"))
-    left = "" if story.restarts_left is None or story.ended_at else f", {story.restarts_left} left"
-    rows.append(("restarts", f"{story.restarts} after the script's failures{left}"))
-    if story.goodput is not None:
-        rows.append(("goodput", f"{story.goodput:.1%}; {duration(story.work_lost_s or 0)} of training was lost"))
-    if story.pending_request:
-        request = " ".join(filter(None, [story.pending_request, story.pending_node]))
+    left = "" if summary.restarts_left is None or summary.ended_at else f", {summary.restarts_left} left"
+    rows.append(("restarts", f"{summary.restarts} after the script's failures{left}"))
+    if summary.goodput is not None:
+        rows.append(("goodput", f"{summary.goodput:.1%}; {duration(summary.work_lost_s or 0)} of training was lost"))
+    if summary.pending_request:
+        request = " ".join(filter(None, [summary.pending_request, summary.pending_node]))
         rows.append(("pending", f"{request}, after the next checkpoint"))
-    rows += _labelled("nodes", _node_rows(story.nodes))
-    faults = [each for each in story.failures if each.kind not in REQUESTED]
+    rows += _labelled("nodes", _node_rows(summary.nodes))
+    faults = [failure for failure in summary.failures if failure.kind not in REQUESTED]
     earlier = len(faults) - RECENT_FAILURES
     failures = [f"{moment(f.at)}  generation {f.generation}: {f.summary}" for f in faults[-RECENT_FAILURES:]]
     rows += _labelled("failures", [f"({earlier} earlier ones are in `ftctl report`)"] * (earlier > 0) + failures)
-    rows += _labelled("missing", story.gaps)
+    rows += _labelled("missing", summary.gaps)
 
     def show(label: str, text: str) -> str:
         text = printable(text).replace("\n", "\\n")
         if colour and label == "phase":
-            text = f"\x1b[1;{_COLOURS.get(story.phase, 33)}m{text}\x1b[0m"
+            text = f"\x1b[1;{_COLOURS.get(summary.phase, 33)}m{text}\x1b[0m"
         return f"{label:<12}{text}"
 
     return "\n".join(show(*row) for row in rows)
@@ -75,12 +75,12 @@ def _labelled(label: str, rows: list[str]) -> list[tuple[str, str]]:
 
 def _node_rows(nodes: list[Node]) -> list[str]:
     """Of a large job, only the nodes that stand out get a line each."""
-    plain = [each for each in nodes if each.ranks and not each.reason and not each.failures]
+    plain = [node for node in nodes if node.ranks and not node.reason and not node.failures]
     folded = plain if len(nodes) > NODES_LISTED else []
-    rows = [f"{len(folded)} {folded[0].state}: {some_of(each.name for each in folded)}"] if folded else []
-    sharing = Counter(each.name for each in nodes)
-    hidden = {each.member for each in folded}
-    for node in (each for each in nodes if each.member not in hidden):
+    rows = [f"{len(folded)} {folded[0].state}: {some_of(node.name for node in folded)}"] if folded else []
+    sharing = Counter(node.name for node in nodes)
+    hidden = {node.member for node in folded}
+    for node in (node for node in nodes if node.member not in hidden):
         first = node.first_rank or 0
         facts = [node.state + (f" ({node.reason})" if node.reason else "")]
         facts.append(rank_ranges(range(first, first + node.ranks)) if node.ranks else "")

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from ftrun.ctl.story import Failure, Generation, Story
+from ftrun.ctl.summary import Failure, Generation, JobSummary
 
 MAX_ROWS = 24
 COLUMNS = 250  # with more spans than this, a row shows what took up most of each column
@@ -41,28 +41,28 @@ class Timeline:
     condensed: bool
 
 
-def draw(story: Story) -> Timeline | None:
-    if not story.generations:
+def draw(summary: JobSummary) -> Timeline | None:
+    if not summary.generations:
         return None
-    begin = min(story.started_at or story.as_of, story.generations[0].started_at)
-    end = max(story.ended_at or story.as_of, story.generations[-1].started_at, begin + 1e-3)
+    begin = min(summary.started_at or summary.as_of, summary.generations[0].started_at)
+    end = max(summary.ended_at or summary.as_of, summary.generations[-1].started_at, begin + 1e-3)
 
     def percent(at: float) -> float:
         return min(100.0, max(0.0, 100 * (at - begin) / (end - begin)))
 
     spans: list[list[Span]] = []
-    for each, until in zip(story.generations, [*(g.started_at for g in story.generations[1:]), end], strict=True):
+    for each, until in zip(summary.generations, [*(g.started_at for g in summary.generations[1:]), end], strict=True):
         edges = [(kind, percent(start), percent(stop)) for kind, start, stop in _stretches(each, until)]
         spans.append([Span(kind, left, right - left, each.number) for kind, left, right in edges if right > left])
-    marks = [(percent(each.at), each) for each in story.failures]
-    rows = [Row("whole job", _condense([span for each in spans for span in each]), _thin(marks))]
-    for name, indices, members in _node_rows(story):
+    marks = [(percent(failure.at), failure) for failure in summary.failures]
+    rows = [Row("whole job", _condense([span for row in spans for span in row]), _thin(marks))]
+    for name, indices, members in _node_rows(summary):
         own = [mark for mark in marks if mark[1].node in members]
         rows.append(Row(name, _condense([span for index in indices for span in spans[index]]), _thin(own)))
-    whole = [Span("", each[0].left, sum(s.width for s in each), each[0].generation) for each in spans if each]
+    whole = [Span("", span[0].left, sum(s.width for s in span), span[0].generation) for span in spans if span]
     return Timeline(
         rows=rows,
-        labels=[each for each in whole if each.width >= _LABEL_PERCENT],
+        labels=[checkpoint for checkpoint in whole if checkpoint.width >= _LABEL_PERCENT],
         ticks=[(percent(at), text) for at, text in _ticks(begin, end)],
         kinds={span.kind for row in rows for span in row.spans},
         condensed=sum(map(len, spans)) > COLUMNS,
@@ -82,15 +82,15 @@ def _stretches(generation: Generation, until: float) -> Iterator[tuple[str, floa
         start = stop
 
 
-def _node_rows(story: Story) -> Iterator[tuple[str, list[int], set[str]]]:
+def _node_rows(summary: JobSummary) -> Iterator[tuple[str, list[int], set[str]]]:
     """Each row's name, the generations that it took part in, and its nodes. Those that stand out come first."""
-    took_part: dict[str, set[int]] = {node.name: set() for node in story.nodes}
-    for index, generation in enumerate(story.generations):
+    took_part: dict[str, set[int]] = {node.name: set() for node in summary.nodes}
+    for index, generation in enumerate(summary.generations):
         for place in generation.places:
             took_part.setdefault(place.node, set()).add(index)
     names, rest = sorted(took_part), list[str]()
     if len(names) > MAX_ROWS:
-        blamed = Counter(each.node for each in story.failures)
+        blamed = Counter(failure.node for failure in summary.failures)
         names.sort(key=lambda name: (-blamed[name], len(took_part[name])))
         names, rest = names[: MAX_ROWS - 1], names[MAX_ROWS - 1 :]
     for name in names if len(names) > 1 else ():
@@ -109,7 +109,7 @@ def _condense(spans: Sequence[Span]) -> list[Span]:
         for column in range(int(span.left / width), min(int(right / width) + 1, COLUMNS)):
             shares[column][span.kind] += min(right, (column + 1) * width) - max(span.left, column * width)
     merged, column = [], 0
-    for kind, run in groupby(max(each, key=each.__getitem__, default="") for each in shares):
+    for kind, run in groupby(max(share, key=share.__getitem__, default="") for share in shares):
         count = len(list(run))
         merged += [Span(kind, column * width, count * width)] if kind else []
         column += count
@@ -123,7 +123,7 @@ def _thin(marks: Sequence[tuple[float, Failure]]) -> list[tuple[float, Failure]]
 
 def _ticks(begin: float, end: float) -> Iterator[tuple[float, str]]:
     length_s = end - begin
-    step_s = next((each for each in _TICK_STEPS_S if length_s / each <= 8), _DAY_S * int(length_s / _DAY_S / 8 + 1))
+    step_s = next((step for step in _TICK_STEPS_S if length_s / step <= 8), _DAY_S * int(length_s / _DAY_S / 8 + 1))
     pattern = "%H:%M:%S" if step_s < 60 else "%H:%M" if step_s < 10800 else "%a %H:%M" if step_s < _DAY_S else "%b %d"
     at = begin + -(begin + time.localtime(begin).tm_gmtoff) % step_s
     while at < end:

@@ -1,1 +1,1 @@
-"""What happened and why, as an agent writes it down. `ftrun.ctl.events` reads it back."""
+"""What happened and why: typed events, as an agent writes them and as ftctl reads them."""

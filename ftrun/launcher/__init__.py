@@ -1,4 +1,4 @@
-"""The command line, the settings and the agent: what wires the other parts together.
+"""What the user calls: the command, its options, the guard process and the Python API.
 
 It also stands in for `torch.distributed.launcher`, and imports torch only when one of those names is used.
 """

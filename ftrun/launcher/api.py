@@ -14,8 +14,8 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, P
 from torch.distributed.launcher.api import LaunchConfig
 
 from ftrun.errors import EXIT_SIGNAL_BASE, EXIT_USAGE
-from ftrun.launcher import error_files
 from ftrun.launcher.library import Event, Outcome, run_job
+from ftrun.node.processes import error_files
 
 __all__ = ["LaunchConfig", "elastic_launch", "launch_agent"]
 
@@ -100,7 +100,9 @@ def _stopped(number: int) -> SignalException:
 def _failures(outcome: Outcome) -> dict[int, ProcessFailure]:
     """The job's first failure, on whichever node, and then this node's others."""
     generation = outcome.launched.get("generation")
-    own = [each["cause"] for each in outcome.events if each["event"] == "failure" and each["generation"] == generation]
+    own = [
+        event["cause"] for event in outcome.events if event["event"] == "failure" and event["generation"] == generation
+    ]
     failures = {outcome.cause["rank"]: _failure(outcome, outcome.cause)}
     first_at = failures[outcome.cause["rank"]].timestamp
     for cause in own:

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from ftrun.errors import EXIT_SIGNAL_BASE, FtrunError
 from ftrun.journal.writer import Journal
-from ftrun.launcher import cli
 from ftrun.launcher.main import run
-from ftrun.node import tree
+from ftrun.launcher.options import cli
+from ftrun.node.processes import tree
 
 
 def main(caller_pid: str, folder: str, *argv: str) -> int:

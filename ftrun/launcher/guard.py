@@ -14,11 +14,10 @@ from contextlib import suppress
 from typing import NoReturn
 
 from ftrun.errors import EXIT_MACHINES_FAILED, EXIT_SIGNAL_BASE
-from ftrun.launcher.settings import Settings
-from ftrun.node import tree
+from ftrun.node.processes import tree
+from ftrun.settings import PASSED_ON, Settings
 from ftrun.text import say
 
-PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)
 _SWEEP_S = 10.0
 
 
@@ -58,7 +57,7 @@ def _become_agent(settings: Settings, stops: set[signal.Signals], from_guard: in
     code = EXIT_MACHINES_FAILED
     try:
         os.setsid()  # a signal to the user's process group must not take both of us at once
-        from ftrun.launcher.startup import serve
+        from ftrun.agent.startup import serve
 
         code = serve(settings, stops, from_guard)
     except BaseException:

@@ -18,8 +18,8 @@ from typing import Any
 import ftrun
 from ftrun.errors import EXIT_SIGNAL_BASE, LaunchError
 from ftrun.journal.writer import FILE_NAME
-from ftrun.launcher.given import as_typed
-from ftrun.launcher.options import ANSWERED_AT_ONCE, OPTIONS, nearest
+from ftrun.launcher.options.sources import as_typed
+from ftrun.launcher.options.table import ANSWERED_AT_ONCE, OPTIONS, nearest
 from ftrun.worker import call
 
 Event = dict[str, Any]
@@ -55,7 +55,7 @@ class Outcome:
     results: dict[int, Any] = field(default_factory=dict)
 
     def last(self, kind: str) -> Event:
-        return next((each for each in reversed(self.events) if each["event"] == kind), {})
+        return next((event for event in reversed(self.events) if event["event"] == kind), {})
 
     @property
     def launched(self) -> Event:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from ftrun.errors import EXIT_SIGNAL_BASE, EXIT_USAGE, FtrunError
-from ftrun.launcher.settings import Settings
+from ftrun.settings import Settings
 from ftrun.text import say
 
 
@@ -15,7 +15,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if sys.platform != "linux":
         print(f"ftrun: this is {sys.platform}, and ftrun runs on Linux only", file=sys.stderr)
         return EXIT_USAGE
-    from ftrun.launcher import cli
+    from ftrun.launcher.options import cli
 
     try:
         return run(cli.parse(sys.argv[1:] if argv is None else argv, os.environ))
@@ -30,7 +30,7 @@ def run(settings: Settings) -> int:
     from ftrun.launcher import guard
 
     if settings.rendezvous.slurm:
-        from ftrun.launcher.slurm import task
+        from ftrun.schedulers.slurm import task
 
         return task.run(settings, guard.run)
     return guard.run(settings)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ipaddress
 
-from ftrun.rendezvous.store import Endpoint
+from ftrun.rendezvous.stores.contract import Endpoint
 
 
 def is_loopback(host: str) -> bool:

@@ -28,7 +28,7 @@ def _main(folder: str, local_rank: str, *more_arguments: str) -> None:
         del os.environ[LOADING_MAIN]
         function, args = pickle.load(file)
     if caller["templates"]:
-        args = [Template(each).safe_substitute(local_rank=local_rank) if type(each) is str else each for each in args]
+        args = [Template(word).safe_substitute(local_rank=local_rank) if type(word) is str else word for word in args]
     result = function(*args)
     with open(result_path, "wb") as file:
         pickle.dump(result, file)

@@ -3,9 +3,9 @@
 import asyncio
 from unittest.mock import Mock
 
+from ftrun.agent.saves import Saves
 from ftrun.checkpoint.follow import Activity
-from ftrun.launcher.saves import Saves
-from ftrun.rendezvous.records import Settlement
+from ftrun.rendezvous.protocol.records import Settlement
 
 
 def test_a_settlement_that_raises_stays_open_but_not_for_ever(tmp_path):

@@ -7,16 +7,16 @@ from pathlib import Path
 import pytest
 from support.jobs import PRELUDE, until
 
-from ftrun.checkpoint.slot import Header
-from ftrun.checkpoint.staging import Staging, own_checkpoints
 from ftrun.node import memory
+from ftrun.snapshots.slot import Header
+from ftrun.snapshots.staging import Staging, own_checkpoints
 
 BY_HAND = (
     PRELUDE
     + """
 import io, socket, zipfile, msgspec
-from ftrun.checkpoint.slot import *
-from ftrun.checkpoint.staging import Staging
+from ftrun.snapshots.slot import *
+from ftrun.snapshots.staging import Staging
 
 def greet(generation=GENERATION, **fields):
     link = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)

@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 from ftrun.checkpoint.folder import CheckpointFolder
 from ftrun.errors import UsageError
 from ftrun.worker import Checkpointer, checkpointer
-from ftrun.worker.saving import pace
+from ftrun.worker.checkpointer import pace
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
@@ -44,7 +44,7 @@ def names(folder):
 
 
 def test_importing_the_package_leaves_torch_alone():
-    code = "import sys, ftrun.worker, ftrun.launcher.snapshots; assert 'torch' not in sys.modules"
+    code = "import sys, ftrun.worker, ftrun.agent.snapshots; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

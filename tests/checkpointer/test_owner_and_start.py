@@ -8,11 +8,11 @@ import types
 import pytest
 from support.jobs import until
 
-from ftrun.checkpoint.staging import own_checkpoints
+from ftrun.agent.snapshots import Snapshots
 from ftrun.errors import UsageError
-from ftrun.launcher.snapshots import Snapshots
+from ftrun.snapshots.staging import own_checkpoints
 from ftrun.worker import Checkpointer
-from ftrun.worker.saving import choice
+from ftrun.worker.checkpointer import choice
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 

@@ -12,15 +12,15 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
+from ftrun.agent.startup import member_of
 from ftrun.checkpoint.inspect.formats import Reader
 from ftrun.ctl import history, report, status
 from ftrun.errors import UsageError
-from ftrun.launcher import cli, config_file
-from ftrun.launcher.slurm.step import MAX_HOSTS, expand_hosts
-from ftrun.launcher.startup import member_of
+from ftrun.launcher.options import cli, config_file
 from ftrun.rendezvous.protocol import decide
-from ftrun.rendezvous.records import BadRecord, Member, Plan, Seat, decode, encode
-from ftrun.rendezvous.situation import Senses, Timing, View, WritePlan
+from ftrun.rendezvous.protocol.inputs import Observations, Timing, View, WritePlan
+from ftrun.rendezvous.protocol.records import BadRecord, Member, Plan, Seat, decode, encode
+from ftrun.schedulers.slurm.step import MAX_HOSTS, expand_hosts
 
 SAMPLES = Path(__file__).parents[1] / "formats/1"
 ODD_VALUES = (
@@ -84,7 +84,7 @@ def decisions(data):
         roster, since = {me.id: seat, other.id: other.seat or seat}, {}
         for now in (0, 5, 100, 10_000):
             view = View(7, plan, plan, seat, True, {me.id: me, other.id: other}, {}, roster)
-            decision = decide(view, me, Senses(), Timing(), now, since)
+            decision = decide(view, me, Observations(), Timing(), now, since)
             since = decision.since
             for action in decision.actions:
                 if isinstance(action, WritePlan):

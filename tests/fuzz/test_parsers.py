@@ -5,9 +5,9 @@ import pytest
 
 from ftrun.checkpoint.inspect.formats import Reader
 from ftrun.errors import UsageError
-from ftrun.launcher.slurm.step import expand_hosts
-from ftrun.rendezvous.records import BadRecord, Member, Plan, Shape, decode, encode
-from ftrun.rendezvous.seating import choose, seats_of
+from ftrun.rendezvous.protocol.records import BadRecord, JobConfig, Member, Plan, decode, encode
+from ftrun.rendezvous.protocol.seating import choose, seats_of
+from ftrun.schedulers.slurm.step import expand_hosts
 from fuzz import targets
 
 
@@ -43,11 +43,11 @@ def test_a_plan_that_stops_for_no_cause_is_refused():
 
 def test_a_member_whose_id_leaves_no_room_for_a_rosters_name_is_refused():
     with pytest.raises(BadRecord, match="length <= 128"):
-        decode(encode(Member(id="x" * 255, node="n", address="", shape=Shape())), Member)
+        decode(encode(Member(id="x" * 255, node="n", address="", config=JobConfig())), Member)
 
 
 def test_two_members_that_claim_one_place_both_get_one():
-    members = [Member(id=name, node=name, address="", shape=Shape()) for name in "ab"]
+    members = [Member(id=name, node=name, address="", config=JobConfig()) for name in "ab"]
     seat = seats_of(members)[0]
     assert choose(members, 2, {"a": seat, "b": seat}) == members
 

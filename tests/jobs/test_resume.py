@@ -8,9 +8,9 @@ import pytest
 from support.checkpoints import cut, save
 from support.jobs import STEADY
 
+from ftrun.agent.saves import Saves
 from ftrun.checkpoint.follow import Activity
-from ftrun.launcher.saves import Saves
-from ftrun.rendezvous.records import Settlement
+from ftrun.rendezvous.protocol.records import Settlement
 
 
 def test_ranks_get_the_newest_by_number_and_only_then_the_resume_argument(job):

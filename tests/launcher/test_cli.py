@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 
 from ftrun import __version__
 from ftrun.errors import UsageError
-from ftrun.launcher.cli import parse
-from ftrun.launcher.options import OPTIONS
-from ftrun.launcher.rdzv_options import CONF_KEYS
-from ftrun.rendezvous.store import Credentials, Endpoint
+from ftrun.launcher.options.cli import parse
+from ftrun.launcher.options.rendezvous import CONF_KEYS
+from ftrun.launcher.options.table import OPTIONS
+from ftrun.rendezvous.stores.contract import Credentials, Endpoint
 
 REFERENCE = (Path(__file__).parents[2] / "docs" / "options.md").read_text()
 
@@ -222,7 +222,7 @@ def test_a_bad_variable_is_named():
 
 def test_auto_counts_gpus_or_else_cores(monkeypatch):
     assert read("--nproc-per-node=auto", CUDA_VISIBLE_DEVICES="").nproc == len(os.sched_getaffinity(0))
-    monkeypatch.setattr("ftrun.node.gpus.visible_gpu_count", lambda environ: 77)
+    monkeypatch.setattr("ftrun.node.accelerators.gpus.visible_gpu_count", lambda environ: 77)
     assert (read("--nproc-per-node=auto").nproc, read("--nproc-per-node=gpu").nproc) == (77, 77)
 
 
@@ -277,7 +277,7 @@ def test_the_reference_has_a_row_for_every_option_and_no_other():
 
 def test_the_ordinary_path_imports_nothing_heavy():
     code = (
-        "import sys; from ftrun.launcher.cli import parse;"
+        "import sys; from ftrun.launcher.options.cli import parse;"
         "parse(['--nproc-per-node=auto', '--logs-specs=default', '--nnodes=2', 'train.py'], {});"
         "print({'torch', 'aiohttp', 'tomllib'} & set(sys.modules))"
     )

@@ -8,9 +8,9 @@ import pytest
 from torch.distributed import run as torchrun
 
 from ftrun.errors import UsageError
-from ftrun.launcher import arguments
-from ftrun.launcher.cli import parse
-from ftrun.launcher.options import OPTIONS
+from ftrun.launcher.options import arguments
+from ftrun.launcher.options.cli import parse
+from ftrun.launcher.options.table import OPTIONS
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ from support.fake_gpus import DRIVER, FakeGpus
 ELSEWHERE = 5_000_000  # above any pid_max: a pid of another namespace
 EVALUATE = """
 import ctypes, os, sys
-from ftrun.node.gpus import Gpus, visible_gpu_count
+from ftrun.node.accelerators.gpus import Gpus, visible_gpu_count
 for line in sys.stdin:
     print(repr(eval(line)), flush=True)
 """

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 from support.slurm import need_namespaces
 
-from ftrun.node.numa import CannotBind, cpus_by_gpu
+from ftrun.node.accelerators.numa import CannotBind, cpus_by_gpu
 
 MODES = ("node", "socket", "exclusive", "core-complex")
 HOMES = (0, 0, 3, 0, 1)  # each GPU's NUMA node

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from ftrun.node.gpus import Gpus, visible_gpu_count
+from ftrun.node.accelerators.gpus import Gpus, visible_gpu_count
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not visible_gpu_count(os.environ), reason="no NVIDIA GPU")]
 

@@ -1,24 +1,24 @@
 import pytest
 
 from ftrun.rendezvous.protocol import decide
-from ftrun.rendezvous.records import Member, Plan, Shape
-from ftrun.rendezvous.seating import seats_of
-from ftrun.rendezvous.situation import Senses, Timing, View, WritePlan
+from ftrun.rendezvous.protocol.inputs import Observations, Timing, View, WritePlan
+from ftrun.rendezvous.protocol.records import JobConfig, Member, Plan
+from ftrun.rendezvous.protocol.seating import seats_of
 
-PAIR = Shape(min_nodes=2, max_nodes=2)
+PAIR = JobConfig(min_nodes=2, max_nodes=2)
 
 
-@pytest.mark.parametrize("shape", [PAIR, Shape()], ids=["the same shape", "another"])
-def test_a_newcomer_that_leads_believes_in_the_job_only_once_its_leases_have_been_renewed(shape):
+@pytest.mark.parametrize("shape", [PAIR, JobConfig()], ids=["the same shape", "another"])
+def test_a_newcomer_that_leads_believes_in_the_job_only_once_its_leases_have_been_renewed(config):
     old = [
-        Member(id=name, node=name, address="", shape=PAIR, job="old", stage="working", generation=0) for name in "ab"
+        Member(id=name, node=name, address="", config=PAIR, job="old", stage="working", generation=0) for name in "ab"
     ]
-    plan = Plan(job="old", shape=PAIR, phase="running", generation=0, roster="r", nodes=2, world_size=2)
-    me = Member(id="new", node="new", address="", shape=shape, knock=7)
+    plan = Plan(job="old", config=PAIR, phase="running", generation=0, roster="r", nodes=2, world_size=2)
+    me = Member(id="new", node="new", address="", config=config, knock=7)
     members, roster = {each.id: each for each in (*old, me)}, {seat.member: seat for seat in seats_of(old)}
     view = View(version=7, plan=plan, seat_known=True, members=members, roster=roster)
-    at_once = decide(view, me, Senses(), Timing(), 0, {})
+    at_once = decide(view, me, Observations(), Timing(), 0, {})
     assert at_once.actions == () and at_once.wake_at > Timing().lease_s
-    (answer,) = decide(view, me, Senses(), Timing(), at_once.wake_at, at_once.since).actions
+    (answer,) = decide(view, me, Observations(), Timing(), at_once.wake_at, at_once.since).actions
     assert isinstance(answer, WritePlan)
-    assert (answer.plan.admissions, len(answer.plan.departures)) == ((1, 0) if shape == PAIR else (0, 1))
+    assert (answer.plan.admissions, len(answer.plan.departures)) == ((1, 0) if config == PAIR else (0, 1))

@@ -10,9 +10,9 @@ from support.relay import Relay
 from support.stores import eventually, on_a_loop, opened
 
 from ftrun.errors import MachineError
-from ftrun.rendezvous.etcd import EtcdStore
-from ftrun.rendezvous.etcd_job import visit
-from ftrun.rendezvous.store import NO_PLAN, Credentials, Endpoint, StoreUnavailable
+from ftrun.rendezvous.stores.contract import NO_PLAN, Credentials, Endpoint, StoreUnavailable
+from ftrun.rendezvous.stores.etcd.job import visit
+from ftrun.rendezvous.stores.etcd.store import EtcdStore
 
 
 def join(endpoints, name, job="job", ttl_s=4, connect_s=30, publish=True):

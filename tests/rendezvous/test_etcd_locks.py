@@ -11,8 +11,8 @@ from support.etcd import Etcd
 from support.stores import eventually, on_a_loop, opened
 
 from ftrun.errors import FtrunError, UsageError
-from ftrun.rendezvous.etcd import EtcdStore
-from ftrun.rendezvous.store import Credentials
+from ftrun.rendezvous.stores.contract import Credentials
+from ftrun.rendezvous.stores.etcd.store import EtcdStore
 
 PASSWORD = "correct horse"
 

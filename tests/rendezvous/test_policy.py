@@ -6,18 +6,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from ftrun.launcher.progress import Progress
-from ftrun.rendezvous import hangs, policy, seating
-from ftrun.rendezvous.protocol import decide
-from ftrun.rendezvous.records import Budget, Cause, Member, Plan, Position, RankState, Shape, Stall
-from ftrun.rendezvous.situation import Senses, Timing, View, WritePlan
+from ftrun.agent.generation.progress import Progress
+from ftrun.rendezvous.protocol import decide, hangs, policy, seating
+from ftrun.rendezvous.protocol.inputs import Observations, Timing, View, WritePlan
+from ftrun.rendezvous.protocol.records import Budget, Cause, JobConfig, Member, Plan, Position, RankState, Stall
 
-PLAN = Plan(job="j", shape=Shape(min_nodes=1, max_nodes=4, checkpoints=True), generation=0)
+PLAN = Plan(job="j", config=JobConfig(min_nodes=1, max_nodes=4, checkpoints=True), generation=0)
 LOST = Cause(kind="node_lost", summary="lost")
 
 
 def member(name, **fields):
-    return Member(id=name, node=name, address=name, shape=PLAN.shape, **fields)
+    return Member(id=name, node=name, address=name, config=PLAN.config, **fields)
 
 
 def test_lost_nodes_have_a_bound_of_their_own():
@@ -119,7 +118,7 @@ def test_a_leader_that_stops_the_world_for_a_lost_node_does_not_wait_for_it_twic
     def step(now):
         nonlocal plan, since
         view = View(plan=plan, remembered=plan, seat=me.seat, seat_known=True, members={"a": me}, roster=seats)
-        decision = decide(view, me, Senses(), Timing(), now, since)
+        decision = decide(view, me, Observations(), Timing(), now, since)
         since = decision.since
         plan = next((each.plan for each in decision.actions if isinstance(each, WritePlan)), plan)
         return plan.phase

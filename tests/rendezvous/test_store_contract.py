@@ -6,10 +6,10 @@ import pytest
 from support.etcd import Etcd, free_ports
 from support.stores import eventually, on_a_loop, opened
 
-from ftrun.rendezvous.etcd import EtcdStore
-from ftrun.rendezvous.memory import MemoryHub, MemoryStore
-from ftrun.rendezvous.store import NO_PLAN, Credentials, Endpoint
-from ftrun.rendezvous.tcp import TcpStore
+from ftrun.rendezvous.stores.contract import NO_PLAN, Credentials, Endpoint
+from ftrun.rendezvous.stores.etcd.store import EtcdStore
+from ftrun.rendezvous.stores.inprocess import MemoryHub, MemoryStore
+from ftrun.rendezvous.stores.tcp.store import TcpStore
 
 TTL_S, CONNECT_S = 30, 30
 SEATS = {"a": b"seat of a", "b": b"seat of b"}

@@ -15,16 +15,17 @@ from support.relay import Relay
 from support.stores import eventually, on_a_loop, opened
 
 from ftrun.errors import MachineError, UsageError
-from ftrun.rendezvous import tcp, tcp_ports
 from ftrun.rendezvous.addresses import advertised
-from ftrun.rendezvous.store import NO_PLAN, Endpoint, StoreUnavailable
-from ftrun.rendezvous.tcp import TcpStore
-from ftrun.rendezvous.tcp_mail import Connection, load_torch
+from ftrun.rendezvous.stores.contract import NO_PLAN, Endpoint, StoreUnavailable
+from ftrun.rendezvous.stores.tcp import store as tcp
+from ftrun.rendezvous.stores.tcp import tcp_ports
+from ftrun.rendezvous.stores.tcp.store import TcpStore
+from ftrun.rendezvous.stores.tcp.tcp_mail import Connection, load_torch
 
 AGENT = """
 import asyncio, sys
-from ftrun.rendezvous.store import Endpoint
-from ftrun.rendezvous.tcp import TcpStore
+from ftrun.rendezvous.stores.contract import Endpoint
+from ftrun.rendezvous.stores.tcp.store import TcpStore
 
 class Observer:
     def __getattr__(self, name):

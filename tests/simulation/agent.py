@@ -2,9 +2,9 @@
 
 from msgspec.structs import replace
 
-from ftrun.rendezvous import protocol
-from ftrun.rendezvous.records import Departure, Member
-from ftrun.rendezvous.situation import Clear, Exit, Join, Launch, Senses, Settle, View, WritePlan
+from ftrun.rendezvous.protocol import decide as protocol
+from ftrun.rendezvous.protocol.inputs import Clear, Exit, Join, Launch, Observations, Settle, View, WritePlan
+from ftrun.rendezvous.protocol.records import Departure, Member
 from simulation import wording
 from simulation.machine import Machine
 
@@ -12,7 +12,7 @@ from simulation.machine import Machine
 class Agent:
     def __init__(self, sim, name):
         self.sim, self.store, self.id = sim, sim.store, name
-        self.me = Member(id=name, node=name, address=name, shape=sim.shape, nproc=sim.chance.randint(1, 2))
+        self.me = Member(id=name, node=name, address=name, config=sim.config, nproc=sim.chance.randint(1, 2))
         self.machine = Machine(self)
         self.clock_rate, self.clock_offset = sim.chance.uniform(0.97, 1.03), sim.chance.uniform(0, 1e6)
         self.alive, self.paused, self.cut = True, False, False
@@ -227,7 +227,9 @@ class Agent:
         elif self._saved_before_request is None:
             self._saved_before_request = self.sim.disk.saves
         saved = self._saved_before_request not in (None, self.sim.disk.saves)
-        return Senses(world_advancing=bool(plan and plan.silent) and self.machine.advancing, saved_since_request=saved)
+        return Observations(
+            world_advancing=bool(plan and plan.silent) and self.machine.advancing, saved_since_request=saved
+        )
 
     def _act(self, action):
         if changes := protocol.member_changes(action):

@@ -1,6 +1,6 @@
 """What must always hold, checked against the truth that no agent can see. Numbers as in docs/architecture.md."""
 
-from ftrun.rendezvous.records import Plan, decode, encode
+from ftrun.rendezvous.protocol.records import Plan, decode, encode
 from simulation import wording
 from simulation.machine import World
 
@@ -43,7 +43,9 @@ class Judge:
     def _check_start(self, plan, seats):
         ranks = sorted(r for seat in seats.values() for r in range(seat.first_rank, seat.first_rank + seat.nproc))
         require(ranks == list(range(plan.world_size)), 2, "the seats do not make one world")
-        fits = plan.shape.min_nodes <= len(seats) <= plan.shape.max_nodes and len(seats) % plan.shape.node_multiple == 0
+        fits = (
+            plan.config.min_nodes <= len(seats) <= plan.config.max_nodes and len(seats) % plan.config.node_multiple == 0
+        )
         require(fits, 2, "the world has a size that the job does not allow")
         for (job, generation), world in self.worlds.items():
             if job == plan.job:
@@ -62,7 +64,7 @@ class Judge:
         require(agrees and world.seats.get(name) == seat and name not in world.machines, 2, f"{name} differs")
         # A node that launches a generation long after it was given up cannot know, and never gets to train.
         if (
-            plan.shape.checkpoints
+            plan.config.checkpoints
             and self.sim.store.plan is plan
             and not self.sim.fs_changed_since(self.began_at[plan.job, plan.generation] - 8)
         ):

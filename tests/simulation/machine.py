@@ -1,6 +1,6 @@
 """Ranks, GPUs and a shared file system that each node sees late."""
 
-from ftrun.rendezvous.records import Cause, Checkpoint, Listing
+from ftrun.rendezvous.protocol.records import Cause, Checkpoint, Listing
 
 EPOCH_S = 4.0
 
@@ -127,7 +127,7 @@ class Machine:
         return {epoch: file for epoch, file in files.items() if file[1] + self.lag_s <= self.sim.now}
 
     def look(self):
-        if not self.sim.shape.checkpoints:
+        if not self.sim.config.checkpoints:
             return None
         files = self.visible()
         whole = sorted((epoch for epoch, (is_whole, _) in files.items() if is_whole), reverse=True)

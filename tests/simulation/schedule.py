@@ -4,8 +4,8 @@ import heapq
 import itertools
 import random
 
-from ftrun.rendezvous.records import Shape
-from ftrun.rendezvous.situation import Timing
+from ftrun.rendezvous.protocol.inputs import Timing
+from ftrun.rendezvous.protocol.records import JobConfig
 from simulation import wording
 from simulation.agent import Agent
 from simulation.judge import Judge, Violation
@@ -27,7 +27,7 @@ class Simulation:
         self.now, self._queue, self._order = 0.0, [], itertools.count()
         most = chance.choice([1, 2, 2, 2, 3, 3, 3, 4, 4, chance.randint(5, 14)])
         least = chance.randint(1, most)
-        self.shape = Shape(
+        self.config = JobConfig(
             min_nodes=least,
             max_nodes=most,
             node_multiple=2 if most % 2 == 0 and chance.random() < 0.15 else 1,
@@ -46,7 +46,7 @@ class Simulation:
         self._faults_left = chance.randint(1, 6)
         self._in_phase = None  # the next fault strikes when the plan is in this phase
         self.log(wording.LEGEND)
-        option = "with" if self.shape.checkpoints else "without"
+        option = "with" if self.config.checkpoints else "without"
         self.log(f"a job of {self.epochs} epochs with --nnodes={least}:{most}, {option} --checkpoint-dir")
         for _ in range(most + chance.choice([0, 0, 1, 2])):
             self.after(chance.uniform(0, 2), self.arrive)

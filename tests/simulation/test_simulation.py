@@ -3,7 +3,8 @@ import textwrap
 
 import pytest
 
-from ftrun.rendezvous import admission, agreement, crowd, gathering, leader, policy, protocol
+from ftrun.rendezvous.protocol import admission, agreement, cluster, gathering, leader, policy
+from ftrun.rendezvous.protocol import decide as protocol
 from simulation.judge import Violation
 from simulation.schedule import Simulation
 
@@ -28,10 +29,10 @@ BREAKAGES = {
         "busy = [] and [",
     ),
     "a lost lease proves a dead node": (
-        crowd.Crowd.lost,
+        cluster.ClusterView.lost,
         "s.timing.lease_grace_s",
         "0",
-        crowd.Crowd.steady,
+        cluster.ClusterView.steady,
         "return ",
         "return True or ",
     ),

@@ -1,6 +1,6 @@
 """The sentences of a transcript."""
 
-from ftrun.rendezvous.situation import Clear, Join, Knock, Launch
+from ftrun.rendezvous.protocol.inputs import Clear, Join, Knock, Launch
 
 LEGEND = "n0, n1... are the nodes, and e1, e2... the checkpoints of each epoch; times are in seconds"
 

@@ -8,10 +8,10 @@ import sys
 import pytest
 
 from ftrun.errors import UsageError
-from ftrun.launcher import cli
-from ftrun.launcher.slurm import control
-from ftrun.launcher.slurm.step import expand_hosts
-from ftrun.launcher.slurm.survival import fatal_flags
+from ftrun.launcher.options import cli
+from ftrun.schedulers.slurm import control
+from ftrun.schedulers.slurm.step import expand_hosts
+from ftrun.schedulers.slurm.survival import fatal_flags
 
 BATCH = {"SLURM_JOB_ID": "77", "SLURM_JOB_NUM_NODES": "4", "SLURM_NODEID": "0", "SLURM_PROCID": "0"}
 STEP = BATCH | {
@@ -116,6 +116,6 @@ def test_flags_that_let_one_node_end_the_step(words, env, configuration, faults)
 
 
 def test_a_job_outside_slurm_imports_none_of_its_machinery():
-    code = "import sys, ftrun.launcher.main, ftrun.launcher.cli; print(*sys.modules)"
+    code = "import sys, ftrun.launcher.main, ftrun.launcher.options.cli; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"ftrun.launcher.slurm.meeting", "cryptography", "torch"} & set(modules)
+    assert not {"ftrun.schedulers.slurm.meeting", "cryptography", "torch"} & set(modules)

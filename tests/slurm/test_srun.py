@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from support.jobs import PATIENCE_S, REPO, STEADY, until
 
-from ftrun.launcher.slurm.keys import new_key
-from ftrun.launcher.slurm.record import find_records
+from ftrun.schedulers.slurm.keys import new_key
+from ftrun.schedulers.slurm.record import find_records
 
 pytestmark = pytest.mark.xdist_group("slurm")
 

@@ -8,7 +8,7 @@ import pytest
 from support.jobs import alive, until
 from support.slurm import need_namespaces
 
-from ftrun.node.tree import status_of
+from ftrun.node.processes.tree import status_of
 
 
 def test_every_rank_has_one_and_they_are_refilled_after_each_restart(job, parking):

@@ -19,7 +19,7 @@ from typing import Any
 
 import pytest
 
-from ftrun.rendezvous.store import Credentials, Endpoint
+from ftrun.rendezvous.stores.contract import Credentials, Endpoint
 
 START_TIMEOUT_S = 60.0
 

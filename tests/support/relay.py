@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from contextlib import suppress
 
-from ftrun.rendezvous.store import Endpoint
+from ftrun.rendezvous.stores.contract import Endpoint
 
 
 class Relay:

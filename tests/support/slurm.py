@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from support.jobs import PATIENCE_S, until
 
-from ftrun.node import tree
+from ftrun.node.processes import tree
 
 NODES = ("n1", "n2", "n3")
 PROGRAMS = ("slurmctld", "slurmd", "srun", "munged", "etcd", "ip", "unshare", "nsenter")

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Any
 
-from ftrun.rendezvous.store import NO_PLAN, Store, StoreUnavailable
+from ftrun.rendezvous.stores.contract import NO_PLAN, Store, StoreUnavailable
 
 PATIENCE_S = 120.0  # only reached when a test is about to fail
 _opened: list[Store] = []

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from ftrun.checkpoint.inspect import names
 from ftrun.checkpoint.inspect.contents import Contents
 from ftrun.checkpoint.inspect.judge import Judge, Verdict
-from ftrun.checkpoint.inspect.names import Sound
+from ftrun.checkpoint.inspect.names import Likelihood
 from ftrun.checkpoint.inspect.pickles import ABSENT
 from ftrun.checkpoint.inspect.series import is_model
 from ftrun.ledger import Ledger
@@ -57,7 +57,7 @@ def _usable(verdict: Verdict) -> Contents:
 
 def _fullness(verdict: Verdict) -> tuple[bool, bool]:
     found = _usable(verdict)
-    is_sure = verdict.candidate.main.name.sound is Sound.CHECKPOINT or verdict.candidate.main.name.is_last
+    is_sure = verdict.candidate.main.name.likelihood is Likelihood.CHECKPOINT or verdict.candidate.main.name.is_last
     return found.has_optimizer, is_sure or found.has_optimizer or found.layout is not None
 
 

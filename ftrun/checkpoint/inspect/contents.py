@@ -18,7 +18,7 @@ from ftrun.checkpoint.inspect import layouts, names
 from ftrun.checkpoint.inspect.formats import Content, File, Kind, Reader
 from ftrun.checkpoint.inspect.layouts import Layout
 from ftrun.checkpoint.inspect.listing import scan_dir
-from ftrun.checkpoint.inspect.names import Sound
+from ftrun.checkpoint.inspect.names import Likelihood
 from ftrun.checkpoint.inspect.pickles import ABSENT
 from ftrun.checkpoint.inspect.series import Candidate
 
@@ -192,9 +192,9 @@ def holds_state(inner: str) -> bool:
     name = names.parse(os.path.basename(inner))
     if inner.endswith(_DCP_SUFFIXES) or inner == "trainer_state.json":
         return True
-    if not inner.endswith(names.SUFFIXES) or name.sound is Sound.OTHER:
+    if not inner.endswith(names.SUFFIXES) or name.likelihood is Likelihood.OTHER:
         return False
-    return inner.endswith(names.SURE_SUFFIXES) or name.sound is Sound.CHECKPOINT or name.is_companion
+    return inner.endswith(names.SURE_SUFFIXES) or name.likelihood is Likelihood.CHECKPOINT or name.is_companion
 
 
 def inner_name(candidate: Candidate, name: str) -> str:

@@ -15,7 +15,7 @@ from functools import cached_property
 
 from ftrun.checkpoint.inspect import names
 from ftrun.checkpoint.inspect.contents import Contents, Flaw, Inspector, Weight, holds_state, unfinished_mark
-from ftrun.checkpoint.inspect.names import Sound
+from ftrun.checkpoint.inspect.names import Likelihood
 from ftrun.checkpoint.inspect.pointers import Pointer
 from ftrun.checkpoint.inspect.safe_versions import SafeVersion, find_safe_version
 from ftrun.checkpoint.inspect.series import Candidate, Series
@@ -111,10 +111,12 @@ class Judge:
         if main.is_dir and not has_tensors and any(map(_is_in_another_format, newest)):
             return False
         if main.is_dir and (was_state or any(found.layout for found in newest)):
-            return name.sound is Sound.CHECKPOINT or not any(_is_a_run(found) for found in newest if not found.layout)
+            return name.likelihood is Likelihood.CHECKPOINT or not any(
+                _is_a_run(found) for found in newest if not found.layout
+            )
         if main.is_dir:
             return self._are_plain_folders(newest)
-        if name.sound is Sound.CHECKPOINT or name.is_best or name.is_last or name.has_counter:
+        if name.likelihood is Likelihood.CHECKPOINT or name.is_best or name.is_last or name.has_counter:
             is_empty = not any(file.size_bytes for found in newest for file in found.files.values())
             return has_tensors or (is_empty and name.series.endswith(names.SURE_SUFFIXES))
         return was_state or any(found.has_optimizer or (found.has_weights and name.order) for found in newest)
@@ -123,16 +125,20 @@ class Judge:
         name = self.series.main.name
         if not name.order:  # latest/ is one checkpoint, and checkpoint/ may hold many
             return any(found.has_optimizer and not _is_a_run(found) for found in newest)
-        if name.sound <= Sound.UNKNOWN:
+        if name.likelihood <= Likelihood.UNKNOWN:
             return False
-        if name.sound is not Sound.CHECKPOINT or _DATE.search(self.series.main.path):
+        if name.likelihood is not Likelihood.CHECKPOINT or _DATE.search(self.series.main.path):
             if any(map(_is_a_run, newest)) or (not name.has_counter and _is_date_or_id(self.series.main.path)):
                 return False
         if not _SURELY_CHECKPOINT.search(name.series):  # epoch_3/features.pt is none
-            if {names.parse(found.inner(file)).sound for found in newest for file in found.files} == {Sound.OTHER}:
+            if {names.parse(found.inner(file)).likelihood for found in newest for file in found.files} == {
+                Likelihood.OTHER
+            }:
                 return False
         has_only_begun = all(_JUST_BEGUN.fullmatch(file) for found in newest for file in found.paths)
-        return any(found.has_tensors for found in newest) or (has_only_begun and name.sound is Sound.CHECKPOINT)
+        return any(found.has_tensors for found in newest) or (
+            has_only_begun and name.likelihood is Likelihood.CHECKPOINT
+        )
 
     @cached_property
     def ranked(self) -> list[Candidate]:

@@ -10,9 +10,8 @@ import re
 import time
 from dataclasses import dataclass
 
-from ftrun.checkpoint import staging
-from ftrun.checkpoint.inspect import names
-from ftrun.checkpoint.inspect.names import Name, Sound
+from ftrun.checkpoint.inspect import checkpointers, names
+from ftrun.checkpoint.inspect.names import Likelihood, Name
 
 INNER_FOLDER = "checkpoints"  # Accelerate's, inside its project folder
 _IDLE_SHARE = 400  # the time between listings, as a multiple of what one costs
@@ -73,14 +72,14 @@ class Lister:
         if fresh or time.monotonic() >= self._due_at:
             began, cpu_s = time.monotonic(), time.thread_time()
             self._entries = {entry.path: entry for entry in self._list()}
-            self.is_checkpointers = not self.pattern and staging.is_claimed(self._root)
+            self.is_checkpointers = not self.pattern and checkpointers.is_claimed(self._root)
             cost_s = time.thread_time() - cpu_s + (time.monotonic() - began) / 20
             self._due_at = time.monotonic() + _IDLE_SHARE * cost_s
         else:
             for name in self._expected:
                 self._refresh(name)
         if self.is_checkpointers:  # any other weights there are exports
-            return [entry for entry in self._entries.values() if entry.is_dir and staging.is_own_name(entry.path)]
+            return [entry for entry in self._entries.values() if entry.is_dir and checkpointers.is_own_name(entry.path)]
         return list(self._entries.values())
 
     def matches(self, path: str) -> bool:
@@ -137,7 +136,9 @@ def _may_matter(shape: bytes, is_dir: bool) -> bool:
     text = os.fsdecode(shape).lower()
     if not (is_dir or _TELLING.search(text) or text.endswith("-unfinished")):
         return False
-    return names.parse(text).sound is not Sound.OTHER or bool(re.search("best|final|lightning|ckpt|checkpoint", text))
+    return names.parse(text).likelihood is not Likelihood.OTHER or bool(
+        re.search("best|final|lightning|ckpt|checkpoint", text)
+    )
 
 
 def _may_enter(entry: Entry, segment: str) -> bool:

@@ -43,7 +43,7 @@ _RESUMABLE = re.compile(r"snapshot|checkpoint|ckpt|chkpt|resume")
 _COMPANION = re.compile(r"sched|scaler|loader|sampler|(?<![a-z])(ema|rng|random|meta|extra|trainer)(?![a-z])")
 
 
-class Sound(enum.IntEnum):
+class Likelihood(enum.IntEnum):
     OTHER = 0  # something else that a training run saves
     UNKNOWN = 1
     PROGRESS = 2  # counts epochs or steps
@@ -54,7 +54,7 @@ class Sound(enum.IntEnum):
 class Name:
     series: str  # the name with all that varies taken out
     order: tuple[int, ...]
-    sound: Sound
+    likelihood: Likelihood
     has_counter: bool  # its number is called an epoch or a step
     counts_steps: bool
     version: int  # Lightning's "-v1" for a name that was taken
@@ -74,7 +74,7 @@ class Name:
 
     @property
     def is_best(self) -> bool:
-        return self.sound is Sound.OTHER and "best" in self.series
+        return self.likelihood is Likelihood.OTHER and "best" in self.series
 
 
 @functools.lru_cache(maxsize=1 << 15)
@@ -98,11 +98,11 @@ def parse(name: str) -> Name:
     else:
         order = tuple(_number(digits, k) for digits, k in _BARE_NUMBER.findall(text))
         text = _BARE_NUMBER.sub("#", text)
-    sound, is_optimizer, is_companion = _meaning(text, suffix)
+    likelihood, is_optimizer, is_companion = _meaning(text, suffix)
     return Name(
         series=text + suffix,
         order=order,
-        sound=Sound.OTHER if not order and _FRACTION.search(text) else sound,
+        likelihood=Likelihood.OTHER if not order and _FRACTION.search(text) else likelihood,
         has_counter=bool(counters),
         counts_steps=any(not epoch for epoch, _, _ in counters),
         version=int(version[1]) if version else 0,
@@ -118,16 +118,16 @@ def _number(digits: str, thousands: str) -> int:
 
 
 @functools.lru_cache(maxsize=256)
-def _meaning(text: str, suffix: str) -> tuple[Sound, bool, bool]:
+def _meaning(text: str, suffix: str) -> tuple[Likelihood, bool, bool]:
     if _OTHER_WORDS.search(text) and not re.search("data.?loader", text):
         # "ckpt_epoch3_eval_loss0.1" is a checkpoint all the same, and so is a top-k file of Lightning's.
         is_measured = "~" in text and not re.search("best|tmp|temp", text) and _CHECKPOINT_WORDS.search(text + suffix)
-        sound = Sound.CHECKPOINT if is_measured else Sound.OTHER
+        likelihood = Likelihood.CHECKPOINT if is_measured else Likelihood.OTHER
     elif _CHECKPOINT_WORDS.search(text + suffix) or _ONLY_PROGRESS.fullmatch(text):
-        sound = Sound.CHECKPOINT
+        likelihood = Likelihood.CHECKPOINT
     elif _PROGRESS_WORDS.search(text) or not re.search("[a-z]", text.replace("rank", "")):
-        sound = Sound.PROGRESS
+        likelihood = Likelihood.PROGRESS
     else:
-        sound = Sound.UNKNOWN
+        likelihood = Likelihood.UNKNOWN
     is_optimizer = bool(_OPTIMIZER.search(text))
-    return sound, is_optimizer, is_optimizer or bool(_COMPANION.search(text))
+    return likelihood, is_optimizer, is_optimizer or bool(_COMPANION.search(text))

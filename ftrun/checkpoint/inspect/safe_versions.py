@@ -10,8 +10,7 @@ from pathlib import Path
 from ftrun.checkpoint.inspect.contents import Contents, Inspector, Weight, holds_state, versions_of
 from ftrun.checkpoint.inspect.listing import scan_dir
 from ftrun.checkpoint.inspect.series import Candidate
-from ftrun.checkpoint.notes import HOME
-from ftrun.checkpoint.record import FileSet, kept_path
+from ftrun.checkpoint.record import HOME, FileSet, kept_path
 
 FIRST_FORMAT_COPY = "safe-copy-"  # a folder for each copy, with each file as _NAME.kept
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from ftrun.checkpoint.inspect import names
 from ftrun.checkpoint.inspect.listing import Entry
-from ftrun.checkpoint.inspect.names import Sound
+from ftrun.checkpoint.inspect.names import Likelihood
 
 _MAX_SERIES = 8  # of numbered ones, and again of the others
 _MODEL = re.compile(r"(model|state|weights|train(ing|er)?_state)([-_]rank[-_=]?\*)?\.(pt|pth|ckpt)")
@@ -67,13 +67,13 @@ def is_model(entry: Entry) -> bool:
 
 def may_be_checkpoint(entry: Entry) -> bool:
     name = entry.name
-    if name.sound is Sound.OTHER:
+    if name.likelihood is Likelihood.OTHER:
         return name.is_best and not entry.is_dir and name.series.endswith(names.SURE_SUFFIXES)
     if entry.is_dir:
         return bool(name.order) or (name.is_resumable and not name.series.endswith("s"))  # checkpoints/ holds many
     if name.series.endswith(names.SURE_SUFFIXES):
         return True
-    return name.series.endswith(names.SUFFIXES) and (name.sound > Sound.UNKNOWN or name.is_companion)
+    return name.series.endswith(names.SUFFIXES) and (name.likelihood > Likelihood.UNKNOWN or name.is_companion)
 
 
 def find_series(entries: Iterable[Entry], written: Collection[str], by_pattern: bool) -> list[Series]:
@@ -140,7 +140,7 @@ def _together(entries: list[Entry]) -> Candidate:
 def _precedence(entry: Entry) -> tuple[bool, bool, int, bool, bool, str, int, str]:
     name = entry.name
     is_unsure = not entry.is_dir and not name.series.endswith(names.SURE_SUFFIXES)
-    likelihood = name.is_companion, is_unsure, -name.sound, not name.is_resumable, not is_model(entry)
+    likelihood = name.is_companion, is_unsure, -name.likelihood, not name.is_resumable, not is_model(entry)
     return *likelihood, name.series, name.rank or 0, entry.path
 
 

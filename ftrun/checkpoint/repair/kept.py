@@ -15,8 +15,8 @@ from pathlib import Path
 from ftrun.checkpoint.inspect.contents import versions_of
 from ftrun.checkpoint.inspect.listing import scan_dir
 from ftrun.checkpoint.inspect.safe_versions import FIRST_FORMAT_COPY
-from ftrun.checkpoint.notes import HOME, backdate, make_home
-from ftrun.checkpoint.record import KEPT_FOLDER, FileSet, kept_path
+from ftrun.checkpoint.notes import backdate, make_home
+from ftrun.checkpoint.record import HOME, KEPT_FOLDER, FileSet, kept_path
 from ftrun.checkpoint.repair.aside import Aside, copy_durably, rename
 
 _ROOM_MARGIN = 1.2  # a save may be larger than the one before

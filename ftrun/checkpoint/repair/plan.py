@@ -10,7 +10,7 @@ from typing import Literal
 
 from ftrun.checkpoint.inspect.choice import MEGATRONS_STATE
 from ftrun.checkpoint.inspect.judge import Judge, Verdict
-from ftrun.checkpoint.inspect.names import Sound
+from ftrun.checkpoint.inspect.names import Likelihood
 from ftrun.checkpoint.inspect.pointers import Pointer
 from ftrun.checkpoint.inspect.series import Candidate
 from ftrun.words import duration
@@ -58,7 +58,7 @@ def _torn(judge: Judge, keep: Verdict | None, only_ours: bool) -> Iterator[Verdi
     name = judge.series.main.name
     is_chosen = keep is None or keep.candidate in judge.series.candidates
     may_move_found = (
-        not only_ours and (is_chosen or name.is_last or name.sound is Sound.CHECKPOINT) and not name.is_best
+        not only_ours and (is_chosen or name.is_last or name.likelihood is Likelihood.CHECKPOINT) and not name.is_best
     )
     for verdict in judge.verdicts():
         was_seen = verdict.is_ours or (verdict.save is not None and verdict.save.under_way and not only_ours)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ftrun.checkpoint.inspect.listing import scan_dir
-from ftrun.checkpoint.notes import HOME
+from ftrun.checkpoint.record import HOME
 from ftrun.checkpoint.repair.aside import NUMBERED_HOME, Aside, rename
 
 

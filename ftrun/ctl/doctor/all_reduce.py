@@ -13,9 +13,9 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from ftrun.agent.generation.rank_specs import public_environment
 from ftrun.ctl.doctor.circle import Line
 from ftrun.ctl.doctor.findings import Finding
-from ftrun.launcher.rank_specs import public_environment
 from ftrun.node.ports import PortReservation
 from ftrun.words import plural
 

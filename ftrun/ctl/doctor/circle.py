@@ -13,12 +13,12 @@ import msgspec
 
 from ftrun.decoding import MALFORMED
 from ftrun.errors import MachineError
-from ftrun.launcher.settings import Rendezvous
-from ftrun.launcher.slurm import control
-from ftrun.launcher.slurm.step import Step
-from ftrun.rendezvous import tcp_ports
 from ftrun.rendezvous.addresses import advertised
-from ftrun.rendezvous.store import Endpoint
+from ftrun.rendezvous.stores.contract import Endpoint
+from ftrun.rendezvous.stores.tcp import tcp_ports
+from ftrun.schedulers.slurm import control
+from ftrun.schedulers.slurm.step import Step
+from ftrun.settings import Rendezvous
 
 T = TypeVar("T")
 _PORTS = range(19000, 20000)  # below the agents'
@@ -80,7 +80,7 @@ def meet_in_step(step: Step, timeout_s: float) -> Circle:
         others = _admit(listener, meeting, len(step.nodes) - 1, timeout_s)
     others.sort(key=lambda each: each.name)
     present = {step.node, *(each.name for each in others)}
-    return Circle(step.node, others, absent=[each for each in step.nodes if each not in present])
+    return Circle(step.node, others, absent=[node for node in step.nodes if node not in present])
 
 
 def meet_on_etcd(rendezvous: Rendezvous, nodes: int, timeout_s: float) -> Circle:

@@ -10,12 +10,12 @@ from pathlib import Path
 from ftrun.ctl.doctor.findings import CHECKS, render
 from ftrun.ctl.doctor.visit import Visit, Wishes
 from ftrun.errors import EXIT_DONE, UsageError
-from ftrun.launcher import values
-from ftrun.launcher.cli import option_layers
-from ftrun.launcher.given import Entry, Given
-from ftrun.launcher.rdzv_options import read_rendezvous
-from ftrun.launcher.settings import Rendezvous
-from ftrun.launcher.slurm.step import number, read_step
+from ftrun.launcher.options import values
+from ftrun.launcher.options.cli import option_layers
+from ftrun.launcher.options.rendezvous import read_rendezvous
+from ftrun.launcher.options.sources import Entry, OptionValues
+from ftrun.schedulers.slurm.step import number, read_step
+from ftrun.settings import Rendezvous
 from ftrun.text import wants_colour
 
 EXIT_PROBLEMS = 1
@@ -32,7 +32,7 @@ def run(args: argparse.Namespace, print_json: Callable[[object], None]) -> int:
     findings = visit.run()
     if wishes.step and visit.told_by_another:
         return EXIT_DONE  # srun merges the output, and may kill the first task for another's exit code
-    passed = all(each.level != "fail" for each in findings)
+    passed = all(finding.level != "fail" for finding in findings)
     if args.json:
         print_json({"format": 1, "ok": passed, "findings": findings})
     else:
@@ -44,18 +44,18 @@ def read_wishes(args: argparse.Namespace) -> Wishes:
     """What is not typed comes from where ftrun would take it, so that the doctor checks what the job will use."""
     typed = {name: Entry(text, f"--{name}") for name in _OPTIONS if (text := getattr(args, name.replace("-", "_")))}
     layers = option_layers(typed, os.environ)
-    given = Given(*layers)
-    uses_etcd = "rdzv-endpoint" in typed or given.read("rdzv-backend", str, "").startswith("etcd")
+    options = OptionValues(*layers)
+    uses_etcd = "rdzv-endpoint" in typed or options.read("rdzv-backend", str, "").startswith("etcd")
     etcd = _etcd(layers) if uses_etcd else None
     step, nodes = read_step(os.environ), Entry(args.nnodes, "--nnodes").read(values.node_range)[1]
-    if nodes > 1 and not step and not (etcd and "rdzv-id" in given):
+    if nodes > 1 and not step and not (etcd and "rdzv-id" in options):
         raise UsageError("outside srun, the nodes of --nnodes meet in etcd; give --rdzv-endpoint and --rdzv-id")
-    folder = given.read("checkpoint-dir", values.path, None)
+    folder = options.read("checkpoint-dir", values.path, None)
     return Wishes(
-        checks=given.read("only", _checks, CHECKS),
-        timeout_s=given.read("timeout", values.positive_duration_s, TIMEOUT_S),
+        checks=options.read("only", _checks, CHECKS),
+        timeout_s=options.read("timeout", values.positive_duration_s, TIMEOUT_S),
         checkpoint_dir=Path(os.path.abspath(folder)) if folder else None,
-        checkpoint_pattern=given.read("checkpoint-pattern", str, None),
+        checkpoint_pattern=options.read("checkpoint-pattern", str, None),
         etcd=etcd,
         step=step,
         nodes=nodes,
@@ -64,7 +64,7 @@ def read_wishes(args: argparse.Namespace) -> Wishes:
 
 def _etcd(layers: Sequence[Mapping[str, Entry]]) -> Rendezvous:
     wanted = ({name: layer[name] for name in _ETCD_OPTIONS if name in layer} for layer in layers)
-    return read_rendezvous(Given({"rdzv-backend": Entry("etcd", "--rdzv-backend")}, *wanted), os.environ, [])
+    return read_rendezvous(OptionValues({"rdzv-backend": Entry("etcd", "--rdzv-backend")}, *wanted), os.environ, [])
 
 
 def _checks(text: str) -> tuple[str, ...]:

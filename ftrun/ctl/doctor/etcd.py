@@ -10,10 +10,10 @@ from contextlib import asynccontextmanager, suppress
 
 from ftrun.ctl.doctor.findings import Finding
 from ftrun.errors import MachineError
-from ftrun.launcher.settings import Rendezvous
-from ftrun.rendezvous.etcd_gateway import Gateway
-from ftrun.rendezvous.etcd_job import EtcdJob
-from ftrun.rendezvous.store import Endpoint, StoreUnavailable
+from ftrun.rendezvous.stores.contract import Endpoint, StoreUnavailable
+from ftrun.rendezvous.stores.etcd.gateway import Gateway
+from ftrun.rendezvous.stores.etcd.job import EtcdJob
+from ftrun.settings import Rendezvous
 
 _CALL_TIMEOUT_S = 5.0
 _SLOW_S = 2.0
@@ -55,7 +55,7 @@ def check_etcd(rendezvous: Rendezvous, timeout_s: float) -> Iterator[Finding]:
         return await asyncio.gather(*map(write_through, rendezvous.endpoints), return_exceptions=True)
 
     outcomes = dict(zip(rendezvous.endpoints, asyncio.run(through_all()), strict=True))
-    works = any(isinstance(each, float) for each in outcomes.values())
+    works = any(isinstance(outcome, float) for outcome in outcomes.values())
     for endpoint, outcome in outcomes.items():
         if isinstance(outcome, BaseException):
             fix = (

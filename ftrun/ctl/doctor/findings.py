@@ -54,22 +54,22 @@ class Check:
 def merge(findings: Iterable[Finding]) -> list[Finding]:
     """What several nodes found alike is told once."""
     alike: dict[Finding, list[str]] = {}
-    for each in findings:
-        alike.setdefault(replace(each, nodes=()), []).extend(each.nodes)
+    for finding in findings:
+        alike.setdefault(replace(finding, nodes=()), []).extend(finding.nodes)
     order = {name: index for index, name in enumerate(CHECKS)}
     merged = (replace(each, nodes=tuple(nodes)) for each, nodes in alike.items())
     return sorted(merged, key=lambda each: order.get(each.check, 0))
 
 
 def render(findings: Sequence[Finding], colour: bool) -> str:
-    several = len({node for each in findings for node in each.nodes}) > 1
+    several = len({node for finding in findings for node in finding.nodes}) > 1
     rows = []
-    for each in findings:
-        level = f"\x1b[{_COLOURS[each.level]}m{each.level:<4}\x1b[0m" if colour else f"{each.level:<4}"
-        where = f"{some_of(each.nodes)}: " if several and each.nodes else ""
-        rows.append(f"{level}  {_one_line(each.check):<12} {_one_line(where + each.summary)}")
-        rows += [f"{'':19}-> {_one_line(each.fix)}"] if each.fix else []
-    failures, warnings = (sum(each.level == level for each in findings) for level in ("fail", "warn"))
+    for finding in findings:
+        level = f"\x1b[{_COLOURS[finding.level]}m{finding.level:<4}\x1b[0m" if colour else f"{finding.level:<4}"
+        where = f"{some_of(finding.nodes)}: " if several and finding.nodes else ""
+        rows.append(f"{level}  {_one_line(finding.check):<12} {_one_line(where + finding.summary)}")
+        rows += [f"{'':19}-> {_one_line(finding.fix)}"] if finding.fix else []
+    failures, warnings = (sum(finding.level == level for finding in findings) for level in ("fail", "warn"))
     verdict = plural(failures, "problem") if failures else "nothing that was checked would fail"
     return "\n".join([*rows, verdict + (f"; {plural(warnings, 'warning')}" if warnings else "")])
 

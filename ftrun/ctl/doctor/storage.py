@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from ftrun.checkpoint.folder import CheckpointFolder
-from ftrun.checkpoint.staging import can_rename_folders
 from ftrun.ctl.doctor.findings import Finding
+from ftrun.snapshots.staging import can_rename_folders
 from ftrun.words import some_of
 
 FOLDER_FIX = "check the mount and its permissions, or choose a --checkpoint-dir on storage that all nodes share"
@@ -20,7 +20,7 @@ _TORN_LISTED = 8
 
 
 def _nearest_existing(folder: Path) -> Path:
-    return next(each for each in (folder, *folder.parents) if os.path.lexists(each))
+    return next(path for path in (folder, *folder.parents) if os.path.lexists(path))
 
 
 def _try_writing(place: Path) -> None:
@@ -81,7 +81,7 @@ class Marker:
 def check_checkpoints(path: Path, pattern: str | None) -> Iterator[Finding]:
     survey = CheckpointFolder(path, pattern).survey(wait=False)
     if survey.whole:
-        newest, *older = (each.name for each in survey.whole)
+        newest, *older = (checkpoint.name for checkpoint in survey.whole)
         summary = f"a job would resume from {newest}, whose files are all there and end as their format demands"
         yield Finding("checkpoints", "ok", summary + (f"; also whole: {some_of(older)}" if older else ""))
     elif survey.unrecognised:

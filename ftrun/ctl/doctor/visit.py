@@ -22,9 +22,9 @@ from ftrun.ctl.doctor.all_reduce import Order, Outcome, Reducer
 from ftrun.ctl.doctor.circle import Circle, Peer, meet_in_step, meet_on_etcd
 from ftrun.ctl.doctor.findings import Check, Finding, merge
 from ftrun.errors import FtrunError, UsageError
-from ftrun.launcher.settings import Rendezvous
-from ftrun.launcher.slurm.meeting import ETCD_MEMBERS
-from ftrun.launcher.slurm.step import Step
+from ftrun.schedulers.slurm.meeting import ETCD_MEMBERS
+from ftrun.schedulers.slurm.step import Step
+from ftrun.settings import Rendezvous
 
 _NODES_FIX = "see whether the node is up, has ftrun, and may open TCP connections to the others"
 _IMPORT_TIMEOUTS = 4  # a first import of torch from a network file system is slow
@@ -196,9 +196,11 @@ class Visit:
 
 def _with_odd_gpu_counts(findings: list[Finding]) -> Iterator[Finding]:
     """A GPU that has vanished leaves no trace on its own node."""
-    counts = Counter(each.summary for each in findings if each.check == "gpus" and each.level in ("ok", "skip"))
+    counts = Counter(
+        finding.summary for finding in findings if finding.check == "gpus" and finding.level in ("ok", "skip")
+    )
     usual = max(counts, key=counts.__getitem__, default="")
-    for each in findings:
-        odd = each.check == "gpus" and each.summary in counts and each.summary != usual
-        summary = f"{each.summary}, unlike other nodes ({usual})"
-        yield replace(each, level="warn", summary=summary, fix=machine.GPU_FIX) if odd else each
+    for finding in findings:
+        odd = finding.check == "gpus" and finding.summary in counts and finding.summary != usual
+        summary = f"{finding.summary}, unlike other nodes ({usual})"
+        yield replace(finding, level="warn", summary=summary, fix=machine.GPU_FIX) if odd else finding

@@ -12,14 +12,14 @@ import signal
 import sys
 from collections.abc import Callable
 
+from .agent_socket import AgentSocket
 from .descriptors import files_being_written
 from .failure import FailureReporter
 from .files import FileWatch
 from .imports import STANDARD, Recorder
 from .libraries import watch_libraries
-from .line import Line
 from .probe import Probe
-from .store import skip_back_off
+from .wait_for_rank0 import skip_back_off
 
 DUMP_SIGNAL = signal.SIGRTMIN + 11  # the agent sends the same one
 _PR_SET_PTRACER = 0x59616D61
@@ -31,7 +31,7 @@ def prepare(wiring: str) -> Callable[[], None] | None:
     """What comes before any code of the user's. A standby parks in here. Returns what is left to do."""
     basics, *standby_fds = wiring.split("+")
     agent_pid, channel_fd, stacks_fd = map(int, basics.split(":"))
-    line = Line.open(channel_fd, agent_pid)
+    line = AgentSocket.open(channel_fd, agent_pid)
     if line is None:
         if standby_fds:
             os._exit(1)
@@ -54,13 +54,13 @@ def _on_import() -> None:
     watch_libraries()
 
 
-def _after_exit_handlers(line: Line) -> None:
+def _after_exit_handlers(line: AgentSocket) -> None:
     """Python then spends half a second on taking torch apart, which matters only if a file has yet to be flushed."""
     if hasattr(sys, "last_value") and line.is_ours and not files_being_written():
         line.send("spent", {})
 
 
-def _install(line: Line, agent_pid: int, stacks_fd: int, recorder: Recorder) -> None:
+def _install(line: AgentSocket, agent_pid: int, stacks_fd: int, recorder: Recorder) -> None:
     global running_probe
     faulthandler.register(DUMP_SIGNAL, stacks_fd, all_threads=True)
     _allow_py_spy(agent_pid)

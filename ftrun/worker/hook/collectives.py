@@ -29,7 +29,8 @@ class Collectives:
         try:
             known = list(sys.modules[_C10D]._world.pg_map)[:_MAX_GROUPS]
             return [
-                {"name": str(each.group_name)[:200], "size": each.size(), "entered": _entered(each)} for each in known
+                {"name": str(group.group_name)[:200], "size": group.size(), "entered": _entered(group)}
+                for group in known
             ]
         except Exception:
             self.blind = "its process groups"
@@ -70,8 +71,8 @@ def _entered(group: Any) -> int:
 
 def blocked_in(entries: list[dict[str, Any]], failed: bool) -> list[dict[str, Any]]:
     """The oldest unfinished collective of each group. One that failed counts as finished, so then it is the last."""
-    unfinished = [each for each in entries if not each.get("retired", True) and each.get("state") != "completed"]
-    oldest = {each["process_group"][0]: each for each in reversed(unfinished or (entries[-1:] if failed else []))}
+    unfinished = [entry for entry in entries if not entry.get("retired", True) and entry.get("state") != "completed"]
+    oldest = {entry["process_group"][0]: entry for entry in reversed(unfinished or (entries[-1:] if failed else []))}
     return [
         {
             "group": str(group)[:200],
@@ -84,7 +85,7 @@ def blocked_in(entries: list[dict[str, Any]], failed: bool) -> list[dict[str, An
 
 def reduction_times(entries: list[dict[str, Any]]) -> list[float]:
     """When gradients were reduced, which is the nearest thing to a step that shows from outside."""
-    return [each["time_created_ns"] / 1e9 for each in entries if "reduce" in each["profiling_name"]]
+    return [entry["time_created_ns"] / 1e9 for entry in entries if "reduce" in entry["profiling_name"]]
 
 
 def nccl_aborts_on_timeout() -> bool:

@@ -9,7 +9,7 @@ import sys
 import time
 from types import TracebackType
 
-from .line import Line
+from .agent_socket import AgentSocket
 from .probe import Probe
 
 _MAX_CHARS = 8000
@@ -17,7 +17,7 @@ _FILE_VARIABLES = ("f", "filename", "file", "path", "checkpoint_file", "checkpoi
 
 
 class FailureReporter:
-    def __init__(self, line: Line, probe: Probe) -> None:
+    def __init__(self, line: AgentSocket, probe: Probe) -> None:
         self._line, self._probe = line, probe
         self._reported = False
         self._reporting = _thread.RLock()

@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import Any
 
 from . import libraries
-from .line import Line
+from .agent_socket import AgentSocket
 
 WATCH_VARIABLE = "_FTRUN_WATCH"  # --checkpoint-dir
 _ANSWER_S, _DEAF_S = 30.0, 300.0
@@ -27,7 +27,7 @@ _VARYING = r"[0-9a-f]{8,}|\d+"
 
 
 class FileWatch:
-    def __init__(self, line: Line) -> None:
+    def __init__(self, line: AgentSocket) -> None:
         self._line = line
         self._watched = tuple(os.path.join(folder, "") for folder in [os.environ.pop(WATCH_VARIABLE, "")] if folder)
         self._expected = os.environ.get("FTRUN_RESUME_FROM", "")

@@ -66,12 +66,12 @@ def scene(launch_env: dict[str, str]) -> dict[str, Any]:
     filters = getattr(sys.modules.get("warnings"), "filters", ())
     return {
         "env": changes(launch_env, dict(os.environ)),
-        "path": [each for each in sys.path if isinstance(each, str)],
+        "path": [entry for entry in sys.path if isinstance(entry, str)],
         "cwd": os.getcwd(),
-        "argv": [str(each) for each in sys.argv],
+        "argv": [str(word) for word in sys.argv],
         "redirected": sys.stdout is not sys.__stdout__ or sys.stderr is not sys.__stderr__,
         "log_level": root.level if root and root.handlers else None,
-        "strict": any(each[0] == "error" and each[2].__module__ == "builtins" for each in filters),
+        "strict": any(text[0] == "error" and text[2].__module__ == "builtins" for text in filters),
         "handled": [n for n in range(1, 32) if callable(it := _signal.getsignal(n)) and it is not _ON_INTERRUPT],
     }
 

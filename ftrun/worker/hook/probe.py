@@ -14,9 +14,9 @@ from contextlib import suppress
 from typing import Any
 
 from . import libraries
+from .agent_socket import AgentSocket
 from .collectives import Collectives, blocked_in, nccl_aborts_on_timeout, reduction_times
 from .imports import Recorder
-from .line import Line
 
 INTERVAL_S = 0.5
 _JUST_NOW_S = 2.5
@@ -28,7 +28,7 @@ _DEBUGGERS = ("bdb", "pydevd", "_pydevd_bundle.pydevd_frame")
 
 
 class Probe:
-    def __init__(self, line: Line, stacks_fd: int) -> None:
+    def __init__(self, line: AgentSocket, stacks_fd: int) -> None:
         self._line, self._stacks_fd = line, stacks_fd
         self._main_thread = _thread.get_ident()
         self._torch = Collectives()
@@ -118,7 +118,7 @@ class Probe:
         # All of a short generation may fall between two pulses, but the record outlives the groups.
         unseen = question.get("last") and self._torch.loaded
         if (moved or unseen) and not (self._under_way and self._joined_at):
-            self._note_beginning(self._torch.entries(), entered=sum(each["entered"] for each in groups))
+            self._note_beginning(self._torch.entries(), entered=sum(group["entered"] for group in groups))
         if question.get("inspect"):
             # When a peer has timed out, so may we have, with the exception still on its way up.
             just_released = question.get("peer_failed") and time.monotonic() - self._stuck_at < _JUST_NOW_S
@@ -135,9 +135,9 @@ class Probe:
 
     def _note_beginning(self, entries: list[dict[str, Any]], entered: int) -> None:
         reductions = reduction_times(entries)
-        self._joined_at = self._joined_at or min((each["time_created_ns"] / 1e9 for each in entries), default=None)
+        self._joined_at = self._joined_at or min((entry["time_created_ns"] / 1e9 for entry in entries), default=None)
         self._first_step_at = self._first_step_at or min(reductions, default=None)
-        broadcasts = sum("broadcast" in each["profiling_name"] for each in entries)  # many, for a large model
+        broadcasts = sum("broadcast" in entry["profiling_name"] for entry in entries)  # many, for a large model
         many = entered - broadcasts >= _UNDER_WAY_COLLECTIVES or entered >= _UNDER_WAY_BROADCASTS
         self._under_way |= many or len(reductions) >= _UNDER_WAY_REDUCTIONS
 

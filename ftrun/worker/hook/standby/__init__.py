@@ -10,7 +10,7 @@ import time
 from functools import partial
 from typing import Any, NoReturn
 
-from ..line import Line
+from ..agent_socket import AgentSocket
 from . import process
 from .guess import guessed
 from .shelf import Shelf
@@ -20,7 +20,7 @@ _RESTART_WAIT_S = 120
 _IDENTITY = ("RANK", "LOCAL_RANK", "ROLE_RANK")  # whoever looks for a rank in /proc must not find its standby
 
 
-def serve(line: Line, output_fds: list[int]) -> Shelf:
+def serve(line: AgentSocket, output_fds: list[int]) -> Shelf:
     """Returns once this process is a rank."""
     first_env, first_cwd, began = process.first_environment(), os.getcwd(), time.monotonic()
     try:
@@ -54,13 +54,15 @@ def serve(line: Line, output_fds: list[int]) -> Shelf:
     return warming.shelf(start_cold)
 
 
-def _next_order(line: Line) -> dict[str, Any]:
+def _next_order(line: AgentSocket) -> dict[str, Any]:
     while (order := line.question(3600)) is None:
         pass
     return order
 
 
-def _start_cold(line: Line, argv: list[str], env: dict[str, str], cwd: str, module: str, reason: str) -> NoReturn:
+def _start_cold(
+    line: AgentSocket, argv: list[str], env: dict[str, str], cwd: str, module: str, reason: str
+) -> NoReturn:
     entangled = bool(module) and process.is_entangled()
     line.send("unfit", {"module": module, "reason": reason[:500], "lasting": bool(module), "entangled": entangled})
     if entangled:  # its peers would wait for ever for the rank that they had met, so the agent restarts them all

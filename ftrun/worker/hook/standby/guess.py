@@ -45,9 +45,9 @@ def _leading_imports(source: str, path: list[str]) -> list[str]:
     names: list[str] = []
     for node in ast.parse(source).body:
         if isinstance(node, ast.Import):
-            wanted = [each.name for each in node.names]
+            wanted = [name.name for name in node.names]
         elif isinstance(node, ast.ImportFrom):
-            wanted = [f"{'.' * node.level}{node.module}:{each.name}" for each in node.names]
+            wanted = [f"{'.' * node.level}{node.module}:{name.name}" for name in node.names]
         elif _ARRANGES.search(text := ast.unparse(node)) or (_runs(node) and _INTERFERES.search(text)):
             break
         else:

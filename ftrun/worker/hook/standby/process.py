@@ -20,7 +20,7 @@ _shown: list[object] = []  # the kernel reads these for as long as we live
 
 def first_environment() -> dict[str, str]:
     with open("/proc/self/environ", "rb") as file:
-        pairs = [os.fsdecode(each).partition("=") for each in file.read().split(b"\0") if each]
+        pairs = [os.fsdecode(item).partition("=") for item in file.read().split(b"\0") if item]
     return {name: value for name, _, value in pairs}
 
 
@@ -34,7 +34,7 @@ def change_environment(changes: Mapping[str, str | None]) -> None:
 
 def present(argv: Sequence[str], env: Mapping[str, str]) -> None:
     """Set /proc/self/cmdline and environ. This takes no privilege, but a kernel without checkpoint support refuses."""
-    words = b"".join(os.fsencode(each) + b"\0" for each in argv)
+    words = b"".join(os.fsencode(word) + b"\0" for word in argv)
     text = words + b"".join(os.fsencode(f"{name}={value}") + b"\0" for name, value in env.items())
     _shown.append(memory := ctypes.create_string_buffer(text))
     with open("/proc/self/stat", "rb") as file:

@@ -33,7 +33,7 @@ def offers(path: Iterable[str], names: Collection[str]) -> list[tuple[str, list[
             entries = os.listdir(folder or ".")
         except OSError:
             continue
-        relevant = [each for each in entries if each.endswith(_METADATA) or _is_module(folder, each, names)]
+        relevant = [entry for entry in entries if entry.endswith(_METADATA) or _is_module(folder, entry, names)]
         if relevant:
             found.append((folder, sorted(relevant)))
     return found
@@ -55,10 +55,10 @@ class Shelf:
         atexit.register(setattr, self, "_exiting", True)
 
     def names(self) -> list[str]:
-        return [name for each in self._bundles for name in each.modules]
+        return [name for bundle in self._bundles for name in bundle.modules]
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        module = next((each.modules[name] for each in self._bundles if name in each.modules), None)
+        module = next((bundle.modules[name] for bundle in self._bundles if name in bundle.modules), None)
         if module is None:
             return None
         real = getattr(module, "__spec__", None) or ModuleSpec(name, None)
@@ -68,7 +68,7 @@ class Shelf:
 
     def hand_out(self, name: str) -> None:
         """With all that was imported before it, since it may build on that."""
-        while any(name in each.modules for each in self._bundles):
+        while any(name in bundle.modules for bundle in self._bundles):
             bundle = self._bundles[0]
             if os.getpid() == self._pid and not self._exiting and (reason := self._objection(bundle.steps[0])):
                 self._start_cold(bundle.steps[0].name, reason)

@@ -44,7 +44,7 @@ class Step:
         if random.getstate() != random_before:
             self.random = random_before, random.getstate()
         self.keeps_streams = sys.getrefcount(sys.stdout) + sys.getrefcount(sys.stderr) > holders
-        added = [each for each in sys.path if each not in self.scene["path"]]
+        added = [entry for entry in sys.path if entry not in self.scene["path"]]
         self._path_before = [each for each in added if sys.path.index(each) < len(added)]
         self._path_after = [each for each in added if each not in self._path_before]
         for number, handler in handlers.items():

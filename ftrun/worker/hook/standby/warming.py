@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 from ..imports import STANDARD, Origins, changes, stamp
 from ..libraries import watch_libraries
-from ..store import skip_back_off
+from ..wait_for_rank0 import skip_back_off
 from . import process
 from .inputs import watching_arguments, watching_variables
 from .shelf import Bundle, Shelf, offers
@@ -34,7 +34,7 @@ class Warming:
         self._origins = Origins()
         self._launch_env, self._launch_cwd, self._words = dict(os.environ), os.getcwd(), sys.argv[1:]
         self._own_files: dict[str, list[int]] = json.loads(orders["own_files"])
-        self._earlier = [json.loads(each) for each in orders["earlier_scenes"]]
+        self._earlier = [json.loads(scene) for scene in orders["earlier_scenes"]]
         self._stamps: dict[str, list[int]] = {}
         self._sought: set[str] = set()
         self._written: dict[str, str | None] = {}
@@ -47,8 +47,8 @@ class Warming:
 
     def run(self) -> None:
         path, argv, finders = sys.path[:], sys.argv, sys.meta_path
-        scenes = [json.loads(each) for each in self._orders["scenes"]]
-        self._path = [folder for each in scenes for folder in each["path"]]
+        scenes = [json.loads(scene) for scene in self._orders["scenes"]]
+        self._path = [folder for scene in scenes for folder in scene["path"]]
         finders.insert(0, self)
         random_state = random.getstate()
         for name, index in self._orders["steps"]:

@@ -1,0 +1,1 @@
+"""The process on each node: its loop, one object for each generation, and what it reports."""

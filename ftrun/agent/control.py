@@ -1,0 +1,45 @@
+"""The agent's side of ftctl: it shows that it lives, and picks up requests, through its log folder."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from ftrun.agent.loop import Agent
+from ftrun.agent.reporting.reporter import Reporter
+from ftrun.journal import control_files
+from ftrun.node.offloop import OffLoop
+from ftrun.rendezvous.protocol.records import BadRecord, Request, decode
+
+_VISITS_PER_S = 20  # of all the job's agents together, since they may share one file server
+
+LastProgress = Callable[[], tuple[float | None, int | None]]
+
+
+async def attend(folder: Path, agent: Agent, last_progress: LastProgress, reporter: Reporter) -> None:
+    files = OffLoop("the log folder")
+    while True:
+        me = agent.member
+        first = me.seat is not None and me.seat.group_rank == 0
+        period_s = 1.0 if first else max(1.0, me.config.max_nodes / _VISITS_PER_S)
+        moved_at, step = last_progress()
+        state = control_files.State(
+            at=time.time(), period_s=period_s, generation=me.generation, moved_at=moved_at, step=step
+        )
+        with suppress(OSError):  # the journal says so if the folder is in trouble
+            if data := await files.call(partial(_visit, folder, state), 30):
+                try:
+                    agent.submit(decode(data, Request))
+                except BadRecord as error:
+                    reporter.say(f"ignoring a request: {error}")
+        await asyncio.sleep(period_s)
+
+
+def _visit(folder: Path, state: control_files.State) -> bytes | None:
+    with suppress(OSError):  # a job on a full disk must still hear that it is to stop
+        control_files.write_state(folder, state)
+    return control_files.take_request(folder)

@@ -1,0 +1,117 @@
+"""From what a rank left behind to a cause in words."""
+
+from __future__ import annotations
+
+import re
+import signal
+from dataclasses import dataclass
+
+from ftrun.checkpoint.inspect.decode_errors import failed_to_decode
+from ftrun.node.memory import OomWatch
+from ftrun.rendezvous.protocol.records import Cause, CauseKind, detail, line
+from ftrun.text import printable
+
+TAIL_LINES = 20
+
+_TRANSPORT = re.compile(r"gloo|nccl|NCCL|c10d|Dist(Network|Store|Backend)Error|TCPStore")
+_PEER_GONE = re.compile(
+    r"Connection (closed|reset) by peer|Broken pipe|Connection refused|Socket (unexpectedly )?closed|ncclRemoteError"
+    r"|remote process exited|[Ff]ailed to recv, got 0 bytes|Connection was likely closed|connectFullMesh failed"
+)
+_TIMED_OUT = re.compile(
+    r"Timed out waiting \d+ms|Application timeout caused pair closure|wait timeout after \d+ms|Timed out after \d+ sec"
+    r"|collective operation timeout|failed to pass monitoredBarrier"
+)
+_USAGE = re.compile(
+    r"^(\S+: error: |Error: (No such|Missing|Invalid|Got unexpected)|FATAL Flags parsing)", re.MULTILINE
+)
+_NO_MODULE = re.compile(r"^\S*python\S*: (No module named|Error while finding module|can't open file)", re.MULTILINE)
+_TRACEBACK = "Traceback (most recent call last):"
+_RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?", re.MULTILINE)
+_MEANINGS = {
+    signal.SIGKILL: "something outside the job killed it",
+    signal.SIGSEGV: "a crash in native code",
+    signal.SIGBUS: "a bad memory access: /dev/shm may be full, or a mapped file was cut short",
+    signal.SIGABRT: "native code gave up",
+    signal.SIGILL: "an instruction that this processor lacks",
+    signal.SIGFPE: "an arithmetic fault in native code",
+    signal.SIGTERM: "something asked it to end",
+    signal.SIGXCPU: "its limit of CPU time ran out",
+    signal.SIGUSR1: "the script has no handler for it",
+    signal.SIGUSR2: "the script has no handler for it",
+}
+
+
+@dataclass(frozen=True)
+class Evidence:
+    status: int | None = None  # None while the process lives on
+    exception: str = ""  # its type and message
+    traceback: str = ""
+    cannot_start: bool = False
+    was_reading_checkpoint: bool = False  # the agreed one, and no other file
+    watchdog: str = ""
+    output: str = ""
+
+
+def describe(evidence: Evidence, who: Cause, oom: OomWatch) -> Cause:
+    """`who` has the rank, node, member and time, and how to name the rank as its summary."""
+    output = _last_lines(evidence.output)
+    exception, traceback = evidence.exception, evidence.traceback
+    if not exception and evidence.status == 1:
+        exception, traceback = _traceback_in(evidence.output)
+    # A dying process's last words count only when there is nothing better.
+    words = evidence.watchdog or exception or output[-2000:]
+    from_transport = bool(_TRANSPORT.search(words) or (exception and "torch/distributed/" in traceback))
+    from_transport &= bool(exception or evidence.watchdog) or evidence.status == -signal.SIGABRT
+    timed_out = bool(evidence.watchdog or (from_transport and _TIMED_OUT.search(words)))
+    kind: CauseKind = "timeout" if timed_out else "crash"
+    if evidence.watchdog or exception:
+        what = f"{'timed out' if timed_out else 'failed'}: {_first_line(evidence.watchdog or exception)}"
+    else:
+        what = _exit_in_words(evidence.status or 0, oom)
+    unusable = (evidence.status == 2 and _USAGE.search(output)) or (evidence.status and _NO_MODULE.search(output))
+    return Cause(
+        kind=kind,
+        summary=line(f"{who.summary} {what}"),
+        detail=detail(traceback or output),
+        member=who.member,
+        node=who.node,
+        rank=who.rank,
+        at=who.at,
+        status=evidence.status,
+        secondary=not timed_out and from_transport and bool(_PEER_GONE.search(words)),
+        permanent=evidence.cannot_start or bool(unusable),
+        undecodable=evidence.was_reading_checkpoint and failed_to_decode(traceback),
+    )
+
+
+def _exit_in_words(status: int, oom: OomWatch) -> str:
+    if status >= 0 and not (status == 128 + signal.SIGKILL and oom.struck()):
+        return f"exited with code {status}"
+    number = -status if status < 0 else signal.SIGKILL
+    meaning = _MEANINGS.get(number) or signal.strsignal(number)  # type: ignore[call-overload]
+    if number == signal.SIGKILL and oom.struck():
+        meaning = f"{'' if oom.is_ours else 'probably '}the kernel's out-of-memory killer; the job needs more RAM"
+    try:
+        name = signal.Signals(number).name
+    except ValueError:
+        name = f"signal {number}"
+    return f"was killed by {name} ({meaning})"
+
+
+def _traceback_in(output: str) -> tuple[str, str]:
+    """Of a Python that our hook did not reach, or of a script that printed it and exited."""
+    _, found, rest = _RANK_PREFIX.sub("", printable(output)).rpartition(_TRACEBACK)
+    unindented = [row for row in rest.splitlines() if row and not row[0].isspace()]
+    if not found or not unindented or len(unindented) > 8:  # long before the end, it was survived
+        return "", ""
+    return unindented[0], (found + rest).rstrip()
+
+
+def _last_lines(output: str) -> str:
+    rows = [row.rstrip("\r").rpartition("\r")[2] for row in output.rstrip().split("\n")[-TAIL_LINES:]]
+    return printable("\n".join(row[-400:] for row in rows))
+
+
+def _first_line(text: str) -> str:
+    return printable(text.strip().partition("\n")[0][:400])

@@ -1,0 +1,184 @@
+"""This node's share of one generation: starting its ranks, and telling how they end."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import signal
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+from msgspec.structs import replace
+
+from ftrun.agent.generation.failures import Evidence, describe
+from ftrun.agent.own_member import OwnMember
+from ftrun.agent.reporting.reporter import Reporter
+from ftrun.agent.standbys import Standbys
+from ftrun.node.memory import OomWatch
+from ftrun.node.offloop import OffLoop
+from ftrun.node.processes import error_files
+from ftrun.node.processes.channel import Unfit
+from ftrun.node.processes.children import Children
+from ftrun.node.processes.rank import Rank, RankSpec
+from ftrun.rendezvous.protocol.records import Cause, line
+
+# A scheduler signals ranks and agents together, and a rank may die of it before its agent has heard anything.
+_STOP_STATUSES = {status for n in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP) for status in (-n, 128 + n)}
+_STOP_SIGNAL_WAIT_S = 0.5
+_WATCHDOG_CHECK_S = 0.5
+
+
+@dataclass(frozen=True)
+class AgentContext:
+    me: OwnMember
+    reporter: Reporter
+    children: Children
+    logs: OffLoop
+    gpu_label: Callable[[int], str | None]
+    stop_is_coming: Callable[[], bool]
+    is_in_checkpoint: Callable[[str], bool]
+    record_errors: bool  # write a rank's error file for it, as --run-path promises
+
+
+class LocalRanks:
+    def __init__(self, around: AgentContext) -> None:
+        self._around = around
+        self.ranks: list[Rank] = []
+        self.failures: dict[int, Cause] = {}  # by rank, in the order that they came to light
+        self._oom = OomWatch()
+        self._inquests: dict[int, asyncio.Task[None]] = {}
+        self._spared: set[int] | None = None  # once the teardown has begun: the ranks that had ended by themselves
+
+    def start(self, specs: Sequence[RankSpec], standbys: Standbys) -> None:
+        for spec in specs:
+            rank = Rank(spec, self._on_news, self._around.reporter.say_once)
+            rank.on_unfit = partial(self._on_unfit, standbys)
+            try:
+                if process := standbys.take(spec):
+                    rank.adopt(process)
+                else:
+                    rank.start(self._around.children)
+            except (OSError, ValueError) as error:
+                who = self._who(rank, time.time())
+                summary = line(f"{who.summary} could not be started: {error}")
+                self._fail(
+                    replace(who, summary=summary, permanent=not isinstance(error, BlockingIOError | MemoryError))
+                )
+                return
+            self.ranks.append(rank)
+
+    def _on_unfit(self, standbys: Standbys, rank: Rank, unfit: Unfit) -> None:
+        standbys.turned_cold(rank, unfit)
+        if unfit.entangled:
+            who = self._who(rank, time.time())
+            summary = line(f"{who.summary} must start cold, and its peers with it")
+            self._fail(replace(who, kind="restart", summary=summary))
+
+    def rehearse(self, after: str) -> None:
+        """Kill a rank, as a failure that is nobody's fault."""
+        if not self.failures and self._spared is None and all(rank.status is None for rank in self.ranks):
+            who = self._who(rank := self.ranks[-1], time.time())
+            summary = line(f"rehearsal: killed {who.summary} after {after} was saved")
+            self._fail(replace(who, kind="restart", summary=summary, rehearsal=True))
+            self._inquests[rank.spec.rank] = asyncio.create_task(asyncio.sleep(0))
+            rank.child.send(signal.SIGKILL)
+
+    def send(self, number: int) -> None:
+        """To each rank's own process: its DataLoader workers would die of a warning that is meant for the script."""
+        for rank in self.ranks:
+            if rank.status is None:
+                with suppress(ProcessLookupError):
+                    os.kill(rank.child.pid, number)
+
+    def begin_teardown(self) -> None:
+        """From here on, a rank's death may be our own doing."""
+        self._around.children.reap()
+        for rank in self.ranks:
+            rank.channel.receive()
+            self._on_news(rank)
+        self._spared = set(self._inquests)
+
+    async def conclude(self) -> None:
+        """After the teardown: finish the evidence, and let go of everything."""
+        await asyncio.gather(*(rank.drain(2, to_the_end=True) for rank in self.ranks), *self._inquests.values())
+        for rank in self.ranks:
+            rank.close()
+
+    def _on_news(self, rank: Rank) -> None:
+        if rank.spec.rank in self._inquests:
+            return
+        if self._spared is not None:
+            # Ranks that lose their peers now are counted. What our own signal sets off is no failure.
+            if rank.raised:
+                self._inquests[rank.spec.rank] = asyncio.create_task(self._inquest(rank))
+        elif rank.raised or rank.status or rank.watchdog:
+            self._inquests[rank.spec.rank] = asyncio.create_task(self._inquest(rank))
+        elif len(self.ranks) == self._around.me.member.nproc and all(rank.status == 0 for rank in self.ranks):
+            if not self._inquests and self._around.me.member.stage == "working" and not self._around.stop_is_coming():
+                self._around.me.update(stage="finished")
+
+    async def _inquest(self, rank: Rank) -> None:
+        at = rank.raised.at if rank.raised else time.time()
+        if not (rank.raised or rank.status) and not await self._watchdog_is_fatal(rank):
+            rank.watchdog = ""
+            del self._inquests[rank.spec.rank]
+            self._on_news(rank)
+            return
+        if rank.status in _STOP_STATUSES or (rank.raised and rank.raised.interrupted):
+            if self._spared is None:
+                await asyncio.sleep(_STOP_SIGNAL_WAIT_S)
+        while self._around.stop_is_coming():
+            await asyncio.sleep(0.02)
+        cause = self._who(rank, at)
+        try:
+            cause = describe(await self._evidence(rank), cause, self._oom)
+        except Exception as error:  # a failure that goes unreported would hang the job
+            cause = replace(cause, summary=line(f"{cause.summary} failed (internal error in telling why: {error!r})"))
+        self._around.reporter.record("failure", generation=self._around.me.member.generation, cause=cause)
+        by_itself = self._spared is None or rank.spec.rank in self._spared
+        if cause.secondary or (by_itself and not self._around.me.member.departure):
+            self._fail(cause)
+
+    async def _watchdog_is_fatal(self, rank: Rank) -> bool:
+        """Not if the script has told NCCL to live on, nor if its collectives go on all the same."""
+        before = await rank.ask(_WATCHDOG_CHECK_S)
+        if before and before.groups:
+            await asyncio.wait([rank.child.exited], timeout=_WATCHDOG_CHECK_S)
+            after = await rank.ask(_WATCHDOG_CHECK_S)
+            if after and after.completed != before.completed:
+                return False
+        if rank.pulse:
+            return rank.pulse.nccl_aborts
+        return rank.spec.env.get("TORCH_NCCL_ASYNC_ERROR_HANDLING") not in ("0", "2")
+
+    async def _evidence(self, rank: Rank) -> Evidence:
+        raised, file, logs = rank.raised, rank.spec.error_file, self._around.logs
+        if raised:
+            if file and self._around.record_errors:
+                with suppress(OSError):
+                    await logs.call(
+                        lambda: error_files.write(file, raised.summary.strip(), raised.traceback, raised.at), 1
+                    )
+            in_checkpoint = bool(raised.files) and all(map(self._around.is_in_checkpoint, raised.files))
+            return Evidence(rank.status, raised.summary, raised.traceback, raised.cannot_start, in_checkpoint)
+        await rank.drain(0.2)
+        exception = traceback = ""
+        if file and (rank.status or 0) > 0:
+            with suppress(OSError):
+                exception, traceback = await logs.call(lambda: error_files.read(file), 0.5)
+        return Evidence(rank.status, exception, traceback, watchdog=rank.watchdog, output=rank.last_output)
+
+    def _who(self, rank: Rank, at: float) -> Cause:
+        me, gpu = self._around.me.member, self._around.gpu_label(rank.spec.local_rank)
+        name = f"rank {rank.spec.rank} ({me.node}{f', GPU {gpu}' if gpu else ''})"
+        return Cause(kind="crash", summary=name, member=me.id, node=me.node, rank=rank.spec.rank, at=at)
+
+    def _fail(self, cause: Cause) -> None:
+        assert cause.rank is not None
+        self.failures[cause.rank] = cause
+        first = min(self.failures.values(), key=lambda failure: failure.secondary)
+        followers = sum(failure.secondary for failure in self.failures.values() if failure is not first)
+        self._around.me.update(failure=replace(first, followers=followers))

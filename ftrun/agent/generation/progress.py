@@ -1,0 +1,195 @@
+"""Following the progress of this node's ranks, and describing them when they stand still."""
+
+from __future__ import annotations
+
+import asyncio
+import statistics
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Literal
+
+from ftrun.node.processes import tree
+from ftrun.node.processes.channel import Blocked, Pulse
+from ftrun.node.processes.rank import Rank
+from ftrun.rendezvous.protocol.records import Position, RankState, Stall
+
+SUSPICIOUS_S = 10.0  # before this a stall is not even looked at
+PROOF_S = 60.0
+START_UP_FACTOR, START_UP_AT_LEAST_S = 5, 300.0
+AUTO_MARGIN = 10
+AUTO_AT_LEAST_S, AUTO_UNTIL_FIRST_SAVE_S = 60.0, 600.0  # the first evaluation and save are yet to be seen
+PACE_SAMPLES = 40
+_SILENT_PROBE_S = 2.0
+
+
+class _Track:
+    def __init__(self, rank: Rank) -> None:
+        self.rank = rank
+        self.place: object = ((), 0, 0)
+        self.blocked: tuple[Blocked, ...] = ()
+        self.world_entered = 0
+        self.quiet_until = self.heard_at = 0.0
+        self.held = False  # by a stop signal or a debugger
+        self.stopped_since: float | None = None
+        self.samples = self.samples_waiting = 0
+
+
+class Progress:
+    def __init__(
+        self,
+        ranks: Sequence[Rank],
+        world_size: int,
+        now: Callable[[], float],
+        hang_timeout_s: float | Literal["auto"] | None,
+        longest_pause_s: float,
+    ) -> None:
+        self._now, self._world_size, self._hang_timeout_s = now, world_size, hang_timeout_s
+        self._tracks = [_Track(rank) for rank in ranks]
+        self._moved_at = self._world_moved_at = now()
+        self._world_gaps_s: deque[float] = deque(maxlen=9)
+        self._pace_window = PACE_SAMPLES
+        self.under_way = False
+        self.longest_pause_s = longest_pause_s
+        self.moved_at_wall: float | None = None
+        self.has_saved = False
+        self.waiting_percent: tuple[int, ...] = ()
+        for track in self._tracks:
+            track.rank.on_pulse = partial(self._on_pulse, track)
+
+    def _on_pulse(self, track: _Track, pulse: Pulse) -> None:
+        now = track.heard_at = self._now()
+        track.quiet_until = now + pulse.quiet_s if pulse.quiet_s else track.quiet_until
+        place = (pulse.groups, pulse.completed, pulse.beats)
+        if place != track.place:
+            if self.under_way and not track.quiet_until:
+                self.longest_pause_s = max(self.longest_pause_s, now - self._moved_at)
+            track.place, track.blocked, track.quiet_until = place, (), track.quiet_until if pulse.quiet_s else 0.0
+            self._moved_at, self.moved_at_wall = now, time.time()
+            self.under_way |= pulse.under_way
+            self._note_world(track, pulse, now)
+        if pulse.blocked is not None and (pulse.blocked or not track.rank.raised):
+            track.blocked = pulse.blocked
+        if pulse.under_way and now - self._moved_at < SUSPICIOUS_S:
+            self._note_pace(track, pulse)
+
+    def _note_world(self, track: _Track, pulse: Pulse, now: float) -> None:
+        entered = sum(group.entered for group in pulse.groups if group.size == self._world_size)
+        if entered != track.world_entered and track is self._tracks[0]:
+            if pulse.under_way and track.world_entered:
+                self._world_gaps_s.append(now - self._world_moved_at)
+            self._world_moved_at = now
+        track.world_entered = entered
+
+    def _note_pace(self, track: _Track, pulse: Pulse) -> None:
+        track.samples += 1
+        track.samples_waiting += pulse.pending
+        if all(track.samples >= self._pace_window for track in self._tracks):
+            self.waiting_percent = tuple(100 * track.samples_waiting // track.samples for track in self._tracks)
+            self._pace_window *= 4  # ever rarer, so that a healthy job's traffic dies away
+            for other in self._tracks:
+                other.samples = other.samples_waiting = 0
+
+    @property
+    def quiet_s(self) -> float:
+        return self._now() - self._moved_at
+
+    @property
+    def pulses(self) -> list[Pulse]:
+        return [track.rank.pulse for track in self._tracks if track.rank.pulse]
+
+    @property
+    def step(self) -> int | None:
+        return max((pulse.step for pulse in self.pulses if pulse.step is not None), default=None)
+
+    @property
+    def visible(self) -> bool:
+        """Is there anything to tell progress by?"""
+        return any(pulse.groups or pulse.beats or pulse.joining for pulse in self.pulses)
+
+    def world_advancing(self, at_least_s: float) -> bool:
+        if not self._world_gaps_s or all(track.rank.status is not None for track in self._tracks):
+            return False
+        return self._now() - self._world_moved_at < max(at_least_s, 3 * statistics.median(self._world_gaps_s))
+
+    def allowance_s(self) -> float | None:
+        """How long nothing may happen under --hang-timeout."""
+        timeout_s = self._hang_timeout_s
+        if timeout_s == "auto":
+            timeout_s = max(
+                AUTO_MARGIN * self.longest_pause_s, AUTO_AT_LEAST_S if self.has_saved else AUTO_UNTIL_FIRST_SAVE_S
+            )
+        if timeout_s is None or self.under_way:
+            return timeout_s
+        return max(START_UP_FACTOR * timeout_s, START_UP_AT_LEAST_S)
+
+    def overdue(self) -> bool:
+        return self.visible and self._past_allowance()
+
+    def blank(self) -> bool:
+        return not self.visible and self._past_allowance()
+
+    def _past_allowance(self) -> bool:
+        if (allowance_s := self.allowance_s()) is None:
+            return False
+        return self._now() - max(self._moved_at, *(track.quiet_until for track in self._tracks)) > allowance_s
+
+    def suspicious(self) -> bool:
+        usual_s = statistics.median(self._world_gaps_s) if self._world_gaps_s else 0.0
+        return self.visible and self.quiet_s > min(max(SUSPICIOUS_S, 3 * usual_s), PROOF_S)
+
+    async def inspect(self, timeout_s: float, peer_failed: bool = False) -> None:
+        """Learn which collective each rank is in, where that is not known yet."""
+        unknown = [track for track in self._tracks if not track.blocked and track.rank.pulse and not track.rank.raised]
+        await asyncio.gather(*(track.rank.ask(timeout_s, inspect=True, peer_failed=peer_failed) for track in unknown))
+
+    def stall(self, failed: Sequence[int] = ()) -> Stall:
+        done = all(track.rank.status == 0 for track in self._tracks)
+        return Stall(
+            ranks=tuple(self._state(track, track.rank.spec.rank in failed) for track in self._tracks),
+            long=done or self.quiet_s >= PROOF_S,
+            overdue=(done and self._hang_timeout_s is not None) or self.overdue(),
+            blank=self.blank(),
+            quiet_s=self.quiet_s,
+        )
+
+    def _state(self, track: _Track, failed: bool) -> RankState:
+        rank, now = track.rank, self._now()
+        status = tree.status_of(rank.child.pid) if rank.status is None else {}
+        stopped = status.get("State", "").startswith("T")
+        track.stopped_since = (track.stopped_since or now) if stopped else None
+        condition: Literal["running", "stopped", "debugged", "left", "failed"] = "running"
+        if failed or rank.raised or rank.status:
+            condition = "failed"
+        elif rank.status == 0 or (rank.pulse and rank.pulse.left and self.quiet_s >= PROOF_S):
+            condition = "left"
+        elif status.get("TracerPid", "0") != "0" or (rank.pulse and rank.pulse.debugged):
+            condition = "debugged"
+        elif stopped:
+            condition = "stopped"
+        was_held, track.held = track.held, condition in ("stopped", "debugged")
+        if was_held and not track.held:
+            self._moved_at = now  # it has had no chance to make progress yet
+        # Waiting in a collective releases the GIL, so a probe that has fallen silent is in something else.
+        current = condition == "failed" or now - track.heard_at < _SILENT_PROBE_S
+        blocked = {wait.group: wait for wait in track.blocked if current}
+        positions = tuple(
+            Position(
+                group=group.name,
+                size=group.size,
+                entered=group.entered,
+                waiting_in=blocked[group.name].operation if group.name in blocked else "",
+                sequence=blocked[group.name].sequence if group.name in blocked else 0,
+            )
+            for group in (rank.pulse.groups if rank.pulse else ())
+        )
+        stopped_long = track.stopped_since is not None and now - track.stopped_since >= PROOF_S - SUSPICIOUS_S
+        return RankState(
+            rank=rank.spec.rank,
+            condition=condition,
+            stopped_long=stopped_long,
+            leaving=rank.leaving,
+            joining=bool(rank.pulse and rank.pulse.joining),
+            positions=positions,
+        )

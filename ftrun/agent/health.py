@@ -1,0 +1,76 @@
+"""Is this node fit to run ranks? Its GPUs, and the site's own check."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Callable, Collection
+from contextlib import suppress
+
+from ftrun.agent.generation.rank_specs import public_environment
+from ftrun.agent.reporting.reporter import Reporter
+from ftrun.errors import MachineError
+from ftrun.node.accelerators.gpus import Gpus
+from ftrun.node.offloop import NoAnswer, OffLoop
+from ftrun.node.processes.children import Children
+from ftrun.settings import Settings
+
+DRIVER_TIMEOUT_S = 60.0
+_QUIET_WAIT_S = 1.0
+_POLL_S = 0.05
+
+
+class NodeHealth:
+    _gpus: Gpus
+
+    def __init__(self, settings: Settings, children: Children, reporter: Reporter) -> None:
+        self._settings, self._children, self._reporter = settings, children, reporter
+        self._driver = OffLoop("the GPU driver")
+
+    async def open(self) -> None:
+        nproc = self._settings.nproc
+        try:
+            self._gpus = await self._driver.call(lambda: Gpus(os.environ, nproc), DRIVER_TIMEOUT_S)
+        except NoAnswer as error:
+            raise MachineError(f"{error}; check nvidia-smi on this node") from None
+        if 0 < self._gpus.visible < nproc:
+            self._reporter.say(f"there are more ranks on this node ({nproc}) than GPUs ({self._gpus.visible})")
+
+    def gpu_label(self, local_rank: int) -> str | None:
+        return self._gpus.label(local_rank)
+
+    async def note_users(self, pids: Collection[int], timeout_s: float) -> None:
+        with suppress(NoAnswer):
+            await self._driver.call(lambda: self._gpus.note_users(pids), timeout_s)
+
+    async def gpu_fault(self) -> str | None:
+        """While ranks run, a slow driver is no reason to stop them."""
+        with suppress(NoAnswer):
+            return await self._driver.call(self._gpus.fault, DRIVER_TIMEOUT_S)
+        return None
+
+    async def await_gpus(self, node: str, now: Callable[[], float], abandon: Callable[[], bool]) -> str | None:
+        """Returns what is wrong, unless they come free in time and are sound."""
+        timeout_s, began, told = self._settings.gpu_release_timeout_s, now(), set[str]()
+        while not abandon():
+            try:
+                fault, held = await self._driver.call(
+                    lambda: (self._gpus.fault(), self._gpus.held()), min(timeout_s, 10) + 1
+                )
+                problems = {holding.gpu: str(holding) for holding in held}
+            except NoAnswer as error:
+                fault, problems = None, {"": str(error)}
+            if fault or not problems:
+                return fault
+            if now() - began >= timeout_s:
+                return f"{'; '.join(problems.values())} after {timeout_s:g} s (--gpu-release-timeout)"
+            for gpu in problems.keys() - told if now() - began >= _QUIET_WAIT_S else ():
+                self._reporter.say(f"waiting on {node} for {problems[gpu]}")
+                told.add(gpu)
+            await asyncio.sleep(_POLL_S)
+        return None
+
+    async def health_check(self) -> str | None:
+        command, timeout_s = self._settings.health_check, self._settings.health_check_timeout_s
+        fault = await self._children.run_shell(command, timeout_s, public_environment()) if command else None
+        return fault and f"--health-check {fault}"

@@ -1,0 +1,1 @@
+"""Telling what happens: on the console, in the journal, as metrics and to --on-event."""

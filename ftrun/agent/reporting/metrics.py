@@ -1,0 +1,114 @@
+"""--metrics-addr: the journal's events as Prometheus metrics, and a health route."""
+
+from __future__ import annotations
+
+import socket
+import socketserver
+import threading
+import time
+from collections.abc import Callable
+from http.server import BaseHTTPRequestHandler
+from typing import Any, get_args
+
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, Gauge, generate_latest
+
+from ftrun import __version__
+from ftrun.agent.control import LastProgress
+from ftrun.agent.generation.stopwatch import STAGES
+from ftrun.errors import UsageError
+from ftrun.rendezvous.protocol import policy
+from ftrun.rendezvous.protocol.records import CauseKind, Phase, Plan
+from ftrun.rendezvous.stores.contract import Endpoint
+from ftrun.text import printable
+
+
+class Metrics:
+    def __init__(self, run_id: str, node: str, last_progress: LastProgress) -> None:
+        self.registry = CollectorRegistry()
+
+        def gauge(name: str, meaning: str, *labels: str) -> Gauge:
+            return Gauge(f"ftrun_{name}", meaning, labels, registry=self.registry)
+
+        def counter(name: str, meaning: str, label: str, values: tuple[str, ...]) -> Counter:
+            made = Counter(f"ftrun_{name}", meaning, [label], registry=self.registry)
+            for value in values:
+                made.labels(value)
+            return made
+
+        info = gauge("agent_info", "This agent.", "run_id", "node", "version")
+        info.labels(printable(run_id), printable(node), __version__).set(1)
+        self._phase = gauge("phase", "1 for the phase that the job is in.", "phase")
+        self._generation = gauge("generation", "The last generation that was started.")
+        self._nodes = gauge("nodes", "Nodes in that generation.")
+        self._ranks = gauge("ranks", "Ranks in that generation.")
+        self._left = gauge("restarts_left", "Restarts that the script may still cost without new progress.")
+        self._checkpoint = gauge("checkpoint_timestamp_seconds", "When the newest checkpoint seen here was saved.")
+        progress = gauge("progress_timestamp_seconds", "When this node's ranks last made progress.")
+        progress.set_function(lambda: last_progress()[0] or 0)
+        self._ended = counter("generations_ended_total", "Generations that ended early.", "cause", get_args(CauseKind))
+        self._recovery = counter("recovery_seconds_total", "Time spent on recoveries.", "stage", STAGES)
+        self._plan: Plan | None = None
+
+    def hear(self, event: str, fields: dict[str, Any]) -> None:
+        if event == "plan":
+            self._hear_plan(fields["plan"])
+        elif event == "checkpoint":
+            self._checkpoint.set(fields["saved_at"])
+            self._show_budget(fields["name"])
+        elif event == "recovery":
+            for stage in STAGES:
+                self._recovery.labels(stage).inc(fields.get(f"{stage}_s", 0))
+
+    def _hear_plan(self, plan: Plan) -> None:
+        for phase in get_args(Phase):
+            self._phase.labels(phase).set(phase == plan.phase)
+        self._generation.set(plan.generation)
+        self._nodes.set(plan.nodes)
+        self._ranks.set(plan.world_size)
+        before, self._plan = self._plan, plan
+        if before and before.phase == "stopping" != plan.phase and plan.cause:
+            self._ended.labels(plan.cause.kind).inc()
+        if not before or (before.phase, before.generation) != (plan.phase, plan.generation):
+            self._show_budget(None)
+
+    def _show_budget(self, saved: str | None) -> None:
+        if self._plan:
+            left = policy.restarts_left(self._plan, saved)
+            self._left.set(float("inf") if left is None else left)
+
+
+def serve(address: Endpoint, metrics: Metrics, ticked_at: Callable[[], float]) -> None:
+    """From threads of its own, so that a slow client holds nothing up, and a stuck loop shows as ill health."""
+
+    class Handler(BaseHTTPRequestHandler):
+        timeout = 10
+
+        def do_GET(self) -> None:
+            route, kind = self.path.partition("?")[0], "text/plain; charset=utf-8"
+            if route == "/metrics":
+                status, body, kind = 200, generate_latest(metrics.registry), CONTENT_TYPE_LATEST
+            elif route == "/healthz":
+                status, body = (200, b"ok\n") if time.monotonic() - ticked_at() < 30 else (503, b"the agent is stuck\n")
+            else:
+                status, body = 404, b"there are /metrics and /healthz\n"
+            self.send_response(status)
+            self.send_header("Content-Type", kind)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+        def log_message(self, *_: object) -> None:
+            """stderr is the job's."""
+
+    class Server(socketserver.ThreadingTCPServer):
+        address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+        allow_reuse_address = daemon_threads = True
+
+        def handle_error(self, *_: object) -> None:
+            """A client that hangs up is not our news."""
+
+    try:
+        server = Server((address.host, address.port), Handler)
+    except OSError as error:
+        raise UsageError(f"cannot listen on {address} ({error.strerror}); choose another --metrics-addr") from None
+    threading.Thread(target=server.serve_forever, args=[3600], name="metrics", daemon=True).start()

@@ -1,0 +1,252 @@
+"""Keeping a standby parked for each of this node's ranks: when to warm them, with what, and when to do without."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import os
+import time
+from collections.abc import Callable, Coroutine, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from ftrun.agent.generation.rank_specs import Generation
+from ftrun.agent.reporting.reporter import Reporter
+from ftrun.node import memory
+from ftrun.node.processes import tree
+from ftrun.node.processes.channel import Recipe, Unfit
+from ftrun.node.processes.children import Children
+from ftrun.node.processes.rank import Process, Rank, RankSpec
+from ftrun.node.processes.standby import Standby
+from ftrun.rendezvous.protocol.records import Plan, Seat
+from ftrun.settings import STDERR, STDOUT, Settings
+from ftrun.snapshots.slot import AGENT_VARIABLE
+
+# An import that reads one of these is never worth doing ahead of time.
+_CHANGING = (
+    "MASTER_PORT",
+    "TORCHELASTIC_RESTART_COUNT",
+    "TORCHELASTIC_ERROR_FILE",
+    "FTRUN_GENERATION",
+    "FTRUN_RESUME_FROM",
+    AGENT_VARIABLE,
+)
+_PLACE = ("RANK", "ROLE_RANK", "GROUP_RANK", "WORLD_SIZE", "ROLE_WORLD_SIZE", "GROUP_WORLD_SIZE", "MASTER_ADDR")
+_FIRST_DELAY_S = 2.0  # a job that is over by then pays nothing
+_IMPORTS_OVER_S = 3.0  # for a script that shows no steps
+_POLL_S, _LOAD_SAMPLE_S, _TEND_EVERY_S = 0.25, 0.5, 2.0
+_WARM_UP_LIMIT_S = 900.0
+_WORTH_KEEPING_S = 0.1
+_TRIES = 4  # for each rank and generation
+_USUAL_BYTES, _RESERVE_BYTES = 1 << 30, 128 << 20
+T = TypeVar("T")
+
+
+class Standbys:
+    def __init__(self, settings: Settings, children: Children, reporter: Reporter) -> None:
+        self._settings, self._children, self._reporter = settings, children, reporter
+        self._wanted = settings.standby and settings.command.kind != "program"
+        self._slots: dict[int, Standby] = {}  # these three by local rank
+        self._recipes: dict[int, Recipe] = {}
+        self._earlier: dict[int, Recipe] = {}
+        self._shunned: set[str] = set()  # modules at which every recipe ends
+        self._shunned_for_now: set[str] = set()
+        self._task: asyncio.Task[None] | None = None
+        self._generation = 0
+        self._no_room_for: list[RankSpec] = []
+
+    def take(self, spec: RankSpec) -> Process | None:
+        """The process that is that rank from now on, if its standby will do."""
+        standby = self._slots.pop(spec.local_rank, None)
+        if standby is None:
+            return None
+        outcome = standby.become(spec)
+        if isinstance(outcome, Process):
+            self._reporter.record("standby", state="woken", local_rank=spec.local_rank, pid=outcome.child.pid)
+            return outcome
+        standby.dismiss()
+        self._started_cold(spec, outcome)
+        return None
+
+    def turned_cold(self, rank: Rank, unfit: Unfit) -> None:
+        """A standby that was woken has found that its imports will not do."""
+        if unfit.lasting:
+            self._shunned.add(unfit.module)
+        self._started_cold(rank.spec, unfit.reason)
+
+    def _started_cold(self, spec: RankSpec, reason: str) -> None:
+        self._reporter.record("standby", state="cold", local_rank=spec.local_rank, reason=reason)
+        self._reporter.say_once(f"a rank starts cold: {reason}")
+
+    def follow(self, ranks: Sequence[Rank], generation: int) -> None:
+        """Refill, once these ranks have done their imports."""
+        self._generation, self._earlier = generation, dict(self._recipes)
+        self._shunned_for_now.clear()
+        self.pause()
+        if self._wanted and ranks:
+            self._start(self._follow, ranks)
+
+    def stand_by(self, plan: Plan) -> None:
+        """For a spare, which goes by the ranks that it once ran, or else by the script's text."""
+        if self._wanted and self._task is None:
+            self._start(self._serve_as_spare, plan)
+
+    def pause(self) -> None:
+        """No more are started. One that is still warming may yet be ready when the next generation is."""
+        if self._task:
+            self._task.cancel()
+        self._task, self._no_room_for = None, []
+
+    def close(self) -> None:
+        self.pause()
+        self._wanted = False
+        self._dismiss_all()
+
+    def _dismiss_all(self) -> None:
+        while self._slots:
+            self._slots.popitem()[1].dismiss()
+
+    def _start(self, work: Callable[[T], Coroutine[Any, Any, None]], argument: T) -> None:
+        def ended(task: asyncio.Task[None]) -> None:
+            if not task.cancelled() and (error := task.exception()):
+                self._reporter.say_once(f"internal error in keeping standbys, please report it: {error!r}")
+
+        self._task = asyncio.create_task(work(argument))
+        self._task.add_done_callback(ended)
+
+    async def _follow(self, ranks: Sequence[Rank]) -> None:
+        def under_way() -> bool:
+            return any(rank.pulse and rank.pulse.under_way for rank in ranks)
+
+        def imports_over() -> bool:
+            times = [rank.pulse and rank.pulse.imported_at for rank in ranks]
+            return all(at and time.time() - at >= _IMPORTS_OVER_S for at in times)
+
+        while not under_way():
+            await asyncio.sleep(_POLL_S)
+            if imports_over() and not under_way():
+                await self._learn_and_fill(ranks)
+                while not under_way():  # training may yet begin, and import more
+                    await self._tend([rank.spec for rank in ranks])
+        await asyncio.sleep(0 if self._generation else _FIRST_DELAY_S)
+        await self._learn_and_fill(ranks)
+        while True:
+            await self._tend([rank.spec for rank in ranks])
+
+    async def _learn_and_fill(self, ranks: Sequence[Rank]) -> None:
+        at_once = await self._idle_cpus()
+        for rank in ranks:
+            index = rank.spec.local_rank
+            while (recipe := await rank.ask_recipe(1)) is None and rank.status is None and rank.pulse:
+                await asyncio.sleep(_POLL_S)  # it holds the GIL
+            if recipe and index in self._slots and recipe.steps != self._recipes[index].steps:
+                self._slots.pop(index).dismiss()
+            if recipe and recipe.left_out:
+                self._leave_out(index, *recipe.left_out)
+            self._recipes[index] = recipe or self._recipes.get(index, Recipe())
+        await self._fill([rank.spec for rank in ranks if self._recipes[rank.spec.local_rank].steps], at_once)
+
+    async def _serve_as_spare(self, plan: Plan) -> None:
+        await asyncio.sleep(_FIRST_DELAY_S)
+        nproc, consoles = self._settings.nproc, {STDOUT: self._reporter.stdout, STDERR: self._reporter.stderr}
+        seat = Seat(
+            member="", node="", group_rank=0, first_rank=0, nproc=nproc, first_role_rank=0, role_size=plan.world_size
+        )
+        specs = Generation(self._settings, plan, seat, None, self._reporter.folder, consoles).specs()
+        await self._fill(specs, await self._idle_cpus())
+        while True:
+            await self._tend(specs)
+
+    async def _idle_cpus(self) -> int:
+        """So many may warm up at once. A lower priority is no way: without privileges it cannot be undone."""
+        pids, began = self._children.job_pids(), time.monotonic()
+        before_s = sum(map(tree.cpu_s, pids))
+        await asyncio.sleep(_LOAD_SAMPLE_S)
+        busy = max(0.0, sum(map(tree.cpu_s, pids)) - before_s) / (time.monotonic() - began)
+        return max(1, round(len(os.sched_getaffinity(0)) - busy))
+
+    async def _fill(self, specs: Sequence[RankSpec], at_once: int) -> None:
+        missing = [spec for spec in specs if spec.local_rank not in self._slots]
+        sizes = [_own_bytes(pid) for pid in self._children.job_pids()]
+        need_bytes = len(missing) * min(max(sizes, default=_USUAL_BYTES // 2), _USUAL_BYTES)
+        if missing and (free_bytes := memory.available_bytes()) < need_bytes + _RESERVE_BYTES + sum(sizes) // 4:
+            self._reporter.say_once("memory is too short for standbys, so ranks will restart cold")
+            if not self._no_room_for:
+                self._reporter.record("standby", state="no_memory", need_bytes=need_bytes, free_bytes=free_bytes)
+            self._no_room_for = missing
+            return
+        self._no_room_for = []
+
+        async def work() -> None:
+            while missing:
+                await self._warm(missing.pop(0))
+
+        await asyncio.gather(*(work() for _ in range(min(at_once, len(missing)))))
+
+    async def _warm(self, spec: RankSpec) -> None:
+        index = spec.local_rank
+        for _ in range(_TRIES):
+            if (orders := self._orders(index)) is None:
+                return
+            try:
+                standby = self._slots[index] = Standby(spec, orders, self._children)
+            except OSError as error:
+                self._reporter.say_once(f"cannot start a standby, so ranks will restart cold: {error}")
+                return
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(standby.settled.wait(), _WARM_UP_LIMIT_S)
+            parked, unfit = standby.parked, standby.unfit
+            if parked and parked.modules and parked.import_s >= _WORTH_KEEPING_S:
+                facts = {"pid": standby.child.pid, "modules": parked.modules, "import_s": parked.import_s}
+                self._reporter.record("standby", state="parked", local_rank=index, generation=self._generation, **facts)
+                return
+            self._slots.pop(index).dismiss()
+            reason = unfit.reason if unfit else "its imports are quick" if parked else "it died or hung while importing"
+            if unfit and unfit.module:
+                (self._shunned if unfit.lasting else self._shunned_for_now).add(unfit.module)
+                self._leave_out(index, unfit.module, reason)
+            else:
+                self._reporter.record("standby", state="dismissed", local_rank=index, reason=reason)
+                if not parked:
+                    self._reporter.say_once(f"a standby is lost, so its rank will restart cold: {reason}")
+                return
+
+    def _leave_out(self, index: int, module: str, reason: str) -> None:
+        self._reporter.record("standby", state="left_out", local_rank=index, module=module, reason=reason)
+        self._reporter.say_once(f"standbys leave out {module} and the imports after it: {reason}")
+
+    def _orders(self, index: int) -> dict[str, object] | None:
+        """With no steps, the standby reads the script for itself."""
+        recipe, shunned = self._recipes.get(index, Recipe()), self._shunned | self._shunned_for_now
+        steps = list(itertools.takewhile(lambda step: step[0] not in shunned, recipe.steps))
+        if (recipe.steps or recipe.left_out) and not steps:
+            return None
+        return {
+            "title": f"for local rank {index}",
+            "steps": steps,
+            "shunned": sorted(shunned),
+            "scenes": recipe.scenes,
+            "own_files": recipe.own_files,
+            "earlier_scenes": self._earlier.get(index, Recipe()).scenes,
+            "stubs": recipe.stubs,
+            "changing": _CHANGING,
+            "varying": _CHANGING + _PLACE,
+            "changing_argv": bool(self._settings.resume_arg),
+        }
+
+    async def _tend(self, specs: Sequence[RankSpec]) -> None:
+        """Give the memory back before the kernel has to take it, and replace what somebody has killed."""
+        await asyncio.sleep(_TEND_EVERY_S)
+        if self._slots and memory.available_bytes() < _RESERVE_BYTES:
+            self._reporter.say_once("memory has run short, so the standbys go and ranks will restart cold")
+            self._dismiss_all()
+        dead = [spec for spec in specs if (slot := self._slots.get(spec.local_rank)) and slot.child.exited.done()]
+        for spec in dead:
+            self._slots.pop(spec.local_rank).dismiss()
+            self._reporter.record("standby", state="died", local_rank=spec.local_rank)
+        if dead or self._no_room_for:
+            await self._fill(dead + self._no_room_for, 1)
+
+
+def _own_bytes(pid: int) -> int:
+    return 1024 * int(tree.status_of(pid).get("RssAnon", "0").split()[0])

@@ -1,0 +1,99 @@
+"""Options from TOML: a --config file, and [tool.ftrun] of pyproject.toml."""
+
+from __future__ import annotations
+
+import codecs
+import sys
+from pathlib import Path
+from typing import Any
+
+from ftrun.errors import UsageError
+from ftrun.launcher.options.sources import FILTER_LISTS, WORD_LISTS, Entry, as_typed, quoted
+from ftrun.launcher.options.table import ANSWERED_AT_ONCE, OPTIONS, nearest
+
+MAX_FILE_BYTES = 1 << 20
+_KEYS = [name for name in OPTIONS if name not in (*ANSWERED_AT_ONCE, "config")]
+_LISTS = (*WORD_LISTS, *FILTER_LISTS, "rdzv-endpoint", "rdzv-conf", "signals-to-handle", "local-ranks-filter")
+_TABLES = ("rdzv-conf", "redirects", "tee")
+
+
+def from_config(path: Path) -> dict[str, Entry]:
+    """The options are at the top of the file, or under [tool.ftrun] or [ftrun]."""
+    try:
+        document = _parse(_read(path), path)
+    except OSError as error:
+        raise UsageError(f"cannot read the --config file {quoted(str(path))}: {error.strerror}") from None
+    section = _tool_section(document)
+    if section is None:
+        section = document.get("ftrun", document)
+    if section is not document:
+        for key in document:
+            if key.replace("_", "-") in _KEYS:
+                raise UsageError(f"{key} in {path} stands above the ftrun table; move it below the table's heading")
+    return _entries(section, path)
+
+
+def from_pyproject(path: Path) -> dict[str, Entry]:
+    """A pyproject.toml that does not speak of ftrun is none of our business, even if it is broken."""
+    try:
+        text = _read(path) if path.is_file() else ""
+    except OSError:
+        return {}
+    section = _tool_section(_parse(text, path)) if "ftrun" in text else None
+    return {} if section is None else _entries(section, path)
+
+
+def _read(path: Path) -> str:
+    with path.open("rb") as file:
+        data = file.read(MAX_FILE_BYTES + 1)
+    if len(data) > MAX_FILE_BYTES:
+        raise UsageError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB, too large for a file of options")
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return data.decode("utf-16", "replace") if is_utf16 else data.decode("utf-8-sig", "surrogateescape")
+
+
+def _parse(text: str, path: Path) -> dict[str, Any]:
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+    try:
+        text.encode()
+        return tomllib.loads(text)
+    except UnicodeError:
+        raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid TOML: {error}") from None
+
+
+def _tool_section(document: dict[str, Any]) -> object:
+    tool = document.get("tool")
+    return tool.get("ftrun") if isinstance(tool, dict) else None
+
+
+def _entries(section: object, path: Path) -> dict[str, Entry]:
+    if not isinstance(section, dict):
+        raise UsageError(f"ftrun in {path} must be a table: write [tool.ftrun], and the options below it")
+    entries = {}
+    for key, value in section.items():
+        name = key.replace("_", "-")
+        if name not in _KEYS:
+            raise UsageError(f"unknown key {quoted(key)} in {path}; the nearest is {nearest(name.lower(), _KEYS)}")
+        if name in entries:
+            raise UsageError(f"{name} is set twice in {path}, with - and with _; keep one")
+        origin = f"{key} in {path}"
+        _check_form(name, value, origin)
+        entries[name] = Entry(as_typed(name, value), origin)
+    return entries
+
+
+def _check_form(name: str, value: object, origin: str) -> None:
+    if isinstance(value, bool) and OPTIONS[name].value is not None:
+        raise UsageError(f"{origin} is not a switch; give it a value ({OPTIONS[name].value}) or leave it out")
+    items = [value]
+    if isinstance(value, list) and name in _LISTS:
+        items = value
+    elif isinstance(value, dict) and name in _TABLES:
+        items = list(value.values())
+    if not all(isinstance(item, str | int | float) for item in items):
+        raise UsageError(f"{origin} must be a string or a number; write it in quotes, as on the command line")

@@ -1,0 +1,163 @@
+"""The job's GPUs on this node: are they free again, and are they sound? Every call may block."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING
+
+from ftrun.node.accelerators.gpu_memory import Held, MemoryLedger, start_time
+from ftrun.node.accelerators.visible_gpus import in_cuda_order, select_visible
+
+if TYPE_CHECKING:
+    from ftrun.node.accelerators.nvml import Device
+
+__all__ = ["Gpus", "Held", "visible_gpu_count", "visible_pci_addresses"]
+
+_HARDWARE_XIDS = {
+    48: "double-bit memory error",
+    62: "internal micro-controller halt",
+    64: "memory row remapping failure",
+    74: "NVLink error",
+    79: "fallen off the bus",
+    95: "uncontained memory error",
+    119: "GSP timeout",
+    120: "GSP error",
+    140: "unrecovered memory error",
+}
+
+
+def visible_gpu_count(environ: Mapping[str, str]) -> int:
+    """Leaves NVML shut down, so that the process may fork."""
+    if not _start_nvml():
+        return 0
+    from ftrun.node.accelerators import nvml
+
+    try:
+        return len(select_visible(nvml.list_gpus(), environ))
+    finally:
+        nvml.stop()
+
+
+def visible_pci_addresses(environ: Mapping[str, str]) -> list[str]:
+    """In CUDA's order, and as sysfs names them. Leaves NVML shut down too."""
+    if not _start_nvml():
+        return []
+    from ftrun.node.accelerators import nvml
+
+    try:
+        return [nvml.pci_address(gpu) for gpu in select_visible(in_cuda_order(nvml.list_gpus(), environ), environ)]
+    finally:
+        nvml.stop()
+
+
+class Gpus:
+    """Make it before the first launch. It watches the GPUs that ranks get by local rank, or are seen on."""
+
+    def __init__(self, environ: Mapping[str, str], nproc: int) -> None:
+        self.visible = 0
+        self._given: list[Device] = []
+        self._watched: list[Device] = []
+        self._ledgers: dict[Device, MemoryLedger] = {}
+        self._errors_at_start: dict[Device, int | None] = {}
+        self._faults: dict[Device, str] = {}
+        self._job: dict[int, int | None] = {}
+        if _start_nvml():
+            self._take_baseline(environ, nproc)
+
+    def _take_baseline(self, environ: Mapping[str, str], nproc: int) -> None:
+        from ftrun.node.accelerators import nvml
+
+        gpus = nvml.list_gpus()
+        visible = select_visible(in_cuda_order(gpus, environ), environ)
+        self.visible = len(visible)
+        self._given = visible[:nproc]
+        self._watched = list(self._given)
+        self._xids = nvml.Xids(gpus)
+        # Of hidden devices too, since a script may set CUDA_VISIBLE_DEVICES for itself.
+        for device in (device for gpu in gpus if gpu.handle for device in gpu.instances or (gpu,)):
+            self._errors_at_start[device] = nvml.uncorrectable_errors(device)
+            with contextlib.suppress(nvml.Error):
+                self._ledgers[device] = MemoryLedger(device.label, nvml.usage(device))
+
+    def label(self, local_rank: int) -> str | None:
+        """The GPU's index as nvidia-smi shows it."""
+        return self._given[local_rank].label if 0 <= local_rank < len(self._given) else None
+
+    def note_users(self, pids: Collection[int]) -> None:
+        """Call it with the job's live pids while ranks run."""
+        if not self._ledgers:
+            return
+        from ftrun.node.accelerators import nvml
+
+        alive = set(pids)
+        on_a_gpu: set[int] = set()
+        for device, ledger in self._ledgers.items():
+            listed = nvml.processes(device)
+            ledger.note_running(listed)
+            on_a_gpu.update(listed)
+            if device not in self._watched and not (alive | self._job.keys()).isdisjoint(listed):
+                self._watched.append(device)
+        # Short-lived workers are forgotten, or a long job would come to claim every pid.
+        self._job = {pid: started for pid, started in self._job.items() if pid in on_a_gpu}
+        self._job.update((pid, start_time(pid)) for pid in alive)
+
+    def held(self) -> list[Held]:
+        """Poll it after teardown until it is empty. A lost GPU is left to fault()."""
+        if not self._ledgers:
+            return []
+        from ftrun.node.accelerators import nvml
+
+        found = []
+        for device, ledger in self._ledgers.items():
+            if device not in self._watched:
+                if self._job.keys().isdisjoint(nvml.processes(device)):
+                    continue
+                self._watched.append(device)
+            try:
+                if held := ledger.held(nvml.usage(device), self._job):
+                    found.append(held)
+            except nvml.Error as error:
+                if not nvml.means_lost(error):
+                    found.append(Held(device.label, f"its memory cannot be read ({error})"))
+        if not found:
+            for ledger in self._ledgers.values():
+                ledger.note_released()
+        return found
+
+    def fault(self) -> str | None:
+        """One line if a watched GPU is lost or broken. Once found, a fault stays."""
+        if not self._watched:
+            return None
+        for device, xid in self._xids.drain():
+            if xid in _HARDWARE_XIDS:
+                self._faults.setdefault(device, f"reported Xid {xid} ({_HARDWARE_XIDS[xid]})")
+        for device in self._watched:
+            if fault := self._faults.get(device) or self._examine(device):
+                self._faults[device] = fault
+                return f"GPU {device.label} {fault}"
+        return None
+
+    def _examine(self, device: Device) -> str | None:
+        from ftrun.node.accelerators import nvml
+
+        if nvml.is_lost(device):
+            return "is lost: it has fallen off the bus or needs a reset"
+        # Errors from before the job were contained, or their memory was retired.
+        before, now = self._errors_at_start.get(device), nvml.uncorrectable_errors(device)
+        if before is not None and now is not None and now > before:
+            return f"has uncorrectable memory errors ({now - before} since the job started)"
+        if nvml.row_remapping_failed(device):
+            return "has uncorrectable memory errors in rows that it could not remap"
+        return None
+
+
+def _start_nvml() -> bool:
+    try:
+        ctypes.CDLL("libnvidia-ml.so.1")  # without a driver, spare the import of the binding
+    except OSError:
+        return False
+    from ftrun.node.accelerators import nvml
+
+    return nvml.start()

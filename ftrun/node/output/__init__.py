@@ -1,0 +1,1 @@
+"""Carrying the ranks' output to the console and to files."""

@@ -1,0 +1,163 @@
+"""Carrying one stream of a rank to its file and the console, while keeping its end as evidence."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import select
+import termios
+import threading
+import time
+import tty
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from ftrun.node.output.console import Console
+
+TAIL_BYTES = 16 * 1024
+_READ_BYTES = 1 << 18
+_MAX_HELD_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Route:
+    """Where a stream goes."""
+
+    console: Console | None
+    file: Path | None = None
+    prefix: bytes = b""
+    filters: Sequence[bytes] = ()  # lines that hold one of these are also copied to `filtered_file`
+    filtered_file: Path | None = None
+
+    @property
+    def is_terminal(self) -> bool:
+        return bool(self.console and self.console.is_terminal and not self.file)
+
+
+def open_stream(route: Route) -> tuple[int, int]:
+    """Our end and the rank's."""
+    if route.is_terminal:
+        with suppress(OSError):
+            ours, theirs = os.openpty()
+            tty.setraw(theirs)  # the real terminal does the processing
+            return ours, theirs
+    ours, theirs = os.pipe()
+    if route.file:
+        with suppress(OSError):
+            fcntl.fcntl(ours, fcntl.F_SETPIPE_SZ, _READ_BYTES)
+    return ours, theirs
+
+
+class Relay:
+    """The rank writes to `rank_fd`, which is a terminal if its output goes straight to one."""
+
+    def __init__(
+        self,
+        route: Route,
+        on_trouble: Callable[[str], None],
+        scan: Callable[[bytes], None] | None,
+        ends: tuple[int, int] | None = None,
+    ) -> None:
+        self._route, self._on_trouble, self._scan = route, on_trouble, scan
+        self.tail = b""
+        self._held = b""  # an unfinished line, kept back briefly so that ranks do not cut into each other's
+        self._held_until = 0.0
+        self._files: dict[Path, int | None] = {}
+        self._lock = threading.Lock()  # guards `_fd` against closing, and `_busy`
+        self._busy = False
+        self._terminal = route.console if route.is_terminal else None
+        self._fd, self.rank_fd = ends or open_stream(route)
+        self.resize()
+        self._thread = threading.Thread(target=self._carry, name="relay", daemon=True)
+        self._thread.start()
+
+    def resize(self) -> None:
+        with self._lock, suppress(OSError):
+            if self._terminal and self._fd >= 0:
+                fcntl.ioctl(self._fd, termios.TIOCSWINSZ, fcntl.ioctl(self._terminal.fd, termios.TIOCGWINSZ, bytes(8)))
+
+    @property
+    def ended(self) -> bool:
+        return not self._thread.is_alive()
+
+    @property
+    def caught_up(self) -> bool:
+        with self._lock:
+            if self._fd < 0:
+                return True
+            readable = select.poll()
+            readable.register(self._fd, select.POLLIN)
+            return not self._busy and not readable.poll(0)
+
+    def _carry(self) -> None:
+        readable = select.poll()
+        readable.register(self._fd, select.POLLIN)
+        if self._route.file:
+            self._append(self._route.file, b"")
+        while True:
+            if readable.poll(max(0.0, self._held_until - time.monotonic()) * 1000 if self._held else None):
+                with self._lock:
+                    self._busy = True
+                try:
+                    data = os.read(self._fd, _READ_BYTES)
+                except OSError:  # how a terminal says that its last writer is gone
+                    data = b""
+                if not data:
+                    break
+                self._take(data)
+                self._busy = False
+            if self._held and (time.monotonic() >= self._held_until or len(self._held) > _MAX_HELD_BYTES):
+                self._release()
+        self._release()
+        with self._lock:
+            for fd in (self._fd, *self._files.values()):
+                if fd is not None:
+                    with suppress(OSError):
+                        os.close(fd)
+            self._fd = -1
+
+    def _take(self, data: bytes) -> None:
+        route = self._route
+        if self._scan:
+            self._scan(self.tail[-1024:].rpartition(b"\n")[2] + data)
+        self.tail = (self.tail + data[-TAIL_BYTES:])[-TAIL_BYTES:]
+        if route.file:
+            self._append(route.file, data)
+        if route.console:
+            lines, newline, rest = data.rpartition(b"\n")
+            if newline:
+                self._show(self._held + lines + newline)
+                self._held = b""
+            if rest and not self._held:
+                self._held_until = time.monotonic() + (0.5 if route.prefix and not route.console.is_terminal else 0.03)
+            self._held += rest
+
+    def _release(self) -> None:
+        if self._held:
+            self._show(self._held)
+            self._held = b""
+
+    def _show(self, data: bytes) -> None:
+        route, prefix = self._route, self._route.prefix
+        assert route.console
+        if route.filters and route.filtered_file:
+            chosen = [prefix + row + b"\n" for row in data.splitlines() if any(text in row for text in route.filters)]
+            self._append(route.filtered_file, b"".join(chosen))
+        if prefix:
+            data = data[:-1].replace(b"\n", b"\n" + prefix) + data[-1:]
+            if b"\r" in data:  # a progress bar redraws its line, prefix and all
+                data = b"\r\n".join(part.replace(b"\r", b"\r" + prefix) for part in data.split(b"\r\n"))
+        route.console.relay(self, data, prefix)
+
+    def _append(self, path: Path, data: bytes) -> None:
+        try:
+            if path not in self._files:
+                self._files[path] = None
+                self._files[path] = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+            if (fd := self._files[path]) is not None:
+                while data:
+                    data = data[os.write(fd, data) :]
+        except OSError as error:
+            self._on_trouble(f"cannot write rank output under {path.parent}: {error.strerror}; training goes on")

@@ -1,0 +1,1 @@
+"""Starting ranks and helpers, hearing from them, and ending them."""

@@ -1,0 +1,32 @@
+"""Who this agent is."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import socket
+
+from ftrun.node.processes import tree
+
+
+def member_id() -> str:
+    """Names one process on one boot of one machine, so that a later agent there can tell whether it still lives."""
+    return f"{_machine()}-{os.getpid()}-{tree.start_ticks(os.getpid())}"
+
+
+def is_local(member: str) -> bool:
+    return member.partition("-")[0] == _machine()
+
+
+def known_dead(member: str) -> bool:
+    pid, _, started = member.partition("-")[2].partition("-")
+    return is_local(member) and pid.isdecimal() and len(pid) < 10 and str(tree.start_ticks(int(pid))) != started
+
+
+def _machine() -> str:
+    try:
+        with open("/proc/sys/kernel/random/boot_id") as boot:
+            facts = f"{boot.read()} {os.readlink('/proc/self/ns/pid')} {os.getuid()} {socket.gethostname()}"
+    except OSError:
+        facts = os.urandom(16).hex()
+    return hashlib.blake2s(facts.encode(), digest_size=6).hexdigest()

@@ -1,0 +1,117 @@
+"""One standby as the agent sees it. Its own side is `ftrun.worker.hook.standby`."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import os
+import signal
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from ftrun import memfd
+from ftrun.node.output.relay import open_stream
+from ftrun.node.processes import tree
+from ftrun.node.processes.channel import Channel, Message, Parked, Unfit
+from ftrun.node.processes.children import Children
+from ftrun.node.processes.rank import Process, RankSpec, hooked
+
+# A scheduler warns every process of the job. These wait while it is parked, and are then thrown away.
+_BLOCKED = [signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, signal.SIGINT, signal.SIGALRM, signal.SIGXCPU, signal.SIGURG]
+_FATAL_MASK = 1 << signal.SIGKILL - 1 | 1 << signal.SIGTERM - 1
+_KILL_FIRST = "1000"
+
+
+class Standby:
+    def __init__(self, spec: RankSpec, orders: Mapping[str, object], children: Children) -> None:
+        """Raises OSError if it cannot be started."""
+        self._spec, self._children = spec, children
+        self.parked: Parked | None = None
+        self.unfit: Unfit | None = None
+        self.settled = asyncio.Event()  # it is parked, or never will be
+        self._channel = Channel()
+        self._fds: list[int] = []  # the one for stacks, then both ends of each stream
+        try:
+            self._spawn(orders)
+        except BaseException:
+            self._release()
+            raise
+        self._channel.theirs.close()
+        self._channel.listen(self._hear, lambda _: None)
+        self.child.exited.add_done_callback(self._exited)
+        self._score = Path(f"/proc/{self.child.pid}/oom_score_adj")
+        self._usual_score: str | None = None
+        with suppress(OSError):
+            usual = self._score.read_text()
+            self._score.write_text(_KILL_FIRST)
+            self._usual_score = usual
+
+    def _spawn(self, orders: Mapping[str, object]) -> None:
+        spec = self._spec
+        self._channel.ours.send(json.dumps({**orders, "blocked": _BLOCKED}).encode())
+        self._fds.append(memfd.create("stacks"))
+        for route in spec.routes:
+            self._fds += open_stream(route)
+        shared = self._channel.theirs.fileno(), self._fds[0]
+        read_fds, write_fds = self._fds[1::2], self._fds[2::2]
+        env = hooked(spec.env, *shared)
+        env["_FTRUN_HOOK"] += "".join(f"+{fd}" for fd in read_fds)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED)
+        try:
+            self.child = self._children.spawn(
+                spec.argv,
+                env=env,
+                stdout=write_fds[-1],
+                stderr=write_fds[0],
+                pass_fds=(*shared, *read_fds),
+                before_exec=spec.before_exec,
+                helper=True,
+            )
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def _hear(self, message: Message) -> None:
+        if isinstance(message, Parked):
+            self.parked = message
+        elif isinstance(message, Unfit):
+            self.unfit = message
+        self.settled.set()
+
+    def _exited(self, _: object) -> None:
+        self._channel.receive()
+        self.settled.set()
+
+    def become(self, spec: RankSpec) -> Process | str:
+        """Make it that rank, or say why not."""
+        self._channel.receive()
+        status = {} if self.child.exited.done() else tree.status_of(self.child.pid)
+        pending = int(status.get("ShdPnd", "0"), 16) | int(status.get("SigPnd", "0"), 16)
+        if self.parked and ("VmRSS" not in status or pending & _FATAL_MASK):
+            return "its standby had died"
+        if not self.parked or status["State"].startswith(("T", "t")):
+            return "its standby was not ready"
+        old = self._spec
+        if [route.is_terminal for route in old.routes] != [route.is_terminal for route in spec.routes]:
+            return "its output goes another way now"
+        env = {name: spec.env.get(name) for name in {*old.env, *spec.env} if old.env.get(name) != spec.env.get(name)}
+        try:
+            if self._usual_score is not None:
+                self._score.write_text(self._usual_score)
+            self._channel.ours.send(json.dumps({"env": env, "argv": list(spec.argv)}).encode())
+        except OSError as error:
+            return f"its standby could not be woken: {error.strerror}"
+        self._children.helpers.discard(self.child.pid)
+        self.child.exited.remove_done_callback(self._exited)
+        fds = self._fds
+        return Process(self.child, self._channel, fds[0], list(zip(fds[1::2], fds[2::2], strict=True)))
+
+    def dismiss(self) -> None:
+        if not self.child.exited.done():
+            tree.signal_groups(tree.with_descendants([self.child.pid]), signal.SIGKILL)
+        self._release()
+
+    def _release(self) -> None:
+        self._channel.close()
+        while self._fds:
+            os.close(self._fds.pop())

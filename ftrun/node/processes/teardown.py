@@ -1,0 +1,123 @@
+"""Ending a generation's processes: let a save finish, ask, wait, kill."""
+
+from __future__ import annotations
+
+import asyncio
+import signal
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ftrun.node.offloop import NoAnswer, OffLoop
+from ftrun.node.processes import tree
+from ftrun.node.processes.children import Children
+from ftrun.node.processes.rank import Rank
+from ftrun.node.processes.writers import checkpoint_being_written
+
+BRIEF_S = 3.0  # for ranks of a failed world to obey SIGTERM
+LEFTOVERS_S = 0.5  # for what the ranks started, once they themselves are gone
+EXIT_HANDLERS_S = 0.5  # for a rank that raised to end by itself
+BETWEEN_FILES_S = 0.3  # a checkpoint may be several files
+UNKILLABLE_AFTER_S = 60.0  # freeing pinned memory can take a killed rank this long
+_POLL_S = 0.05
+_DATA_LOADER = "pt_data_worker"  # what torch names them
+_CLOCK_REALTIME_COARSE = 5
+
+
+@dataclass(frozen=True)
+class StopMode:
+    number: int = signal.SIGTERM
+    graceful: bool = False  # a stop and not a failure: ranks get the whole shutdown timeout
+    delivered: bool = False  # the scheduler has signalled the ranks already
+
+
+class Teardown:
+    def __init__(self, children: Children, checkpoint_dir: Path | None, timeout_s: float, say: Callable[[str], None]):
+        self._children, self._folder, self._timeout_s, self._say = children, checkpoint_dir, timeout_s, say
+        self._files = OffLoop("the file system")
+        self._saw_writer_at = float("-inf")
+        self._announced = False
+        self.hurry = False  # set to skip all grace
+
+    async def run(self, ranks: Sequence[Rank], manner: StopMode) -> list[int]:
+        """Returns the processes that could not be killed."""
+        self._saw_writer_at, self._announced = float("-inf"), False
+        began, deadline = time.time(), time.monotonic() + self._timeout_s
+        if pids := self._children.job_pids():
+            tree.signal_groups(pids, signal.SIGCONT)
+            while not manner.delivered and self._may_wait(deadline) and await self._saving():
+                await asyncio.sleep(_POLL_S)
+            # File times come from a coarse clock. Let it pass `began`, so that a save on SIGTERM dates from after it.
+            while self._folder and 0 <= began - time.clock_gettime(_CLOCK_REALTIME_COARSE) < 0.05:
+                await asyncio.sleep(0.001)
+            await self._ask_and_wait(ranks, manner, deadline)
+        if await self._children.kill_job(5.0):
+            self._say(f"waiting for {tree.describe(self._children.job_pids())} to die of SIGKILL")
+        return await self._children.kill_job(5.0 if self.hurry else UNKILLABLE_AFTER_S)
+
+    def _may_wait(self, deadline: float) -> bool:
+        return not self.hurry and time.monotonic() < deadline
+
+    async def _ask_and_wait(self, ranks: Sequence[Rank], manner: StopMode, deadline: float) -> None:
+        asked_at = ranks_seen_at = time.monotonic()
+        # The rank that raised is running its exit handlers; its peers' would only wait for each other.
+        first_raiser = min((rank for rank in ranks if rank.raised), key=_raised_at, default=None)
+        exiting = first_raiser if first_raiser and first_raiser.status is None else None
+        loaders: list[int] = []
+        if not manner.delivered:
+            spared = tree.with_descendants([exiting.child.pid]) if exiting else []
+            pids = [pid for pid in self._children.job_pids() if pid not in spared]
+            # A rank raises when one of its DataLoader workers dies, and then never gets to save.
+            loaders = [pid for pid in pids if manner.graceful and tree.status_of(pid).get("Name") == _DATA_LOADER]
+            send = tree.signal_each if loaders else tree.signal_groups
+            send((pid for pid in pids if pid not in loaders), manner.number)
+        blocked: dict[int, object] = {}
+        while self._children.job_pids() and self._may_wait(deadline):
+            await self._children.next_death(_POLL_S / 10 if exiting else _POLL_S)
+            now, alive = time.monotonic(), [rank for rank in ranks if rank.status is None]
+            if exiting and exiting.spent:
+                exiting.child.send(manner.number)
+                exiting = None
+            if exiting and now > asked_at + EXIT_HANDLERS_S and not await self._saving():
+                exiting.child.send(manner.number)
+                exiting = None
+            if loaders and not alive:
+                tree.signal_each(set(loaders) & set(self._children.job_pids()), manner.number)
+                loaders = []
+            ranks_seen_at = now if alive else ranks_seen_at
+            if alive and (manner.graceful or now < asked_at + 2 * _POLL_S):
+                continue
+            if not alive and now < ranks_seen_at + (BRIEF_S if manner.graceful else LEFTOVERS_S):
+                continue
+            if await self._saving():
+                continue
+            if not alive or now > asked_at + BRIEF_S:
+                return
+            await _kill_blocked([other for other in alive if other is not exiting], blocked)
+
+    async def _saving(self) -> bool:
+        pids, folder = self._children.job_pids(), self._folder
+        try:
+            path = await self._files.call(lambda: checkpoint_being_written(pids, folder), 1)
+        except NoAnswer:
+            path = None  # a save cannot finish on a file system that does not answer
+        if path:
+            if not self._announced and self._saw_writer_at > 0:
+                self._announced = True
+                self._say(f"waiting up to {self._timeout_s:g} s (--shutdown-timeout) for {path} to be written")
+            self._saw_writer_at = time.monotonic()
+        return time.monotonic() < self._saw_writer_at + BETWEEN_FILES_S
+
+
+def _raised_at(rank: Rank) -> float:
+    return rank.raised.at if rank.raised else 0.0
+
+
+async def _kill_blocked(ranks: Sequence[Rank], before: dict[int, object]) -> None:
+    """A rank that sits in a collective with a dead peer never gets to run its SIGTERM handler."""
+    for rank, pulse in zip(ranks, await asyncio.gather(*(rank.ask(_POLL_S) for rank in ranks)), strict=True):
+        place = (pulse.groups, pulse.completed) if pulse and pulse.pending and not pulse.handling_signal else None
+        if place and before.get(rank.spec.rank) == place:
+            rank.child.send(signal.SIGKILL)
+        before[rank.spec.rank] = place

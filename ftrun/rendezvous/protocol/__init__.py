@@ -1,0 +1,1 @@
+"""What agents decide. Nothing in here reads a clock, a file or a socket. Start at states.py."""

@@ -1,0 +1,111 @@
+"""Finding the one checkpoint that every node of the next generation sees."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ftrun.ledger import Ledger
+from ftrun.rendezvous.protocol.records import Checkpoint, Listing, Member, Plan
+from ftrun.words import some_of
+
+
+@dataclass(frozen=True)
+class Comparison:
+    newest: Checkpoint | None = None
+    agreed: Checkpoint | None = None  # if the lagging nodes never catch up
+    lagging: Sequence[Member] = ()  # they lack the newest only
+    stale: dict[str, str] = field(default_factory=dict)  # why each of these members' view is not to be believed
+    only_torn: str = ""
+    untidy: str = ""  # something that must be set aside first
+    is_rejection: bool = False
+    emptied: bool = False
+    news: str = ""
+
+
+def newest_ledger(plan: Plan, members: Sequence[Member]) -> Ledger | None:
+    ledgers = [ledger for ledger in (plan.ledger, *(member.ledger for member in members)) if ledger]
+    return max(ledgers, key=lambda it: (it.generation, it.serial, not it.provisional), default=None)
+
+
+def compare(chosen: Sequence[Member], witnesses: Sequence[Member], plan: Plan) -> Comparison:
+    """Spares count as witnesses of what exists, but only the chosen must see it.
+
+    In a folder that the user never named, or that another job owns, differing views move no file and cost no node.
+    """
+    listings = {member.id: member.listing or Listing(error="it has not looked") for member in witnesses}
+    views = [listings[member.id] for member in chosen]
+    is_foreign = any(view.foreign for view in views)
+    must_agree = plan.config.checkpoints and not is_foreign
+    known = _newest_first(views, list(listings.values()) if must_agree else [])
+    news, newest = "", known[0] if known else None
+    if is_rejection := len(known) > 1 and known[0] == plan.budget.rejected:
+        news = f"WARNING: {known[0].name} looks whole but twice could not be decoded; going back to {known[1].name}"
+        known = known[1:2]  # by one at most
+    errors = {member.id: listings[member.id].error for member in chosen if must_agree}
+    stale = {member: f"cannot look: {error}" for member, error in errors.items() if error}
+    torn = next((view.torn for view in views if view.torn), "")
+    if not known:
+        return _without_any(chosen, views, plan, stale, torn)
+
+    lagging = [member for member in chosen if known[0] not in listings[member.id].whole]
+    agreed = known[0]
+    if not must_agree:  # a node that sees none at all has a disk of its own
+        lagging = [member for member in lagging if listings[member.id].whole and not is_foreign]
+    elif lagging and len(known) > 1 and all(known[1] in view.whole for view in views):
+        agreed = known[1]
+        news = f"{some_of(member.node for member in lagging)} cannot see {known[0].name}, so all get {agreed.name}"
+    elif lagging:
+        lacking_more = [member for member in lagging if len(known) < 2 or known[1] not in listings[member.id].whole]
+        stale = {member.id: _lack(listings[member.id], known[0]) for member in lacking_more or lagging} | stale
+
+    def may_withdraw_top(view: Listing) -> bool:
+        if is_rejection and not is_foreign:
+            return view.whole[0] == newest and (must_agree or view.ours > 0)
+        return must_agree and view.ours > 0
+
+    newer = next((view.whole[0].name for view in views if agreed in view.whole[1:] and may_withdraw_top(view)), "")
+    return Comparison(newest, agreed, lagging, stale, untidy=torn or newer, is_rejection=is_rejection, news=news)
+
+
+def _without_any(
+    chosen: Sequence[Member], views: Sequence[Listing], plan: Plan, stale: dict[str, str], torn: str
+) -> Comparison:
+    best = plan.budget.best
+    if not stale and (lost := next((view.torn for view in views if view.had_whole), "")):
+        return Comparison(only_torn=lost)
+    if best is None:
+        return Comparison(stale=stale, untidy=torn)
+    if plan.config.checkpoints and not any(view.emptied or view.foreign for view in views):
+        blind = {member.id: f"it sees no checkpoint, though {best.name} was there" for member in chosen}
+        return Comparison(stale=blind | stale)
+    news = f"WARNING: {best.name} has been taken out of the folder; the script must fetch it, or it starts from zero"
+    return Comparison(stale=stale, untidy=torn, emptied=True, news=news)
+
+
+def _newest_first(chosen: Sequence[Listing], everyone: Sequence[Listing]) -> list[Checkpoint]:
+    """Each node has ranked what it sees. Numbers decide only between checkpoints that no node has ranked."""
+    lists = list(dict.fromkeys(listing.whole for listing in chosen if listing.whole))
+    # A spare's look at a file that is overwritten may be old, and nothing tells which content is the newer.
+    others = (tuple(it for it in listing.whole if not (it.stamp and lists)) for listing in everyone)
+    lists += [whole for whole in dict.fromkeys(others) if whole and whole not in lists]
+    merged: list[Checkpoint] = []
+    while lists:
+        heads = [whole[0] for whole in lists]
+        unbeaten = [head for head in heads if not any(head in whole[1:] for whole in lists)]
+        merged.append(max(unbeaten or heads, key=lambda head: head.order))
+        lists = [rest for whole in lists if (rest := tuple(it for it in whole if it != merged[-1]))]
+    return merged
+
+
+def _lack(listing: Listing, newest: Checkpoint) -> str:
+    sees = f"nothing newer than {listing.whole[0].name}" if listing.whole else "no checkpoint"
+    return f"it sees {sees}, where other nodes see {newest.name}"
+
+
+def common_snapshot(members: Sequence[Member]) -> int | None:
+    """The newest step that is complete in the memory of every node."""
+    if len({member.snapshots_roster for member in members}) > 1:
+        return None
+    common = set.intersection(*(set(member.snapshots) for member in members)) if members else set()
+    return max(common, default=None)

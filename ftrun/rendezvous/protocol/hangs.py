@@ -1,0 +1,189 @@
+"""Judging a world that stands still: is there proof of a hang, and whose is it?"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from ftrun.rendezvous.protocol.records import Cause, Member, Position, RankState, Stall, detail, line
+from ftrun.words import rank_ranges, some_of
+
+MAX_STACKS_SHOWN = 4
+MAX_WAITS_SHOWN = 6
+RARELY_PERCENT, MOSTLY_PERCENT = 15, 45
+
+
+@dataclass(frozen=True)
+class _Rank:
+    state: RankState
+    member: Member
+    stall: Stall
+
+    @property
+    def number(self) -> int:
+        return self.state.rank
+
+    @property
+    def waits(self) -> list[Position]:
+        return [] if self.state.condition in ("stopped", "left") else [p for p in self.state.positions if p.waiting_in]
+
+    @property
+    def stack(self) -> str:
+        index, stacks = self.state.stack, self.stall.stacks
+        return stacks[index] if index is not None and index < len(stacks) else ""
+
+
+class _Standstill:
+    def __init__(self, members: Sequence[Member]) -> None:
+        self.stalls = [member.stall for member in members if member.stall]
+        self.ranks = [
+            _Rank(state, member, member.stall) for member in members if member.stall for state in member.stall.ranks
+        ]
+        self.everywhere = len(self.stalls) == len(members)
+        self.joining = any(rank.state.joining for rank in self.ranks)
+        self.waiting: dict[str, list[tuple[_Rank, Position]]] = defaultdict(list)  # by group
+        for rank in self.ranks:
+            for position in rank.waits:
+                self.waiting[position.group].append((rank, position))
+
+    def awaited(self, rank: _Rank) -> list[tuple[_Rank, Position, Position]]:
+        """For each of its groups that it holds up: a rank that waits, where that one is, and where it is itself."""
+        if not rank.state.positions and self.everywhere:
+            # It stopped before its first report. Only a group of all ranks is sure to include it.
+            firsts = (waiters[0] for waiters in self.waiting.values())
+            return [(waiter, theirs, theirs) for waiter, theirs in firsts if theirs.size == len(self.ranks)]
+        held_up = [own for own in rank.state.positions if own.group in self.waiting and own not in rank.waits]
+        return [(*self.waiting[own.group][0], own) for own in held_up]
+
+    def absent(self) -> list[_Rank]:
+        """Those at the root of the wait. A rank that is itself waiting in another group only passes it on."""
+        missed = [rank for rank in self.ranks if not rank.waits and (self.awaited(rank) or not rank.state.positions)]
+        if not self.waiting:
+            stopped = [rank for rank in self.ranks if rank.state.condition == "stopped"]
+            missed = stopped or [rank for rank in missed if self.joining and not rank.state.joining]
+        return sorted(missed, key=lambda rank: (rank.state.condition in ("failed", "left"), rank.number))
+
+    def mismatch(self) -> list[_Rank]:
+        """The minority of a whole group that is blocked in different collectives of one number."""
+        for waiters in self.waiting.values():
+            by_operation: dict[str, list[_Rank]] = defaultdict(list)
+            for rank, position in waiters:
+                by_operation[position.waiting_in].append(rank)
+            whole = len(waiters) == waiters[0][1].size and len({position.sequence for _, position in waiters}) == 1
+            if whole and len(by_operation) > 1:
+                return min(by_operation.values(), key=lambda ranks: (len(ranks), min(rank.number for rank in ranks)))
+        return []
+
+
+def judge(members: Sequence[Member]) -> Cause | str | None:
+    """A cause to restart for, or a diagnosis to show without acting."""
+    still = _Standstill(members)
+    if not still.stalls or any(rank.state.condition == "debugged" for rank in still.ranks):
+        return None
+    if not any(rank.state.condition == "running" for rank in still.ranks):
+        return None  # the scheduler has suspended the job
+    # A node that shows nothing may be at work, unless ranks elsewhere stand still for it.
+    awaiting = any(rank.stall.overdue and rank.state.condition == "running" for rank in still.ranks)
+    if still.everywhere and awaiting and all(stall.overdue or stall.blank for stall in still.stalls):
+        quiet_s = min((rank.stall.quiet_s for rank in still.ranks if rank.state.condition != "left"), default=0)
+        return Cause(kind="hang", summary=f"no rank has made progress for {quiet_s:.0f} s (--hang-timeout)")
+    if cause := _proof(still):
+        return cause
+    looked = all(rank.stack or rank.state.condition != "running" or rank.stall.stacks for rank in still.ranks)
+    if still.everywhere and still.waiting and looked:
+        advice = "this may be healthy, so ftrun waits; --hang-timeout would restart the job instead"
+        return detail("\n".join(["no rank has made progress for over a minute", *_diagnosis(still), advice]))
+    return None
+
+
+def _proof(still: _Standstill) -> Cause | None:
+    for rank in still.absent():
+        for waiter, theirs, own in still.awaited(rank):
+            if rank.state.stopped_long and waiter.stall.long:
+                return _blaming(rank, "has been stopped for a minute while the others wait for it")
+            # Sends and receives skew the counts. Then it takes a minute, with nobody else to wait for.
+            only_leavers = all(rank.state.condition == "left" for rank in still.absent())
+            certain = own.entered < theirs.entered or (waiter.stall.long and still.everywhere and only_leavers)
+            if rank.state.condition == "left" and certain:
+                return _blaming(rank, f"has left while the others wait for it in {theirs.waiting_in}")
+    if (odd := still.mismatch()) and all(rank.stall.long for rank in still.ranks if rank.waits):
+        return _blaming(odd[0], f"is in {odd[0].waits[0].waiting_in} while the others are in another collective")
+    return None
+
+
+def _blaming(rank: _Rank, what: str) -> Cause:
+    summary = line(f"rank {rank.number} ({rank.member.node}) {what}")
+    return Cause(kind="hang", summary=summary, member=rank.member.id, node=rank.member.node, rank=rank.number)
+
+
+def explain(cause: Cause, members: Sequence[Member]) -> Cause:
+    """Add what the nodes saw before they killed anything. A timeout is reported by its victims, not its culprit."""
+    still = _Standstill(members)
+    leavers = [rank for rank in still.ranks if rank.state.condition == "left" or rank.state.leaving]
+    if cause.secondary and leavers:
+        leaver = min(leavers, key=lambda rank: rank.state.leaving)
+        what, status = ("closed its connections", None) if leaver.state.leaving else ("exited with code 0", 0)
+        early = _blaming(leaver, f"{what} while the others still needed it")
+        return replace(early, kind="crash", status=status, at=cause.at, followers=cause.followers + 1)
+    if cause.kind not in ("hang", "timeout"):
+        return cause
+    report = detail("\n".join(_diagnosis(still)))
+    if cause.kind == "hang" and cause.rank is not None:
+        return replace(cause, diagnosis=report)
+    absent = [rank for rank in still.absent() if rank.state.condition != "failed"]
+    if not (culprits := absent or still.mismatch()):
+        return replace(cause, diagnosis=report, member="")
+    awaited = still.awaited(culprits[0])
+    place = awaited[0][1].waiting_in if awaited else "init_process_group" if still.joining and absent else ""
+    what = f"never arrived at {place}" if place else "is stuck" if absent else "took another path"
+    guilty = _blaming(culprits[0], what)
+    effect = cause.summary if cause.kind == "hang" else f"rank {cause.rank} timed out waiting"
+    summary = line(f"{guilty.summary}; {effect}")
+    return replace(guilty, kind=cause.kind, summary=summary, detail=cause.detail, diagnosis=report, at=cause.at)
+
+
+def _diagnosis(still: _Standstill) -> list[str]:
+    waits: dict[tuple[str, int, str], list[int]] = defaultdict(list)
+    for group, waiters in still.waiting.items():
+        for rank, position in waiters:
+            waits[group, position.sequence, position.waiting_in].append(rank.number)
+    lines = [
+        f"{rank_ranges(ranks)}: waiting in {operation}, collective {sequence} of group {group}"
+        for (group, sequence, operation), ranks in sorted(waits.items())[:MAX_WAITS_SHOWN]
+    ]
+    if len(waits) > MAX_WAITS_SHOWN:
+        lines.append(f"other ranks wait in {len(waits) - MAX_WAITS_SHOWN} more collectives")
+    absent = still.absent()
+    alike: dict[tuple[str, str], list[_Rank]] = defaultdict(list)
+    for rank in absent or still.ranks:
+        alike[rank.state.condition, rank.stack].append(rank)
+    for (condition, stack), ranks in sorted(alike.items(), key=lambda pair: len(pair[1]))[:MAX_STACKS_SHOWN]:
+        notes = ["never arrived"] * bool(absent and still.waiting) + [condition] * (condition != "running")
+        if notes or stack:
+            nodes = some_of(dict.fromkeys(rank.member.node for rank in ranks))
+            lines.append(f"{rank_ranges(rank.number for rank in ranks)} ({nodes}): {', '.join(notes) or 'at'}")
+            lines += [f"    {frame}" for frame in stack.splitlines()]
+    if len(alike) > MAX_STACKS_SHOWN:
+        lines.append(f"{len(alike) - MAX_STACKS_SHOWN} more stacks are in the log folders")
+    return lines
+
+
+def slow_ranks(members: Sequence[Member]) -> str:
+    """The slow rank is the one that never has to wait."""
+    if not all(member.waiting_percent and member.seat for member in members):
+        return ""
+    shares = {
+        (member.seat.first_rank + index, member.node): percent
+        for member in members
+        if member.seat
+        for index, percent in enumerate(member.waiting_percent)
+    }
+    slow = [rank for rank, percent in shares.items() if percent <= RARELY_PERCENT]
+    others = sorted(percent for percent in shares.values() if percent > RARELY_PERCENT)
+    if not slow or not others or len(slow) > max(1, len(shares) // 4) or others[len(others) // 2] < MOSTLY_PERCENT:
+        return ""
+    who = f"{rank_ranges(rank for rank, _ in slow)} ({some_of(dict.fromkeys(node for _, node in slow))})"
+    return f"{who}: steadily slower than the rest, who spend {others[len(others) // 2]}% of their time waiting"

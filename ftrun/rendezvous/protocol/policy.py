@@ -1,0 +1,176 @@
+"""When to restart and when to give up."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from msgspec.structs import replace
+
+from ftrun.errors import EXIT_MACHINES_FAILED, EXIT_TRAINING_FAILED
+from ftrun.rendezvous.protocol.agreement import common_snapshot
+from ftrun.rendezvous.protocol.records import SCRIPT_FAULTS, Budget, Cause, Checkpoint, Listing, Member, Plan
+from ftrun.words import plural
+
+Gain = Literal["none", "newer", "overwritten"]
+
+MAX_MACHINE_RESTARTS = 10  # in a row, with no progress and no calm stretch between them
+CALM_S = 1800.0
+START_UP_S = 600.0  # an import that fails later is likelier a stale mount than a mistake
+MAX_OVERWRITE_RESTARTS_PER_HOUR = 6  # a rewritten file may hold the same step, so it cannot earn restarts forever
+DECODE_FAILURES_TO_GO_BACK = 2
+HARMLESS_CHURN = 2
+CHURN_DELAY_S = 30.0
+
+
+@dataclass(frozen=True)
+class Ruling:
+    budget: Budget
+    give_up: str = ""  # the reason
+    exit_code: int = EXIT_TRAINING_FAILED
+
+
+def progress_of(plan: Plan, members: Sequence[Member]) -> Gain:
+    """A save that a failure itself set off is no progress, or a crash loop that saves on SIGTERM would never end."""
+    budget = plan.budget
+    listings = [member.listing for member in members if member.listing]
+    late = {checkpoint for listing in listings for checkpoint in listing.whole[: listing.late]}
+    timely = [found for listing in listings for found in _timely(listing, late) if found[0] != plan.checkpoint]
+    if any(checkpoint.order and _surpasses(checkpoint, is_ours, budget) for checkpoint, is_ours in timely):
+        return "newer"
+    snapshot = common_snapshot(members) if len(members) == plan.nodes else None
+    if snapshot is not None and snapshot > _best_step(budget) and not any(member.late_snapshot for member in members):
+        return "newer"
+    best = budget.best
+    is_level = best is None or not budget.best_is_ours or best.stamp
+    if is_level and any(it.stamp and (best is None or it.order >= best.order) for it, _ in timely):
+        credit = _drained_credit(budget, members)
+        return "overwritten" if credit + 1 <= MAX_OVERWRITE_RESTARTS_PER_HOUR else "none"
+    return "none"
+
+
+def _timely(listing: Listing, late: Collection[Checkpoint]) -> list[tuple[Checkpoint, bool]]:
+    """The newest that were saved before the failure, each with whether this job wrote it."""
+    in_time = [it for it in listing.whole if it not in late and it.series == listing.whole[0].series]
+    there = [(it, it in listing.whole[: listing.ours]) for it in in_time[:1]]
+    return there + ([(listing.saved, True)] if listing.saved and (listing.late or not there) else [])
+
+
+def charge(plan: Plan, cause: Cause, progress: Gain, members: Sequence[Member]) -> Ruling:
+    budget = _remember(plan, progress, members)
+    if cause.kind in SCRIPT_FAULTS:
+        at_start = plan.generation == 0 and progress == "none" and _ran_s(members) < START_UP_S
+        if cause.permanent and at_start and plan.config.max_restarts is None:
+            return Ruling(budget, "not restarting: the script cannot start, and would fail the same way again")
+        return _charge_script(plan, cause, budget)
+    if cause.kind in ("restart", "drain"):
+        return Ruling(budget)
+    if budget.machine_restarts >= MAX_MACHINE_RESTARTS:
+        reason = f"giving up: nodes came or went {MAX_MACHINE_RESTARTS + 1} times with no progress in between"
+        return Ruling(budget, reason, EXIT_MACHINES_FAILED)
+    churn = budget.churn + (cause.kind != "grow")
+    return Ruling(replace(budget, machine_restarts=budget.machine_restarts + 1, churn=churn))
+
+
+def _remember(plan: Plan, progress: Gain, members: Sequence[Member]) -> Budget:
+    budget = plan.budget
+    for member in members:
+        if member.listing and member.listing.whole:
+            budget = _with_best(budget, member.listing.whole[0], member.listing.ours > 0)
+        elif member.listing and member.listing.saved:
+            budget = _with_best(budget, member.listing.saved, is_ours=True)
+    steps = [step for member in members for step in member.snapshots]
+    budget = replace(
+        budget,
+        best_snapshot=max([_best_step(budget), *steps]) if steps else budget.best_snapshot,
+        overwrite_credit=_drained_credit(budget, members) + (progress == "overwritten"),
+        longest_pause_s=max([budget.longest_pause_s, *(member.longest_pause_s for member in members)]),
+    )
+    if _ran_s(members) >= CALM_S:
+        budget = replace(budget, machine_restarts=0, churn=0)
+    if progress != "none":
+        budget = replace(budget, without_progress=0, machine_restarts=0, decode_failures=0, went_back=False)
+    return budget
+
+
+def _charge_script(plan: Plan, cause: Cause, budget: Budget) -> Ruling:
+    config = plan.config
+    if config.max_restarts is not None and budget.restarts >= config.max_restarts:
+        return Ruling(
+            budget, f"giving up after {plural(budget.restarts, 'restart')} (--max-restarts={config.max_restarts})"
+        )
+    limit = config.max_restarts_without_progress
+    if limit is not None and budget.without_progress >= limit:
+        return Ruling(budget, _no_progress_reason(plan, budget, limit))
+    budget = replace(budget, restarts=budget.restarts + 1, without_progress=budget.without_progress + 1)
+    if cause.undecodable and plan.checkpoint and not budget.went_back:
+        budget = replace(budget, decode_failures=budget.decode_failures + 1)
+        if budget.decode_failures >= DECODE_FAILURES_TO_GO_BACK:
+            budget = replace(budget, rejected=plan.checkpoint, went_back=True)
+    return Ruling(budget)
+
+
+def _no_progress_reason(plan: Plan, budget: Budget, limit: int) -> str:
+    restarts = plural(limit, "restart")
+    if not plan.follows_saves:
+        return f"giving up after {restarts}; no save was seen, so if the script makes any, give its --checkpoint-dir"
+    if budget.overwrite_credit + 1 > MAX_OVERWRITE_RESTARTS_PER_HOUR:
+        cap = f"{MAX_OVERWRITE_RESTARTS_PER_HOUR} restarts an hour"
+        return f"giving up: overwriting one checkpoint earns only {cap}; put the step in its name to earn more"
+    beyond = f"beyond {budget.best.name}" if budget.best else "saved"
+    return f"giving up after {restarts} in a row with no checkpoint {beyond}"
+
+
+def restarts_left(plan: Plan, saved: str | None = None) -> int | None:
+    """If no more progress is made. `saved` is the newest checkpoint that was seen since the generation began."""
+    config, budget = plan.config, plan.budget
+    if plan.phase == "running" and saved and saved != (plan.checkpoint and plan.checkpoint.name):
+        budget = replace(budget, without_progress=0)  # the plan learns of it only when the generation ends
+    limits = (config.max_restarts, budget.restarts), (config.max_restarts_without_progress, budget.without_progress)
+    return min((max(0, limit - spent) for limit, spent in limits if limit is not None), default=None)
+
+
+def resumed(budget: Budget, checkpoint: Checkpoint | None, is_ours: bool = False) -> Budget:
+    """The budget of a generation that starts from `checkpoint`."""
+    return replace(_with_best(budget, checkpoint, is_ours) if checkpoint else budget, rejected=None)
+
+
+def growth_delay_s(budget: Budget, debounce_s: float) -> float:
+    """Where nodes keep coming and going, a newcomer must stay ever longer before the job restarts for it."""
+    excess = min(budget.churn - HARMLESS_CHURN, 10)
+    return debounce_s if excess <= 0 else min(CHURN_DELAY_S * 2.0 ** (excess - 1), CALM_S)
+
+
+def sees_checkpoints(member: Member, budget: Budget) -> bool:
+    listing = member.listing
+    if listing is None or not member.config.checkpoints:
+        return True
+    return not listing.error and bool(listing.whole or listing.emptied or not budget.best)
+
+
+def _with_best(budget: Budget, checkpoint: Checkpoint, is_ours: bool) -> Budget:
+    is_level = budget.best and budget.best.order == checkpoint.order
+    if is_level or _surpasses(checkpoint, is_ours, budget):
+        return replace(budget, best=checkpoint, best_is_ours=is_ours or budget.best_is_ours)
+    return budget
+
+
+def _surpasses(checkpoint: Checkpoint, is_ours: bool, budget: Budget) -> bool:
+    """A new series, such as the second stage of a training, counts from its own start. So does a job's own line."""
+    best = budget.best
+    if best is None or (is_ours and not budget.best_is_ours and checkpoint.order != best.order):
+        return True
+    return checkpoint.order > best.order or (bool(checkpoint.order) and checkpoint.series != best.series)
+
+
+def _best_step(budget: Budget) -> int:
+    return -1 if budget.best_snapshot is None else budget.best_snapshot
+
+
+def _ran_s(members: Sequence[Member]) -> float:
+    return max((member.ran_s for member in members), default=0.0)
+
+
+def _drained_credit(budget: Budget, members: Sequence[Member]) -> float:
+    return max(0.0, budget.overwrite_credit - _ran_s(members) / 3600 * MAX_OVERWRITE_RESTARTS_PER_HOUR)

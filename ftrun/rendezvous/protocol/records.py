@@ -1,0 +1,344 @@
+"""The records that agents exchange through the store: data only, versioned, and bounded."""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta
+
+from ftrun.decoding import MALFORMED
+from ftrun.ledger import Ledger
+
+FORMAT_VERSION = 1
+MAX_RECORD_BYTES = 512 * 1024
+MAX_LINE_CHARS = 1000
+MAX_DETAIL_CHARS = 12_000
+MAX_LISTED = 64
+MAX_RANKS_PER_NODE = 4096
+
+Line = Annotated[str, Meta(max_length=MAX_LINE_CHARS)]
+Detail = Annotated[str, Meta(max_length=MAX_DETAIL_CHARS)]
+Word = Annotated[str, Meta(max_length=255, pattern=r"\A[^\x00]*\Z")]  # may reach a rank's environment
+MemberId = Annotated[str, Meta(max_length=128, pattern=r"\A[^\x00]*\Z")]  # jobs and rosters are named after one
+Count = Annotated[int, Meta(ge=0, le=2**31)]
+Positive = Annotated[int, Meta(ge=1, le=2**31)]
+Nproc = Annotated[int, Meta(ge=1, le=MAX_RANKS_PER_NODE)]
+Generation = Annotated[int, Meta(ge=-1, le=2**31)]  # -1 before the first
+Port = Annotated[int, Meta(ge=0, le=65535)]
+ExitCode = Annotated[int, Meta(ge=0, le=255)]
+Seconds = Annotated[float, Meta(ge=0, le=1e12)]
+
+Phase = Literal["gathering", "running", "stopping", "succeeded", "failed", "stopped"]
+Stage = Literal["new", "working", "finished", "clearing", "ready"]
+CauseKind = Literal[
+    "crash", "timeout", "hang", "node_lost", "node_unfit", "signal", "grow", "restart", "drain", "stop", "setup"
+]
+Resumed = Literal["", "read", "unsure", "no"]
+DepartureKind = Literal["signal", "node_unfit", "drain", "setup"]
+SCRIPT_FAULTS = ("crash", "timeout", "hang")
+REQUESTED = ("signal", "grow", "restart", "drain", "stop")  # causes that are nobody's fault
+
+
+class Record(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
+    pass
+
+
+class Cause(Record, frozen=True, kw_only=True):
+    """Why a generation ended."""
+
+    kind: CauseKind
+    summary: Line
+    detail: Detail = ""  # a traceback, or the last output
+    diagnosis: Detail = ""  # who waited for whom, and where
+    member: Word = ""  # whose node it began on, if that is known
+    node: Word = ""
+    rank: Count | None = None
+    at: Seconds = 0.0  # by the clock of the node that saw it; shown and used to break ties, never for liveness
+    status: int | None = None  # the rank's exit code, or minus its signal
+    secondary: bool = False  # it looks like the effect of a peer's failure
+    permanent: bool = False  # no retry can mend it
+    undecodable: bool = False  # the loader could not decode the agreed checkpoint
+    rehearsal: bool = False  # ftrun killed the rank itself, under --rehearse
+    followers: Count = 0  # ranks that failed only because of it
+
+
+class JobConfig(Record, frozen=True, kw_only=True):
+    """What all agents of a job must agree on."""
+
+    min_nodes: Positive = 1
+    max_nodes: Positive = 1
+    node_multiple: Positive = 1
+    max_restarts: Count | None = None
+    max_restarts_without_progress: Count | None = 3
+    checkpoints: bool = False
+    static: bool = False  # every node has a --node-rank of its own
+
+
+class Checkpoint(Record, frozen=True, kw_only=True):
+    name: Line
+    order: tuple[int, ...] = ()
+    stamp: Word = ""  # tells one content from the next under a name that is overwritten
+    series: int = 0  # orders compare only within one
+
+
+class Listing(Record, frozen=True, kw_only=True):
+    """One node's look at its checkpoint folder."""
+
+    whole: Annotated[tuple[Checkpoint, ...], Meta(max_length=MAX_LISTED)] = ()  # newest first
+    late: Count = 0  # how many of the first were begun only after the failure
+    ours: Count = 0  # how many of the first this job wrote
+    saved: Checkpoint | None = None  # the last that the generation completed in time, whether it is still there or not
+    foreign: bool = False  # another live job owns the folder
+    emptied: bool = False  # the folder is the one that held checkpoints, so none there means that they were taken
+    ledger_serial: int = 0  # of the newest ledger that the node knew when it looked
+    torn: Line = ""  # the first torn one, and why
+    had_whole: bool = False  # none is whole, and `torn` is about one that was
+    unrecognised: bool = False
+    error: Line = ""  # the node could not look
+    settled: Count = 0  # the last Settlement.number that it carried out
+
+
+class Loads(Record, frozen=True, kw_only=True):
+    """What a node's ranks have loaded, in a generation that has a checkpoint to resume from."""
+
+    read: Line = ""  # that checkpoint, or another name for it
+    other: Line = ""  # some other state
+    blind: bool = False  # they may have loaded some unseen
+    training: bool = False
+    held: Line = ""  # a save of this job that a rank waits to overwrite or delete
+
+
+class Position(Record, frozen=True, kw_only=True):
+    """How far a rank has come in one process group."""
+
+    group: Word
+    size: Count = 0
+    entered: Count = 0  # operations, sends and receives among them
+    waiting_in: Word = ""  # the collective that has not returned
+    sequence: Count = 0  # its number among the group's collectives
+
+
+class RankState(Record, frozen=True, kw_only=True):
+    rank: Count
+    condition: Literal["running", "stopped", "debugged", "left", "failed"] = "running"
+    stopped_long: bool = False
+    leaving: bool = False  # on its way out, but its process is still there
+    joining: bool = False  # inside init_process_group
+    positions: Annotated[tuple[Position, ...], Meta(max_length=MAX_LISTED)] = ()
+    stack: Count | None = None  # an index into Stall.stacks
+
+
+class Stall(Record, frozen=True, kw_only=True):
+    """A node whose ranks have all stood still for a while."""
+
+    ranks: tuple[RankState, ...]
+    long: bool = False  # for long enough to count as proof
+    overdue: bool = False  # for longer than --hang-timeout
+    blank: bool = False  # that long has passed, but its ranks have never shown anything to tell progress by
+    quiet_s: Seconds = 0.0  # when this was written
+    stacks: tuple[Detail, ...] = ()
+
+
+class Departure(Record, frozen=True, kw_only=True):
+    """Why a node leaves the job before its verdict."""
+
+    member: Word
+    node: Word
+    kind: DepartureKind
+    reason: Line
+    exit_code: ExitCode
+
+
+class Seat(Record, frozen=True, kw_only=True):
+    """A member's place in a generation."""
+
+    member: Word
+    node: Word
+    group_rank: Count
+    first_rank: Count
+    nproc: Nproc
+    first_role_rank: Count
+    role_size: Positive
+
+
+class Member(Record, frozen=True, kw_only=True):
+    id: MemberId
+    node: Word
+    address: Word
+    config: JobConfig = msgspec.field(name="shape")
+    nproc: Nproc = 1
+    role: Word = "default"
+    node_rank: Count | None = None
+    serves_store: bool = False  # the job cannot outlive this agent
+
+    job: Word = ""  # empty until it has joined
+    knock: int | None = None  # the plan version at which it asked to join
+    stage: Stage = "new"
+    generation: Generation = -1  # the one that `stage` is about; ready means ready for the one after
+    seat: Seat | None = None  # its last one
+    port: Port = 0  # free for the next generation's ranks
+    failure: Cause | None = None
+    departure: Departure | None = None
+    listing: Listing | None = None
+    ledger: Ledger | None = None
+    loads: Loads | None = None
+    snapshots: Annotated[tuple[int, ...], Meta(max_length=MAX_LISTED)] = ()  # steps that are complete in its memory
+    snapshots_roster: Word = ""  # the Plan.roster that took them; empty once they have left its memory for the disk
+    late_snapshot: bool = False  # all that are new were taken only after the failure
+    stall: Stall | None = None
+    waiting_percent: tuple[Count, ...] = ()  # how much of its time each rank lately spent in collectives
+    ran_s: Seconds = 0.0
+    longest_pause_s: Seconds = 0.0
+
+
+class Budget(Record, frozen=True, kw_only=True):
+    """The restart policy's memory."""
+
+    restarts: Count = 0  # after the script's failures
+    without_progress: Count = 0  # of those, since the last progress
+    machine_restarts: Count = 0  # after lost nodes and resizes, since the last progress
+    churn: Count = 0  # nodes that went away lately
+    best: Checkpoint | None = None
+    best_is_ours: bool = False
+    best_snapshot: int | None = None
+    overwrite_credit: float = 0.0  # restarts lately earned by overwriting one file; drains with time
+    decode_failures: Count = 0
+    rejected: Checkpoint | None = None  # looks whole, but cannot be decoded
+    went_back: bool = False
+    longest_pause_s: Seconds = 0.0
+
+
+class Benched(Record, frozen=True, kw_only=True):
+    """A node that stays out of the plan because failures kept beginning there."""
+
+    member: Word
+    node: Word
+    reason: Line
+
+
+class Blame(Record, frozen=True, kw_only=True):
+    suspect: Word = ""  # the member that the last failure began on
+    benched: Annotated[tuple[Benched, ...], Meta(max_length=MAX_LISTED)] = ()
+    moved_rank: Count | None = None  # the rank that failed on the last benched node; on trial elsewhere
+    script_at_fault: bool = False
+
+
+class Request(Record, frozen=True, kw_only=True):
+    kind: Literal["grow", "restart", "drain", "stop"]
+    node: Word = ""
+    after_checkpoint: bool = False
+    id: Word = ""  # by which the agent that passes it on knows that it has arrived
+
+
+class Settlement(Record, frozen=True, kw_only=True):
+    """An order to set aside whatever is torn, or newer than `keep`."""
+
+    number: Positive
+    keep: Line | None
+    newest: Line | None = None  # a node that sees beyond this knows more than the order did, and moves nothing
+    rejection: bool = False  # what is newer could not be decoded
+    persist: bool = False  # instead, write the snapshots in memory to disk
+
+
+class Plan(Record, frozen=True, kw_only=True):
+    job: Word  # unique to this use of the rendezvous id
+    config: JobConfig = msgspec.field(name="shape")
+    phase: Phase = "gathering"
+    generation: Generation = -1  # the last one that was started
+    roster: Word = ""  # names the seats
+    nodes: Count = 0
+    world_size: Count = 0
+    master_addr: Word = ""
+    master_port: Port = 0
+    checkpoint: Checkpoint | None = None
+    resume_unknown: bool = False  # the folder holds something that was not recognised
+    snapshot: int | None = None
+    resumed: Resumed = ""  # whether the ranks were seen to load that; empty until they load or train
+    loaded: Line = ""  # what they loaded
+    ledger: Ledger | None = None  # as of the end of the last generation
+    rehearsed: Generation | None = None  # the generation that follows the rehearsal's kill
+    cause: Cause | None = None
+    budget: Budget = Budget()
+    blame: Blame = Blame()
+    departures: Annotated[tuple[Departure, ...], Meta(max_length=MAX_LISTED)] = ()
+    silent: Cause | None = None  # nodes that count as lost unless the ranks still make progress
+    lost: Annotated[tuple[Word, ...], Meta(max_length=MAX_LISTED)] = ()  # nodes that have not come back
+    lost_any: bool = False  # some agent may be cut off, and come looking for the verdict later
+    request: Request | None = None
+    settlement: Settlement | None = None
+    named_slow_rank: bool = False
+    admissions: Count = 0
+    waiting: Line = ""  # what the leader waits for
+    note: Detail = ""  # news for everyone; with a verdict, its reason
+    exit_code: ExitCode = 0
+
+    def __post_init__(self) -> None:
+        if self.phase == "stopping" and self.cause is None:
+            raise ValueError("it is stopping without a cause")
+
+    @property
+    def over(self) -> bool:
+        return self.phase in ("succeeded", "failed", "stopped")
+
+    @property
+    def follows_saves(self) -> bool:
+        return self.config.checkpoints or self.ledger is not None
+
+    @property
+    def source(self) -> str:
+        """What this generation is to resume from."""
+        if self.snapshot is not None:
+            return f"step {self.snapshot} in memory"
+        return self.checkpoint.name if self.checkpoint else ""
+
+    def departure_of(self, member_id: str) -> Departure | None:
+        return next((departure for departure in self.departures if departure.member == member_id), None)
+
+
+class BadRecord(Exception):
+    pass
+
+
+class _Envelope(msgspec.Struct):
+    format: int
+    record: msgspec.Raw
+
+
+R = TypeVar("R", bound=Record)
+
+
+def encode(record: Record) -> bytes:
+    return msgspec.json.encode({"format": FORMAT_VERSION, "record": record})
+
+
+def decode(data: bytes, kind: type[R]) -> R:
+    name = kind.__name__.lower()
+    if len(data) > MAX_RECORD_BYTES:
+        raise BadRecord(f"the {name} record has {len(data)} bytes, over the limit of {MAX_RECORD_BYTES}")
+    try:
+        envelope = msgspec.json.decode(data, type=_Envelope)
+        if envelope.format != FORMAT_VERSION:
+            raise BadRecord(
+                f"the {name} record has format {envelope.format} and this ftrun reads format {FORMAT_VERSION}; "
+                "run the same ftrun on every node"
+            )
+        return msgspec.json.decode(envelope.record, type=kind)
+    except MALFORMED as error:
+        raise BadRecord(f"the {name} record is malformed ({str(error)[:200]})") from None
+
+
+def line(text: str) -> str:
+    """Text cut down to fit a Line."""
+    text = _encodable(text)
+    return text if len(text) <= MAX_LINE_CHARS else text[: MAX_LINE_CHARS - 3] + "..."
+
+
+def detail(text: str) -> str:
+    """Text cut down to fit a Detail. The middle goes: a traceback says most at its ends."""
+    text, half = _encodable(text), MAX_DETAIL_CHARS // 2 - 10
+    return text if len(text) <= MAX_DETAIL_CHARS else f"{text[:half]}\n[...]\n{text[-half:]}"
+
+
+def _encodable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()  # file names can hold lone surrogates

@@ -1,0 +1,48 @@
+"""Did the script resume? The leader tells from what the ranks of all nodes have loaded."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from ftrun.errors import EXIT_TRAINING_FAILED
+from ftrun.rendezvous.protocol.cluster import ClusterView, verdict
+from ftrun.rendezvous.protocol.records import Loads, Member, Plan, detail
+
+OTHER_NODES_S = 2.0  # for their word to arrive, before concluding that nobody has loaded anything
+ADVICE = "give --resume-arg the script's own option for resuming, as in --resume-arg='--resume {}'"
+
+
+def watch(cluster: ClusterView) -> Plan | None:
+    plan, loads = cluster.plan, _loads(cluster.plan, cluster.last_records)
+    judged = judge(plan, cluster.last_records)
+    if judged.resumed in ("unsure", "no") and plan.resumed != "no" and plan.nodes > 1:
+        if judged != plan and not cluster.s.clock.held(("loads", plan.generation), OTHER_NODES_S):
+            return None
+    if judged != plan:
+        return judged
+    if plan.resumed != "no" or plan.config.max_restarts is not None:
+        return None
+    if held := next((node.held for node in loads if node.held), ""):
+        what = f"stopped it before it overwrote or deleted {held}"
+    elif plan.rehearsed == plan.generation:
+        what = "stopped it, as the rehearsal failed"
+    else:
+        return None
+    reason = f"the script started over instead of resuming from {plan.source}, so ftrun {what}; {ADVICE}"
+    return verdict(plan, "failed", EXIT_TRAINING_FAILED, detail(reason))
+
+
+def judge(plan: Plan, members: Sequence[Member]) -> Plan:
+    loads = _loads(plan, members)
+    if read := next((node.read for node in loads if node.read), ""):
+        return plan if plan.resumed == "read" else replace(plan, resumed="read", loaded=read)
+    if plan.resumed in ("read", "unsure") or not any(node.training or node.held for node in loads):
+        return plan
+    other = next((node.other for node in loads if node.other), "")
+    return replace(plan, resumed="unsure" if other or any(node.blind for node in loads) else "no", loaded=other)
+
+
+def _loads(plan: Plan, members: Sequence[Member]) -> list[Loads]:
+    return [member.loads for member in members if member.loads and member.generation == plan.generation]

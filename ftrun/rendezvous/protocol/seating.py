@@ -1,0 +1,64 @@
+"""Which nodes a generation uses, and in what order."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from ftrun.rendezvous.protocol.records import JobConfig, Member, Seat
+
+
+def usable_count(available: int, config: JobConfig) -> int:
+    """The size of the largest world that so many nodes allow, or 0."""
+    count = min(available, config.max_nodes) // config.node_multiple * config.node_multiple
+    return count if count >= config.min_nodes else 0
+
+
+def choose(candidates: Sequence[Member], count: int, last: Mapping[str, Seat]) -> list[Member]:
+    """`count` members in the order of their ranks. Those who had a place keep it, and newcomers fill the gaps."""
+    veterans = sorted(
+        (member for member in candidates if member.id in last), key=lambda veteran: last[veteran.id].group_rank
+    )
+    veterans = veterans[:count]
+    newcomers = sorted((member for member in candidates if member.id not in last), key=_natural_order)
+    newcomers = newcomers[: count - len(veterans)]
+    if {member.node_rank for member in veterans + newcomers} == set(range(count)):
+        return sorted(veterans + newcomers, key=_natural_order)
+    places = {last[member.id].group_rank: member for member in veterans if last[member.id].group_rank < count}
+    if len(places) < len(veterans):
+        return veterans + newcomers  # the world has shrunk, so some ranks must move; keep their order at least
+    for member in list(newcomers):
+        if last and member.node_rank is not None and member.node_rank < count and member.node_rank not in places:
+            places[member.node_rank] = member
+            newcomers.remove(member)
+    rest = iter(newcomers)
+    return [places.get(index) or next(rest) for index in range(count)]
+
+
+def seats_of(members: Sequence[Member]) -> tuple[Seat, ...]:
+    role_sizes: Counter[str] = Counter()
+    for member in members:
+        role_sizes[member.role] += member.nproc
+    seats, ranks_before, role_ranks_before = [], 0, Counter[str]()
+    for index, member in enumerate(members):
+        seats.append(
+            Seat(
+                member=member.id,
+                node=member.node,
+                group_rank=index,
+                first_rank=ranks_before,
+                nproc=member.nproc,
+                first_role_rank=role_ranks_before[member.role],
+                role_size=role_sizes[member.role],
+            )
+        )
+        ranks_before += member.nproc
+        role_ranks_before[member.role] += member.nproc
+    return tuple(seats)
+
+
+def _natural_order(member: Member) -> tuple[bool, int, str, str]:
+    """By --node-rank, then by name, with n2 before n10."""
+    name = re.sub(r"\d+", lambda digits: digits[0].zfill(12), member.node)
+    return member.node_rank is None, member.node_rank or 0, name, member.id

@@ -1,0 +1,1 @@
+"""What starts the agents, and what it can tell ftrun."""

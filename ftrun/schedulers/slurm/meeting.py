@@ -1,0 +1,214 @@
+"""How the agents of one srun come to share a store, before any of them starts.
+
+The first node decides, and writes the record. It picks etcd if the first three nodes each offer to run a member, which
+also proves that they share the folder. Otherwise it hosts a TCPStore, on a port that the others can work out without
+any record.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import itertools
+import os
+import re
+import subprocess
+import tempfile
+import time
+import zlib
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ftrun.errors import MachineError, UsageError
+from ftrun.node.ports import PortReservation
+from ftrun.rendezvous.stores.contract import Endpoint
+from ftrun.schedulers.slurm import control
+from ftrun.schedulers.slurm import record as records
+from ftrun.schedulers.slurm.record import RECORD_FILE, Offer, StepRecord
+from ftrun.schedulers.slurm.step import Step
+from ftrun.settings import Settings
+
+ETCD_MEMBERS = 3
+OFFER_WAIT_S = 20.0
+_ETCD = "etcd 3.4 or later"
+_PORTS = range(20000, 29000)  # below the ephemeral ones, and below torchrun's
+_RECORD_FIRST_S = 2.0
+_ANNOUNCE_AFTER_S = 10.0
+
+
+class Meeting:
+    def __init__(self, settings: Settings, environ: Mapping[str, str], say: Callable[[str], None]) -> None:
+        assert settings.rendezvous.slurm
+        self._rendezvous, self._wishes = settings.rendezvous, settings.rendezvous.slurm
+        self._step, self._environ, self._say = self._wishes.step, environ, say
+        name = f"{self._step.cluster}.{self._step.job}.{self._step.requeues}.{self._step.number}"
+        if self._rendezvous.max_nodes > 1:
+            name += f".{_next_turn(name, self._step)}"
+        self.folder = records.records_folder(environ) / name
+        self._port = self._wishes.port or _PORTS[zlib.crc32(name.encode()) % len(_PORTS)]
+        command = settings.command
+        self._digest = hashlib.sha256(ascii((command.target, command.args, os.getcwd())).encode()).hexdigest()
+        self._reservations = ExitStack()
+
+    def hold(self) -> StepRecord | None:
+        """None for a node that trains alone. Blocks."""
+        with self._reservations:
+            if self._step.node_index:
+                return self._follow()
+            record = self._running_job()
+            if record is None and self._rendezvous.max_nodes > 1:
+                record = self._found()
+            if record is None or (record.step != self._step.number and len(self._step.nodes) == 1):
+                return record
+            try:
+                records.make_folder(self.folder)
+                records.write(self.folder / RECORD_FILE, record)
+            except OSError as error:
+                if record.store == "etcd" or record.endpoints[0].port != self._port:
+                    raise MachineError(f"cannot write to {self.folder}: {error.strerror}; set XDG_STATE_HOME") from None
+            return record
+
+    def _running_job(self) -> StepRecord | None:
+        """One that this step is too small to be, and so is meant to join."""
+        wanted, nodes = self._rendezvous, len(self._step.nodes)
+        needs_company = nodes < wanted.min_nodes
+        # An srun from outside the allocation is told neither the cluster's name nor the number of requeues.
+        candidates = [
+            record
+            for record in records.find_records(self._environ, f"*.{self._step.job}.*.*.*")
+            if record.step != self._step.number and nodes < record.max_nodes
+            if wanted.job_id in (record.job_id, self._step.job_id)
+            if not self._wishes.size_given
+            or (record.min_nodes, record.max_nodes) == (wanted.min_nodes, wanted.max_nodes)
+            if needs_company or record.command_digest == self._digest
+        ]
+        for record in sorted(candidates, key=lambda found: found.command_digest != self._digest):
+            if record.answers():
+                self._say(f"joining the job that step {self._step.job}.{record.step} started")
+                return record
+        if needs_company:
+            raise UsageError(
+                f"--nnodes asks for at least {wanted.min_nodes} nodes, but this step has {nodes}, and no other step "
+                f"runs such a job to join; give srun --nodes={wanted.min_nodes} or more"
+            )
+        return None
+
+    def _found(self) -> StepRecord:
+        step = self._step
+        hosts = control.addresses_of(step.nodes[:ETCD_MEMBERS])
+        record = self._on_tcp_store(hosts[0])
+        try:
+            outcome = self._why_no_etcd() or self._on_etcd(record, hosts)
+        except OSError as error:
+            outcome = f"{self.folder} cannot be written ({error.strerror})"
+        if isinstance(outcome, StepRecord):
+            return outcome
+        self._say(f"the agents meet in a TCPStore on {step.node}, so the job cannot outlive that node: {outcome}")
+        try:
+            PortReservation("", self._port).release()
+        except OSError:
+            if not self._wishes.port:
+                return replace(record, endpoints=(Endpoint(hosts[0], self._reserve_port()),))
+        return record
+
+    def _why_no_etcd(self) -> str | None:
+        if self._wishes.tcp_only:
+            return "--rdzv-backend asks for it"
+        if len(self._step.nodes) < ETCD_MEMBERS:
+            return f"etcd would need {ETCD_MEMBERS} nodes"
+        return None if _has_etcd() else f"{_ETCD} is not on PATH"
+
+    def _on_etcd(self, record: StepRecord, hosts: list[str]) -> StepRecord | str:
+        """Or why not."""
+        self._offer()
+        from ftrun.schedulers.slurm.keys import new_key
+
+        deadline, offers = time.monotonic() + OFFER_WAIT_S, []
+        for index, node in enumerate(self._step.nodes[:ETCD_MEMBERS]):
+            while (offer := records.read(self.folder / f"offer.{index}", Offer)) is None:
+                if time.monotonic() > deadline:
+                    return f"{node} is late, or does not share {self.folder.parent}"
+                time.sleep(0.05)
+            if not offer.client_port:
+                return f"{_ETCD} is not on PATH on {node}"
+            offers.append(offer)
+        for name, content in zip(("cert.pem", "key.pem"), new_key(hosts), strict=True):
+            records.write(self.folder / name, content)
+        return replace(
+            record,
+            store="etcd",
+            endpoints=tuple(Endpoint(host, each.client_port) for host, each in zip(hosts, offers, strict=True)),
+            peers=tuple(Endpoint(host, each.peer_port) for host, each in zip(hosts, offers, strict=True)),
+            cert_file=str(self.folder / "cert.pem"),
+            key_file=str(self.folder / "key.pem"),
+        )
+
+    def _offer(self) -> None:
+        offer = Offer(self._reserve_port(), self._reserve_port()) if _has_etcd() else Offer()
+        records.make_folder(self.folder)
+        records.write(self.folder / f"offer.{self._step.node_index}", offer)
+
+    def _reserve_port(self) -> int:
+        reservation = PortReservation("")
+        self._reservations.callback(reservation.release)
+        return reservation.port
+
+    def _follow(self) -> StepRecord:
+        step, wanted = self._step, self._rendezvous
+        if step.node_index < ETCD_MEMBERS <= len(step.nodes):
+            with suppress(OSError):
+                self._offer()
+        began, announced, guess = time.monotonic(), step.node_index > 1, None
+        while (record := records.read(self.folder / RECORD_FILE, StepRecord)) is None:
+            waited_s = time.monotonic() - began
+            if waited_s > _RECORD_FIRST_S and not records.read(self.folder / "offer.0", Offer):
+                guess = guess or self._on_tcp_store(control.address_of(step.nodes[0]))
+                if guess.answers():
+                    return records.read(self.folder / RECORD_FILE, StepRecord) or guess
+            # A step that is too small only ever joins, which its first node settles at once.
+            if waited_s > (OFFER_WAIT_S if len(step.nodes) < wanted.min_nodes else wanted.join_timeout_s):
+                raise MachineError(f"{step.nodes[0]} set up no rendezvous in {waited_s:.0f} s; see its output")
+            if waited_s > _ANNOUNCE_AFTER_S and not announced:
+                announced = True
+                self._say(f"waiting for {step.nodes[0]} to set up the rendezvous")
+            time.sleep(min(0.05 + waited_s / 20, 1))
+        return record
+
+    def _on_tcp_store(self, host: str) -> StepRecord:
+        step, wanted = self._step, self._rendezvous
+        return StepRecord(
+            job_id=wanted.job_id,
+            store="tcp",
+            endpoints=(Endpoint(host, self._port),),
+            step=step.number,
+            nodes=step.nodes,
+            min_nodes=wanted.min_nodes,
+            max_nodes=wanted.max_nodes,
+            command_digest=self._digest,
+        )
+
+
+@functools.cache
+def _has_etcd() -> bool:
+    try:
+        answer = subprocess.run(["etcd", "--version"], stdin=subprocess.DEVNULL, capture_output=True, timeout=10)
+    except (OSError, subprocess.TimeoutExpired):
+        return False
+    version = re.search(rb"etcd Version: (\d+)\.(\d+)", answer.stdout)
+    return version is not None and (int(version[1]), int(version[2])) >= (3, 4)
+
+
+def _next_turn(step_name: str, step: Step) -> int:
+    """How often ftrun has run on this node in this step, as under `srun sh -c 'ftrun a.py; ftrun b.py'`."""
+    for turn in itertools.count():
+        try:
+            Path(tempfile.gettempdir(), f".ftrun-{step_name}.{step.node_index}.{turn}").touch(0o600, exist_ok=False)
+        except FileExistsError:
+            continue
+        except OSError:
+            pass
+        break
+    return turn

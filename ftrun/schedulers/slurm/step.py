@@ -1,0 +1,108 @@
+"""What Slurm tells a task about itself."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ftrun.errors import UsageError
+
+MAX_HOSTS = 100_000
+_MAX_NAME_CHARS = 255
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # salloc's interactive shell is such a step
+
+
+@dataclass(frozen=True)
+class Step:
+    """One srun."""
+
+    cluster: str
+    job: int
+    requeues: int
+    number: int
+    nodes: tuple[str, ...]
+    node_index: int
+    tasks: int
+    gpus: int
+
+    @property
+    def node(self) -> str:
+        return self.nodes[self.node_index]
+
+    @property
+    def job_id(self) -> str:
+        return f"slurm-{self.job}-{self.requeues}"
+
+
+def read_step(environ: Mapping[str, str]) -> Step | None:
+    """None outside Slurm, and in a batch or interactive shell: there, no other node runs the same command."""
+    needed = "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_STEP_NODELIST", "SLURM_NODEID"
+    if not all(environ.get(name) for name in needed) or "SLURM_PTY_PORT" in environ:
+        return None
+    job, step, index = (number(environ, name) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_NODEID"))
+    if not 0 <= step < _FIRST_SPECIAL_STEP:
+        return None
+    nodes = expand_hosts(environ["SLURM_STEP_NODELIST"])
+    if environ.get("SLURMD_NODENAME") in nodes:
+        index = nodes.index(environ["SLURMD_NODENAME"])
+    if not 0 <= index < len(nodes):
+        raise UsageError(f"SLURM_NODEID is {index}, but SLURM_STEP_NODELIST has {len(nodes)} nodes; do not set them")
+    return Step(
+        cluster=re.sub(r"\W", "-", environ.get("SLURM_CLUSTER_NAME", "slurm")),
+        job=job,
+        requeues=number(environ, "SLURM_RESTART_COUNT"),
+        number=step,
+        nodes=nodes,
+        node_index=index,
+        tasks=number(environ, "SLURM_STEP_NUM_TASKS") or number(environ, "SLURM_NTASKS") or len(nodes),
+        gpus=_gpus(environ),
+    )
+
+
+def number(environ: Mapping[str, str], name: str) -> int:
+    try:
+        return int(environ.get(name) or 0)
+    except ValueError:
+        raise UsageError(f"{name} is {environ[name][:50]!r}, which is no number; leave it to Slurm") from None
+
+
+def _gpus(environ: Mapping[str, str]) -> int:
+    """Slurm's count, unless the task has been shown fewer."""
+    granted = number(environ, "SLURM_GPUS_ON_NODE") or _count(environ.get("SLURM_STEP_GPUS", ""))
+    visible = environ.get("CUDA_VISIBLE_DEVICES")
+    return granted if visible is None else min(granted, _count(visible))
+
+
+def _count(comma_list: str) -> int:
+    return sum(bool(item.strip()) for item in comma_list.split(","))
+
+
+def expand_hosts(hostlist: str) -> tuple[str, ...]:
+    """`a[01-02,7],b` is a01, a02, a7 and b. scontrol could tell, but containers often lack it."""
+    hosts: list[str] = []
+    for pattern in re.findall(r"(?:[^,\[\]]|\[[^\]\[]*\])+", hostlist):
+        pieces = re.split(r"\[([^\]]*)\]", pattern)
+        choices = (_expand_ranges(piece) if index % 2 else [piece] for index, piece in enumerate(pieces))
+        names = [""]
+        for endings in choices:
+            if len(hosts) + len(names) * len(endings) > MAX_HOSTS or len(names[0] + endings[0]) > _MAX_NAME_CHARS:
+                raise _odd_list("is too long")
+            names = [name + ending for name in names for ending in endings]
+        hosts += names
+    return tuple(hosts)
+
+
+def _expand_ranges(ranges: str) -> list[str]:
+    found: list[str] = []
+    for item in ranges.split(","):
+        bounds = re.fullmatch(r"(\d{1,18})(?:-(\d{1,18}))?", item)
+        numbers = range(int(bounds[1]), int(bounds[2] or bounds[1]) + 1) if bounds else range(0)
+        if not bounds or not 0 < len(numbers) <= MAX_HOSTS - len(found):
+            raise _odd_list(f"has the odd range {item[:50]!r}")
+        found += (str(value).zfill(len(bounds[1])) for value in numbers)
+    return found
+
+
+def _odd_list(why: str) -> UsageError:
+    return UsageError(f"SLURM_STEP_NODELIST {why}; leave it to Slurm")

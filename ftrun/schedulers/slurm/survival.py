@@ -1,0 +1,55 @@
+"""Would Slurm let the step go on without one of its nodes?"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from ftrun.schedulers.slurm import control
+
+_ADVICE = "give --no-kill to both sbatch and srun, and --kill-on-bad-exit=0 --wait=0 to srun"
+
+
+def warning(environ: Mapping[str, str]) -> str | None:
+    words = _srun_words(environ)
+    if words is None:
+        return f"for Slurm to let the job outlive a node, {_ADVICE}"
+    faults = fatal_flags(words, environ, control.configuration())
+    return f"Slurm will end this step when one node dies ({', '.join(faults)}); {_ADVICE}" if faults else None
+
+
+def fatal_flags(words: Sequence[str], environ: Mapping[str, str], configuration: Mapping[str, str]) -> list[str]:
+    """`words` are srun's own. A flag beats a variable, which beats the site's configuration."""
+    line = " ".join(words)
+
+    def setting(flag: str, bare: str, variable: str, default: str) -> str:
+        found = re.findall(rf"(?<!\S)(?:{flag})(\w*)(?!\S)", line)
+        return (found[-1] or bare) if found else environ.get(variable, default)
+
+    no_kill = setting("--no-kill=?|-k", "on", "SLURM_NO_KILL", "off")
+    bad_exit = setting("--kill-on-bad-exit=?|-K", "1", "SLURM_KILL_BAD_EXIT", configuration.get("KillOnBadExit", "0"))
+    wait_s = setting("--wait[= ]|-W ?", "0", "SLURM_WAIT", configuration.get("WaitTime", "0"))
+    faults = {
+        "no --no-kill": no_kill in ("off", "no"),
+        "--kill-on-bad-exit is on": bad_exit not in ("0", "no"),
+        f"--wait is {wait_s}": wait_s != "0",
+    }
+    return [fault for fault, applies in faults.items() if applies]
+
+
+def _srun_words(environ: Mapping[str, str]) -> list[str] | None:
+    """Slurm does not show a step's flags. Under sbatch its srun is on the first node, and known by its port."""
+    import psutil
+
+    for process in psutil.process_iter(["name", "uids"]):
+        if process.info["name"] != "srun" or process.info["uids"].real != os.getuid():
+            continue
+        with suppress(psutil.Error):
+            sockets = getattr(process, "net_connections", None) or process.connections
+            if any(str(connection.laddr.port) == environ.get("SLURM_SRUN_COMM_PORT") for connection in sockets("tcp")):
+                words = process.cmdline()
+                ours = (index for index, word in enumerate(words) if os.path.basename(word) == "ftrun")
+                return words[1 : next(ours, None)]
+    return None

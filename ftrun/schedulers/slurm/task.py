@@ -1,0 +1,107 @@
+"""The life of one srun task: meet the others, run this node's agent, and keep the job's etcd up around it."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from ftrun.errors import EXIT_MACHINES_FAILED, EXIT_SIGNAL_BASE, MachineError
+from ftrun.schedulers.slurm import survival
+from ftrun.schedulers.slurm.meeting import ETCD_MEMBERS, Meeting
+from ftrun.schedulers.slurm.record import StepRecord
+from ftrun.schedulers.slurm.step import Step
+from ftrun.settings import Rendezvous, Settings
+from ftrun.text import say
+
+if TYPE_CHECKING:
+    from ftrun.schedulers.slurm.etcd_member import EtcdMember
+
+_ETCD_START_S = 60.0
+_VERDICT_S = 5.0
+
+
+def run(settings: Settings, run_agent: Callable[[Settings], int]) -> int:
+    assert settings.rendezvous.slurm
+    step = settings.rendezvous.slurm.step
+    for number in (signal.SIGUSR1, signal.SIGUSR2):  # meant for ranks, and there are none yet
+        signal.signal(number, lambda *_: None)
+    meeting = Meeting(settings, os.environ, say)
+    record = meeting.hold()
+    if record is None:
+        return run_agent(replace(settings, rendezvous=replace(settings.rendezvous, node_rank=None)))
+    settings = replace(settings, rendezvous=_on_store(settings.rendezvous, record, step))
+    founder, member = record.step == step.number, None
+    try:
+        if founder and record.store == "etcd" and step.node_index < ETCD_MEMBERS:
+            member = _start_member(record, step)
+        may_lose_nodes = founder and record.min_nodes < len(step.nodes)
+        if may_lose_nodes and step.node_index == 0 and (warning := survival.warning(os.environ)):
+            say(warning)
+        code = run_agent(settings)
+        if member:
+            _linger(member, settings, step, code)
+        return code
+    finally:
+        if member:
+            member.stop()
+        serves = member is not None or settings.rendezvous.is_host
+        if (serves and not record.answers()) or (not founder and step.node_index == 0):
+            shutil.rmtree(meeting.folder, ignore_errors=True)
+
+
+def _on_store(wanted: Rendezvous, record: StepRecord, step: Step) -> Rendezvous:
+    founder, node_rank = record.step == step.number, wanted.node_rank
+    if not founder:
+        node_rank = record.nodes.index(step.node) if step.node in record.nodes else None
+    first = step.node_index % len(record.endpoints)  # spreads the agents over etcd's members
+    return replace(
+        wanted,
+        job_id=record.job_id,
+        store=record.store,
+        endpoints=record.endpoints[first:] + record.endpoints[:first],
+        credentials=record.credentials,
+        is_host=record.store == "tcp" and founder and step.node_index == 0,
+        min_nodes=record.min_nodes,
+        max_nodes=record.max_nodes,
+        node_rank=node_rank,
+        connect_timeout_s=wanted.join_timeout_s if record.store == "tcp" else _ETCD_START_S,
+    )
+
+
+def _start_member(record: StepRecord, step: Step) -> EtcdMember:
+    from ftrun.schedulers.slurm.etcd_member import EtcdMember
+
+    try:
+        return EtcdMember(record, step.node_index)
+    except OSError as error:
+        raise MachineError(f"cannot start etcd on {step.node}: {error}; --rdzv-backend=c10d does without") from None
+
+
+def _linger(member: EtcdMember, settings: Settings, step: Step, code: int) -> None:
+    """The other agents have yet to see the verdict, or train on without this node."""
+    from ftrun.rendezvous.stores.etcd.job import members_prefix
+
+    if code == EXIT_MACHINES_FAILED and (words := member.last_words()) is not None:
+        say(f"etcd had ended on {step.node} ({words}); --rdzv-backend=c10d does without it")
+    began, told = time.monotonic(), False
+    signalled: list[int] = []
+    for name in settings.stop_signals:
+        if signal.getsignal(signal.Signals[name]) != signal.SIG_IGN:
+            signal.signal(signal.Signals[name], lambda number, _: signalled.append(number))
+
+    def give_up() -> bool:
+        nonlocal told
+        waited_s = time.monotonic() - began
+        if code > EXIT_SIGNAL_BASE:  # this node was told to go, so it stays only while the others may be stopping too
+            return bool(signalled) or waited_s > settings.shutdown_timeout_s + _VERDICT_S
+        if waited_s > 2 * _VERDICT_S and not told:
+            told = True
+            say(f"{step.node} keeps its member of the job's etcd running until the other nodes are done")
+        return bool(signalled)
+
+    member.serve_while_needed(members_prefix(settings.rendezvous.etcd_prefix, settings.rendezvous.job_id), give_up)

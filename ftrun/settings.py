@@ -1,0 +1,106 @@
+"""Everything that the user decided, checked and in one place."""
+
+from __future__ import annotations
+
+import signal
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from ftrun.rendezvous.stores.contract import Credentials, Endpoint
+from ftrun.schedulers.slurm.step import Step
+
+PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)  # to the ranks; they stop nothing
+ETCD_USER_VARIABLE, ETCD_PASSWORD_VARIABLE = "FTRUN_ETCD_USER", "FTRUN_ETCD_PASSWORD"
+STDOUT, STDERR = 1, 2  # also the bits of --redirects and --tee
+
+
+@dataclass(frozen=True)
+class Command:
+    """What a rank runs. `args` still hold `${local_rank}`."""
+
+    kind: Literal["script", "module", "program", "run_path"]
+    target: str
+    args: tuple[str, ...] = ()
+    python: str = sys.executable
+
+
+@dataclass(frozen=True)
+class SlurmMeeting:
+    """The options left it to Slurm where the agents meet."""
+
+    step: Step
+    size_given: bool = False
+    tcp_only: bool = False
+    port: int = 0  # for a TCPStore
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    job_id: str
+    store: Literal["memory", "etcd", "tcp"] = "memory"
+    endpoints: tuple[Endpoint, ...] = ()
+    endpoint_option: str = "--rdzv-endpoint"  # the option to name when the endpoint is at fault
+    credentials: Credentials = field(default_factory=Credentials)
+    etcd_prefix: str = "/ftrun"
+    is_host: bool | None = None  # of the TCPStore; None finds out by trying to bind
+    static: bool = False  # every node has a node_rank of its own
+    min_nodes: int = 1
+    max_nodes: int = 1
+    node_multiple: int = 1
+    node_rank: int | None = None
+    node_name: str | None = None  # None is the host name
+    local_addr: str | None = None  # what the ranks are told as MASTER_ADDR when this node is the first
+    master_port: int | None = None  # one node only: the ranks' port
+    connect_timeout_s: float = 15.0  # for the store to answer at the start
+    join_timeout_s: float = 600.0
+    last_call_s: float = 5.0
+    node_timeout_s: float = 10.0
+    slurm: SlurmMeeting | None = None  # until that meeting is over, the store and its endpoints mean nothing
+
+
+@dataclass(frozen=True)
+class Logs:
+    directory: Path | None = None  # None is the default place; /dev/null keeps no files
+    redirects: int | Mapping[int, int] = 0  # bits for all ranks, or by local rank
+    tee: int | Mapping[int, int] = 0
+    console_ranks: frozenset[int] | None = None  # --local-ranks-filter
+    stdout_filters: tuple[str, ...] = ()
+    stderr_filters: tuple[str, ...] = ()
+    prefix_template: str = "[${role_name}${local_rank}]:"
+
+
+@dataclass(frozen=True)
+class Settings:
+    command: Command
+    rendezvous: Rendezvous
+    nproc: int = 1
+    role: str = "default"
+    logs: Logs = field(default_factory=Logs)
+    virtual_local_rank: bool = False
+    numa_binding: str | None = None
+    rank_cpus: tuple[frozenset[int], ...] = ()  # by local rank, if the binding applies
+    stop_signals: tuple[str, ...] = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
+    shutdown_timeout_s: float = 30.0
+
+    checkpoint_dir: Path | None = None  # absolute
+    checkpoint_pattern: str | None = None
+    resume_arg: tuple[str, ...] = ()  # split into words; `{}` stands for the path
+    resume_from: str = ""  # an absolute path, or "none"
+    rehearse: bool = False
+    max_restarts: int | None = None
+    max_restarts_without_progress: int | None = 3
+    gpu_release_timeout_s: float = 300.0
+    hang_timeout_s: float | Literal["auto"] | None = None
+    health_check: str | None = None
+    health_check_timeout_s: float = 120.0
+    on_event: str | None = None
+    standby: bool = True
+    hook: bool = True
+    metrics_addr: Endpoint | None = None
+
+    shared_output: Literal["first", "other"] | None = None  # our place among the nodes whose output srun merges
+    journal_copy: Path | None = None  # a folder, for the Python caller that waits for us
+    notices: tuple[str, ...] = ()  # lines to print once at the start

@@ -1,0 +1,1 @@
+"""Training state in memory, and how it becomes a checkpoint on disk."""

@@ -1,0 +1,369 @@
+"""Snapshots in memory every few seconds, and plain DCP checkpoints on disk behind them."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+
+from ftrun.errors import UsageError
+from ftrun.node.memory import available_bytes
+from ftrun.snapshots.slot import AGENT_VARIABLE, SLOTS_PER_RANK, Header, Occasion, Slot
+from ftrun.snapshots.staging import Fenced, Staging, own_checkpoints, read_saved
+from ftrun.worker import heartbeat
+from ftrun.worker.checkpointer import layout
+from ftrun.worker.checkpointer.choice import choose_checkpoint, note_saving
+from ftrun.worker.checkpointer.duties import Outcome, claim_without_agent
+from ftrun.worker.checkpointer.image import Image, write_directly
+from ftrun.worker.checkpointer.pace import Pace
+from ftrun.worker.checkpointer.peers import Peers, ask_agent, warn
+from ftrun.worker.checkpointer.sources import Disk, Memory
+from ftrun.worker.checkpointer.state import Flat, State, set_random_state
+
+_MEMORY_SHARE = 0.8  # of what is free; the rest is the training's to grow into
+_LONG_AGO_S = 1e9  # finite, as save_every_s need not be
+_MAX_FENCED_WRITES = 2  # in a row; the first may have met a mount that lags
+
+
+class Checkpointer:
+    """Saves and restores `state`, the step and the random generators. All ranks make the same calls.
+
+        checkpointer = Checkpointer({"model": model, "optimizer": optimizer}, "checkpoints")
+        for step in range(checkpointer.restore(), steps):
+            train_one_step()
+            checkpointer.step()
+        checkpointer.save()
+
+    Each value of `state` has `state_dict` and `load_state_dict`, or is a dict, a tensor or a `torch.Generator`.
+    `directory` defaults to ftrun's `--checkpoint-dir`. A checkpoint goes there every `save_every_s` seconds, and the
+    last `keep` stay. Nothing there changes before the first `step()` or `save()`, which takes the folder for this job.
+    """
+
+    def __init__(
+        self,
+        state: Mapping[str, Any],
+        directory: str | os.PathLike[str] | None = None,
+        *,
+        save_every_s: float = 300.0,
+        keep: int = 3,
+    ) -> None:
+        if not isinstance(keep, int) or keep < 1 or not save_every_s >= 0:
+            raise UsageError("the Checkpointer's keep must be 1 or more, and its save_every_s 0 or more")
+        self._save_every_s, self._keep = save_every_s, keep
+        self._peers = Peers()
+        self._state = State(state, self._peers.rank)
+        self._join(directory)
+        self._layout = layout.Layout()
+        self._has_room = True
+        self._step: int | None = None
+        self._pace = Pace(0)
+        self._written_at = self._durable_at = time.monotonic()  # when the last write began, and the last that ended
+        self._unproven_from: int | None = None  # the step that was restored, if the job had failed with it
+        self._is_open = self._under_agent = False
+        self._images: list[Image] = []
+        self._newest = 0  # an index into the images, as is the next
+        self._being_written: int | None = None
+        self._writer: threading.Thread | None = None
+        self._last_written: Header | None = None
+        self._write_error = ""
+        self._fenced_writes = 0
+
+    def _join(self, directory: str | os.PathLike[str] | None) -> None:
+        peers = self._peers
+        folder = None if directory is None else Path(directory).absolute()
+        agent, self._offered = ask_agent(peers.rank, folder)
+        named = Path(os.fsdecode(agent.folder)) if agent and agent.folder else None
+        if named and folder and folder != named:
+            if folder.resolve() == named.resolve():
+                folder = named
+                agent, self._offered = ask_agent(peers.rank, folder)
+            else:
+                peers.warn(f"the Checkpointer's {folder} is not --checkpoint-dir, so its snapshots die with the ranks")
+        folder = folder or named
+        if folder is None:
+            raise UsageError("give the Checkpointer a directory, or run the script with ftrun --checkpoint-dir")
+        self._folder, self._is_named = folder, folder == named
+        # The agent offers slots to the Checkpointer of its folder. One that cannot be asked may mean any.
+        self._is_addressed = bool(self._offered) if agent else AGENT_VARIABLE in os.environ
+        self._agent = None if peers.greatest(agent is None)[0] else agent
+        self._local_ranks = agent.local_ranks if agent else int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        self._token, self._taken = peers.from_first(lambda: os.urandom(8).hex()), 0
+        job, generation = (self._agent.job, int(os.environ["FTRUN_GENERATION"])) if self._agent else (self._token, 0)
+        self._staging = Staging(folder, job, generation)
+        self._outcome = Outcome(folder, self._token)
+        peers.from_first(self._check_folder)
+
+    def _check_folder(self) -> None:
+        """As far as can be told without writing. One that exists may be read-only, to a job that only restores."""
+        place = next(path for path in (self._folder, *self._folder.parents) if os.path.exists(path))
+        if not place.is_dir():
+            raise UsageError(f"the Checkpointer cannot write in {self._folder}: {place} is not a folder")
+        if place != self._folder and not os.access(place, os.W_OK | os.X_OK):
+            raise UsageError(f"the Checkpointer cannot write in {self._folder}: it cannot be made in {place}")
+
+    @torch.no_grad()
+    def restore(self) -> int:
+        """Load the newest state, if there is one. Returns the number of steps that it had done, or 0."""
+        if self._step is not None:
+            raise UsageError("call the Checkpointer's restore() only once, before the first step")
+        try:
+            step = self._restore_from_memory()
+            step = self._restore_from_disk() if step is None else step
+        finally:
+            for slot in self._offered:
+                slot.close()
+            self._offered = []
+        self._step, self._pace = step, Pace(step)
+        return step
+
+    def _restore_from_memory(self) -> int | None:
+        wanted = self._agent.resume_step if self._agent else None
+        headers = [slot.header() for slot in self._offered]
+        held = next(((i, header) for i, header in enumerate(headers) if header and header.step == wanted), None)
+        if self._peers.greatest(held is None)[0] or held is None:
+            return None
+        self._newest, header = held
+        slot = self._offered[self._newest]
+        slot.seal(replace(header, unfinished_loads=header.unfinished_loads + 1))
+        step = self._unproven_from = self._load(Memory(slot, header, self._peers))
+        slot.seal(replace(header, unfinished_loads=0))
+        # Crashes that come more often than saves must not keep the disk from ever catching up.
+        has_checkpoint = self._peers.from_first(lambda: bool(own_checkpoints(self._folder)))
+        behind_s = header.unsaved_s if has_checkpoint else min(self._save_every_s, _LONG_AGO_S)
+        self._written_at = self._durable_at = self._written_at - behind_s
+        ask_agent(self._peers.rank, self._folder, restored="")
+        return step
+
+    def _restore_from_disk(self) -> int:
+        peers = self._peers
+        path = peers.from_first(
+            lambda: choose_checkpoint(self._folder, is_addressed=self._is_addressed, is_named=self._is_named)
+        )
+        if path is None:
+            return 0
+        disk = Disk(path, peers.rank)
+        step = self._load(disk)
+        saved = peers.from_first(lambda: read_saved(path))
+        if saved and not saved.is_regular:
+            self._unproven_from = step
+        if peers.rank == 0 and disk.world_size != peers.size and (names := self._state.tied_to_ranks(disk.differing)):
+            warn(
+                f"{path.name} is from a world of {disk.world_size}, and this one is of {peers.size}. Each rank "
+                f"saved its own {', '.join(map(repr, names))}; if that is a position in the data, samples may now be "
+                'skipped or repeated. See "Data in a world of another size" in ftrun\'s docs/checkpointer.md'
+            )
+        is_in_folder = path.parent.resolve() == self._folder.resolve()
+        ask_agent(peers.rank, self._folder, restored=path.name if is_in_folder else str(path))
+        return step
+
+    def step(self) -> None:
+        """Count one step as done, and take a snapshot if one is due."""
+        step = self._current_step() + 1
+        self._open()
+        self._step = step
+        heartbeat(step)
+        if step >= self._pace.due_step:
+            self._snapshot(to_disk=False)
+
+    def save(self) -> Path:
+        """Write a checkpoint of this moment, and wait until it is durable. Raises OSError if it cannot be."""
+        step = self._current_step()
+        self._open()
+        self._await_writer()
+        for index, image in enumerate(self._images):
+            if (header := image.slot.header()) and header.step == step:
+                image.slot.forget()  # nodes tell snapshots apart by their steps
+                self._newest = 1 - index
+        header = self._snapshot(to_disk=True, is_failing=_is_failing())
+        self._await_writer()
+        if error := next(filter(None, self._peers.everyones(self._write_error)), None):
+            raise OSError(error)
+        name = self._peers.from_first(lambda: self._await_commit(header))
+        self._outcome.committed = True
+        if self._has_room:
+            self._images[self._newest].slot.seal(replace(header, has_committed=True))
+        return self._folder / name
+
+    def _current_step(self) -> int:
+        if self._step is None:
+            raise UsageError("call the Checkpointer's restore() before its step() or save()")
+        return self._step
+
+    def _open(self) -> None:
+        """Take the folder, before anything is written there."""
+        if self._is_open:
+            return
+        peers = self._peers
+        answer, slots = ask_agent(peers.rank, self._folder, claim=True)
+        rival = answer.rival if answer else None
+        if peers.rank == 0 and not answer:
+            rival = claim_without_agent(self._folder)
+        if rival := next(filter(None, peers.everyones(rival)), None):
+            raise UsageError(f"{self._folder} belongs to {rival}; stop that job, or save in another folder")
+        try:
+            in_place = peers.from_first(self._staging.open)
+        except OSError as error:
+            raise UsageError(f"the Checkpointer cannot write in {self._folder}: {error.strerror or error}") from None
+        self._staging.await_open(in_place)
+        self._under_agent = not peers.greatest(not slots)[0]
+        self._images = [Image(slots[index] if self._under_agent else Slot()) for index in range(SLOTS_PER_RANK)]
+        self._is_open = True
+        note_saving(self._folder)
+
+    def _await_commit(self, header: Header) -> str:
+        if path := self._staging.await_commit(header):
+            return path.name
+        self._outcome.last_error = self._shards_are_missing()
+        raise OSError(self._outcome.last_error)
+
+    def _shards_are_missing(self) -> str:
+        return f"not all ranks' shards arrived in {self._folder}; all nodes must share that folder"
+
+    def _load(self, source: Disk | Memory) -> int:
+        own = source.outline()
+        states, targets = self._state.prepare(own)
+        source.fill(targets)
+        self._state.apply(states)
+        if self._peers.rank < own["world_size"]:  # a new rank keeps its own seed
+            set_random_state(own["random"])
+        return int(own["step"])
+
+    @torch.no_grad()
+    def _snapshot(self, to_disk: bool, is_failing: bool = False) -> Header:
+        peers, step = self._peers, self._current_step()
+        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+            torch.cuda.synchronize()  # work on any stream may still be changing the state
+        self._pace.begin()
+        flat = self._state.flatten(step, peers.size)
+        objects = {key: layout.pickled(value) for key, value in flat.objects.items()}
+        is_writing = bool(self._writer and self._writer.is_alive())
+        wants_disk = time.monotonic() - self._written_at >= self._save_every_s
+        # Past this point every rank has sealed the last snapshot, so the one before it may be overwritten.
+        reshaped, busy, disk_due, failing, committed, fenced_writes = peers.greatest(
+            not self._layout.fits(flat, objects),
+            is_writing,
+            wants_disk,
+            is_failing,
+            self._outcome.committed,
+            self._fenced_writes,
+        )
+        if committed:
+            self._outcome.committed = True
+        if fenced_writes >= _MAX_FENCED_WRITES:  # no later save would fare better
+            raise OSError(f"cannot save in {self._folder}: {Fenced().strerror}")
+        if not busy:
+            self._being_written = None
+            self._durable_at = self._durable_at if self._write_error else self._written_at
+        if reshaped:
+            with self._pace.setting_up():
+                self._plan(flat, objects)
+        to_disk = to_disk or bool(disk_due and not busy)
+        usual: Occasion = "regular" if self._unproven_from is None else "unproven"
+        header = self._next_header(step, "failure" if failing else usual)
+        if self._has_room and (to_disk or self._under_agent):
+            self._copy(header, flat, objects, to_disk)
+        if not self._has_room and to_disk:
+            write = functools.partial(write_directly, self._layout, flat.tensors, objects)
+            self._write(header, lambda: self._staging.add(header, write, self._layout.metadata))
+        if to_disk:
+            self._written_at = time.monotonic()
+            if header.occasion == "unproven" and step != self._unproven_from:
+                self._unproven_from = None
+        self._pace.end(step, peers.greatest)
+        return header
+
+    def _next_header(self, step: int, occasion: Occasion) -> Header:
+        self._taken += 1
+        return Header(
+            id=f"{self._token}{self._taken:08x}",
+            step=step,
+            rank=self._peers.rank,
+            world_size=self._peers.size,
+            shard_bytes=self._layout.size_bytes,
+            metadata_bytes=len(self._layout.metadata),
+            keep=self._keep,
+            taken_at=time.time(),
+            unsaved_s=time.monotonic() - self._durable_at,
+            occasion=occasion,
+            has_committed=self._outcome.committed,
+        )
+
+    def _plan(self, flat: Flat, objects: dict[str, bytes]) -> None:
+        self._layout = layout.plan(flat, objects, self._peers)
+        if self._has_room:
+            more_bytes = sum(max(0, self._layout.size_bytes - image.size_bytes) for image in self._images)
+            if self._peers.greatest(more_bytes * self._local_ranks > _MEMORY_SHARE * available_bytes())[0]:
+                self._do_without_memory()
+
+    def _do_without_memory(self) -> None:
+        self._peers.warn(
+            "a node has too little free memory for two snapshots, so the Checkpointer writes straight to disk, "
+            f"every {self._save_every_s:g} s, and training waits for it; give the job more memory"
+        )
+        self._has_room = False
+        self._await_writer()
+        self._peers.greatest(0)
+        for image in self._images:
+            image.release()
+
+    def _copy(self, header: Header, flat: Flat, objects: dict[str, bytes], to_disk: bool) -> None:
+        spared = self._newest if self._being_written is None else self._being_written
+        index = 1 - spared if self._under_agent else 0  # with no agent to outlive us, a second would be of no use
+        image, failed = self._images[index], False
+        try:
+            with self._pace.setting_up():
+                image.prepare(self._layout)
+            image.fill(self._layout, flat.tensors, objects)
+            image.slot.seal(header)
+        except OSError:
+            failed = True
+        if self._peers.greatest(failed)[0]:
+            self._do_without_memory()
+            return
+        self._newest = index
+        if to_disk:
+            self._being_written = index
+            add = functools.partial(self._staging.add_slot, image.slot, header)
+            self._writer = threading.Thread(target=self._write, args=(header, add), name="ftrun-checkpoint")
+            self._writer.start()
+
+    def _write(self, header: Header, add: Callable[[], None]) -> None:
+        previous, self._last_written, self._write_error = self._last_written, header, ""
+        try:
+            if header.rank == 0:
+                if previous:  # on a mount that lags, none of its writers may have seen all the shards
+                    with suppress(OSError):
+                        self._commit(previous)
+                    self._outcome.last_error = self._outcome.last_error or self._shards_are_missing()
+                self._staging.tidy(but=header)
+            add()
+            self._commit(header)
+            self._fenced_writes = 0
+        except OSError as error:
+            self._fenced_writes += isinstance(error, Fenced)
+            self._write_error = f"cannot save step {header.step} in {self._folder}: {error.strerror or error}"
+            self._outcome.last_error = self._write_error
+            warn(f"{self._write_error}; earlier checkpoints are untouched")
+
+    def _commit(self, header: Header) -> None:
+        if self._staging.commit(header):
+            self._outcome.committed = True
+
+    def _await_writer(self) -> None:
+        if self._writer:
+            self._writer.join()
+
+
+def _is_failing() -> bool:
+    """The script is in an `except` or a `finally` on account of an error. Ctrl-C or an epoch's end is none."""
+    error = sys.exc_info()[1]
+    return isinstance(error, Exception) and not isinstance(error, StopIteration)

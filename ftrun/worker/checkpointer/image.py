@@ -1,0 +1,70 @@
+"""Copying a rank's state into its shard, in memory or straight on disk."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+from collections.abc import Mapping
+
+import torch
+
+from ftrun.snapshots.slot import HEADER_BYTES, Slot
+from ftrun.snapshots.staging import write_at
+from ftrun.worker.checkpointer.layout import Chunk, Layout, local
+
+
+def view(memory: mmap.mmap, chunk: Chunk, offset: int) -> torch.Tensor:
+    """The chunk's numbers in a slot. It must not be empty."""
+    start = HEADER_BYTES + chunk.numbers_at(offset)
+    return torch.frombuffer(memory, dtype=chunk.dtype, count=chunk.shape.numel(), offset=start).view(chunk.shape)
+
+
+class Image:
+    """A slot, mapped into this rank."""
+
+    def __init__(self, slot: Slot) -> None:
+        self.slot = slot
+        self._layout: Layout | None = None
+        self._views: dict[str, torch.Tensor] = {}
+
+    @property
+    def size_bytes(self) -> int:
+        return os.fstat(self.slot.fd).st_size
+
+    def prepare(self, layout: Layout) -> None:
+        self.slot.forget()
+        if layout is not self._layout:
+            self._format(layout)
+
+    def fill(self, layout: Layout, tensors: Mapping[str, torch.Tensor], objects: Mapping[str, bytes]) -> None:
+        for key, numbers in self._views.items():
+            numbers.copy_(local(tensors[key]))  # from a GPU too, it returns only when the numbers are here
+        for key, data in objects.items():
+            write_at(self.slot.fd, data, HEADER_BYTES + layout.rooms[key][0])
+
+    def release(self) -> None:
+        self._layout, self._views = None, {}
+        os.ftruncate(self.slot.fd, 0)
+
+    def _format(self, layout: Layout) -> None:
+        fd, size_bytes = self.slot.fd, HEADER_BYTES + layout.size_bytes + len(layout.metadata)
+        self._layout, self._views = None, {}
+        os.ftruncate(fd, size_bytes)
+        os.posix_fallocate(fd, 0, size_bytes)  # an error now, rather than SIGBUS in the middle of a copy
+        memory = mmap.mmap(fd, size_bytes, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+        for offset, data in (*layout.frames(), (layout.size_bytes, layout.metadata)):
+            write_at(fd, data, HEADER_BYTES + offset)
+        self._views = {chunk.key: view(memory, chunk, offset) for chunk, offset in layout.chunks if chunk.size_bytes}
+        self._layout = layout
+
+
+def write_directly(layout: Layout, tensors: Mapping[str, torch.Tensor], objects: Mapping[str, bytes], fd: int) -> None:
+    """The same bytes, with memory for one tensor at a time."""
+    for offset, data in (*layout.frames(), *((layout.rooms[key][0], data) for key, data in objects.items())):
+        write_at(fd, data, offset)
+    for chunk, offset in layout.chunks:
+        if chunk.size_bytes:
+            numbers = local(tensors[chunk.key]).cpu().resolve_conj().contiguous()
+            raw = (ctypes.c_char * chunk.size_bytes).from_address(numbers.data_ptr())
+            write_at(fd, memoryview(raw).cast("B"), chunk.numbers_at(offset))

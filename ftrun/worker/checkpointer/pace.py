@@ -1,0 +1,52 @@
+"""When the next snapshot is due. All ranks compute it from the same numbers, so they agree without asking each step."""
+
+from __future__ import annotations
+
+import math
+import statistics
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from ftrun.snapshots.slot import SLOTS_PER_RANK
+
+COST_SHARE = 0.04  # of the training's time
+SHORTEST_INTERVAL_S = 1.0
+_MAX_GROWTH = 8  # a few quick steps say little about those to come
+
+
+def steps_between(cost_s: float, step_s: float, last_steps: int) -> int:
+    step_s = max(step_s, 1e-6)
+    affordable = math.ceil(cost_s / COST_SHARE / step_s)
+    return max(1, affordable, min(int(SHORTEST_INTERVAL_S / step_s), _MAX_GROWTH * last_steps))
+
+
+class Pace:
+    def __init__(self, step: int) -> None:
+        self.due_step = self._last_step = step
+        self._began_at = self._ended_at = time.monotonic()
+        self._setup_s = 0.0
+        self._costs_s: deque[float] = deque(maxlen=3)  # one slow snapshot must not put off the next for long
+
+    def begin(self) -> None:
+        self._began_at, self._setup_s = time.monotonic(), 0.0
+
+    @contextmanager
+    def setting_up(self) -> Iterator[None]:
+        """Laying out each slot for the first time says nothing of later costs. Doing it again does."""
+        began_at = time.monotonic()
+        yield
+        if len(self._costs_s) < SLOTS_PER_RANK:
+            self._setup_s += time.monotonic() - began_at
+
+    def end(self, step: int, greatest: Callable[[float, float], list[float]]) -> None:
+        """`greatest` takes the maximum of each number over all ranks."""
+        steps = step - self._last_step
+        cost_s = time.monotonic() - self._began_at - self._setup_s
+        # The least cost is that of the rank that came last: the others would have waited for it anyway.
+        negative_cost_s, trained_s = greatest(-cost_s, self._began_at - self._ended_at)
+        self._costs_s.append(-negative_cost_s)
+        if steps:
+            self.due_step = step + steps_between(statistics.median_low(self._costs_s), trained_s / steps, steps)
+        self._last_step, self._ended_at = step, time.monotonic()

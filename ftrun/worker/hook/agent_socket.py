@@ -1,0 +1,69 @@
+"""The rank's end of the private socket to its agent. The agent's end is `ftrun.node.processes.channel`."""
+
+from __future__ import annotations
+
+import json
+import os
+import select
+import socket
+import struct
+from typing import Any
+
+
+class AgentSocket:
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+        self._pid = os.getpid()
+        self._inode = os.fstat(fd).st_ino
+        self._readable = select.poll()
+        self._readable.register(fd, select.POLLIN)
+        os.set_inheritable(fd, False)
+        os.set_blocking(fd, False)
+
+    @classmethod
+    def open(cls, fd: int, agent_pid: int) -> AgentSocket | None:
+        """None unless `fd` really leads to the agent: a wrapper may have closed it, and used the number again."""
+        try:
+            link = socket.socket(fileno=fd)
+        except OSError:
+            return None
+        try:
+            peer_pid = struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
+        finally:
+            link.detach()
+        return cls(fd) if peer_pid == agent_pid else None
+
+    @property
+    def is_ours(self) -> bool:
+        """Not in a forked worker."""
+        return os.getpid() == self._pid and self.is_open
+
+    @property
+    def is_open(self) -> bool:
+        """Not once the script has closed descriptors that it does not own."""
+        try:
+            return os.fstat(self.fd).st_ino == self._inode
+        except OSError:
+            return False
+
+    def send(self, kind: str, fields: dict[str, Any]) -> None:
+        if self.is_ours:
+            try:
+                os.write(self.fd, json.dumps({"type": kind, **fields}, ensure_ascii=False).encode(errors="replace"))
+            except OSError:
+                return  # the agent is not reading, and the rank must not wait for it
+
+    def question(self, timeout_s: float) -> dict[str, Any] | None:
+        """The agent's next question, if one comes in time. Raises EOFError when none ever will."""
+        if not self._readable.poll(timeout_s * 1000):
+            return None
+        try:
+            data = os.read(self.fd, 1 << 20) if self.is_ours else b""
+        except BlockingIOError:
+            return None
+        except OSError:
+            data = b""
+        if not data:
+            raise EOFError
+        asked: dict[str, Any] = json.loads(data)
+        return asked
