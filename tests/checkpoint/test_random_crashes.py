@@ -270,3 +270,26 @@ def test_a_save_that_died_at_its_last_small_file_is_torn(job, death):
     """
     job.run("--checkpoint-dir=out", plain(job, script))
     assert resumed(job) == [0, 2] and names_set_aside(job.home / "out") == ["checkpoint-3"]
+
+
+def test_a_first_save_whose_only_file_is_empty_is_set_aside(job):
+    script = """
+        if GENERATION == 0:
+            os.makedirs("out/step_1")
+            open("out/step_1/state.pt", "wb").close()
+            die()
+    """
+    job.run("--checkpoint-dir=out", plain(job, script))
+    assert names_set_aside(job.home / "out") == ["step_1"]
+
+
+def test_the_next_job_gets_back_the_save_that_was_deleted_for_a_draft(job):
+    script = """
+        save_and_move_on("out/ckpt-1.pt", 1)
+        os.remove("out/ckpt-1.pt")
+        write("out/ckpt-2.pt.tmp", 2, torn=True)
+        die()
+    """
+    job.run("--checkpoint-dir=out", "--max-restarts=0", plain(job, script), code=1)
+    job.run("--checkpoint-dir=out", plain(job, "resume()"))
+    assert resumed(job) == [1]
