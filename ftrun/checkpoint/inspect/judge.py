@@ -131,7 +131,8 @@ class Judge:
         if not _SURELY_CHECKPOINT.search(name.series):  # epoch_3/features.pt is none
             if {names.parse(found.inner(file)).sound for found in newest for file in found.files} == {Sound.OTHER}:
                 return False
-        has_only_begun = all(_JUST_BEGUN.fullmatch(file) for found in newest for file in found.paths)
+        empty = {path for found in newest for path, file in found.files.items() if not file.size_bytes}
+        has_only_begun = all(path in empty or _JUST_BEGUN.fullmatch(path) for found in newest for path in found.paths)
         return any(found.has_tensors for found in newest) or (has_only_begun and name.sound is Sound.CHECKPOINT)
 
     @cached_property
@@ -239,7 +240,9 @@ class Judge:
             return True
         if any(self.contents(other).has_tensors for other in self._older_candidates(deleted)):
             return False
-        return bool(self.contents(deleted).paths) or self._evidence.ledger.job == self._evidence.job
+        ledger = self._evidence.ledger
+        has_lost_successor = any(save.under_way and save.series in self.series.kinds for save in ledger.saves)
+        return bool(self.contents(deleted).paths) or ledger.job == self._evidence.job or not has_lost_successor
 
     def _is_sound(self, candidate: Candidate) -> bool:
         verdict = self.verdict(candidate)
