@@ -58,6 +58,7 @@ class Rendezvous:
     join_timeout_s: float = 600.0
     last_call_s: float = 5.0
     node_timeout_s: float = 10.0
+    expected_nodes: int = 0  # that the scheduler is known to be starting
     slurm: SlurmMeeting | None = None  # until that meeting is over, the store and its endpoints mean nothing
 
 
@@ -70,6 +71,20 @@ class Logs:
     stdout_filters: tuple[str, ...] = ()
     stderr_filters: tuple[str, ...] = ()
     prefix_template: str = "[${role_name}${local_rank}]:"
+
+
+@dataclass(frozen=True)
+class Deadlines:
+    """The long waits that no option sets. Tests shorten them."""
+
+    suspicious_s: float = 10.0  # before this, ranks that stand still are not even looked at
+    proof_s: float = 60.0  # of standing still, before the evidence of a hang counts
+    start_up_s: float = 300.0  # the least that --hang-timeout allows before the first step
+    auto_s: float = 60.0  # the least that --hang-timeout=auto allows
+    auto_until_first_save_s: float = 600.0  # the first evaluation and save are yet to be seen
+    lagging_mount_s: float = 10.0  # for a node to see the newest checkpoint
+    stale_mount_s: float = 90.0  # for a node to see any
+    kill_s: float = 65.0  # for a process to die of SIGKILL
 
 
 @dataclass(frozen=True)
@@ -101,6 +116,11 @@ class Settings:
     hook: bool = True
     metrics_addr: Endpoint | None = None
 
+    debug: bool = False
+    deadlines: Deadlines = field(default_factory=Deadlines)
+
+    scheduler_job: str | None = None  # the scheduler's id for the job
+    signals_may_reach_ranks: bool = False  # the scheduler may signal every process, and not ftrun alone
     shared_output: Literal["first", "other"] | None = None  # our place among the nodes whose output srun merges
     journal_copy: Path | None = None  # a folder, for the Python caller that waits for us
     notices: tuple[str, ...] = ()  # lines to print once at the start

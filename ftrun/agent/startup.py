@@ -64,7 +64,7 @@ async def _serve(settings: Settings, stops: Collection[int], from_guard: int, re
         else:
             agent.stop(number, delivered)
 
-    signals = Signals(stops, from_guard, "SLURM_STEP_ID" in os.environ, on_signal)
+    signals = Signals(stops, from_guard, settings.signals_may_reach_ranks, on_signal)
     machine.stop_is_coming = lambda: not signals.undecided.isdisjoint(stops)
     try:
         await setting_up
@@ -107,7 +107,7 @@ async def _set_up(settings: Settings, me: Member, machine: Machine, agent: Agent
         nproc=settings.nproc,
         store=rendezvous.store,
         endpoints=[str(endpoint) for endpoint in rendezvous.endpoints],
-        slurm_job=os.environ.get("SLURM_JOB_ID"),
+        slurm_job=settings.scheduler_job,
     )
     await machine.open(folder)
     await agent.connect(rendezvous.local_addr)
@@ -120,7 +120,7 @@ def timing_of(settings: Settings) -> Timing:
         join_timeout_s=rendezvous.join_timeout_s,
         last_call_s=rendezvous.last_call_s,
         stuck_s=Timing.stuck_s + settings.shutdown_timeout_s + settings.gpu_release_timeout_s,
-        expected_nodes=len(rendezvous.slurm.step.nodes) if rendezvous.slurm else 0,
+        expected_nodes=rendezvous.expected_nodes,
     )
 
 

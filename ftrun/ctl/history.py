@@ -1,4 +1,4 @@
-"""Merging the journals of a job's agents, and the store's view if there is one, into its story."""
+"""Merging the journals of a job's agents, and the store's view if there is one, into one summary."""
 
 from __future__ import annotations
 
@@ -65,14 +65,14 @@ def _place_of(plan: Plan) -> tuple[int, int]:
 
 class _History:
     def __init__(self, run_id: str) -> None:
-        self._story = JobSummary(run_id=run_id, as_of=time.time())
+        self._summary = JobSummary(run_id=run_id, as_of=time.time())
         self._agents: dict[str, _Agent] = {}
         self._generations: dict[int, _Generation] = {}
         self._plan: tuple[tuple[int, int], float, Plan] | None = None
         self._saved: events.Saved | None = None
 
     def read(self, folder: Path) -> None:
-        summary, member, agent = self._story, str(folder), _Agent(folder.name, folder)
+        summary, member, agent = self._summary, str(folder), _Agent(folder.name, folder)
         for event in events.read_journal(folder, summary.gaps):
             agent.heard_at = event.at
             if isinstance(event, events.Started):
@@ -95,7 +95,7 @@ class _History:
         self._agents[member] = agent
 
     def see(self, live: Live) -> None:
-        self._hear_plan(live.plan, self._story.as_of, newest=True)
+        self._hear_plan(live.plan, self._summary.as_of, newest=True)
         for name, member in live.members.items():
             if member.job == live.plan.job:
                 self._agents.setdefault(name, _Agent(member.node))
@@ -152,7 +152,7 @@ class _History:
             places.append(Place(member=seat.member, node=seat.node, first_rank=seat.first_rank, ranks=seat.nproc))
 
     def _progress(self, number: int, moved_at: float | None, step: int | None) -> None:
-        summary = self._story
+        summary = self._summary
         if moved_at and number in self._generations:
             told = self._generations[number].told
             told.last_progress_at = max(told.last_progress_at or 0, moved_at)
@@ -160,7 +160,7 @@ class _History:
                 summary.last_progress_at, summary.step = moved_at, step
 
     def summary(self) -> JobSummary:
-        summary = self._story
+        summary = self._summary
         generations = [self._generations[number] for number in sorted(self._generations)]
         summary.generations = [generation.told for generation in generations]
         for generation in summary.generations:
@@ -181,7 +181,7 @@ class _History:
         return summary
 
     def _tell_state(self) -> None:
-        summary, agents = self._story, list(self._agents.values())
+        summary, agents = self._summary, list(self._agents.values())
         heard_at = max((agent.heard_at for agent in agents), default=0.0)
         if self._plan:
             _, at, plan = self._plan
@@ -224,7 +224,7 @@ class _History:
 
     def _tell_goodput(self, generations: Sequence[_Generation]) -> dict[int, float]:
         """Training is kept up to the earliest moment that any later generation went back to."""
-        summary, lost_s, kept_until = self._story, {}, float("inf")
+        summary, lost_s, kept_until = self._summary, {}, float("inf")
         knows_saves = summary.watches_checkpoints
         if summary.phase in ("failed", "stopped", "unknown") and knows_saves:
             kept_until = self._saved.saved_at if self._saved else 0.0
@@ -268,14 +268,12 @@ class _History:
         plan = self._plan[2] if self._plan else None
         causes = {generation.told.number: generation.cause[2] for generation in generations if generation.cause}
         blamed = Counter(cause.member for cause in causes.values() if cause.kind not in REQUESTED)
-        lost = {each.member: number for number, each in causes.items() if each.kind == "node_lost"}
+        lost = {cause.member: number for number, cause in causes.items() if cause.kind == "node_lost"}
         absentees: list[Benched | Departure] = [*plan.blame.benched, *plan.departures] if plan else []
         out = {absentee.member: absentee for absentee in absentees}
-        for member, name in [(m, causes[n].node) for m, n in lost.items()] + [
-            (m, each.node) for m, each in out.items()
-        ]:
-            self._agents.setdefault(member, _Agent(name))
-        places = {generation.member: generation for generation in generations[-1].told.places} if generations else {}
+        for named in [*(causes[number] for number in lost.values()), *absentees]:
+            self._agents.setdefault(named.member, _Agent(named.node))
+        places = {place.member: place for place in generations[-1].told.places} if generations else {}
         nodes = []
         for member, agent in self._agents.items():
             node = Node(member=member, name=agent.name, state="spare", failures=blamed[member])
@@ -296,4 +294,4 @@ class _History:
 
     def _went_quiet(self, agent: _Agent) -> bool:
         """Has it said nothing since the last generation began?"""
-        return agent.heard_at < self._story.generations[-1].started_at and agent.folder is not None
+        return agent.heard_at < self._summary.generations[-1].started_at and agent.folder is not None

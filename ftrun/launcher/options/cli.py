@@ -76,6 +76,9 @@ def parse(argv: Sequence[str], environ: Mapping[str, str]) -> Settings:
         standby=not (options.switch("no-standby") or options.switch("no-hook")),
         hook=not options.switch("no-hook"),
         metrics_addr=options.read("metrics-addr", values.listening_address, None),
+        debug=options.switch("debug"),
+        scheduler_job=environ.get("SLURM_JOB_ID"),
+        signals_may_reach_ranks="SLURM_STEP_ID" in environ,
         shared_output=_shared_output(rendezvous, environ),
         # After the options: when one of them took the script for its value, that is the error to see.
         command=read_command(options, command_words, environ, notices),

@@ -90,6 +90,7 @@ GROUPS: dict[str, tuple[Option, ...]] = {
         Option("duplicate-stderr-filters", "LIST", "the same for stderr"),
         Option("logs-specs", "NAME", "a torchrun.logs_specs plug-in, which chooses the log folder"),
         _ours("on-event", "COMMAND", "a notifier that gets each event as JSON on stdin"),
+        _ours("debug", None, "print each decision of this agent, with its reason", release=2),
         _ours("metrics-addr", "HOST:PORT", "serve Prometheus metrics there (default: off)"),
     ),
     "Accepted for torchrun's sake, with no effect": (

@@ -40,6 +40,7 @@ def from_step(base: Rendezvous, options: OptionValues, step: Step) -> Rendezvous
         job_id=base.job_id if "rdzv-id" in options else step.job_id,
         node_rank=step.node_index if base.node_rank is None else base.node_rank,
         node_name=step.node,
+        expected_nodes=len(step.nodes),
         endpoint_option="--master-port",
         slurm=SlurmMeeting(
             step,
