@@ -7,63 +7,77 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from ftrun.errors import EXIT_USAGE
-from ftrun.rendezvous.protocol.cluster import depart
-from ftrun.rendezvous.protocol.inputs import DecisionInput, Wait, WritePlan
+from ftrun.rendezvous.protocol import plans
+from ftrun.rendezvous.protocol.actions import Idle, PlanAction, Wait, WritePlan
+from ftrun.rendezvous.protocol.inputs import DecisionInput
 from ftrun.rendezvous.protocol.records import Cause, Departure, JobConfig, Member, Plan, Seat, line
+from ftrun.rendezvous.protocol.states import advance
+from ftrun.rendezvous.protocol.timers import Timer
 from ftrun.words import some_of
 
 
-def found(s: DecisionInput, members: Mapping[str, Member]) -> WritePlan | Wait | None:
+def found(known: DecisionInput, members: Mapping[str, Member]) -> PlanAction:
     """No live member belongs to the plan in the store, if there is one at all."""
-    me, plan, last = s.me, s.view.plan, s.view.remembered
-    if last and (plan is None or plan.job != last.job):
-        return _restore(s, last, members) if plan is None else None
-    if plan is None and any(member.job and member.seat for member in members.values()):
-        if not s.clock.held("orphans", s.timing.join_timeout_s):
-            return Wait("waiting for the agents of an earlier job under this id to end; or use another --rdzv-id")
-    elif plan and plan.over:
-        if any(member.job == plan.job and member.stage in ("working", "clearing") for member in members.values()):
-            return Wait("waiting for the ranks of the last job under this id to end")
-    elif plan:
-        if plan.job == me.job or (plan.generation < 0 and plan.config == me.config):
-            return None  # our own joining is on its way
-        if plan.generation >= 0:
-            if s.view.roster is None:
-                return None
-            if wait := await_old_world(s, plan, s.view.roster):
-                return Wait(f"{wait.reason}; use another --rdzv-id to start at once")
-    return WritePlan(s.view.version, Plan(job=f"{me.id}.{s.view.version}", config=me.config))
+    me, plan, last = known.me, known.view.plan, known.view.remembered
+    if last and plan is None:
+        return _restore(known, last, members)
+    if last and plan and plan.job != last.job:
+        return Idle("the store holds another job than ours")
+    wait = _await_earlier_job(known, plan, members) if plan else _await_earlier_agents(known, members)
+    return wait or known.write(Plan(job=f"{me.id}.{known.view.version}", config=me.config), "no job is alive here")
 
 
-def await_old_world(s: DecisionInput, plan: Plan, roster: Mapping[str, Seat]) -> Wait | None:
+def _await_earlier_agents(known: DecisionInput, members: Mapping[str, Member]) -> Wait | None:
+    has_earlier = any(member.job and member.seat for member in members.values())
+    if has_earlier and not known.timers.expired(Timer.EARLIER_AGENTS, known.timing.join_timeout_s):
+        return Wait("waiting for the agents of an earlier job under this id to end; or use another --rdzv-id")
+    return None
+
+
+def _await_earlier_job(known: DecisionInput, plan: Plan, members: Mapping[str, Member]) -> Idle | Wait | None:
+    if plan.over:
+        has_ranks = any(it.job == plan.job and it.stage in ("working", "clearing") for it in members.values())
+        return Wait("waiting for the ranks of the last job under this id to end") if has_ranks else None
+    if plan.job == known.me.job or (plan.generation < 0 and plan.config == known.me.config):
+        return Idle("our own joining is on its way")
+    if plan.generation < 0:
+        return None
+    if known.view.roster is None:
+        return Idle("the seats have not been read yet")
+    wait = await_old_world(known, plan, known.view.roster)
+    return wait and Wait(f"{wait.reason}; use another --rdzv-id to start at once")
+
+
+def await_old_world(known: DecisionInput, plan: Plan, roster: Mapping[str, Seat]) -> Wait | None:
     """A world that is wholly cut off from the store may still be training, unless a part of it is known to be dead."""
-    if s.observations.known_dead & roster.keys() or s.clock.held(("old world", plan.job), s.timing.join_timeout_s):
+    timeout_s = known.timing.join_timeout_s
+    if known.observed.known_dead & roster.keys() or known.timers.expired(Timer.OLD_WORLD, timeout_s, plan.job):
         return None
     nodes = some_of(seat.node for seat in roster.values())
-    return Wait(f"waiting up to {s.timing.join_timeout_s:g} s for word from {nodes}, which may still be training")
+    return Wait(f"waiting up to {timeout_s:g} s for word from {nodes}, which may still be training")
 
 
-def _restore(s: DecisionInput, last: Plan, members: Mapping[str, Member]) -> WritePlan | None:
+def _restore(known: DecisionInput, last: Plan, members: Mapping[str, Member]) -> PlanAction:
     """The store has lost its data. Write the plan back if most of the world vouches that the job is not over."""
     ours = [member for member in members.values() if member.job == last.job]
     if any(member.generation > last.generation for member in ours):
-        return None  # we missed a plan, so ours would take the job backwards
+        return Idle("we missed a plan, so ours would take the job backwards")
     seats = tuple(member.seat for member in ours if member.seat and member.generation == last.generation)
-    if len(seats) < last.nodes and (
-        not s.clock.held("restore", s.timing.node_timeout_s) or 2 * len(seats) <= last.nodes
-    ):
-        return None
     plan = replace(last, roster=f"{last.roster[-254:]}+" if seats else "")
-    if len(seats) < last.nodes and last.phase == "running":
-        cause = Cause(kind="node_lost", summary="the store lost its data, and some nodes did not come back to it")
-        plan = replace(plan, phase="stopping", cause=cause)
-    return WritePlan(s.view.version, plan, seats or None)
+    if len(seats) < last.nodes:
+        if not known.timers.expired(Timer.WITNESSES, known.timing.node_timeout_s) or 2 * len(seats) <= last.nodes:
+            return Idle("too few nodes have come back to vouch for the job")
+        if last.phase == "running":
+            cause = Cause(kind="node_lost", summary="the store lost its data, and some nodes did not come back to it")
+            plan = advance(replace(plan, cause=cause), "interrupt")
+    return known.write(plan, "the store has lost its data", seats or None)
 
 
-def admit(s: DecisionInput, plan: Plan, members: Mapping[str, Member]) -> Plan | None:
+def admit(known: DecisionInput, plan: Plan, members: Mapping[str, Member]) -> WritePlan | None:
     """Refuse those who disagree with the job, and answer the knock of the others."""
     # A leader from outside may be looking at the members of a killed job, whose leases run out one by one.
-    if s.me.job != plan.job and not s.clock.held(("outsider", plan.job), s.timing.node_timeout_s):
+    is_outsider = known.me.job != plan.job
+    if is_outsider and not known.timers.expired(Timer.DEAD_LEASES, known.timing.node_timeout_s, plan.job):
         return None
     newcomers = [member for member in members.values() if not member.job and not plan.departure_of(member.id)]
     refused = [
@@ -72,9 +86,9 @@ def admit(s: DecisionInput, plan: Plan, members: Mapping[str, Member]) -> Plan |
         if (reason := _disagreement(member.config, plan.config))
     ]
     if refused:
-        return depart(plan, refused)
-    if any(member.knock == s.view.version for member in newcomers):
-        return replace(plan, admissions=plan.admissions + 1)
+        return known.write(plans.with_departures(plan, refused), "a newcomer has other options than the job")
+    if any(member.knock == known.view.version for member in newcomers):
+        return known.write(replace(plan, admissions=plan.admissions + 1), "a newcomer has knocked")
     return None
 
 

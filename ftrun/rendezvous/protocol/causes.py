@@ -1,4 +1,4 @@
-"""Choosing and wording the one cause that ended a generation."""
+"""Wording the causes that no rank reports."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ftrun.words import rank_ranges, some_of
 
 def brief(cause: Cause) -> Cause:
     """For a plan that every agent watches. The traceback is in its own node's output."""
-    return replace(cause, detail="")
+    return replace(cause, detail="", exception="")
 
 
 def departure_cause(departure: Departure) -> Cause:
@@ -36,23 +36,3 @@ def lost_cause(seats: Sequence[Seat]) -> Cause:
     )
     summary = f"node {places} was lost" if len(seats) == 1 else f"nodes {places} were lost"
     return Cause(kind="node_lost", summary=line(summary), member=seats[0].member, node=seats[0].node)
-
-
-def first_cause(opening: Cause, members: Sequence[Member], lost: Sequence[Seat]) -> Cause:
-    """The cause that the others followed from. `opening` won the race to stop the world, which needs no clocks."""
-    failures = sorted((member.failure for member in members if member.failure), key=lambda failure: failure.at)
-    primary = [failure for failure in failures if not failure.secondary]
-    departures = [member.departure for member in members if member.departure]
-    same = [failure for failure in failures if (failure.member, failure.rank) == (opening.member, opening.rank)]
-    cause = same[0] if same else opening  # the member's copy has the traceback
-    explains = cause.secondary or cause.kind == "timeout"
-    # A signal or a broken GPU kills ranks before its agent has said so.
-    if own := [departure for departure in departures if explains or departure.member == cause.member]:
-        evidence = f"{cause.summary}\n{cause.detail}" if same and own[0].kind == "node_unfit" else ""
-        cause = replace(departure_cause(own[0]), detail=detail(evidence.strip()))
-    elif cause.secondary and primary:
-        cause = primary[0]
-    elif explains and lost:
-        cause = lost_cause(lost)
-    followers = sum(failure.followers + failure.secondary for failure in failures) - cause.secondary
-    return replace(cause, followers=max(followers, 0), at=cause.at or opening.at)

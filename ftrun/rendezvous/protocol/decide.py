@@ -1,137 +1,103 @@
-"""The protocol, as one pure function that every agent calls whenever anything changes.
-
-    gathering ──> running ──> stopping ──> gathering ...        any of them ──> succeeded | failed | stopped
+"""The one pure function that every agent calls whenever anything changes. states.py has the theory.
 
     plan        any agent (this file)                           the leader alone (leader.py)
     gathering   be ready; set torn checkpoints aside if told    choose nodes and checkpoint, write `running`
     running     launch if seated; on a failure write `stopping` watch for silence, hangs, arrivals and success
     stopping    end the ranks, wait for the GPUs, be ready      wait for all, name the cause, charge the budget
 
-Every write is a compare-and-swap on the version that the decision saw, so two leaders at once, a stale view or a
-write whose outcome is unknown cost a retry and nothing else.
+A function that returns None has found that its case does not apply, and leaves the decision to the next.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
-from typing import Any
-
 from msgspec.structs import replace
 
 from ftrun.errors import EXIT_MACHINES_FAILED
-from ftrun.rendezvous.protocol import leader
-from ftrun.rendezvous.protocol.causes import brief, departure_cause
-from ftrun.rendezvous.protocol.cluster import stopping
-from ftrun.rendezvous.protocol.inputs import (
-    Action,
-    Clear,
+from ftrun.rendezvous.protocol import leader, plans, root_cause
+from ftrun.rendezvous.protocol.actions import (
     Decision,
-    DecisionInput,
     Exit,
+    Idle,
     Join,
     Knock,
     Launch,
-    Observations,
-    Settle,
-    Timers,
-    Timing,
-    View,
+    NodeAction,
+    PersistSnapshots,
+    PlanAction,
+    Quarantine,
+    Teardown,
     Wait,
     WritePlan,
 )
-from ftrun.rendezvous.protocol.records import Cause, Member, Plan
+from ftrun.rendezvous.protocol.causes import brief, departure_cause
+from ftrun.rendezvous.protocol.inputs import DecisionInput, Observations, Timing, View
+from ftrun.rendezvous.protocol.records import Cause, Member, Plan, Request
+from ftrun.rendezvous.protocol.timers import Running, Timer, Timers
 
 CULPRIT_WAIT_S = 1.0  # a rank that lost its peer often reports before that peer has said why it died
 LEAVER_WAIT_S = 5.0  # longer for one that is seen to be on its way out: Python takes its time to unload torch
 CATCH_UP_S = 2.0  # just after a suspension our plan may be long out of date, and we would not know yet
 FAREWELL_S = 3.0
-GROW_WAIT_S = (10.0, 600.0)  # the least and the most that growing waits for a checkpoint
+MIN_GROW_WAIT_S, MAX_GROW_WAIT_S = 10.0, 600.0  # for a checkpoint
 
 
-def decide(
-    view: View, me: Member, observations: Observations, timing: Timing, now: float, since: Mapping[Hashable, float]
-) -> Decision:
-    s = DecisionInput(view, me, observations, timing, Timers(now, since))
-    own = _exit(s) or _own_step(s)
-    write: WritePlan | Wait | None = None
-    if not (isinstance(own, Exit) or view.problem):
-        led = leader.lead(s)  # even if a report goes first: a timer that is not looked at starts again
-        write = _report(s) or led
-    return Decision(tuple(action for action in (own, write) if action), s.clock.since, s.clock.wake_at)
+def decide(view: View, me: Member, observed: Observations, timing: Timing, now: float, timers: Running) -> Decision:
+    known = DecisionInput(view, me, observed, timing, Timers(now, timers))
+    for_node = _exit(known) or _for_node(known)
+    for_plan: PlanAction = Idle("this agent is exiting, or cannot trust its view")
+    if not (isinstance(for_node, Exit) or view.problem):
+        as_leader = leader.lead(known)  # even if a report goes first: a timer that is not asked about starts again
+        for_plan = _report(known) or as_leader
+    return Decision(for_node, for_plan, known.timers.running, known.timers.wake_at)
 
 
-def member_changes(action: Action) -> dict[str, Any]:
-    """What taking an action does to the agent's own record at once. The node reports the rest as it happens."""
-    fresh = {"failure": None, "loads": None, "stall": None, "waiting_percent": (), "ran_s": 0.0}
-    match action:
-        case Knock(version):
-            return {"knock": version}
-        case Join(job):
-            return {"job": job, "knock": None, "stage": "new", "generation": -1}
-        case Launch(plan, seat):
-            return {"stage": "working", "generation": plan.generation, "seat": seat, **fresh}
-        case Clear(generation, cause):
-            return {"stage": "clearing", "generation": generation, **({} if cause else fresh)}
-    return {}
-
-
-def _our_plan(s: DecisionInput) -> Plan | None:
-    plan = s.view.plan
-    return plan if plan and plan.job == s.me.job else None
-
-
-def _exit(s: DecisionInput) -> Exit | None:
-    me, plan, last = s.me, s.view.plan, s.view.remembered
-    if last and last.over:
-        return Exit(last.exit_code, last.note, last)
-    if plan and (sent_away := plan.departure_of(me.id)) and not (me.serves_store and me.job):
-        return Exit(sent_away.exit_code, sent_away.reason)
-    if me.departure and me.stage in ("new", "ready") and not (me.serves_store and me.job):
+def _exit(known: DecisionInput) -> Exit | None:
+    me, view = known.me, known.view
+    if view.remembered and view.remembered.over:
+        return Exit(view.remembered.note, view.remembered.exit_code, view.remembered)
+    is_free_to_go = not (me.serves_store and me.job)  # otherwise the leader turns its departure into a verdict
+    if is_free_to_go and view.plan and (sent_away := view.plan.departure_of(me.id)):
+        return Exit(sent_away.reason, sent_away.exit_code)
+    if is_free_to_go and me.departure and me.has_no_ranks:
         # The plan should record the departure, but a signal's sender will not wait long, nor will a dead store answer.
-        hurried = me.departure.kind == "signal" or s.view.problem
-        if not me.job or s.clock.held("farewell", FAREWELL_S if hurried else s.timing.join_timeout_s):
-            return Exit(me.departure.exit_code, me.departure.reason)
-    if me.seat and plan and plan.job != me.job:
-        return Exit(EXIT_MACHINES_FAILED, "the job ended while this node was cut off, and its id is in use again")
-    trouble = s.view.problem or (None if _our_plan(s) or not me.job else "the store no longer holds this job")
-    if trouble and me.stage in ("new", "ready", "finished"):
-        # Peers of a finished node may train on for days, and an outage must not turn their success into failure.
-        patience_s = 0 if s.view.hopeless else s.timing.join_timeout_s * (6 if me.stage == "finished" else 1)
-        if s.clock.held("no store", patience_s):
-            return Exit(EXIT_MACHINES_FAILED, f"cannot go on without the rendezvous: {trouble}")
+        is_hurried = me.departure.kind == "signal" or view.problem
+        if not me.job or known.timers.expired(Timer.FAREWELL, FAREWELL_S if is_hurried else known.timing.join_timeout_s):
+            return Exit(me.departure.reason, me.departure.exit_code)
+    if me.seat and view.plan and view.plan.job != me.job:
+        return Exit("the job ended while this node was cut off, and its id is in use again", EXIT_MACHINES_FAILED)
+    return _exit_without_store(known)
+
+
+def _exit_without_store(known: DecisionInput) -> Exit | None:
+    me, view = known.me, known.view
+    has_lost_the_job = bool(me.job) and known.our_plan is None
+    trouble = view.problem or ("the store no longer holds this job" if has_lost_the_job else None)
+    if not trouble or me.stage in ("working", "clearing"):
+        return None
+    # Peers of a finished node may train on for days, and an outage must not turn their success into failure.
+    patience_s = 0 if view.hopeless else known.timing.join_timeout_s * (6 if me.stage == "finished" else 1)
+    if known.timers.expired(Timer.STORE, patience_s):
+        return Exit(f"cannot go on without the rendezvous: {trouble}", EXIT_MACHINES_FAILED)
     return None
 
 
-def _own_step(s: DecisionInput) -> Action | None:
-    me, plan = s.me, _our_plan(s)
-    if me.stage in ("working", "finished") and (cause := _reason_to_clear(s, plan)):
-        patience_s = LEAVER_WAIT_S if s.observations.rank_leaving else CULPRIT_WAIT_S
-        if cause.secondary and not s.clock.held("culprit", patience_s):
-            return None
-        return Clear(me.generation, cause)
+def _for_node(known: DecisionInput) -> NodeAction:
+    me, plan = known.me, known.our_plan
+    if me.stage in ("working", "finished") and (cause := _reason_to_end_ranks(me, plan)):
+        patience_s = LEAVER_WAIT_S if known.observed.rank_leaving else CULPRIT_WAIT_S
+        if cause.secondary and not known.timers.expired(Timer.CULPRIT, patience_s):
+            return Idle("ending the ranks now could silence the one that failed first")
+        return Teardown(cause.summary, me.generation, cause)
     if plan is None:
-        return _join(s)
-    if plan.silent and s.observations.world_advancing:
+        return _join(known)
+    if plan.silent and known.observed.world_advancing:
         return Wait(f"the agent on {plan.silent.node} is silent, but its ranks still train; nothing is restarted")
-    if me.stage not in ("new", "ready") or s.view.problem:
-        return None
-    if plan.phase == "running" and me.generation == plan.generation:
-        return None  # our ranks have failed, and the plan is about to say so
-    ready_for = plan.generation - 1 if plan.phase == "running" else plan.generation
-    if me.stage == "new" or me.generation < ready_for:
-        return Clear(ready_for, None)
-    if me.departure or not s.clock.passed(s.view.steady_since + CATCH_UP_S):
-        return None
-    if plan.phase == "running" and s.view.seat_known:
-        return Launch(plan, s.view.seat) if s.view.seat else Wait(_spare_reason(plan, me))
-    order, listing = plan.settlement if plan.phase == "gathering" else None, me.listing
-    if order and listing and listing.settled < order.number and (order.persist or not listing.error):
-        return Settle(order)
-    return Wait(plan.waiting) if plan.waiting else None
+    if not me.has_no_ranks:
+        return Idle(f"this node is {me.stage}")
+    return _between_generations(known, plan)
 
 
-def _reason_to_clear(s: DecisionInput, plan: Plan | None) -> Cause | None:
-    me = s.me
+def _reason_to_end_ranks(me: Member, plan: Plan | None) -> Cause | None:
     if me.departure:
         return departure_cause(me.departure)
     if plan and (plan.generation > me.generation or plan.phase == "gathering"):
@@ -141,52 +107,84 @@ def _reason_to_clear(s: DecisionInput, plan: Plan | None) -> Cause | None:
     return plan.cause if plan and plan.phase == "stopping" else me.failure
 
 
-def _join(s: DecisionInput) -> Action | None:
-    """Only a job that is alive may be joined, and only a live job's plan ever changes."""
-    me, plan = s.me, s.view.plan
-    if plan is None or plan.over or me.seat or me.stage == "clearing" or s.view.problem:
-        return None
-    answered = me.knock is not None and me.knock != s.view.version
-    if plan.config == me.config and (plan.generation < 0 or answered):
-        return Join(plan.job)
-    if me.knock is None:
-        return Knock(s.view.version)
-    return Wait(plan.waiting) if plan.waiting and answered else None
+def _between_generations(known: DecisionInput, plan: Plan) -> NodeAction:
+    me, view = known.me, known.view
+    if view.problem:
+        return Idle("the view cannot be trusted")
+    if plan.phase == "running" and me.generation == plan.generation:
+        return Idle("our ranks have failed, and the plan is about to say so")
+    last_ended = plan.generation - 1 if plan.phase == "running" else plan.generation
+    if me.stage == "new" or me.generation < last_ended:
+        return Teardown(f"to be ready for generation {last_ended + 1}", last_ended, None)
+    if me.departure:
+        return Idle("this node is leaving")
+    if not known.timers.passed(view.steady_since + CATCH_UP_S):
+        return Idle("the plan may be out of date after an outage or a suspension")
+    if plan.phase == "running" and view.seat_known:
+        return Launch("this node has a seat", plan, view.seat) if view.seat else Wait(_why_spare(plan, me))
+    order, listing = plan.settlement if plan.phase == "gathering" else None, me.listing
+    if order and listing and listing.settled < order.number:
+        if order.persist:
+            return PersistSnapshots("the next generation has other seats", order)
+        if not listing.error:
+            return Quarantine(f"the agreed checkpoint is {order.keep or 'none'}", order)
+    return Wait(plan.waiting, is_from_plan=True) if plan.waiting else Idle("this node is ready")
 
 
-def _spare_reason(plan: Plan, me: Member) -> str:
+def _why_spare(plan: Plan, me: Member) -> str:
     if any(benched.member == me.id for benched in plan.blame.benched):
         return "this node is left out, and waits in case the fault turns out to be the script's"
     return f"this node is a spare: the job runs on {plan.nodes} of at most {plan.config.max_nodes} nodes"
 
 
-def _report(s: DecisionInput) -> WritePlan | None:
+def _join(known: DecisionInput) -> NodeAction:
+    """The store may still hold a killed job's plan. Only a live job's ever changes, so knock and wait for that."""
+    me, view, plan = known.me, known.view, known.view.plan
+    if plan is None or plan.over or view.problem:
+        return Idle("there is no job to join")
+    if me.seat or me.stage == "clearing":
+        return Idle("this node still belongs to its last job")
+    is_answered = me.knock is not None and me.knock != view.version
+    if plan.config == me.config and (plan.generation < 0 or is_answered):
+        return Join("a leader has answered" if is_answered else "the job has not started yet", plan.job)
+    if me.knock is None:
+        return Knock("to see whether the job is alive and will have us", view.version)
+    return Wait(plan.waiting) if plan.waiting and is_answered else Idle("waiting for an answer to our knock")
+
+
+def _report(known: DecisionInput) -> WritePlan | None:
     """What any agent may write: that the world must stop, a better cause, or a request."""
-    me, plan = s.me, _our_plan(s)
+    plan, request = known.our_plan, known.observed.request
     if plan is None or plan.over:
         return None
-    if changed := (_as_seated(s, plan) if s.view.seat else None):
-        return WritePlan(s.view.version, changed)
-    if s.observations.request and s.observations.request != plan.request and not me.departure:
-        return WritePlan(s.view.version, replace(plan, request=s.observations.request))
+    if known.view.seat and (write := _report_from_seat(known, plan)):
+        return write
+    if request and request != plan.request and not known.me.departure:
+        return known.write(replace(plan, request=request), f"ftctl asks for a {request.kind}")
     return None
 
 
-def _as_seated(s: DecisionInput, plan: Plan) -> Plan | None:
-    me = s.me
-    failure = me.failure if me.generation == plan.generation else None
-    cause = departure_cause(me.departure) if me.departure else failure
-    if plan.phase == "stopping" and plan.cause and plan.cause.secondary and cause and not cause.secondary:
-        return replace(plan, cause=brief(cause))
+def _report_from_seat(known: DecisionInput, plan: Plan) -> WritePlan | None:
+    me = known.me
+    is_current = me.generation == plan.generation
+    cause = departure_cause(me.departure) if me.departure else me.failure if is_current else None
+    if plan.phase == "stopping" and plan.cause and cause and root_cause.outranks(cause, plan.cause):
+        return known.write(replace(plan, cause=brief(cause)), "the plan's cause is only a lost connection")
     if plan.phase != "running":
         return None
-    if cause is None and me.generation == plan.generation and not s.observations.world_advancing:
-        cause = plan.silent
     if cause:
-        return stopping(plan, cause)
-    if plan.request and plan.request.after_checkpoint:
-        # Waiting longer than the work at stake would cost more than it can save.
-        bound_s = min(max(s.observations.unsaved_work_s, GROW_WAIT_S[0]), GROW_WAIT_S[1])
-        if s.observations.saved_since_request or (plan.request.kind == "grow" and s.clock.held("grow", bound_s)):
-            return replace(plan, request=replace(plan.request, after_checkpoint=False))
+        return known.write(plans.stopping(plan, cause), "this node cannot go on")
+    if plan.silent and is_current and not known.observed.world_advancing:
+        return known.write(plans.stopping(plan, plan.silent), "a node is silent, and our ranks stand still")
+    if plan.request and plan.request.after_checkpoint and _is_due(known, plan.request):
+        request = replace(plan.request, after_checkpoint=False)
+        return known.write(replace(plan, request=request), "the request need wait for a checkpoint no longer")
     return None
+
+
+def _is_due(known: DecisionInput, request: Request) -> bool:
+    if known.observed.saved_since_request:
+        return True
+    # Waiting longer than the work at stake would cost more than it can save.
+    patience_s = min(max(known.observed.unsaved_work_s, MIN_GROW_WAIT_S), MAX_GROW_WAIT_S)
+    return request.kind == "grow" and known.timers.expired(Timer.CHECKPOINT_BEFORE_GROWING, patience_s)

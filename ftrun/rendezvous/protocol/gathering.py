@@ -1,192 +1,206 @@
-"""The leader's step between generations: choose the nodes and the checkpoint, and start the next one."""
+"""The leader's step between generations: choose the nodes and the checkpoint, and start the next one.
+
+The order matters. Files move only after every rank of the last generation is gone, which `stopping` has seen to, and
+no rank starts while a node may still be moving files.
+"""
 
 from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
 from ftrun.errors import EXIT_MACHINES_FAILED, EXIT_TRAINING_FAILED, EXIT_USAGE
-from ftrun.rendezvous.protocol import agreement, policy
-from ftrun.rendezvous.protocol.cluster import ClusterView, depart, machines_failed, verdict, waiting
-from ftrun.rendezvous.protocol.inputs import WritePlan
+from ftrun.rendezvous.protocol import agreement, plans, policy
+from ftrun.rendezvous.protocol.actions import Idle, PlanAction, WritePlan
+from ftrun.rendezvous.protocol.agreement import Comparison
+from ftrun.rendezvous.protocol.cluster import ClusterView
 from ftrun.rendezvous.protocol.records import Checkpoint, Departure, Listing, Member, Plan, Settlement, detail, line
 from ftrun.rendezvous.protocol.seating import choose, seats_of, usable_count
+from ftrun.rendezvous.protocol.states import advance
+from ftrun.rendezvous.protocol.timers import Timer
 from ftrun.words import plural, some_of
 
 MAX_SETTLEMENTS = 5  # in one gathering; more means that something else writes there, or nothing can be moved
 
 
-def gather(cluster: ClusterView) -> Plan | WritePlan | None:
-    s, plan = cluster.s, cluster.plan
-    ready = [member for member in cluster.staying if (member.stage, member.generation) == ("ready", plan.generation)]
-    if refused := _clashing_node_ranks(cluster, ready):
-        return refused
+def gather(cluster: ClusterView) -> PlanAction:
+    plan = cluster.plan
+    ready = [member for member in cluster.staying if cluster.is_ready(member)]
+    if refusal := _refuse_clashing_node_rank(cluster, ready):
+        return refusal
     trusted = [member for member in cluster.staying if not cluster.is_benched(member)]
     # Benched nodes are only suspects, and a job that can run with them is better than none.
     pool = trusted if usable_count(len(trusted), plan.config) else cluster.staying
-    pool_ids = {member.id for member in pool}
-    candidates = [member for member in ready if member.id in pool_ids]
+    candidates = [member for member in pool if cluster.is_ready(member)]
     count, hoped_for = usable_count(len(candidates), plan.config), usable_count(len(pool), plan.config)
-    if count < hoped_for and not s.clock.held(("preparing", plan.generation), s.timing.stuck_s):
-        ready_ids = {member.id for member in ready}
-        return waiting(
-            cluster, f"waiting for {some_of(member.node for member in pool if member.id not in ready_ids)} to get ready"
-        )
+    if count < hoped_for and not cluster.timers.expired(Timer.READINESS, cluster.timing.stuck_s, plan.generation):
+        return cluster.waiting(f"waiting for {some_of(it.node for it in pool if not cluster.is_ready(it))} to get ready")
     if not count:
-        return _too_few(cluster)
-    missing = s.timing.expected_nodes - len(ready) - len(plan.departures) if plan.generation < 0 else 0
-    if missing > 0 and not s.clock.held(("last call", len(pool)), s.timing.last_call_s):
-        return waiting(cluster, f"waiting up to {s.timing.last_call_s:g} s for {plural(missing, 'more node')}")
-    if count < usable_count(plan.config.max_nodes, plan.config):
-        if plan.generation < 0 and not s.clock.held(("last call", len(pool)), s.timing.last_call_s):
-            return waiting(cluster, f"{len(pool)} of at most {plan.config.max_nodes} nodes have arrived; last call")
-        if count < plan.nodes and not cluster.steady():
-            return None
+        return _await_enough_nodes(cluster)
+    if wait := _await_more_nodes(cluster, count, arrived=len(pool), ready=len(ready)):
+        return wait
     chosen = choose(candidates, count, cluster.roster)
-    return _agree(cluster, chosen, ready) if plan.follows_saves or _has_snapshots(ready) else _start(cluster, chosen)
+    if not (plan.follows_saves or _has_snapshots(ready)):
+        return _start(cluster, chosen, Comparison())
+    return _persist_snapshots(cluster, chosen, ready) or _await_ledger(cluster, chosen) or _agree(cluster, chosen, ready)
 
 
-def _clashing_node_ranks(cluster: ClusterView, ready: list[Member]) -> Plan | None:
+def _refuse_clashing_node_rank(cluster: ClusterView, ready: Sequence[Member]) -> WritePlan | None:
     if not cluster.plan.config.static:
         return None
     holders: dict[int | None, Member] = {}
-    for member in sorted(
-        ready, key=lambda member: (not member.serves_store, member.id not in cluster.roster, member.id)
-    ):
+    for member in sorted(ready, key=lambda it: (not it.serves_store, it.id not in cluster.roster, it.id)):
         holder = holders.setdefault(member.node_rank, member)
         if holder is not member:
             reason = f"--node-rank={member.node_rank} is also that of {holder.node}; give each node its own"
             refusal = Departure(member=member.id, node=member.node, kind="setup", reason=reason, exit_code=EXIT_USAGE)
-            return depart(cluster.plan, [refusal])
+            return cluster.write(plans.with_departures(cluster.plan, [refusal]), reason)
     return None
 
 
-def _too_few(cluster: ClusterView) -> Plan | None:
-    s, plan = cluster.s, cluster.plan
-    config, present = plan.config, len(cluster.staying)
-    needed = -(-config.min_nodes // config.node_multiple) * config.node_multiple
-    if s.clock.held(("too few", plan.generation), s.timing.join_timeout_s):
-        waited = f"after {s.timing.join_timeout_s:g} s (join_timeout in --rdzv-conf)"
-        return machines_failed(plan, f"only {present} of the {plural(needed, 'node')} needed can run {waited}")
-    return waiting(
-        cluster, f"waiting up to {s.timing.join_timeout_s:g} s for nodes: {present} of {needed} have arrived"
-    )
+def _await_enough_nodes(cluster: ClusterView) -> PlanAction:
+    plan, present, timeout_s = cluster.plan, len(cluster.staying), cluster.timing.join_timeout_s
+    needed = -(-plan.config.min_nodes // plan.config.node_multiple) * plan.config.node_multiple
+    if not cluster.timers.expired(Timer.ENOUGH_NODES, timeout_s, plan.generation):
+        return cluster.waiting(f"waiting up to {timeout_s:g} s for nodes: {present} of {needed} have arrived")
+    waited = f"after {timeout_s:g} s (join_timeout in --rdzv-conf)"
+    reason = f"only {present} of the {plural(needed, 'node')} needed can run {waited}"
+    return cluster.write(plans.machines_failed(plan, reason), reason)
 
 
-def _agree(cluster: ClusterView, chosen: list[Member], ready: list[Member]) -> Plan | WritePlan | None:
-    s, plan = cluster.s, cluster.plan
-    if plan.settlement and plan.settlement.persist:
-        if any(member.listing and member.listing.settled < plan.settlement.number for member in ready):
-            return waiting(cluster, "waiting for the snapshots in memory to be saved")
-    elif _strands_snapshots(cluster, chosen, ready) and not plan.settlement:
-        return replace(plan, settlement=Settlement(number=1, keep=None, persist=True))
+def _await_more_nodes(cluster: ClusterView, count: int, arrived: int, ready: int) -> PlanAction | None:
+    plan, timing = cluster.plan, cluster.timing
+    is_short = count < usable_count(plan.config.max_nodes, plan.config)
+    on_their_way = timing.expected_nodes - ready - len(plan.departures)
+    is_first_start = plan.generation < 0
+    if is_first_start and (is_short or on_their_way > 0):
+        if cluster.timers.expired(Timer.LAST_CALL, timing.last_call_s, arrived):
+            return None
+        if on_their_way > 0:
+            return cluster.waiting(f"waiting up to {timing.last_call_s:g} s for {plural(on_their_way, 'more node')}")
+        return cluster.waiting(f"{arrived} of at most {plan.config.max_nodes} nodes have arrived; last call")
+    if is_short and count < plan.nodes and not cluster.is_steady():
+        return Idle("nodes that lost their leases in an outage may yet return")
+    return None
+
+
+def _has_snapshots(members: Sequence[Member]) -> bool:
+    return any(member.snapshots and member.snapshots_roster for member in members)
+
+
+def _persist_snapshots(cluster: ClusterView, chosen: Sequence[Member], ready: Sequence[Member]) -> PlanAction | None:
+    """Other seats can resume only from disk. A node that leaves has written its part, unless it was lost."""
+    plan, order = cluster.plan, cluster.plan.settlement
+    if order:
+        is_pending = order.persist and any(it.listing and it.listing.settled < order.number for it in ready)
+        return cluster.waiting("waiting for the snapshots in memory to be saved") if is_pending else None
+    if not _has_snapshots(ready) or (plan.cause and plan.cause.kind == "node_lost"):
+        return None
+    if {seat.member: seat for seat in seats_of(chosen)} == cluster.roster:
+        return None
+    order = Settlement(number=1, keep=None, persist=True)
+    return cluster.write(replace(plan, settlement=order), "the seats change, so snapshots must go to the disk")
+
+
+def _await_ledger(cluster: ClusterView, chosen: Sequence[Member]) -> Idle | None:
+    """Each node looks at its folder again as soon as it has heard what was seen of the saves."""
+    plan = cluster.plan
     serial = plan.ledger.serial if plan.ledger else 0
-    views = (member.listing or Listing() for member in chosen)
-    if any(view.ledger_serial < serial and not view.error for view in views):
-        if not s.clock.held(("ledger", plan.generation), s.timing.stale_mount_s):
-            return None  # each node looks again as soon as it has heard what was seen of the saves
+    listings = (member.listing or Listing() for member in chosen)
+    is_behind = any(listing.ledger_serial < serial and not listing.error for listing in listings)
+    if is_behind and not cluster.timers.expired(Timer.LEDGER, cluster.timing.stale_mount_s, plan.generation):
+        return Idle("some node listed its folder before it heard what was seen of the saves")
+    return None
+
+
+def _agree(cluster: ClusterView, chosen: Sequence[Member], ready: Sequence[Member]) -> PlanAction:
+    plan, order = cluster.plan, cluster.plan.settlement
     found = agreement.compare(chosen, ready, plan)
     if found.only_torn:
         reason = f"no whole checkpoint is left, though there was one ({found.only_torn})"
         advice = "restore one, or train from the start with --checkpoint-dir and --resume-from=none"
-        return verdict(plan, "failed", EXIT_TRAINING_FAILED, f"{reason}; {advice}")
+        return cluster.write(plans.verdict(plan, "fail", EXIT_TRAINING_FAILED, f"{reason}; {advice}"), reason)
     if found.stale:
         return _leave_out_stale(cluster, found.stale)
-    if found.lagging and not s.clock.held(("lagging", found.newest), s.timing.lagging_mount_s):
+    if found.lagging and not cluster.timers.expired(Timer.LAGGING_MOUNT, cluster.timing.lagging_mount_s, found.newest):
         assert found.newest
-        return waiting(
-            cluster, f"waiting for {some_of(member.node for member in found.lagging)} to see {found.newest.name}"
-        )
-    keep = found.agreed.name if found.agreed else None
-    order = plan.settlement
-    if order and any(
-        member.listing and not member.listing.error and member.listing.settled < order.number for member in ready
-    ):
-        # No rank may start while a node may still be moving files.
-        return waiting(cluster, "waiting for torn checkpoints to be set aside")
+        return cluster.waiting(f"waiting for {some_of(it.node for it in found.lagging)} to see {found.newest.name}")
+    listings = (member.listing for member in ready if member.listing and not member.listing.error)
+    if order and any(listing.settled < order.number for listing in listings):
+        return cluster.waiting("waiting for torn checkpoints to be set aside")
     number = order.number + 1 if order else 1
     if not found.untidy or (number > MAX_SETTLEMENTS and not plan.config.checkpoints):
         return _start(cluster, chosen, found)
     if number > MAX_SETTLEMENTS:
         reason = f"cannot set aside {found.untidy}; see that --checkpoint-dir is writable and no other job saves there"
-        return verdict(plan, "failed", EXIT_TRAINING_FAILED, reason)
-    newest = found.newest.name if found.newest else None
-    order = Settlement(number=number, keep=keep, newest=newest, rejection=found.is_rejection)
-    return replace(plan, settlement=order, note=_with_news(plan.note, found.news))
+        return cluster.write(plans.verdict(plan, "fail", EXIT_TRAINING_FAILED, reason), reason)
+    order = Settlement(
+        number=number,
+        keep=found.agreed.name if found.agreed else None,
+        newest=found.newest.name if found.newest else None,
+        rejection=found.is_rejection,
+    )
+    note = detail("\n".join(filter(None, [plan.note, _untold(found.news, plan)])))
+    return cluster.write(replace(plan, settlement=order, note=note), f"a script could pick {found.untidy}")
 
 
-def _with_news(note: str, news: str) -> str:
-    return note if news in note else detail("\n".join(filter(None, [note, news])))
+def _untold(news: str, plan: Plan) -> str:
+    return "" if news in plan.note.splitlines() else news
 
 
-def _has_snapshots(members: list[Member]) -> bool:
-    return any(member.snapshots and member.snapshots_roster for member in members)
-
-
-def _strands_snapshots(cluster: ClusterView, chosen: list[Member], ready: list[Member]) -> bool:
-    """Other seats can resume only from disk. A node that leaves has written its part, unless it was lost."""
-    cause = cluster.plan.cause
-    moved = {seat.member: seat for seat in seats_of(chosen)} != cluster.roster
-    return moved and _has_snapshots(ready) and not (cause and cause.kind == "node_lost")
-
-
-def _leave_out_stale(cluster: ClusterView, stale: dict[str, str]) -> Plan | None:
-    s, plan = cluster.s, cluster.plan
+def _leave_out_stale(cluster: ClusterView, stale: Mapping[str, str]) -> PlanAction:
+    timeout_s = cluster.timing.stale_mount_s
     nodes = {member.id: member.node for member in cluster.staying}
     overdue = [
         Departure(member=id_, node=nodes[id_], kind="node_unfit", reason=line(why), exit_code=EXIT_MACHINES_FAILED)
         for id_, why in stale.items()
-        if s.clock.held(("stale", id_), s.timing.stale_mount_s)
+        if cluster.timers.expired(Timer.STALE_MOUNT, timeout_s, id_)
     ]
     if not overdue:
         id_, why = next(iter(stale.items()))
-        return waiting(
-            cluster, f"waiting up to {s.timing.stale_mount_s:g} s for the file system of {nodes[id_]}: {why}"
-        )
-    plan = depart(plan, overdue)
-    if usable_count(len(cluster.staying) - len(overdue), plan.config):
-        return plan
-    return machines_failed(plan, "too few nodes see the checkpoints; --checkpoint-dir must be shared by all")
+        return cluster.waiting(f"waiting up to {timeout_s:g} s for the file system of {nodes[id_]}: {why}")
+    plan = plans.with_departures(cluster.plan, overdue)
+    if not usable_count(len(cluster.staying) - len(overdue), plan.config):
+        plan = plans.machines_failed(plan, "too few nodes see the checkpoints; --checkpoint-dir must be shared by all")
+    return cluster.write(plan, "a file system has not caught up")
 
 
-def _is_beyond(checkpoint: Checkpoint | None, step: int) -> bool:
-    return checkpoint is not None and checkpoint.order > (step,)
+def _snapshot_to_resume(plan: Plan, chosen: Sequence[Member], checkpoint: Checkpoint | None) -> int | None:
+    """For a world with the same seats as the last."""
+    step = agreement.common_snapshot(chosen)
+    if step is None or plan.budget.rejected or chosen[0].snapshots_roster != plan.roster:
+        return None
+    is_behind_the_disk = checkpoint is not None and checkpoint.order > (step,)
+    keeps_failing = checkpoint is not None and step == plan.snapshot and policy.restarts_left(plan) == 0
+    return None if is_behind_the_disk or keeps_failing else step
 
 
-def _start(cluster: ClusterView, chosen: list[Member], found: agreement.Comparison | None = None) -> WritePlan:
-    s, plan, found = cluster.s, cluster.plan, found or agreement.Comparison()
-    checkpoint = found.agreed
+def _start(cluster: ClusterView, chosen: Sequence[Member], found: Comparison) -> WritePlan:
+    plan, view, checkpoint = cluster.plan, cluster.known.view, found.agreed
     seats, used = seats_of(chosen), {member.id for member in chosen}
-    unchanged = {seat.member: seat for seat in seats} == cluster.roster
-    snapshot = agreement.common_snapshot(chosen) if unchanged and not plan.budget.rejected else None
-    if snapshot is not None and (chosen[0].snapshots_roster != plan.roster or _is_beyond(checkpoint, snapshot)):
-        snapshot = None
-    if checkpoint and snapshot == plan.snapshot and policy.restarts_left(plan) == 0:
-        snapshot = None  # it has failed before, so the last attempt goes to the disk
-    views = [member.listing for member in chosen if member.listing]
-    unknown = checkpoint is None and (found.emptied or any(view.unrecognised for view in views))
-    is_ours = any(checkpoint in view.whole[: view.ours] for view in views)
-    running = replace(
+    has_same_seats = {seat.member: seat for seat in seats} == cluster.roster
+    listings = [member.listing for member in chosen if member.listing]
+    is_ours = any(checkpoint in listing.whole[: listing.ours] for listing in listings)
+    next_plan = replace(
         plan,
-        phase="running",
-        generation=plan.generation + 1,
-        roster=plan.roster if unchanged else f"{s.me.id}.{s.view.version}.{s.view.writes}",
+        roster=plan.roster if has_same_seats else f"{cluster.known.me.id}.{view.version}.{view.writes}",
         nodes=len(seats),
         world_size=sum(seat.nproc for seat in seats),
         master_addr=chosen[0].address,
         master_port=chosen[0].port,
         checkpoint=checkpoint,
-        resume_unknown=unknown,
-        snapshot=snapshot,
+        resume_unknown=checkpoint is None and (found.emptied or any(listing.unrecognised for listing in listings)),
+        snapshot=_snapshot_to_resume(plan, chosen, checkpoint) if has_same_seats else None,
         resumed="",
         loaded="",
         cause=None,
         budget=policy.resumed(plan.budget, checkpoint, is_ours),
-        blame=replace(
-            plan.blame, benched=tuple(benched for benched in plan.blame.benched if benched.member not in used)
-        ),
+        blame=replace(plan.blame, benched=tuple(it for it in plan.blame.benched if it.member not in used)),
         lost=tuple(node for node in plan.lost if all(member.node != node for member in chosen)),
         settlement=None,
         waiting="",
-        note="" if found.news in plan.note else detail(found.news),
+        note=detail(_untold(found.news, plan)),
     )
-    return WritePlan(s.view.version, running, None if unchanged else seats)
+    reason = f"{plural(len(seats), 'node')} ready, and agreed on {next_plan.source or 'no checkpoint'}"
+    return cluster.write(advance(next_plan, "start"), reason, None if has_same_seats else seats)

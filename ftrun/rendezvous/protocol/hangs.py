@@ -36,7 +36,9 @@ class _Rank:
         return stacks[index] if index is not None and index < len(stacks) else ""
 
 
-class _Standstill:
+class Standstill:
+    """Who waits for whom, from the nodes' reports of their stalls."""
+
     def __init__(self, members: Sequence[Member]) -> None:
         self.stalls = [member.stall for member in members if member.stall]
         self.ranks = [
@@ -80,7 +82,7 @@ class _Standstill:
 
 def judge(members: Sequence[Member]) -> Cause | str | None:
     """A cause to restart for, or a diagnosis to show without acting."""
-    still = _Standstill(members)
+    still = Standstill(members)
     if not still.stalls or any(rank.state.condition == "debugged" for rank in still.ranks):
         return None
     if not any(rank.state.condition == "running" for rank in still.ranks):
@@ -99,7 +101,7 @@ def judge(members: Sequence[Member]) -> Cause | str | None:
     return None
 
 
-def _proof(still: _Standstill) -> Cause | None:
+def _proof(still: Standstill) -> Cause | None:
     for rank in still.absent():
         for waiter, theirs, own in still.awaited(rank):
             if rank.state.stopped_long and waiter.stall.long:
@@ -119,17 +121,19 @@ def _blaming(rank: _Rank, what: str) -> Cause:
     return Cause(kind="hang", summary=summary, member=rank.member.id, node=rank.member.node, rank=rank.number)
 
 
-def explain(cause: Cause, members: Sequence[Member]) -> Cause:
-    """Add what the nodes saw before they killed anything. A timeout is reported by its victims, not its culprit."""
-    still = _Standstill(members)
+def blame_leaver(cause: Cause, still: Standstill) -> Cause | None:
+    """For a generation in which every failure was a lost connection."""
     leavers = [rank for rank in still.ranks if rank.state.condition == "left" or rank.state.leaving]
-    if cause.secondary and leavers:
-        leaver = min(leavers, key=lambda rank: rank.state.leaving)
-        what, status = ("closed its connections", None) if leaver.state.leaving else ("exited with code 0", 0)
-        early = _blaming(leaver, f"{what} while the others still needed it")
-        return replace(early, kind="crash", status=status, at=cause.at, followers=cause.followers + 1)
-    if cause.kind not in ("hang", "timeout"):
-        return cause
+    if not leavers:
+        return None
+    leaver = min(leavers, key=lambda rank: rank.state.leaving)
+    what, status = ("closed its connections", None) if leaver.state.leaving else ("exited with code 0", 0)
+    early = _blaming(leaver, f"{what} while the others still needed it")
+    return replace(early, kind="crash", status=status, at=cause.at, followers=cause.followers + 1)
+
+
+def blame_absentee(cause: Cause, still: Standstill) -> Cause:
+    """Add what the nodes saw before they killed anything. A timeout is reported by its victims, not its culprit."""
     report = detail("\n".join(_diagnosis(still)))
     if cause.kind == "hang" and cause.rank is not None:
         return replace(cause, diagnosis=report)
@@ -145,7 +149,7 @@ def explain(cause: Cause, members: Sequence[Member]) -> Cause:
     return replace(guilty, kind=cause.kind, summary=summary, detail=cause.detail, diagnosis=report, at=cause.at)
 
 
-def _diagnosis(still: _Standstill) -> list[str]:
+def _diagnosis(still: Standstill) -> list[str]:
     waits: dict[tuple[str, int, str], list[int]] = defaultdict(list)
     for group, waiters in still.waiting.items():
         for rank, position in waiters:

@@ -1,12 +1,13 @@
-"""What goes into a decision, and what comes out of it."""
+"""What goes into a decision."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ftrun.rendezvous.protocol.records import Cause, Member, Plan, Request, Seat, Settlement
-from ftrun.rendezvous.stores.contract import NO_PLAN
+from ftrun.rendezvous.protocol.records import NO_PLAN, Member, Plan, Request, Seat
+from ftrun.rendezvous.protocol.actions import WritePlan
+from ftrun.rendezvous.protocol.timers import Timers
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Timing:
     lagging_mount_s: float = 10.0
     stale_mount_s: float = 90.0
     stuck_s: float = 3600.0  # longer than all the deadlines of one teardown together
+    tick_s: float = 0.5  # the agent decides at least so often
     expected_nodes: int = 0  # known to be starting; the first generation waits a last call for them, spares too
 
     @property
@@ -59,89 +61,19 @@ class Observations:
     request: Request | None = None  # from ftctl, not yet in the plan
 
 
-class Timers:
-    """How long conditions have held. A condition that a decision does not ask about is forgotten."""
-
-    def __init__(self, now: float, since: Mapping[Hashable, float]) -> None:
-        self.now = now
-        self._earlier = since
-        self.since: dict[Hashable, float] = {}
-        self.wake_at = float("inf")
-
-    def held(self, condition: Hashable, for_s: float) -> bool:
-        began = self.since.setdefault(condition, self._earlier.get(condition, self.now))
-        return self.passed(began + for_s)
-
-    def passed(self, moment: float) -> bool:
-        if moment > self.now:
-            self.wake_at = min(self.wake_at, moment)
-        return moment <= self.now
-
-
 @dataclass(frozen=True)
 class DecisionInput:
     view: View
     me: Member
-    observations: Observations
+    observed: Observations
     timing: Timing
-    clock: Timers
+    timers: Timers
 
+    @property
+    def our_plan(self) -> Plan | None:
+        """None until this agent has joined the job that the store holds."""
+        plan = self.view.plan
+        return plan if plan and plan.job == self.me.job else None
 
-@dataclass(frozen=True)
-class Knock:
-    """Ask the leader for a sign that the job at this plan version is alive."""
-
-    version: int
-
-
-@dataclass(frozen=True)
-class Join:
-    job: str
-
-
-@dataclass(frozen=True)
-class Launch:
-    plan: Plan
-    seat: Seat
-
-
-@dataclass(frozen=True)
-class Clear:
-    """End any ranks, wait for the GPUs, check the node and list its checkpoints; then be ready."""
-
-    generation: int
-    cause: Cause | None
-
-
-@dataclass(frozen=True)
-class Settle:
-    order: Settlement
-
-
-@dataclass(frozen=True)
-class WritePlan:
-    version: int
-    plan: Plan
-    seats: tuple[Seat, ...] | None = None  # a new roster
-
-
-@dataclass(frozen=True)
-class Wait:
-    reason: str
-
-
-@dataclass(frozen=True)
-class Exit:
-    code: int
-    reason: str
-    verdict: Plan | None = None  # None when this agent leaves a job that may go on
-
-
-Action = Knock | Join | Launch | Clear | Settle | WritePlan | Wait | Exit
-
-
-@dataclass(frozen=True)
-class Decision:
-    actions: tuple[Action, ...]
-    since: Mapping[Hashable, float]  # to pass to the next decision
-    wake_at: float  # decide again by then, even if nothing happens
+    def write(self, plan: Plan, reason: str, seats: tuple[Seat, ...] | None = None) -> WritePlan:
+        return WritePlan(reason, self.view.version, plan, seats)

@@ -11,6 +11,7 @@ from ftrun.decoding import MALFORMED
 from ftrun.ledger import Ledger
 
 FORMAT_VERSION = 1
+NO_PLAN = 0  # the version of a plan that is not there
 MAX_RECORD_BYTES = 512 * 1024
 MAX_LINE_CHARS = 1000
 MAX_DETAIL_CHARS = 12_000
@@ -49,7 +50,9 @@ class Cause(Record, frozen=True, kw_only=True):
 
     kind: CauseKind
     summary: Line
+    exception: Line = ""  # its type and first line, if the rank raised one
     detail: Detail = ""  # a traceback, or the last output
+    why: Line = ""  # this cause was blamed, and no other
     diagnosis: Detail = ""  # who waited for whom, and where
     member: Word = ""  # whose node it began on, if that is known
     node: Word = ""
@@ -59,6 +62,7 @@ class Cause(Record, frozen=True, kw_only=True):
     secondary: bool = False  # it looks like the effect of a peer's failure
     permanent: bool = False  # no retry can mend it
     undecodable: bool = False  # the loader could not decode the agreed checkpoint
+    out_of_space: bool = False  # a disk or a quota was full
     rehearsal: bool = False  # ftrun killed the rank itself, under --rehearse
     followers: Count = 0  # ranks that failed only because of it
 
@@ -191,6 +195,10 @@ class Member(Record, frozen=True, kw_only=True):
     ran_s: Seconds = 0.0
     longest_pause_s: Seconds = 0.0
 
+    @property
+    def has_no_ranks(self) -> bool:
+        return self.stage in ("new", "ready")
+
 
 class Budget(Record, frozen=True, kw_only=True):
     """The restart policy's memory."""
@@ -267,6 +275,7 @@ class Plan(Record, frozen=True, kw_only=True):
     lost_any: bool = False  # some agent may be cut off, and come looking for the verdict later
     request: Request | None = None
     settlement: Settlement | None = None
+    stalled: bool = False  # all ranks stand still, and `note` has the diagnosis
     named_slow_rank: bool = False
     admissions: Count = 0
     waiting: Line = ""  # what the leader waits for

@@ -7,21 +7,24 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from ftrun.errors import EXIT_TRAINING_FAILED
-from ftrun.rendezvous.protocol.cluster import ClusterView, verdict
+from ftrun.rendezvous.protocol import plans
+from ftrun.rendezvous.protocol.actions import WritePlan
+from ftrun.rendezvous.protocol.cluster import ClusterView
+from ftrun.rendezvous.protocol.timers import Timer
 from ftrun.rendezvous.protocol.records import Loads, Member, Plan, detail
 
 OTHER_NODES_S = 2.0  # for their word to arrive, before concluding that nobody has loaded anything
 ADVICE = "give --resume-arg the script's own option for resuming, as in --resume-arg='--resume {}'"
 
 
-def watch(cluster: ClusterView) -> Plan | None:
+def watch(cluster: ClusterView) -> WritePlan | None:
     plan, loads = cluster.plan, _loads(cluster.plan, cluster.last_records)
     judged = judge(plan, cluster.last_records)
-    if judged.resumed in ("unsure", "no") and plan.resumed != "no" and plan.nodes > 1:
-        if judged != plan and not cluster.s.clock.held(("loads", plan.generation), OTHER_NODES_S):
-            return None
     if judged != plan:
-        return judged
+        may_hear_better = judged.resumed != "read" and plan.resumed != "no" and plan.nodes > 1
+        if may_hear_better and not cluster.timers.expired(Timer.LOADS, OTHER_NODES_S, plan.generation):
+            return None
+        return cluster.write(judged, f"did the script resume? {judged.resumed}")
     if plan.resumed != "no" or plan.config.max_restarts is not None:
         return None
     if held := next((node.held for node in loads if node.held), ""):
@@ -31,7 +34,7 @@ def watch(cluster: ClusterView) -> Plan | None:
     else:
         return None
     reason = f"the script started over instead of resuming from {plan.source}, so ftrun {what}; {ADVICE}"
-    return verdict(plan, "failed", EXIT_TRAINING_FAILED, detail(reason))
+    return cluster.write(plans.verdict(plan, "fail", EXIT_TRAINING_FAILED, reason), "no rank loaded anything")
 
 
 def judge(plan: Plan, members: Sequence[Member]) -> Plan:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
-NO_PLAN = 0  # the version of a plan that is not there
+from ftrun.rendezvous.protocol.records import NO_PLAN as NO_PLAN
 
 
 class StoreUnavailable(Exception):

@@ -1,0 +1,94 @@
+"""What comes out of a decision. Every action says why it is taken, which --debug prints."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ftrun.rendezvous.protocol.records import Cause, Plan, Seat, Settlement
+from ftrun.rendezvous.protocol.timers import Running
+
+
+@dataclass(frozen=True)
+class Idle:
+    reason: str
+
+
+@dataclass(frozen=True)
+class Wait:
+    """Like Idle, but the user is told."""
+
+    reason: str
+    is_from_plan: bool = False  # so every agent says the same
+
+
+@dataclass(frozen=True)
+class Knock:
+    """Ask the leader for a sign that the job at this plan version is alive."""
+
+    reason: str
+    version: int
+
+
+@dataclass(frozen=True)
+class Join:
+    reason: str
+    job: str
+
+
+@dataclass(frozen=True)
+class Launch:
+    reason: str
+    plan: Plan
+    seat: Seat
+
+
+@dataclass(frozen=True)
+class Teardown:
+    """End any ranks, wait for the GPUs, check the node and list its checkpoints; then report Ready."""
+
+    reason: str
+    generation: int
+    cause: Cause | None  # None if there are no ranks
+
+
+@dataclass(frozen=True)
+class Quarantine:
+    """Set aside what is torn or newer than the agreed checkpoint, and list the folder again."""
+
+    reason: str
+    order: Settlement
+
+
+@dataclass(frozen=True)
+class PersistSnapshots:
+    """Write the snapshots in memory to the disk, and list the folder again."""
+
+    reason: str
+    order: Settlement
+
+
+@dataclass(frozen=True)
+class Exit:
+    reason: str
+    code: int
+    verdict: Plan | None = None  # None when this agent leaves a job that may go on
+
+
+@dataclass(frozen=True)
+class WritePlan:
+    reason: str
+    version: int  # the write fails unless the plan is still at this one
+    plan: Plan
+    seats: tuple[Seat, ...] | None = None  # a new roster
+
+
+NodeAction = Idle | Wait | Knock | Join | Launch | Teardown | Quarantine | PersistSnapshots | Exit
+PlanAction = Idle | Wait | WritePlan
+
+
+@dataclass(frozen=True)
+class Decision:
+    for_node: NodeAction
+    for_plan: PlanAction
+    timers: Running  # to pass to the next decision
+    wake_at: float  # decide again by then, even if nothing happens

@@ -1,0 +1,94 @@
+"""What a node reports about itself. `states.apply` turns each into the member record that the leader reads."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ftrun.ledger import Ledger
+from ftrun.rendezvous.protocol.records import Cause, DepartureKind, Listing, Loads, Stall
+
+
+@dataclass(frozen=True)
+class Connected:
+    address: str
+    serves_store: bool
+
+
+@dataclass(frozen=True)
+class Ready:
+    """No rank is left, the GPUs are free, and the checkpoint folder has been listed."""
+
+    port: int  # free for the next generation's ranks
+
+
+@dataclass(frozen=True)
+class RankFailed:
+    cause: Cause
+
+
+@dataclass(frozen=True)
+class RanksFinished:
+    """All of them, with exit code 0."""
+
+
+@dataclass(frozen=True)
+class RanksEnding:
+    ran_s: float
+    longest_pause_s: float
+
+
+@dataclass(frozen=True)
+class Leaving:
+    """Only the first reason counts."""
+
+    kind: DepartureKind
+    reason: str
+    exit_code: int
+
+
+@dataclass(frozen=True)
+class StallChanged:
+    stall: Stall | None
+
+
+@dataclass(frozen=True)
+class PaceMeasured:
+    waiting_percent: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class LoadsSeen:
+    loads: Loads
+
+
+@dataclass(frozen=True)
+class SavesSeen:
+    ledger: Ledger | None
+
+
+@dataclass(frozen=True)
+class FolderListed:
+    listing: Listing | None
+
+
+@dataclass(frozen=True)
+class SnapshotsHeld:
+    steps: tuple[int, ...]
+    roster: str  # of the world that took them; empty once they have left memory
+    are_late: bool = False  # all that are new were taken only after the failure
+
+
+NodeEvent = (
+    Connected
+    | Ready
+    | RankFailed
+    | RanksFinished
+    | RanksEnding
+    | Leaving
+    | StallChanged
+    | PaceMeasured
+    | LoadsSeen
+    | SavesSeen
+    | FolderListed
+    | SnapshotsHeld
+)
