@@ -140,7 +140,7 @@ class Folders:
             if folder.ownership.confirm():
                 self.named.observe(self.activity)
                 folder.write_record()
-            elif not folder.ownership.holder() and folder.kept.is_empty and folder.notes.find(RECORD_FILE):
+            elif not folder.ownership.holder() and not folder.must_hold_record and folder.notes.find(RECORD_FILE):
                 folder.notes.write(RECORD_FILE, folder.record)
         return Answer()
 

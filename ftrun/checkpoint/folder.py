@@ -35,6 +35,7 @@ from ftrun.errors import UsageError
 from ftrun.ledger import Ledger
 
 AFRESH = "none"  # as --resume-from
+_ACCELERATES = "checkpoint_#/"
 
 
 @dataclass(frozen=True)
@@ -119,10 +120,15 @@ class CheckpointFolder:
     def _age(self, ledger: Ledger) -> tuple[bool, int]:
         return bool(ledger.job) and ledger.job == self.job, ledger.serial
 
+    @property
+    def must_hold_record(self) -> bool:
+        """Every node must be able to put kept files back, and a requeue elsewhere must not roll back again."""
+        is_accelerates = self.root.name == INNER_FOLDER and _ACCELERATES in self.record.ledger.kinds
+        return not self.kept.is_empty or (bool(self.record.resume_from) and not is_accelerates)
+
     def write_record(self) -> None:
-        """Beside kept files it is in the folder in any case, so that every node can put them back."""
         self.record.ledger = self.base = replace(self.record.ledger, serial=self.base.serial + 1, provisional=False)
-        notes = self.notes if self.kept.is_empty else Notes(self.root, in_folder=True)
+        notes = Notes(self.root, in_folder=True) if self.must_hold_record else self.notes
         with suppress(OSError):  # a full disk must not end the job
             notes.write(RECORD_FILE, self.record)
 
@@ -164,7 +170,7 @@ class CheckpointFolder:
         if self._resume_from and (self.is_rolling_back or _identity(whole) == self.record.passed_over):
             whole = self._start_of_the_user(look)
         repairs = [] if rival else self._repairs(look, whole[0] if whole else None)
-        lost = "" if whole or rival or self._resume_from else self._loss(judges)
+        lost = "" if whole or rival or self.is_rolling_back else self._loss(judges)
         hints = unrecognised(str(self.root), look.entries) if self.is_named and not (whole or repairs or lost) else ()
         self.last_survey = Survey(look, whole, tuple(repairs), lost, () if self._resume_from else hints, rival)
         return self.last_survey
@@ -211,7 +217,7 @@ class CheckpointFolder:
         return (self.is_named or found.is_ours) if is_rejection else (self.is_named and found.is_ours)
 
     def aside(self, look: Look | None = None, keep: str | None = None) -> Aside:
-        is_accelerates = look and any(judge.series.key == "checkpoint_#/" for judge in look.judges)
+        is_accelerates = look and any(judge.series.key == _ACCELERATES for judge in look.judges)
         if self.root.name != INNER_FOLDER or not is_accelerates:
             return Aside(self.root, self.root / HOME)
         is_folder = keep and (self.root / keep).is_dir() and not (self.root / keep).is_symlink()
@@ -269,18 +275,28 @@ class CheckpointFolder:
     def _start_of_the_user(self, look: Look) -> tuple[Whole, ...]:
         if self._resume_from == AFRESH:
             return ()
-        path = Path(self._resume_from)
-        name = str(path.relative_to(self.root)) if path.is_relative_to(self.root) else self._resume_from
-        judge, candidate = look.find(self.lister.entry_name(name)) or (None, None)
+        path, name = Path(self._resume_from), self._name_inside(look)
+        judge, candidate = (name and look.find(self.lister.entry_name(name))) or (None, None)
         verdict = judge.verdict(candidate) if judge and candidate else None
-        if verdict and verdict.usable:
+        if name and verdict and verdict.usable:
             return (dataclasses.replace(self._describe(verdict), name=name),)
-        if verdict is None and path.exists():
-            return (Whole(name, saved_at=path.stat().st_mtime),)
+        if name is None and path.exists():
+            return (Whole(self._resume_from, saved_at=path.stat().st_mtime),)
         if not self.is_rolling_back:
             return tuple(map(self._describe, self._choose([it for it in look.judges if it.are_checkpoints])))
-        problem = f"is not complete ({verdict.defect})" if verdict else "does not exist"
+        unknown = "is no checkpoint that ftrun recognises" if path.exists() else "does not exist"
+        problem = f"is not complete ({verdict.defect})" if verdict else unknown
         raise UsageError(f"--resume-from: {path} {problem}; `ftctl checkpoints {self.root}` shows what is there")
+
+    def _name_inside(self, look: Look) -> str | None:
+        """Of --resume-from, however it is spelt, and of the save that it names if it is a pointer."""
+        path, root = Path(self._resume_from), self.root.resolve()
+        spellings = path.parent.resolve() / path.name, path.resolve()
+        name = next((str(it.relative_to(root)) for it in spellings if it.is_relative_to(root)), None)
+        for pointer in (pointer for pointer in look.pointers if pointer.entry.path == name):
+            named = (it for judge in look.judges for it in judge.series.candidates if pointer.names_it(it))
+            return next((candidate.name for candidate in named), name)
+        return name
 
     def _note_rollback(self) -> None:
         self.record = Record(ledger=Ledger(job=self.job), resume_from=self._resume_from)

@@ -10,7 +10,6 @@ import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
 
 from msgspec.structs import replace
 
@@ -22,10 +21,9 @@ from ftrun.checkpoint.inspect.judge import Judge, Verdict, shortfall
 from ftrun.checkpoint.inspect.listing import Entry
 from ftrun.checkpoint.inspect.names import Likelihood
 from ftrun.checkpoint.inspect.series import Candidate, kind_of, may_be_checkpoint
-from ftrun.checkpoint.protect import Protector
+from ftrun.checkpoint.protect import Action, Protector
 from ftrun.ledger import MAX_SAVES, Save
 
-Action = Literal["truncate", "modify", "replace", "delete", "move"]
 QUIET_S, QUIET_IF_UNUSUAL_S = 2.0, 10.0
 
 
@@ -141,19 +139,25 @@ class Follower:
         entry = folder.lister.describe(name := folder.lister.entry_name(path), is_dir or name != path)
         folder.lister.expect(name)
         folder.learn(folder.job)
-        is_removal = action in ("delete", "move")
-        if is_removal:
+        self._protect_earlier_work(path)
+        if action in ("delete", "move"):
             self._before_removal(entry, steps)
         elif not self._before_write(entry, path, rank, steps):
             self._expected.add(name)
         inode = None
         if self.protector.holding(path) and self._claim() and folder.ownership.held:
-            inode = self.protector.before_loss(path, action in ("truncate", "modify"), is_removal)
+            inode = self.protector.before_loss(path, action)
             self._is_dirty = True
-        elif self._may_change and not folder.ownership.held and not is_removal and not entry.name.order:
-            inode = self.protector.before_unowned_loss(path, action in ("truncate", "modify"))
+        elif self._may_change and not folder.ownership.held and not entry.name.order:
+            inode = self.protector.before_unowned_loss(path, action)
         self._flush()
-        return inode if action == "truncate" else None
+        return inode
+
+    def _protect_earlier_work(self, path: str) -> None:
+        may_have_started_over = any(saved.unread for saved in self.folder.record.sets)
+        if may_have_started_over and not self.protector.holding(path) and (name := self.earlier_work_at(path)):
+            if found := self.folder.look(False).find(name):
+                self.protector.add_unread(found[0].contents(found[1]))
 
     def observe(self, activity: Activity, fresh: bool = False) -> None:
         self._activity = activity

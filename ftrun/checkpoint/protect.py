@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable
+from typing import Literal
 
 from ftrun.checkpoint.folder import CheckpointFolder, order_of
 from ftrun.checkpoint.inspect.contents import Contents, holds_state, versions_of
@@ -12,6 +13,7 @@ from ftrun.checkpoint.inspect.series import kind_of
 from ftrun.checkpoint.mounts import is_remote
 from ftrun.checkpoint.record import FileSet
 
+Action = Literal["truncate", "modify", "replace", "delete", "move"]
 _MAX_SETS = 12
 
 
@@ -59,29 +61,39 @@ class Protector:
         self._folder.record.sets = (sets + earlier + copies)[:_MAX_SETS]
         self._has_room.clear()
 
-    def before_loss(self, path: str, in_place: bool, is_deletion: bool) -> int | None:
-        """The script is about to overwrite or delete this. Returns the inode that the rank should replace."""
-        inode, inside = None, f"{path}/"
+    def before_loss(self, path: str, action: Action) -> int | None:
+        """The script is about to do this. Returns the inode of a file that the rank should replace, not truncate."""
+        inode, inside, in_place = None, f"{path}/", action in ("truncate", "modify")
         for saved in self.holding(path):
             files = {name: version for name, version in saved.files.items() if name == path or name.startswith(inside)}
-            saved.deleted |= is_deletion and any(name in saved.entries or holds_state(name) for name in files)
+            is_state = any(name in saved.entries or holds_state(name) for name in files)
+            saved.deleted |= is_state and action in ("delete", "move")
             if not self._may_keep(saved):
                 continue
-            if self._links(path if path in files else next(iter(files)), in_place):
+            if action != "modify" and self._links(path if path in files else next(iter(files)), in_place):
                 inodes = [self._kept.link(name, in_place, version) for name, version in files.items()]
                 inode = inodes[0] if in_place else None
                 if inode or not in_place:
                     continue
             if in_place or saved.unread:
-                self._kept.copy(files)  # done already, except for a save that was found
+                self._kept.copy(files)  # where links are no use, it is there already, unless the save was found
         return inode
 
-    def before_unowned_loss(self, path: str, in_place: bool) -> int | None:
+    def before_unowned_loss(self, path: str, action: Action) -> int | None:
         """On a node that does not keep the record, and so cannot tell which version is part of a complete save."""
-        full = self._folder.root / path
-        if self.is_off or not full.is_file() or not self._links(path, in_place) or not self._kept.has_room([path], 2):
+        in_place = action == "truncate"
+        if self.is_off or action not in ("truncate", "replace") or not (self._folder.root / path).is_file():
             return None
-        return self._kept.link(path, in_place)
+        if not self._links(path, in_place) or not self._kept.has_room([path], 2):
+            return None
+        inode = self._kept.link(path, in_place)
+        return inode if in_place else None
+
+    def add_unread(self, found: Contents) -> None:
+        """An older save of this job, which a script that may have started over is about to destroy."""
+        saved = file_set(found)
+        saved.unread = True
+        self._sets.append(saved)
 
     def completed(self, found: Contents, was_announced: bool) -> None:
         new = file_set(found)

@@ -96,7 +96,7 @@ def test_a_program_is_told_by_its_last_output(job):
 
 def test_without_a_checkpoint_folder_there_are_three_restarts(job):
     node = job.run(job.script("sys.exit(1)"), code=1)
-    assert job.generations() == 4 and "with --checkpoint-dir" in node.output
+    assert job.generations() == 4 and "no save was seen" in node.output
 
 
 def test_max_restarts_replaces_the_default(job):
@@ -110,7 +110,11 @@ def test_a_huge_cap_is_no_cap(job):
 
 
 def test_progress_earns_restarts_and_its_end_ends_them(job):
-    script = job.script("save(f'c/epoch-{min(GENERATION, 5)}.pt'); sys.exit(1)")
+    script = job.script("""
+        GENERATION and open(os.environ["FTRUN_RESUME_FROM"], "rb").read()
+        save(f"c/epoch-{min(GENERATION, 5)}.pt")
+        sys.exit(1)
+    """)
     node = job.run("--checkpoint-dir=c", script, code=1)
     assert job.generations() == 6 + 3 and "no checkpoint beyond epoch-5.pt" in node.output
 

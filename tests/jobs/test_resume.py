@@ -134,5 +134,5 @@ def test_a_second_stage_that_counts_from_zero_is_progress(job):
 
 
 def test_an_import_that_fails_after_a_checkpoint_is_retried(job):
-    job.run("--checkpoint-dir=c", job.script("save('c/step-1.pt')\nif not GENERATION: import on_a_stale_mount"))
+    job.run("--checkpoint-dir=c", job.script("if not GENERATION: save('c/step-1.pt'); import on_a_stale_mount"))
     assert job.generations() == 2

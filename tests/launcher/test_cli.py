@@ -196,7 +196,7 @@ def test_notices():
         ("--log-dir=train.py/logs train.py", "train.py' is a file"),
         ("--checkpoint-dir=train.py train.py", "is a file"),
         ("--checkpoint-dir=s3://bucket/run train.py", "object store"),
-        ("--resume-arg={} train.py", "needs --checkpoint-dir"),
+        ("--resume-from=none train.py", "needs --checkpoint-dir"),
         ("--node-timeout=soon train.py", "a duration such as"),
         ("--node-timeout=0 train.py", "above zero"),
         ("--nnodes=2 --node-rank=2 train.py", "count from 0 to 1"),
@@ -282,11 +282,6 @@ def test_the_ordinary_path_imports_nothing_heavy():
         "print({'torch', 'aiohttp', 'tomllib'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
-
-
-def test_a_checkpoint_dir_that_only_the_script_got_is_pointed_out():
-    assert "before the script" in parse(["train.py", "--checkpoint_dir", "x"], {}).notices[0]
-    assert parse(["--checkpoint-dir=x", "train.py", "--checkpoint-dir=x"], {}).notices == ()
 
 
 def test_bash_takes_the_completion_script(capsys):

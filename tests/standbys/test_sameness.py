@@ -252,7 +252,7 @@ def test_a_library_that_was_never_asked_for_does_not_run_the_script_again_at_exi
 
 
 def test_the_checkpoint_reaches_a_warm_ranks_arguments(job, parking):
-    body = "import lib\nsave('saves/epoch-1.pt')\nseen = [sys.argv[1:], os.environ['FTRUN_RESUME_FROM']]"
+    body = "import lib\nGENERATION or save('saves/epoch-1.pt')\nseen = [sys.argv[1:], os.environ['FTRUN_RESUME_FROM']]"
     parking.start(body, "--checkpoint-dir=saves", "--resume-arg=--from={}")
     parking.parked()
     rank, path = parking.restart(), str(job.home / "saves/epoch-1.pt")

@@ -26,6 +26,7 @@ TRAINING_STEPS, TRAINING_S = 3, 10.0  # the time is for a script that shows coll
 _HOLD_S = 20.0  # less than a rank's own patience
 _NO_HOOK_AFTER_S = 1.0
 _MAX_WATCHED = 256
+_NAMELESS = "some other state"
 
 
 class ResumeWatch:
@@ -41,7 +42,8 @@ class ResumeWatch:
         self._loads = Loads()
         self._steps: dict[int, int] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        self._is_judged = self._has_told_folder = False
+        self._is_judged = self._has_told_folder = self._may_be_fetching = False
+        self._read_by_somebody = ""
         self._agreed, self._newest = self._files()
         self._reads = {name: ReadWatch(paths[:_MAX_WATCHED]) for name, paths in self._newest.items()}
 
@@ -99,15 +101,18 @@ class ResumeWatch:
         self._update(read=line(name or self._plan.source)) if is_agreed or not name else self._update(other=line(name))
 
     def _on_loaded(self, path: str) -> None:
-        self._look_for_reads()
         if name := next((name for name, paths in self._newest.items() if path in paths), None):
             self._update(read=line(name))
-        elif not self._loads.other or (path and not self._loads.other.startswith("/")):
-            self._update(other=line(path) or "some other state")
+        elif not self._loads.other or (path and self._loads.other == _NAMELESS):
+            self._update(other=line(path) or _NAMELESS)
+        self._look_for_reads()
 
     def _look_for_reads(self) -> None:
-        if name := next((name for name, watch in self._reads.items() if watch.has_seen_a_read()), None):
-            self._update(read=line(name))
+        """The kernel does not say who read a file. It may have been an uploader, unless a rank has loaded something."""
+        seen = (name for name, watch in self._reads.items() if watch.has_seen_a_read())
+        self._read_by_somebody = self._read_by_somebody or next(seen, "")
+        if self._read_by_somebody and (self._loads.other or not self.has_hook):
+            self._update(read=line(self._read_by_somebody))
 
     def stop_watching_reads(self) -> None:
         """Before ftrun reads those files itself."""
@@ -126,6 +131,7 @@ class ResumeWatch:
         self._saves.folders.has_trained |= has_trained
         is_blind = not all(pulse.sees_loads for pulse in pulses) or any(it.is_blind for it in self._reads.values())
         is_blind |= len(pulses) < len(self._ranks) and (is_saving or now - self._began > _NO_HOOK_AFTER_S)
+        is_blind |= bool(self._read_by_somebody) or (self._may_be_fetching and not has_trained)
         if not self.has_read:
             self._update(training=self._loads.training or has_trained or is_saving, blind=is_blind)
         if not self._has_told_folder and (self.has_read or self._current().resumed == "read"):
@@ -142,6 +148,7 @@ class ResumeWatch:
 
     def _on_intent(self, rank: Rank, intent: Intent) -> None:
         self._steps[rank.spec.rank] = intent.steps
+        self._may_be_fetching |= intent.has_fetched and not intent.steps
         task = asyncio.create_task(self._answer(rank, intent))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)

@@ -26,7 +26,7 @@ def beyond(
             continue
         is_default = newest is not None and newest.candidate in series.candidates
         is_of_the_run = (
-            not series.is_numbered
+            (not series.is_numbered and (series.main.name.is_last or series.main.name.is_resumable))
             or series.main.name.series.startswith("hpc_ckpt")
             or (is_recorded_run and not series.kinds.isdisjoint(ledger.kinds))
             or ((is_default or newest is None or not newest.candidate.order) and not (start and start.candidate.order))

@@ -84,6 +84,7 @@ class Intent(msgspec.Struct, frozen=True, tag="intent"):
     path: Annotated[str, Meta(max_length=4096, pattern=r"\A/[^\x00]*\Z")]
     is_dir: bool = False
     steps: int = 0
+    has_fetched: bool = False  # it has used the network or copied a file, so this may be a download
     answer_fd: int = -1  # set by the channel
 
 

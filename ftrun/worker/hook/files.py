@@ -34,6 +34,7 @@ class FileWatch:
         self._ignored: set[tuple[str, str]] = set()
         self._loads: set[str] = set()
         self._deaf_until = 0.0
+        self._has_fetched = False
 
     def start(self) -> None:
         handlers: dict[str, Any] = {
@@ -42,6 +43,8 @@ class FileWatch:
             "os.remove": self._remove,
             "os.listdir": self._list,
             "shutil.rmtree": self._remove_tree,
+            "shutil.copyfile": self._copy,
+            "socket.connect": self._connect,
             libraries.WRITE_EVENT: self._write,
             libraries.LOAD_EVENT: self._load,
         }
@@ -66,6 +69,13 @@ class FileWatch:
     def _may_be_state(self, path: str) -> bool:
         is_beside_it = path.endswith(_TENSORS) and path.startswith(os.path.join(os.path.dirname(self._expected), ""))
         return path == self._expected or is_beside_it or bool(re.search(_STATE, path) and not path.startswith("/sys"))
+
+    def _copy(self, source: Any, _target: Any) -> None:
+        self._has_fetched |= not os.fsdecode(source).endswith(_CODE)
+
+    def _connect(self, link: socket.socket, _address: object) -> None:
+        is_the_hooks_own = sys._getframe(2).f_globals.get("__package__") == __package__
+        self._has_fetched |= link.family != socket.AF_UNIX and not is_the_hooks_own
 
     def _write(self, file: Any) -> None:
         self._announce("truncate", file)
@@ -112,7 +122,8 @@ class FileWatch:
         keys = {"name": (action, pattern), "folder": ("", os.path.dirname(pattern))}
         if not self._ignored.isdisjoint(keys.values()) or time.monotonic() < self._deaf_until:
             return
-        answer = self._ask({"action": action, "path": path, "is_dir": is_dir, "steps": libraries.steps})
+        so_far = {"steps": libraries.steps, "has_fetched": self._has_fetched}
+        answer = self._ask({"action": action, "path": path, "is_dir": is_dir, **so_far})
         if answer.get("ignore") and len(self._ignored) < _MAX_REMEMBERED:
             self._ignored.add(keys[answer["ignore"]])
         if answer.get("watch") and answer["watch"] not in self._watched:
