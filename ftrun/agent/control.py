@@ -9,8 +9,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from ftrun.agent.loop import Agent
-from ftrun.agent.reporting.reporter import Reporter
+from ftrun.agent.context import AgentContext
 from ftrun.journal import control_files
 from ftrun.node.offloop import OffLoop
 from ftrun.rendezvous.protocol.records import BadRecord, Request, decode
@@ -20,10 +19,12 @@ _VISITS_PER_S = 20  # of all the job's agents together, since they may share one
 LastProgress = Callable[[], tuple[float | None, int | None]]
 
 
-async def attend(folder: Path, agent: Agent, last_progress: LastProgress, reporter: Reporter) -> None:
+async def serve_control_files(
+    context: AgentContext, folder: Path, last_progress: LastProgress, submit: Callable[[Request], None]
+) -> None:
     files = OffLoop("the log folder")
     while True:
-        me = agent.member
+        me = context.me.member
         first = me.seat is not None and me.seat.group_rank == 0
         period_s = 1.0 if first else max(1.0, me.config.max_nodes / _VISITS_PER_S)
         moved_at, step = last_progress()
@@ -33,9 +34,9 @@ async def attend(folder: Path, agent: Agent, last_progress: LastProgress, report
         with suppress(OSError):  # the journal says so if the folder is in trouble
             if data := await files.call(partial(_visit, folder, state), 30):
                 try:
-                    agent.submit(decode(data, Request))
+                    submit(decode(data, Request))
                 except BadRecord as error:
-                    reporter.say(f"ignoring a request: {error}")
+                    context.reporter.say(f"ignoring a request: {error}")
         await asyncio.sleep(period_s)
 
 

@@ -4,140 +4,109 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
-import signal
-import time
-from collections.abc import Coroutine, Hashable, Mapping
+from collections.abc import Callable, Coroutine
 from typing import Any, Protocol
 
+from ftrun.agent.clock import Clock
 from ftrun.agent.own_member import OwnMember
-from ftrun.agent.reporting.reporter import Reporter
-from ftrun.errors import EXIT_SIGNAL_BASE
-from ftrun.node.processes.identity import known_dead
-from ftrun.rendezvous.client import StoreClient
-from ftrun.rendezvous.protocol.decide import decide, member_changes
-from ftrun.rendezvous.protocol.inputs import (
-    Action,
-    Clear,
-    Exit,
-    Launch,
-    Observations,
-    Settle,
-    Timing,
-    View,
-    Wait,
-    WritePlan,
-)
-from ftrun.rendezvous.protocol.records import Cause, Member, Plan, Request, Seat, Settlement
-from ftrun.rendezvous.stores.contract import Store
-
-TICK_S = 0.5
+from ftrun.rendezvous.client import PlanChange, StoreClient
+from ftrun.rendezvous.protocol import actions, events
+from ftrun.rendezvous.protocol.decide import decide
+from ftrun.rendezvous.protocol.inputs import Observations, Timing, View
+from ftrun.rendezvous.protocol.records import Cause, Plan, Request, Seat, Settlement
+from ftrun.rendezvous.protocol.timers import Running
 
 
 class Node(Protocol):
-    """What the loop needs of the machine that it runs on."""
+    """What the loop needs of the machine that it runs on. What comes of each call is reported as events."""
 
-    def attach(self, me: OwnMember) -> None: ...
-    def observe(self, plan: Plan | None) -> Observations: ...
+    def observe(self, view: View) -> Observations:
+        """Changes nothing."""
+
+    def tend(self, plan: Plan) -> None:
+        """Start whatever background work this plan calls for. Called before each decision."""
+
     async def launch(self, plan: Plan, seat: Seat) -> None: ...
-    async def clear(self, cause: Cause | None) -> None: ...
-    async def settle(self, order: Settlement) -> None: ...
+    async def tear_down(self, cause: Cause | None) -> None: ...
+    async def quarantine(self, order: Settlement) -> None: ...
+    async def persist_snapshots(self, order: Settlement) -> None: ...
     async def finish(self, verdict: Plan | None) -> None: ...
-    def stop(self, number: int, delivered: bool, at_once: bool) -> None: ...
 
 
 class Agent:
-    def __init__(self, member: Member, timing: Timing, store: Store, node: Node, reporter: Reporter) -> None:
-        self._changed = asyncio.Event()
-        self._me = OwnMember(member, self._changed)
-        self._timing, self._store, self._node, self._reporter = timing, store, node, reporter
-        self._client = StoreClient(store, self._me.now, self._changed.set, self._hear_plan, reporter.say_once)
-        self._request: Request | None = None
-        self.ticked_at = time.monotonic()
-        reporter.leads = self._client.leads
+    """`wakeup` is set by whoever changes the member or the view."""
+
+    def __init__(
+        self,
+        me: OwnMember,
+        client: StoreClient,
+        node: Node,
+        timing: Timing,
+        clock: Clock,
+        wakeup: asyncio.Event,
+        on_decision: Callable[[View, actions.Decision], None],
+    ) -> None:
+        self._me, self._client, self._node, self._timing = me, client, node, timing
+        self._clock, self._wakeup, self._on_decision = clock, wakeup, on_decision
+        self._request: Request | None = None  # from ftctl, until the plan has it
         self._work: asyncio.Task[None] | None = None
-        self._connected = False
-        node.attach(self._me)
+        client.subscribe(self._forget_delivered_request)
 
     async def connect(self, local_addr: str | None) -> None:
-        say = self._reporter.say_of_all
-        patience = asyncio.get_running_loop().call_later(5, say, "waiting for the rendezvous to answer")
-        try:
-            address = await self._client.open()
-        finally:
-            patience.cancel()
-        self._connected = True
-        self._reporter.connected()
-        self._me.update(address=local_addr or address, serves_store=self._store.serves)
+        address = await self._client.open()
+        self._me.report(events.Connected(local_addr or address, self._client.serves))
 
-    async def run(self) -> int:
-        since: Mapping[Hashable, float] = {}
-        self._me.now()
-        self._me.on_resume = self._client.distrust_absences
+    async def run(self) -> actions.Exit:
+        timers: Running = {}
         while True:
-            now, self.ticked_at = self._me.now(), time.monotonic()
-            self._changed.clear()
-            if self._work and self._work.done():
-                self._work.result()
-                self._work = None
-            view = self._client.view()
-            observations = self._sense(view)
+            now = self._clock.now()  # first, since it may find that we were suspended
+            self._wakeup.clear()
+            self._collect_work()
+            if plan := self._client.plan:
+                self._node.tend(plan)
             self._client.publish(self._me.member)
-            if self._me.member.departure is None:  # scancel ends the job's own etcd too
-                self._reporter.store_changed(view.problem)
-            decision = decide(view, self._me.member, observations, self._timing, now, since)
-            since = decision.since
-            self._reporter.waiting(next((action.reason for action in decision.actions if isinstance(action, Wait)), ""))
-            for action in decision.actions:
-                if isinstance(action, Exit):
-                    return await self._exit(action)
-                self._act(action)
-            await self._sleep(min(decision.wake_at - self._me.now(), TICK_S))
-
-    async def close(self) -> None:
-        if self._connected:
-            await self._client.close()
-
-    def stop(self, number: int, delivered: bool) -> None:
-        again = self._me.member.departure is not None and number == signal.SIGINT
-        self._node.stop(number, delivered, at_once=again or number == signal.SIGKILL)
-        name = signal.Signals(number).name
-        reason = "its ftrun was killed" if number == signal.SIGKILL else f"it got {name}"
-        self._me.depart("signal", reason, EXIT_SIGNAL_BASE + number)
-
-    @property
-    def member(self) -> Member:
-        return self._me.member
+            view = self._client.view(self._clock.resumed_at)
+            decision = decide(view, self._me.member, self._observe(view), self._timing, now, timers)
+            timers = decision.timers
+            self._on_decision(view, decision)
+            if isinstance(decision.for_node, actions.Exit):
+                await self._start(self._node.finish(decision.for_node.verdict))
+                return decision.for_node
+            self._act(decision.for_node)
+            if isinstance(decision.for_plan, actions.WritePlan):
+                self._client.write(decision.for_plan)
+            await self._sleep(min(decision.wake_at - self._clock.now(), self._timing.tick_s))
 
     def submit(self, request: Request) -> None:
         self._request = request
-        self._changed.set()
+        self._wakeup.set()
 
-    def _hear_plan(self, plan: Plan) -> None:
-        if plan.request and self._request and plan.request.id == self._request.id:
+    def _forget_delivered_request(self, change: PlanChange) -> None:
+        if self._request and change.plan.request and change.plan.request.id == self._request.id:
             self._request = None
-        self._reporter.plan_changed(plan)
 
-    def _sense(self, view: View) -> Observations:
-        observations = self._node.observe(view.remembered)
-        if self._request:
-            observations = dataclasses.replace(observations, request=self._request)
-        if view.roster and view.members is not None and view.members.keys().isdisjoint(view.roster):
-            return dataclasses.replace(observations, known_dead=frozenset(filter(known_dead, view.roster)))
-        return observations
+    def _observe(self, view: View) -> Observations:
+        observed = self._node.observe(view)
+        return dataclasses.replace(observed, request=self._request) if self._request else observed
 
-    def _act(self, action: Action) -> None:
-        self._me.update(**member_changes(action))
+    def _act(self, action: actions.NodeAction) -> None:
+        """The member changes at once, so that the next decision does not repeat the action."""
         match action:
-            case WritePlan():
-                self._client.write(action)
-            case Launch(plan, seat):
-                self._start(self._node.launch(plan, seat))
-            case Clear(_, cause):
-                self._start(self._node.clear(cause))
-            case Settle(order) if self._work is None:
-                self._start(self._node.settle(order))
+            case actions.Knock() | actions.Join():
+                self._me.report(action)
+            case actions.Launch():
+                self._me.report(action)
+                self._start(self._node.launch(action.plan, action.seat))
+            case actions.Teardown():
+                self._me.report(action)
+                self._start(self._node.tear_down(action.cause))
+            # These two are decided on again and again until the listing shows them done.
+            case actions.Quarantine() if self._work is None:
+                self._start(self._node.quarantine(action.order))
+            case actions.PersistSnapshots() if self._work is None:
+                self._start(self._node.persist_snapshots(action.order))
 
-    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+    def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """The node does one thing at a time, in the order decided."""
 
         async def in_turn(earlier: asyncio.Task[None] | None) -> None:
@@ -146,20 +115,17 @@ class Agent:
             await work
 
         self._work = asyncio.create_task(in_turn(self._work))
-        self._work.add_done_callback(lambda _: self._changed.set())
+        self._work.add_done_callback(lambda _: self._wakeup.set())
+        return self._work
+
+    def _collect_work(self) -> None:
+        if self._work and self._work.done():
+            self._work.result()  # a bug there ends the agent, and the guard then ends the ranks
+            self._work = None
 
     async def _sleep(self, timeout_s: float) -> None:
-        timer = asyncio.get_running_loop().call_later(timeout_s, self._changed.set)
-        await asyncio.sleep(0)  # even when something has changed already, the tasks get their turn
-        await self._changed.wait()
+        timer = asyncio.get_running_loop().call_later(timeout_s, self._wakeup.set)
+        if self._wakeup.is_set():
+            await asyncio.sleep(0)  # the other tasks must get their turn
+        await self._wakeup.wait()
         timer.cancel()
-
-    async def _exit(self, action: Exit) -> int:
-        if action.verdict and action.verdict.phase == "stopped":
-            self._reporter.stopping(action.verdict)
-        self._start(self._node.finish(action.verdict))
-        assert self._work
-        await self._work
-        if action.verdict:
-            return self._reporter.ended(action.verdict)
-        return self._reporter.left(action.code, f"this node leaves: {action.reason}")

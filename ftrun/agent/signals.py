@@ -15,11 +15,11 @@ Handler = Callable[[int, bool], None]  # the signal, and whether the ranks have 
 
 
 class Signals:
-    """Slurm signals every process of the task. Nothing else reaches both the guard and the agent in its session."""
+    """A scheduler may signal every process. Nothing else reaches both the guard and the agent in its session."""
 
-    def __init__(self, stops: Collection[int], from_guard: int, under_slurm: bool, handler: Handler) -> None:
+    def __init__(self, stops: Collection[int], from_guard: int, may_reach_ranks: bool, handler: Handler) -> None:
         self._loop = asyncio.get_running_loop()
-        self._from_guard, self._under_slurm, self._handler = from_guard, under_slurm, handler
+        self._from_guard, self._may_reach_ranks, self._handler = from_guard, may_reach_ranks, handler
         self._ways: dict[int, set[str]] = {}
         for number in {*stops, *PASSED_ON}:
             self._loop.add_signal_handler(number, self._arrived, number, "directly")
@@ -38,16 +38,16 @@ class Signals:
         if number not in self._ways:
             self._ways[number] = set()
             self._loop.call_later(SAME_SIGNAL_S, self._close_window, number)
-            if not self._under_slurm:
+            if not self._may_reach_ranks:
                 self._handler(number, False)
         self._ways[number].add(way)
 
     def _close_window(self, number: int) -> None:
         ways = self._ways.pop(number)
-        if self._under_slurm:
+        if self._may_reach_ranks:
             self._handler(number, len(ways) > 1)
 
     @property
     def undecided(self) -> set[int]:
         """Signals that have arrived and are not handled yet."""
-        return set(self._ways) if self._under_slurm else set()
+        return set(self._ways) if self._may_reach_ranks else set()

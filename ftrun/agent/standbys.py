@@ -10,8 +10,9 @@ from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from ftrun.agent.generation.rank_specs import Generation
+from ftrun.agent.generation.rank_specs import RankSpecs
 from ftrun.agent.reporting.reporter import Reporter
+from ftrun.journal.events import StandbyChanged
 from ftrun.node import memory
 from ftrun.node.processes import tree
 from ftrun.node.processes.channel import Recipe, Unfit
@@ -62,7 +63,7 @@ class Standbys:
             return None
         outcome = standby.become(spec)
         if isinstance(outcome, Process):
-            self._reporter.record("standby", state="woken", local_rank=spec.local_rank, pid=outcome.child.pid)
+            self._reporter.record(StandbyChanged(state="woken", local_rank=spec.local_rank, pid=outcome.child.pid))
             return outcome
         standby.dismiss()
         self._started_cold(spec, outcome)
@@ -75,7 +76,7 @@ class Standbys:
         self._started_cold(rank.spec, unfit.reason)
 
     def _started_cold(self, spec: RankSpec, reason: str) -> None:
-        self._reporter.record("standby", state="cold", local_rank=spec.local_rank, reason=reason)
+        self._reporter.record(StandbyChanged(state="cold", local_rank=spec.local_rank, reason=reason))
         self._reporter.say_once(f"a rank starts cold: {reason}")
 
     def follow(self, ranks: Sequence[Rank], generation: int) -> None:
@@ -152,7 +153,7 @@ class Standbys:
         seat = Seat(
             member="", node="", group_rank=0, first_rank=0, nproc=nproc, first_role_rank=0, role_size=plan.world_size
         )
-        specs = Generation(self._settings, plan, seat, None, self._reporter.folder, consoles).specs()
+        specs = RankSpecs(self._settings, plan, seat, None, self._reporter.folder, consoles).all()
         await self._fill(specs, await self._idle_cpus())
         while True:
             await self._tend(specs)
@@ -172,7 +173,7 @@ class Standbys:
         if missing and (free_bytes := memory.available_bytes()) < need_bytes + _RESERVE_BYTES + sum(sizes) // 4:
             self._reporter.say_once("memory is too short for standbys, so ranks will restart cold")
             if not self._no_room_for:
-                self._reporter.record("standby", state="no_memory", need_bytes=need_bytes, free_bytes=free_bytes)
+                self._reporter.record(StandbyChanged(state="no_memory", need_bytes=need_bytes, free_bytes=free_bytes))
             self._no_room_for = missing
             return
         self._no_room_for = []
@@ -197,8 +198,16 @@ class Standbys:
                 await asyncio.wait_for(standby.settled.wait(), _WARM_UP_LIMIT_S)
             parked, unfit = standby.parked, standby.unfit
             if parked and parked.modules and parked.import_s >= _WORTH_KEEPING_S:
-                facts = {"pid": standby.child.pid, "modules": parked.modules, "import_s": parked.import_s}
-                self._reporter.record("standby", state="parked", local_rank=index, generation=self._generation, **facts)
+                self._reporter.record(
+                    StandbyChanged(
+                        state="parked",
+                        local_rank=index,
+                        generation=self._generation,
+                        pid=standby.child.pid,
+                        modules=parked.modules,
+                        import_s=parked.import_s,
+                    )
+                )
                 return
             self._slots.pop(index).dismiss()
             reason = unfit.reason if unfit else "its imports are quick" if parked else "it died or hung while importing"
@@ -206,13 +215,13 @@ class Standbys:
                 (self._shunned if unfit.lasting else self._shunned_for_now).add(unfit.module)
                 self._leave_out(index, unfit.module, reason)
             else:
-                self._reporter.record("standby", state="dismissed", local_rank=index, reason=reason)
+                self._reporter.record(StandbyChanged(state="dismissed", local_rank=index, reason=reason))
                 if not parked:
                     self._reporter.say_once(f"a standby is lost, so its rank will restart cold: {reason}")
                 return
 
     def _leave_out(self, index: int, module: str, reason: str) -> None:
-        self._reporter.record("standby", state="left_out", local_rank=index, module=module, reason=reason)
+        self._reporter.record(StandbyChanged(state="left_out", local_rank=index, module=module, reason=reason))
         self._reporter.say_once(f"standbys leave out {module} and the imports after it: {reason}")
 
     def _orders(self, index: int) -> dict[str, object] | None:
@@ -243,7 +252,7 @@ class Standbys:
         dead = [spec for spec in specs if (slot := self._slots.get(spec.local_rank)) and slot.child.exited.done()]
         for spec in dead:
             self._slots.pop(spec.local_rank).dismiss()
-            self._reporter.record("standby", state="died", local_rank=spec.local_rank)
+            self._reporter.record(StandbyChanged(state="died", local_rank=spec.local_rank))
         if dead or self._no_room_for:
             await self._fill(dead + self._no_room_for, 1)
 

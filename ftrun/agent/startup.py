@@ -6,111 +6,170 @@ import asyncio
 import os
 import signal
 import socket
+import time
 from collections.abc import Collection
+from functools import partial
 
 from ftrun import __version__
-from ftrun.agent.control import attend
+from ftrun.agent.clock import SystemClock
+from ftrun.agent.context import AgentContext
+from ftrun.agent.control import serve_control_files
+from ftrun.agent.local_node import LocalNode
 from ftrun.agent.loop import Agent
-from ftrun.agent.machine import Machine
+from ftrun.agent.own_member import OwnMember
+from ftrun.agent.reporting.announcer import Announcer
 from ftrun.agent.reporting.notifier import Notifier
 from ftrun.agent.reporting.reporter import Reporter
 from ftrun.agent.signals import Signals
+from ftrun.agent.stores import open_store
 from ftrun.errors import EXIT_SIGNAL_BASE, FtrunError, UsageError
+from ftrun.journal import events as journal
 from ftrun.journal.places import make_log_folder
 from ftrun.node.offloop import OffLoop
 from ftrun.node.processes import identity
 from ftrun.node.processes.children import Children
-from ftrun.rendezvous.addresses import is_loopback
-from ftrun.rendezvous.protocol.inputs import Timing
-from ftrun.rendezvous.protocol.records import JobConfig, Member
-from ftrun.rendezvous.stores.contract import Store
-from ftrun.settings import Rendezvous, Settings
+from ftrun.rendezvous.client import StoreClient
+from ftrun.rendezvous.protocol import events
+from ftrun.rendezvous.protocol.actions import Decision
+from ftrun.rendezvous.protocol.inputs import Timing, View
+from ftrun.rendezvous.protocol.records import JobConfig, Member, line
+from ftrun.settings import Settings
+
+_QUIET_CONNECT_S = 5.0
+_STUCK_LOOP_S = 30.0
 
 
 def serve(settings: Settings, stops: Collection[int], from_guard: int) -> int:
     """The agent's whole life. Returns its exit code."""
     loop = asyncio.new_event_loop()  # not asyncio.run, which would wait for a DNS lookup that hangs
     asyncio.set_event_loop(loop)
-    reporter = Reporter(settings.shared_output, settings.journal_copy)
+    reporter = Reporter(settings.shared_output != "other", settings.journal_copy)
+
+    async def live() -> int:
+        return await AgentProcess(settings, stops, from_guard, reporter).run()
+
     try:
-        return loop.run_until_complete(_serve(settings, stops, from_guard, reporter))
+        return loop.run_until_complete(live())
     except FtrunError as error:
-        return reporter.left(error.exit_code, str(error))
+        return reporter.exit(error.exit_code, str(error))
     finally:
         reporter.close()
 
 
-async def _serve(settings: Settings, stops: Collection[int], from_guard: int, reporter: Reporter) -> int:
-    children = Children()
-    machine = Machine(settings, children, reporter)
-    notifier = (
-        Notifier(settings.on_event, settings.rendezvous.job_id, children, reporter) if settings.on_event else None
-    )
-    if notifier:
-        reporter.listeners.append(notifier.hear)
-    timing = timing_of(settings)
-    me = member_of(settings, identity.member_id())
-    agent = Agent(me, timing, open_store(settings.rendezvous, me.id, timing), machine, reporter)
-    setting_up = asyncio.create_task(_set_up(settings, me, machine, agent, reporter))
-    background: list[asyncio.Task[None]] = []  # the loop itself keeps no task alive
-    stopped_by = 0
-
-    def on_signal(number: int, delivered: bool) -> None:
-        nonlocal stopped_by
-        if number not in stops and number != signal.SIGKILL:
-            machine.pass_on(number, delivered)
-        elif setting_up.cancel():
-            stopped_by = number
-        else:
-            agent.stop(number, delivered)
-
-    signals = Signals(stops, from_guard, settings.signals_may_reach_ranks, on_signal)
-    machine.stop_is_coming = lambda: not signals.undecided.isdisjoint(stops)
-    try:
-        await setting_up
-        if reporter.folder:
-            background.append(asyncio.create_task(attend(reporter.folder, agent, machine.last_progress, reporter)))
-        return await agent.run()
-    except asyncio.CancelledError:
-        return reporter.left(EXIT_SIGNAL_BASE + stopped_by, f"stopped by {signal.Signals(stopped_by).name}")
-    finally:
-        await agent.close()
-        if notifier:
-            await notifier.close()
-
-
-async def _set_up(settings: Settings, me: Member, machine: Machine, agent: Agent, reporter: Reporter) -> None:
-    rendezvous, log_dir = settings.rendezvous, settings.logs.directory
-    for notice in settings.notices:
-        reporter.say_of_all(notice)
-    if settings.metrics_addr:
-        from ftrun.agent.reporting import metrics
-
-        shown = metrics.Metrics(rendezvous.job_id, me.node, machine.last_progress)
-        metrics.serve(settings.metrics_addr, shown, lambda: agent.ticked_at)
-        reporter.listeners.append(shown.hear)
-    try:
-        folder = await OffLoop("the log folder").call(
-            lambda: make_log_folder(log_dir, rendezvous.job_id, os.environ), 30
+class AgentProcess:
+    def __init__(self, settings: Settings, stops: Collection[int], from_guard: int, reporter: Reporter) -> None:
+        self._settings, self._stops, self._reporter = settings, stops, reporter
+        timing, clock, wakeup = timing_of(settings), SystemClock(), asyncio.Event()
+        self._signals = Signals(stops, from_guard, settings.signals_may_reach_ranks, self._on_signal)
+        self._me = OwnMember(member_of(settings, identity.member_id()), wakeup.set)
+        store = open_store(settings.rendezvous, self._me.member.id, timing.lease_s)
+        self._client = client = StoreClient(store, clock.now, wakeup.set, reporter.say_once)
+        self._context = AgentContext(
+            settings=settings,
+            me=self._me,
+            clock=clock,
+            reporter=reporter,
+            children=Children(),
+            logs=OffLoop("the log folder"),
+            current_plan=lambda: client.plan,
+            stop_is_coming=lambda: not self._signals.undecided.isdisjoint(stops),
         )
-    except OSError as error:
-        raise UsageError(f"cannot make a log folder: {error}; choose another --log-dir") from None
-    reporter.begin(
-        folder,
-        version=__version__,
-        member=me.id,
-        node=me.node,
-        run_id=rendezvous.job_id,
-        command=[settings.command.target, *settings.command.args],
-        cwd=os.getcwd(),
-        log_folder=folder and str(folder),
-        nproc=settings.nproc,
-        store=rendezvous.store,
-        endpoints=[str(endpoint) for endpoint in rendezvous.endpoints],
-        slurm_job=settings.scheduler_job,
-    )
-    await machine.open(folder)
-    await agent.connect(rendezvous.local_addr)
+        self._node = LocalNode(self._context)
+        self._agent = Agent(self._me, client, self._node, timing, clock, wakeup, self._on_decision)
+        self._announcer = Announcer(reporter, settings)
+        client.subscribe(self._announcer.plan_changed)
+        self._notifier = Notifier(self._context, settings.on_event) if settings.on_event else None
+        if self._notifier:
+            client.subscribe(self._notifier.plan_changed)
+        self._decided_at = time.monotonic()
+        self._stopped_by = 0  # a signal that came before the agent was connected
+        self._setting_up = asyncio.create_task(self._set_up())
+
+    async def run(self) -> int:
+        background: list[asyncio.Task[None]] = []  # the loop itself keeps no task alive
+        try:
+            await self._setting_up
+            if folder := self._reporter.folder:
+                control = serve_control_files(self._context, folder, self._node.last_progress, self._agent.submit)
+                background.append(asyncio.create_task(control))
+            return self._announcer.exit(await self._agent.run())
+        except asyncio.CancelledError:
+            name = signal.Signals(self._stopped_by).name
+            return self._reporter.exit(EXIT_SIGNAL_BASE + self._stopped_by, f"stopped by {name}")
+        finally:
+            await self._client.close()
+            if self._notifier:
+                await self._notifier.close()
+
+    def _on_decision(self, view: View, decision: Decision) -> None:
+        self._decided_at = time.monotonic()
+        self._announcer.decided(view, decision)
+
+    def _on_signal(self, number: int, delivered: bool) -> None:
+        """SIGKILL stands for the guard's death."""
+        if number not in self._stops and number != signal.SIGKILL:
+            self._node.pass_on(number, delivered)
+        elif self._setting_up.cancel():
+            self._stopped_by = number
+        else:
+            is_second_ctrl_c = self._me.member.departure is not None and number == signal.SIGINT
+            self._node.stop(number, delivered, at_once=is_second_ctrl_c or number == signal.SIGKILL)
+            was_killed, name = number == signal.SIGKILL, signal.Signals(number).name
+            self._announcer.signalled("ftrun was killed" if was_killed else f"got {name}")
+            reason = "its ftrun was killed" if was_killed else f"it got {name}"
+            self._me.report(events.Leaving("signal", reason, EXIT_SIGNAL_BASE + number))
+
+    async def _set_up(self) -> None:
+        settings, reporter = self._settings, self._reporter
+        for notice in settings.notices:
+            reporter.say_of_all(notice)
+        self._serve_metrics()
+        await self._open_journal()
+        await self._node.open()
+        loop = asyncio.get_running_loop()
+        patience = loop.call_later(_QUIET_CONNECT_S, reporter.say_of_all, "waiting for the rendezvous to answer")
+        try:
+            await self._agent.connect(settings.rendezvous.local_addr)
+        finally:
+            patience.cancel()
+        if reporter.folder and settings.shared_output != "other":
+            reporter.show(
+                f"logs are in {reporter.folder}{', and likewise for each node' * bool(settings.shared_output)}"
+            )
+
+    def _serve_metrics(self) -> None:
+        if address := self._settings.metrics_addr:
+            from ftrun.agent.reporting import metrics
+
+            run_id, node = self._settings.rendezvous.job_id, self._me.member.node
+            shown = metrics.Metrics(run_id, node, self._node.last_progress, self._context.current_plan)
+            self._client.subscribe(shown.plan_changed)
+            self._reporter.subscribe(shown.hear)
+            metrics.serve(address, shown, is_healthy=lambda: time.monotonic() - self._decided_at < _STUCK_LOOP_S)
+
+    async def _open_journal(self) -> None:
+        settings, rendezvous, me = self._settings, self._settings.rendezvous, self._me.member
+        try:
+            make = partial(make_log_folder, settings.logs.directory, rendezvous.job_id, os.environ)
+            folder = await self._context.logs.call(make, 30)
+        except OSError as error:
+            raise UsageError(f"cannot make a log folder: {error}; choose another --log-dir") from None
+        if folder:
+            self._reporter.open_journal(folder)
+        started = journal.Started(
+            version=__version__,
+            member=me.id,
+            node=line(me.node),
+            run_id=line(rendezvous.job_id),
+            command=[line(word) for word in (settings.command.target, *settings.command.args)],
+            cwd=line(os.getcwd()),
+            log_folder=line(str(folder)) if folder else None,
+            nproc=settings.nproc,
+            store=rendezvous.store,
+            endpoints=[str(endpoint) for endpoint in rendezvous.endpoints],
+            scheduler_job=settings.scheduler_job and line(settings.scheduler_job),
+        )
+        self._reporter.record(started)
 
 
 def timing_of(settings: Settings) -> Timing:
@@ -119,6 +178,8 @@ def timing_of(settings: Settings) -> Timing:
         node_timeout_s=rendezvous.node_timeout_s,
         join_timeout_s=rendezvous.join_timeout_s,
         last_call_s=rendezvous.last_call_s,
+        lagging_mount_s=settings.deadlines.lagging_mount_s,
+        stale_mount_s=settings.deadlines.stale_mount_s,
         stuck_s=Timing.stuck_s + settings.shutdown_timeout_s + settings.gpu_release_timeout_s,
         expected_nodes=rendezvous.expected_nodes,
     )
@@ -144,21 +205,3 @@ def member_of(settings: Settings, member_id: str) -> Member:
         role=settings.role,
         node_rank=rendezvous.node_rank,
     )
-
-
-def open_store(rendezvous: Rendezvous, member_id: str, timing: Timing) -> Store:
-    """Each store's imports are paid for only by the jobs that use it."""
-    common = rendezvous.job_id, member_id, timing.lease_s, rendezvous.connect_timeout_s
-    if rendezvous.store == "etcd":
-        from ftrun.rendezvous.stores.etcd.store import EtcdStore
-
-        return EtcdStore(rendezvous.endpoints, rendezvous.credentials, rendezvous.etcd_prefix, *common)
-    if rendezvous.store == "tcp":
-        from ftrun.rendezvous.stores.tcp.store import TcpStore
-
-        # People give the host `localhost`, and the other nodes its real address.
-        everywhere = not is_loopback(rendezvous.local_addr or "")
-        return TcpStore(rendezvous.endpoints[0], rendezvous.endpoint_option, rendezvous.is_host, *common, everywhere)
-    from ftrun.rendezvous.stores.inprocess import MemoryStore
-
-    return MemoryStore(member_id)

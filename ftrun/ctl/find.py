@@ -9,9 +9,8 @@ from itertools import islice
 from pathlib import Path
 
 from ftrun.errors import UsageError
-from ftrun.journal.events import Planned, Started, read_journal
+from ftrun.journal.events import FILE_NAME, Planned, Started, read_journal
 from ftrun.journal.places import index_folder
-from ftrun.journal.writer import FILE_NAME
 
 _HEAD_EVENTS = 50
 
@@ -41,7 +40,7 @@ def find_job(name: str | None, environ: Mapping[str, str]) -> list[Path]:
     elif os.path.exists(name) and (options := _folders_at(Path(name))):
         found, missing = _newest(options, None), ""
     else:
-        found = _newest(_folders_in(index), lambda started: name in (started.slurm_job, started.run_id))
+        found = _newest(_folders_in(index), lambda started: name in (started.scheduler_job, started.run_id))
         there = f"{name} holds no journal that you can read" if os.path.exists(name) else f"{name} is no folder"
         missing = f"{there}, and no job in {index} has that Slurm job id or rendezvous id"
     if found is None:

@@ -8,9 +8,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ftrun.agent.generation.stopwatch import STAGES
 from ftrun.ctl.summary import Failure, Generation, JobSummary, Node, Place, SavedCheckpoint
 from ftrun.journal import control_files, events
+from ftrun.journal.events import STAGES
+from ftrun.journal.reader import read_journal
 from ftrun.node.processes.identity import known_dead
 from ftrun.rendezvous.protocol import policy
 from ftrun.rendezvous.protocol.records import REQUESTED, Benched, Cause, Departure, Member, Plan, Seat
@@ -73,11 +74,11 @@ class _History:
 
     def read(self, folder: Path) -> None:
         summary, member, agent = self._summary, str(folder), _Agent(folder.name, folder)
-        for event in events.read_journal(folder, summary.gaps):
+        for event in read_journal(folder, summary.gaps):
             agent.heard_at = event.at
             if isinstance(event, events.Started):
                 member, agent.name = event.member, event.node
-                summary.run_id, summary.command, summary.slurm_job = event.run_id, event.command, event.slurm_job
+                summary.run_id, summary.command, summary.slurm_job = event.run_id, event.command, event.scheduler_job
                 summary.started_at = min(summary.started_at or event.at, event.at)
             elif isinstance(event, events.Exited):
                 agent.exit = event

@@ -1,26 +1,21 @@
-"""Reading a journal back, as far as it can be read."""
+"""The events of a journal. Their tags and fields are a stored format: add to them, and never rename."""
 
 from __future__ import annotations
 
-import os
-from collections import Counter
-from collections.abc import Iterator
-from pathlib import Path
-
 import msgspec
+from msgspec import UNSET, UnsetType
 
-from ftrun.decoding import MALFORMED
 from ftrun.journal.control_files import Time
-from ftrun.journal.writer import FILE_NAME, FORMAT_VERSION
 from ftrun.rendezvous.protocol.records import Cause, Plan, Seat
-from ftrun.words import plural
 
-MAX_LINE_BYTES = 1 << 20
+FORMAT_VERSION = 1
+FILE_NAME = "journal.jsonl"
+STAGES = ("detect", "teardown", "gpu_release", "rendezvous", "start", "first_step")  # of a recovery
 
 
 class _Event(msgspec.Struct, tag_field="event", frozen=True, kw_only=True):
-    format: int
-    at: Time
+    format: int = 0  # the writer fills these two in
+    at: Time = 0
 
 
 class Started(_Event, tag="agent", frozen=True, kw_only=True):
@@ -29,7 +24,12 @@ class Started(_Event, tag="agent", frozen=True, kw_only=True):
     run_id: str
     command: list[str] = []
     cwd: str = ""
-    slurm_job: str | None = None
+    version: str = ""
+    log_folder: str | None = None
+    nproc: int = 0
+    store: str = ""
+    endpoints: list[str] = []
+    scheduler_job: str | None = msgspec.field(default=None, name="slurm_job")
 
 
 class Planned(_Event, tag="plan", frozen=True, kw_only=True):
@@ -39,6 +39,7 @@ class Planned(_Event, tag="plan", frozen=True, kw_only=True):
 class Launched(_Event, tag="launched", frozen=True, kw_only=True):
     generation: int
     seat: Seat
+    pids: list[int] = []
     resumes_work_of: Time | None = None  # when what it resumes from was saved
 
 
@@ -64,15 +65,20 @@ class Saved(_Event, tag="checkpoint", frozen=True, kw_only=True):
     folder: str = ""
 
 
-class Recovered(_Event, tag="recovery", frozen=True, kw_only=True):
+class Recovered(_Event, tag="recovery", frozen=True, kw_only=True, omit_defaults=True):
     generation: int
     failed_at: Time
     detect_s: Time | None = None
     teardown_s: Time | None = None
     gpu_release_s: Time | None = None
     rendezvous_s: Time | None = None
+    node_wait_s: Time | None = None  # the part of rendezvous_s spent waiting for a dead or slow node
     start_s: Time | None = None
     first_step_s: Time | None = None
+
+    def stages(self) -> dict[str, float]:
+        seconds = self.detect_s, self.teardown_s, self.gpu_release_s, self.rendezvous_s, self.start_s, self.first_step_s
+        return {stage: value for stage, value in zip(STAGES, seconds, strict=True) if value is not None}
 
 
 class Said(_Event, tag="message", frozen=True, kw_only=True):
@@ -82,43 +88,22 @@ class Said(_Event, tag="message", frozen=True, kw_only=True):
 class Exited(_Event, tag="exit", frozen=True, kw_only=True):
     code: int
     reason: str = ""
+    cause: Cause | None = None
 
 
-Event = Started | Planned | Launched | Failed | FirstStep | Progressed | Saved | Recovered | Said | Exited
+class StandbyChanged(_Event, tag="standby", frozen=True, kw_only=True):
+    state: str  # parked, woken, cold, dismissed, died, left_out or no_memory
+    local_rank: int | UnsetType = UNSET
+    generation: int | UnsetType = UNSET
+    pid: int | UnsetType = UNSET
+    modules: int | UnsetType = UNSET
+    import_s: float | UnsetType = UNSET
+    module: str | UnsetType = UNSET
+    reason: str | UnsetType = UNSET
+    need_bytes: int | UnsetType = UNSET
+    free_bytes: int | UnsetType = UNSET
 
 
-class _Any(msgspec.Struct):
-    format: int
-    event: str
-
-
-_decoder: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Event)
-_KNOWN = {kind.__struct_config__.tag for kind in _Event.__subclasses__()}
-
-
-def read_journal(folder: Path, gaps: list[str]) -> Iterator[Event]:
-    """What cannot be read is told in `gaps`, once the journal has been read to its end."""
-    path, trouble = folder / FILE_NAME, Counter[str]()
-    try:
-        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-            while row := file.readline(MAX_LINE_BYTES):
-                try:
-                    event = _decoder.decode(row)
-                except MALFORMED:
-                    trouble[_why_unreadable(row)] += 1
-                else:
-                    trouble["of a newer format read as far as possible; upgrade ftrun"] += event.format > FORMAT_VERSION
-                    yield event
-    except OSError as error:
-        gaps.append(f"{path} cannot be read: {error.strerror}")
-    gaps += [f"{path}: {plural(count, 'line')} {why}" for why, count in trouble.items() if why and count]
-
-
-def _why_unreadable(row: bytes) -> str:
-    try:
-        head = msgspec.json.decode(row, type=_Any)
-    except MALFORMED:
-        return "" if row.isspace() else "damaged and skipped" if row.endswith(b"\n") else "cut short"
-    if head.format > FORMAT_VERSION:
-        return f"of the newer format {head.format} skipped; upgrade ftrun"
-    return "damaged and skipped" if head.event in _KNOWN else ""
+Event = (
+    Started | Planned | Launched | Failed | FirstStep | Progressed | Saved | Recovered | Said | Exited | StandbyChanged
+)

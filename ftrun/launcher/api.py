@@ -14,8 +14,10 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, P
 from torch.distributed.launcher.api import LaunchConfig
 
 from ftrun.errors import EXIT_SIGNAL_BASE, EXIT_USAGE
-from ftrun.launcher.library import Event, Outcome, run_job
+from ftrun.journal import events
+from ftrun.launcher.library import Outcome, run_job
 from ftrun.node.processes import error_files
+from ftrun.rendezvous.protocol.records import Cause
 
 __all__ = ["LaunchConfig", "elastic_launch", "launch_agent"]
 
@@ -62,9 +64,9 @@ def launch_agent(
         raise _stopped(outcome.code - EXIT_SIGNAL_BASE)
     if outcome.code == EXIT_USAGE:
         raise ValueError(str(outcome.error()))
-    if "rank" not in outcome.cause:
+    if outcome.cause is None or outcome.cause.rank is None:
         raise outcome.error()
-    raise ChildFailedError(_name_of(entrypoint, args), _failures(outcome))
+    raise ChildFailedError(_name_of(entrypoint, args), _failures(outcome, outcome.cause))
 
 
 def _name_of(entrypoint: Entrypoint, args: Sequence[Any]) -> str:
@@ -97,35 +99,32 @@ def _stopped(number: int) -> SignalException:
     return SignalException(f"Process {os.getpid()} got signal: {number}", signal.Signals(number))
 
 
-def _failures(outcome: Outcome) -> dict[int, ProcessFailure]:
+def _failures(outcome: Outcome, first: Cause) -> dict[int, ProcessFailure]:
     """The job's first failure, on whichever node, and then this node's others."""
-    generation = outcome.launched.get("generation")
-    own = [
-        event["cause"] for event in outcome.events if event["event"] == "failure" and event["generation"] == generation
-    ]
-    failures = {outcome.cause["rank"]: _failure(outcome, outcome.cause)}
-    first_at = failures[outcome.cause["rank"]].timestamp
-    for cause in own:
-        failure = failures.setdefault(cause["rank"], _failure(outcome, cause))
-        failure.timestamp = max(failure.timestamp, first_at)  # torch takes the earliest for the root cause
+    generation = outcome.launched.generation if outcome.launched else None
+    own = [it.cause for it in outcome.journal if isinstance(it, events.Failed) and it.generation == generation]
+    failures: dict[int, ProcessFailure] = {}
+    for cause in (first, *own):
+        if cause.rank is not None:
+            failure = failures.setdefault(cause.rank, _failure(outcome, cause, cause.rank))
+            # torch takes the earliest for the root cause.
+            failure.timestamp = max(failure.timestamp, next(iter(failures.values())).timestamp)
     return failures
 
 
-def _failure(outcome: Outcome, cause: Event) -> ProcessFailure:
-    launched, folder = outcome.launched, outcome.last("agent").get("log_folder")
-    local_rank = cause["rank"] - launched["seat"]["first_rank"] if launched else -1
-    pid, file = -1, ""
-    if 0 <= local_rank < len(launched.get("pids", ())):
-        pid = launched["pids"][local_rank]
-        path = Path(folder or os.devnull, f"attempt_{launched['generation']}", str(local_rank), "error.json")
+def _failure(outcome: Outcome, cause: Cause, rank: int) -> ProcessFailure:
+    launched, started = outcome.launched, outcome.last(events.Started)
+    local_rank, pid, file = -1, -1, ""
+    if launched and started and 0 <= rank - launched.seat.first_rank < len(launched.pids):
+        local_rank = rank - launched.seat.first_rank
+        pid = launched.pids[local_rank]
+        path = Path(started.log_folder or os.devnull, f"attempt_{launched.generation}", str(local_rank), "error.json")
         file = str(path) if any(error_files.read(path)) else ""
-    else:
-        local_rank = -1
     try:
-        failure = ProcessFailure(local_rank, pid, cause.get("status") or 1, file)
+        failure = ProcessFailure(local_rank, pid, cause.status or 1, file)
     except (LookupError, TypeError, ValueError):  # the script wrote a file of its own making
-        failure, file = ProcessFailure(local_rank, pid, cause.get("status") or 1, ""), ""
+        failure, file = ProcessFailure(local_rank, pid, cause.status or 1, ""), ""
     if not file:
-        failure.message = f"{cause['summary']}\n{cause.get('detail', '')}".rstrip()
-        failure.timestamp = int(cause.get("at", failure.timestamp))
+        failure.message = f"{cause.summary}\n{cause.detail}".rstrip()
+        failure.timestamp = int(cause.at or failure.timestamp)
     return failure

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ftrun.errors import EXIT_SIGNAL_BASE, FtrunError
+from ftrun.journal.events import Exited
 from ftrun.journal.writer import Journal
 from ftrun.launcher.main import run
 from ftrun.launcher.options import cli
@@ -26,7 +27,7 @@ def main(caller_pid: str, folder: str, *argv: str) -> int:
         return run(replace(settings, journal_copy=Path(folder), stop_signals=stops))
     except FtrunError as error:
         journal = Journal(Path(folder), print)
-        journal.write("exit", code=error.exit_code, reason=str(error))
+        journal.write(Exited(code=error.exit_code, reason=str(error)))
         journal.close(5)
         return error.exit_code
     except KeyboardInterrupt:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import pickle
 import signal
@@ -13,16 +12,18 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import ftrun
 from ftrun.errors import EXIT_SIGNAL_BASE, LaunchError
-from ftrun.journal.writer import FILE_NAME
+from ftrun.journal import events
+from ftrun.journal.reader import read_journal
 from ftrun.launcher.options.sources import as_typed
 from ftrun.launcher.options.table import ANSWERED_AT_ONCE, OPTIONS, nearest
+from ftrun.rendezvous.protocol.records import Cause
 from ftrun.worker import call
 
-Event = dict[str, Any]
+E = TypeVar("E", bound=events.Event)
 
 # Without the working directory on the path, where a file of the user's could hide a module of ours.
 _START = (
@@ -51,26 +52,28 @@ def launch(
 @dataclass
 class Outcome:
     code: int
-    events: list[Event]  # the journal
+    journal: list[events.Event]
     results: dict[int, Any] = field(default_factory=dict)
 
-    def last(self, kind: str) -> Event:
-        return next((event for event in reversed(self.events) if event["event"] == kind), {})
+    def last(self, kind: type[E]) -> E | None:
+        return next((event for event in reversed(self.journal) if isinstance(event, kind)), None)
 
     @property
-    def launched(self) -> Event:
-        """Empty if this node had no part in the job's last generation."""
-        launched = self.last("launched")
-        return launched if launched.get("generation") == self.last("plan").get("plan", {}).get("generation") else {}
+    def launched(self) -> events.Launched | None:
+        """None if this node had no part in the job's last generation."""
+        launched, planned = self.last(events.Launched), self.last(events.Planned)
+        return launched if launched and planned and launched.generation == planned.plan.generation else None
 
     @property
-    def cause(self) -> Event:
-        return self.last("exit").get("cause") or {}
+    def cause(self) -> Cause | None:
+        exited = self.last(events.Exited)
+        return exited.cause if exited else None
 
     def error(self) -> LaunchError:
-        parts = self.last("exit").get("reason"), self.cause.get("summary"), self.cause.get("detail")
+        exited, cause = self.last(events.Exited), self.cause
+        parts = [exited.reason if exited else "", *((cause.summary, cause.detail) if cause else ())]
         message = "\n".join(filter(None, parts)).rstrip() or f"ftrun ended with exit code {self.code}"
-        return LaunchError(message, self.code, self.cause.get("rank"))
+        return LaunchError(message, self.code, cause.rank if cause else None)
 
 
 def run_job(
@@ -89,11 +92,11 @@ def run_job(
             words = ["--run-path", "--", call.__file__, folder.replace("$", "$$"), "${local_rank}"]
         else:
             words = ["--", os.fspath(target), *map(str, args)]
-        outcome = Outcome(_run_ftrun([folder, *flags, *words]), _read_journal(Path(folder, FILE_NAME)))
+        outcome = Outcome(_run_ftrun([folder, *flags, *words]), list(read_journal(Path(folder), gaps=[])))
         if outcome.code == 0 and (launched := outcome.launched):
-            first = launched["seat"]["first_rank"]
-            for rank in range(first, first + launched["seat"]["nproc"]):
-                outcome.results[rank] = _read_result(call.result_file(folder, launched["generation"], rank))
+            first = launched.seat.first_rank
+            for rank in range(first, first + launched.seat.nproc):
+                outcome.results[rank] = _read_result(call.result_file(folder, launched.generation, rank))
     return outcome
 
 
@@ -139,15 +142,6 @@ def _run_ftrun(words: Sequence[str]) -> int:
     if interruption:
         raise interruption
     return process.returncode if process.returncode >= 0 else EXIT_SIGNAL_BASE - process.returncode
-
-
-def _read_journal(path: Path) -> list[Event]:
-    events = []
-    with suppress(FileNotFoundError), path.open("rb") as lines:
-        for line in lines:
-            with suppress(ValueError):
-                events.append(json.loads(line))
-    return events
 
 
 def _read_result(path: str) -> Any:

@@ -3,7 +3,7 @@
 import asyncio
 from unittest.mock import Mock
 
-from ftrun.agent.saves import Saves
+from ftrun.agent.checkpoints.saves import Saves
 from ftrun.checkpoint.follow import Activity
 from ftrun.rendezvous.protocol.records import Settlement
 

@@ -44,7 +44,7 @@ def names(folder):
 
 
 def test_importing_the_package_leaves_torch_alone():
-    code = "import sys, ftrun.worker, ftrun.agent.snapshots; assert 'torch' not in sys.modules"
+    code = "import sys, ftrun.worker, ftrun.agent.checkpoints.snapshots; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

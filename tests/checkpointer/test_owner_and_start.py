@@ -8,7 +8,7 @@ import types
 import pytest
 from support.jobs import until
 
-from ftrun.agent.snapshots import Snapshots
+from ftrun.agent.checkpoints.snapshots import Snapshots
 from ftrun.errors import UsageError
 from ftrun.snapshots.staging import own_checkpoints
 from ftrun.worker import Checkpointer

@@ -8,7 +8,7 @@ import pytest
 from support.checkpoints import cut, save
 from support.jobs import STEADY
 
-from ftrun.agent.saves import Saves
+from ftrun.agent.checkpoints.saves import Saves
 from ftrun.checkpoint.follow import Activity
 from ftrun.rendezvous.protocol.records import Settlement
 

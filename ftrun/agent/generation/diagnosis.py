@@ -14,6 +14,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ftrun.node.offloop import OffLoop
+from ftrun.node.processes.channel import Question
 from ftrun.node.processes.rank import Rank
 from ftrun.node.processes.stacks import Dump, StackReader
 from ftrun.rendezvous.protocol.records import RankState, Stall, detail
@@ -55,7 +56,7 @@ async def _examine(rank: Rank, state: RankState, reader: StackReader, logs: OffL
         with suppress(OSError):
             await logs.call(partial(_keep, folder / "stacks.txt", dumps), 1)
         if state.condition != "stopped" and state.positions:
-            await rank.ask(0.5, record=str(folder / "flight_record.json"))
+            await rank.ask(0.5, Question(record=str(folder / "flight_record.json")))
     return detail(printable(_condense(dumps))) if dumps else ""
 
 

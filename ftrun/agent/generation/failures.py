@@ -6,6 +6,8 @@ import re
 import signal
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from ftrun.checkpoint.inspect.decode_errors import failed_to_decode
 from ftrun.node.memory import OomWatch
 from ftrun.rendezvous.protocol.records import Cause, CauseKind, detail, line
@@ -26,6 +28,7 @@ _USAGE = re.compile(
     r"^(\S+: error: |Error: (No such|Missing|Invalid|Got unexpected)|FATAL Flags parsing)", re.MULTILINE
 )
 _NO_MODULE = re.compile(r"^\S*python\S*: (No module named|Error while finding module|can't open file)", re.MULTILINE)
+_NO_SPACE = re.compile("No space left|quota exceeded|file write failed|unexpected pos")
 _TRACEBACK = "Traceback (most recent call last):"
 _RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?", re.MULTILINE)
 _MEANINGS = {
@@ -43,6 +46,23 @@ _MEANINGS = {
 
 
 @dataclass(frozen=True)
+class Suspect:
+    rank: int
+    member: str
+    node: str
+    gpu: str | None
+    at: float
+
+    @property
+    def name(self) -> str:
+        return f"rank {self.rank} ({self.node}{f', GPU {self.gpu}' if self.gpu else ''})"
+
+    def cause(self, kind: CauseKind, what: str) -> Cause:
+        summary = line(f"{self.name} {what}")
+        return Cause(kind=kind, summary=summary, member=self.member, node=self.node, rank=self.rank, at=self.at)
+
+
+@dataclass(frozen=True)
 class Evidence:
     status: int | None = None  # None while the process lives on
     exception: str = ""  # its type and message
@@ -53,8 +73,7 @@ class Evidence:
     output: str = ""
 
 
-def describe(evidence: Evidence, who: Cause, oom: OomWatch) -> Cause:
-    """`who` has the rank, node, member and time, and how to name the rank as its summary."""
+def describe(evidence: Evidence, who: Suspect, oom: OomWatch) -> Cause:
     output = _last_lines(evidence.output)
     exception, traceback = evidence.exception, evidence.traceback
     if not exception and evidence.status == 1:
@@ -70,17 +89,14 @@ def describe(evidence: Evidence, who: Cause, oom: OomWatch) -> Cause:
     else:
         what = _exit_in_words(evidence.status or 0, oom)
     unusable = (evidence.status == 2 and _USAGE.search(output)) or (evidence.status and _NO_MODULE.search(output))
-    return Cause(
-        kind=kind,
-        summary=line(f"{who.summary} {what}"),
+    return replace(
+        who.cause(kind, what),
+        exception="" if timed_out else line(_first_line(exception)),
         detail=detail(traceback or output),
-        member=who.member,
-        node=who.node,
-        rank=who.rank,
-        at=who.at,
         status=evidence.status,
         secondary=not timed_out and from_transport and bool(_PEER_GONE.search(words)),
         permanent=evidence.cannot_start or bool(unusable),
+        out_of_space=bool(_NO_SPACE.search(f"{exception}\n{traceback or output}")),
         undecodable=evidence.was_reading_checkpoint and failed_to_decode(traceback),
     )
 

@@ -8,21 +8,18 @@ import signal
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
 
 from msgspec.structs import replace
 
-from ftrun.agent.generation.failures import Evidence, describe
-from ftrun.agent.own_member import OwnMember
-from ftrun.agent.reporting.reporter import Reporter
+from ftrun.agent.context import AgentContext
+from ftrun.agent.generation.failures import Evidence, Suspect, describe
 from ftrun.agent.standbys import Standbys
+from ftrun.journal.events import Failed
 from ftrun.node.memory import OomWatch
-from ftrun.node.offloop import OffLoop
 from ftrun.node.processes import error_files
-from ftrun.node.processes.channel import Unfit
-from ftrun.node.processes.children import Children
+from ftrun.node.processes.channel import Message
 from ftrun.node.processes.rank import Rank, RankSpec
+from ftrun.rendezvous.protocol import events
 from ftrun.rendezvous.protocol.records import Cause, line
 
 # A scheduler signals ranks and agents together, and a rank may die of it before its agent has heard anything.
@@ -31,58 +28,46 @@ _STOP_SIGNAL_WAIT_S = 0.5
 _WATCHDOG_CHECK_S = 0.5
 
 
-@dataclass(frozen=True)
-class AgentContext:
-    me: OwnMember
-    reporter: Reporter
-    children: Children
-    logs: OffLoop
-    gpu_label: Callable[[int], str | None]
-    stop_is_coming: Callable[[], bool]
-    is_in_checkpoint: Callable[[str], bool]
-    record_errors: bool  # write a rank's error file for it, as --run-path promises
-
-
 class LocalRanks:
-    def __init__(self, around: AgentContext) -> None:
-        self._around = around
+    def __init__(
+        self,
+        context: AgentContext,
+        gpu_label: Callable[[int], str | None],
+        on_message: Callable[[Rank, Message], None],
+        is_in_checkpoint: Callable[[str], bool],
+    ) -> None:
+        self._context, self._me, self._gpu_label = context, context.me, gpu_label
+        self._on_message, self._is_in_checkpoint = on_message, is_in_checkpoint
         self.ranks: list[Rank] = []
-        self.failures: dict[int, Cause] = {}  # by rank, in the order that they came to light
+        self.failed: set[int] = set()
         self._oom = OomWatch()
         self._inquests: dict[int, asyncio.Task[None]] = {}
         self._spared: set[int] | None = None  # once the teardown has begun: the ranks that had ended by themselves
 
     def start(self, specs: Sequence[RankSpec], standbys: Standbys) -> None:
         for spec in specs:
-            rank = Rank(spec, self._on_news, self._around.reporter.say_once)
-            rank.on_unfit = partial(self._on_unfit, standbys)
+            rank = Rank(spec, self._on_message, self._on_news, self._context.reporter.say_once)
             try:
                 if process := standbys.take(spec):
                     rank.adopt(process)
                 else:
-                    rank.start(self._around.children)
+                    rank.start(self._context.children)
             except (OSError, ValueError) as error:
-                who = self._who(rank, time.time())
-                summary = line(f"{who.summary} could not be started: {error}")
-                self._fail(
-                    replace(who, summary=summary, permanent=not isinstance(error, BlockingIOError | MemoryError))
-                )
+                cause = self._suspect(rank).cause("crash", f"could not be started: {error}")
+                self._fail(rank, replace(cause, permanent=not isinstance(error, BlockingIOError | MemoryError)))
                 return
             self.ranks.append(rank)
 
-    def _on_unfit(self, standbys: Standbys, rank: Rank, unfit: Unfit) -> None:
-        standbys.turned_cold(rank, unfit)
-        if unfit.entangled:
-            who = self._who(rank, time.time())
-            summary = line(f"{who.summary} must start cold, and its peers with it")
-            self._fail(replace(who, kind="restart", summary=summary))
+    def restart_for(self, rank: Rank, what: str) -> None:
+        """End the generation, as nobody's fault."""
+        self._fail(rank, self._suspect(rank).cause("restart", what))
 
     def rehearse(self, after: str) -> None:
         """Kill a rank, as a failure that is nobody's fault."""
-        if not self.failures and self._spared is None and all(rank.status is None for rank in self.ranks):
-            who = self._who(rank := self.ranks[-1], time.time())
-            summary = line(f"rehearsal: killed {who.summary} after {after} was saved")
-            self._fail(replace(who, kind="restart", summary=summary, rehearsal=True))
+        if not self.failed and self._spared is None and all(rank.status is None for rank in self.ranks):
+            who = self._suspect(rank := self.ranks[-1])
+            summary = line(f"rehearsal: killed {who.name} after {after} was saved")
+            self._fail(rank, replace(who.cause("restart", ""), summary=summary, rehearsal=True))
             self._inquests[rank.spec.rank] = asyncio.create_task(asyncio.sleep(0))
             rank.child.send(signal.SIGKILL)
 
@@ -95,7 +80,7 @@ class LocalRanks:
 
     def begin_teardown(self) -> None:
         """From here on, a rank's death may be our own doing."""
-        self._around.children.reap()
+        self._context.children.reap()
         for rank in self.ranks:
             rank.channel.receive()
             self._on_news(rank)
@@ -116,9 +101,9 @@ class LocalRanks:
                 self._inquests[rank.spec.rank] = asyncio.create_task(self._inquest(rank))
         elif rank.raised or rank.status or rank.watchdog:
             self._inquests[rank.spec.rank] = asyncio.create_task(self._inquest(rank))
-        elif len(self.ranks) == self._around.me.member.nproc and all(rank.status == 0 for rank in self.ranks):
-            if not self._inquests and self._around.me.member.stage == "working" and not self._around.stop_is_coming():
-                self._around.me.update(stage="finished")
+        elif len(self.ranks) == self._me.member.nproc and all(other.status == 0 for other in self.ranks):
+            if not self._inquests and self._me.member.stage == "working" and not self._context.stop_is_coming():
+                self._me.report(events.RanksFinished())
 
     async def _inquest(self, rank: Rank) -> None:
         at = rank.raised.at if rank.raised else time.time()
@@ -130,17 +115,17 @@ class LocalRanks:
         if rank.status in _STOP_STATUSES or (rank.raised and rank.raised.interrupted):
             if self._spared is None:
                 await asyncio.sleep(_STOP_SIGNAL_WAIT_S)
-        while self._around.stop_is_coming():
+        while self._context.stop_is_coming():
             await asyncio.sleep(0.02)
-        cause = self._who(rank, at)
+        who = self._suspect(rank, at)
         try:
-            cause = describe(await self._evidence(rank), cause, self._oom)
+            cause = describe(await self._evidence(rank), who, self._oom)
         except Exception as error:  # a failure that goes unreported would hang the job
-            cause = replace(cause, summary=line(f"{cause.summary} failed (internal error in telling why: {error!r})"))
-        self._around.reporter.record("failure", generation=self._around.me.member.generation, cause=cause)
+            cause = who.cause("crash", f"failed (internal error in telling why: {error!r})")
+        self._context.reporter.record(Failed(generation=self._me.member.generation, cause=cause))
         by_itself = self._spared is None or rank.spec.rank in self._spared
-        if cause.secondary or (by_itself and not self._around.me.member.departure):
-            self._fail(cause)
+        if cause.secondary or (by_itself and not self._me.member.departure):
+            self._fail(rank, cause)
 
     async def _watchdog_is_fatal(self, rank: Rank) -> bool:
         """Not if the script has told NCCL to live on, nor if its collectives go on all the same."""
@@ -155,14 +140,14 @@ class LocalRanks:
         return rank.spec.env.get("TORCH_NCCL_ASYNC_ERROR_HANDLING") not in ("0", "2")
 
     async def _evidence(self, rank: Rank) -> Evidence:
-        raised, file, logs = rank.raised, rank.spec.error_file, self._around.logs
+        raised, file, logs = rank.raised, rank.spec.error_file, self._context.logs
         if raised:
-            if file and self._around.record_errors:
+            if file and self._context.settings.command.kind == "run_path":  # as torchrun's --run-path promises
                 with suppress(OSError):
                     await logs.call(
                         lambda: error_files.write(file, raised.summary.strip(), raised.traceback, raised.at), 1
                     )
-            in_checkpoint = bool(raised.files) and all(map(self._around.is_in_checkpoint, raised.files))
+            in_checkpoint = bool(raised.files) and all(map(self._is_in_checkpoint, raised.files))
             return Evidence(rank.status, raised.summary, raised.traceback, raised.cannot_start, in_checkpoint)
         await rank.drain(0.2)
         exception = traceback = ""
@@ -171,14 +156,11 @@ class LocalRanks:
                 exception, traceback = await logs.call(lambda: error_files.read(file), 0.5)
         return Evidence(rank.status, exception, traceback, watchdog=rank.watchdog, output=rank.last_output)
 
-    def _who(self, rank: Rank, at: float) -> Cause:
-        me, gpu = self._around.me.member, self._around.gpu_label(rank.spec.local_rank)
-        name = f"rank {rank.spec.rank} ({me.node}{f', GPU {gpu}' if gpu else ''})"
-        return Cause(kind="crash", summary=name, member=me.id, node=me.node, rank=rank.spec.rank, at=at)
+    def _suspect(self, rank: Rank, at: float | None = None) -> Suspect:
+        me = self._me.member
+        return Suspect(rank.spec.rank, me.id, me.node, self._gpu_label(rank.spec.local_rank), at or time.time())
 
-    def _fail(self, cause: Cause) -> None:
-        assert cause.rank is not None
-        self.failures[cause.rank] = cause
-        first = min(self.failures.values(), key=lambda failure: failure.secondary)
-        followers = sum(failure.secondary for failure in self.failures.values() if failure is not first)
-        self._around.me.update(failure=replace(first, followers=followers))
+    def _fail(self, rank: Rank, cause: Cause) -> None:
+        if rank.spec.rank not in self.failed:
+            self.failed.add(rank.spec.rank)
+            self._me.report(events.RankFailed(cause))

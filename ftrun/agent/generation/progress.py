@@ -6,20 +6,17 @@ import asyncio
 import statistics
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Collection, Sequence
 from typing import Literal
 
+from ftrun.agent.context import AgentContext
 from ftrun.node.processes import tree
-from ftrun.node.processes.channel import Blocked, Pulse
+from ftrun.node.processes.channel import Blocked, Pulse, Question
 from ftrun.node.processes.rank import Rank
-from ftrun.rendezvous.protocol.records import Position, RankState, Stall
+from ftrun.rendezvous.protocol.records import Plan, Position, RankState, Stall
 
-SUSPICIOUS_S = 10.0  # before this a stall is not even looked at
-PROOF_S = 60.0
-START_UP_FACTOR, START_UP_AT_LEAST_S = 5, 300.0
+START_UP_FACTOR = 5
 AUTO_MARGIN = 10
-AUTO_AT_LEAST_S, AUTO_UNTIL_FIRST_SAVE_S = 60.0, 600.0  # the first evaluation and save are yet to be seen
 PACE_SAMPLES = 40
 _SILENT_PROBE_S = 2.0
 
@@ -37,28 +34,32 @@ class _Track:
 
 
 class Progress:
-    def __init__(
-        self,
-        ranks: Sequence[Rank],
-        world_size: int,
-        now: Callable[[], float],
-        hang_timeout_s: float | Literal["auto"] | None,
-        longest_pause_s: float,
-    ) -> None:
-        self._now, self._world_size, self._hang_timeout_s = now, world_size, hang_timeout_s
-        self._tracks = [_Track(rank) for rank in ranks]
-        self._moved_at = self._world_moved_at = now()
+    def __init__(self, context: AgentContext, plan: Plan) -> None:
+        self._now, self._world_size = context.clock.now, plan.world_size
+        self._hang_timeout_s, self._deadlines = context.settings.hang_timeout_s, context.settings.deadlines
+        self._tracks: list[_Track] = []
+        self._moved_at = self._world_moved_at = self._now()
         self._world_gaps_s: deque[float] = deque(maxlen=9)
         self._pace_window = PACE_SAMPLES
+        self._has_saved = plan.checkpoint is not None and plan.generation > 0
         self.under_way = False
-        self.longest_pause_s = longest_pause_s
+        self.longest_pause_s = plan.budget.longest_pause_s
         self.moved_at_wall: float | None = None
-        self.has_saved = False
         self.waiting_percent: tuple[int, ...] = ()
-        for track in self._tracks:
-            track.rank.on_pulse = partial(self._on_pulse, track)
 
-    def _on_pulse(self, track: _Track, pulse: Pulse) -> None:
+    def follow(self, ranks: Sequence[Rank]) -> None:
+        self._tracks = [_Track(rank) for rank in ranks]
+
+    def note_save(self) -> None:
+        self._has_saved = True
+
+    def longest_pause_to_allow_s(self, after_hang: bool) -> float:
+        """For the next generation. A hang may have been a pause longer than any so far, so it gets twice the time."""
+        doubled_s = 2 * self.quiet_s / AUTO_MARGIN if after_hang and self._hang_timeout_s == "auto" else 0.0
+        return max(self.longest_pause_s, doubled_s)
+
+    def hear(self, rank: Rank, pulse: Pulse) -> None:
+        track = self._tracks[rank.spec.local_rank]
         now = track.heard_at = self._now()
         track.quiet_until = now + pulse.quiet_s if pulse.quiet_s else track.quiet_until
         place = (pulse.groups, pulse.completed, pulse.beats)
@@ -71,7 +72,7 @@ class Progress:
             self._note_world(track, pulse, now)
         if pulse.blocked is not None and (pulse.blocked or not track.rank.raised):
             track.blocked = pulse.blocked
-        if pulse.under_way and now - self._moved_at < SUSPICIOUS_S:
+        if pulse.under_way and now - self._moved_at < self._deadlines.suspicious_s:
             self._note_pace(track, pulse)
 
     def _note_world(self, track: _Track, pulse: Pulse, now: float) -> None:
@@ -117,12 +118,11 @@ class Progress:
         """How long nothing may happen under --hang-timeout."""
         timeout_s = self._hang_timeout_s
         if timeout_s == "auto":
-            timeout_s = max(
-                AUTO_MARGIN * self.longest_pause_s, AUTO_AT_LEAST_S if self.has_saved else AUTO_UNTIL_FIRST_SAVE_S
-            )
+            least_s = self._deadlines.auto_s if self._has_saved else self._deadlines.auto_until_first_save_s
+            timeout_s = max(AUTO_MARGIN * self.longest_pause_s, least_s)
         if timeout_s is None or self.under_way:
             return timeout_s
-        return max(START_UP_FACTOR * timeout_s, START_UP_AT_LEAST_S)
+        return max(START_UP_FACTOR * timeout_s, self._deadlines.start_up_s)
 
     def overdue(self) -> bool:
         return self.visible and self._past_allowance()
@@ -137,18 +137,22 @@ class Progress:
 
     def suspicious(self) -> bool:
         usual_s = statistics.median(self._world_gaps_s) if self._world_gaps_s else 0.0
-        return self.visible and self.quiet_s > min(max(SUSPICIOUS_S, 3 * usual_s), PROOF_S)
+        return self.visible and self.quiet_s > min(
+            max(self._deadlines.suspicious_s, 3 * usual_s), self._deadlines.proof_s
+        )
 
     async def inspect(self, timeout_s: float, peer_failed: bool = False) -> None:
         """Learn which collective each rank is in, where that is not known yet."""
         unknown = [track for track in self._tracks if not track.blocked and track.rank.pulse and not track.rank.raised]
-        await asyncio.gather(*(track.rank.ask(timeout_s, inspect=True, peer_failed=peer_failed) for track in unknown))
+        await asyncio.gather(
+            *(track.rank.ask(timeout_s, Question(inspect=True, peer_failed=peer_failed)) for track in unknown)
+        )
 
-    def stall(self, failed: Sequence[int] = ()) -> Stall:
+    def stall(self, failed: Collection[int] = ()) -> Stall:
         done = all(track.rank.status == 0 for track in self._tracks)
         return Stall(
             ranks=tuple(self._state(track, track.rank.spec.rank in failed) for track in self._tracks),
-            long=done or self.quiet_s >= PROOF_S,
+            long=done or self.quiet_s >= self._deadlines.proof_s,
             overdue=(done and self._hang_timeout_s is not None) or self.overdue(),
             blank=self.blank(),
             quiet_s=self.quiet_s,
@@ -162,7 +166,7 @@ class Progress:
         condition: Literal["running", "stopped", "debugged", "left", "failed"] = "running"
         if failed or rank.raised or rank.status:
             condition = "failed"
-        elif rank.status == 0 or (rank.pulse and rank.pulse.left and self.quiet_s >= PROOF_S):
+        elif rank.status == 0 or (rank.pulse and rank.pulse.left and self.quiet_s >= self._deadlines.proof_s):
             condition = "left"
         elif status.get("TracerPid", "0") != "0" or (rank.pulse and rank.pulse.debugged):
             condition = "debugged"
@@ -184,7 +188,8 @@ class Progress:
             )
             for group in (rank.pulse.groups if rank.pulse else ())
         )
-        stopped_long = track.stopped_since is not None and now - track.stopped_since >= PROOF_S - SUSPICIOUS_S
+        long_s = self._deadlines.proof_s - self._deadlines.suspicious_s  # it is not looked at any sooner
+        stopped_long = track.stopped_since is not None and now - track.stopped_since >= long_s
         return RankState(
             rank=rank.spec.rank,
             condition=condition,

@@ -25,9 +25,7 @@ def public_environment() -> dict[str, str]:
 
 
 @dataclass(frozen=True)
-class Generation:
-    """One generation on this node."""
-
+class RankSpecs:
     settings: Settings
     plan: Plan
     seat: Seat
@@ -35,7 +33,7 @@ class Generation:
     folder: Path | None  # attempt_N
     consoles: Mapping[int, Console]
 
-    def specs(self) -> list[RankSpec]:
+    def all(self) -> list[RankSpec]:
         shared = self._shared_environment()
         return [
             RankSpec(

@@ -5,20 +5,20 @@ from __future__ import annotations
 import asyncio
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 from msgspec.structs import replace
 
-from ftrun.agent.own_member import OwnMember
-from ftrun.agent.reporting.reporter import Reporter
-from ftrun.agent.saves import Saves
+from ftrun.agent.checkpoints.saves import Saves
+from ftrun.agent.context import AgentContext
 from ftrun.checkpoint.follow import Completed
 from ftrun.checkpoint.inspect.choice import is_resumable
 from ftrun.checkpoint.inspect.contents import holds_state
 from ftrun.checkpoint.reads import ReadWatch
 from ftrun.node.processes.channel import Answer, Intent, answer
 from ftrun.node.processes.rank import Rank
+from ftrun.rendezvous.protocol.events import LoadsSeen
 from ftrun.rendezvous.protocol.records import Loads, Plan, line
 from ftrun.rendezvous.protocol.resuming import ADVICE
 
@@ -32,11 +32,9 @@ _NAMELESS = "some other state"
 class ResumeWatch:
     """For one generation. Make it before the ranks start."""
 
-    def __init__(
-        self, plan: Plan, saves: Saves, me: OwnMember, reporter: Reporter, current: Callable[[], Plan]
-    ) -> None:
-        self._plan, self._saves, self._me, self._reporter, self._current = plan, saves, me, reporter, current
-        self._ranks: Sequence[Rank] = ()
+    def __init__(self, context: AgentContext, plan: Plan, saves: Saves, ranks: Sequence[Rank]) -> None:
+        self._plan, self._saves, self._ranks = plan, saves, ranks
+        self._me, self._reporter, self._current_plan = context.me, context.reporter, context.current_plan
         self._began = time.monotonic()
         self._under_way_at: float | None = None
         self._loads = Loads()
@@ -71,10 +69,8 @@ class ResumeWatch:
             newest[checkpoint.name if verdict in chosen else verdict.candidate.name] = paths or [*found.paths.values()]
         return agreed, newest
 
-    def attach(self, ranks: Sequence[Rank]) -> None:
-        self._ranks = ranks
-        for rank in ranks:
-            rank.on_intent, rank.on_loaded = self._on_intent, self._on_loaded
+    def _current(self) -> Plan:
+        return self._current_plan() or self._plan
 
     @property
     def steps(self) -> int:
@@ -97,14 +93,16 @@ class ResumeWatch:
 
     def restored(self, name: str) -> None:
         """By a Checkpointer; from memory, without a name."""
-        is_agreed = self._plan.checkpoint is not None and name == self._plan.checkpoint.name
-        self._update(read=line(name or self._plan.source)) if is_agreed or not name else self._update(other=line(name))
+        if not name or (self._plan.checkpoint and name == self._plan.checkpoint.name):
+            self._note(replace(self._loads, read=line(name or self._plan.source)))
+        else:
+            self._note(replace(self._loads, other=line(name)))
 
-    def _on_loaded(self, path: str) -> None:
+    def loaded(self, path: str) -> None:
         if name := next((name for name, paths in self._newest.items() if path in paths), None):
-            self._update(read=line(name))
+            self._note(replace(self._loads, read=line(name)))
         elif not self._loads.other or (path and self._loads.other == _NAMELESS):
-            self._update(other=line(path) or _NAMELESS)
+            self._note(replace(self._loads, other=line(path) or _NAMELESS))
         self._look_for_reads()
 
     def _look_for_reads(self) -> None:
@@ -112,7 +110,7 @@ class ResumeWatch:
         seen = (name for name, watch in self._reads.items() if watch.has_seen_a_read())
         self._read_by_somebody = self._read_by_somebody or next(seen, "")
         if self._read_by_somebody and (self._loads.other or not self.has_hook):
-            self._update(read=line(self._read_by_somebody))
+            self._note(replace(self._loads, read=line(self._read_by_somebody)))
 
     def stop_watching_reads(self) -> None:
         """Before ftrun reads those files itself."""
@@ -132,21 +130,21 @@ class ResumeWatch:
         is_blind = not all(pulse.sees_loads for pulse in pulses) or any(it.is_blind for it in self._reads.values())
         is_blind |= len(pulses) < len(self._ranks) and (is_saving or now - self._began > _NO_HOOK_AFTER_S)
         is_blind |= bool(self._read_by_somebody) or (self._may_be_fetching and not has_trained)
-        if not self.has_read:
-            self._update(training=self._loads.training or has_trained or is_saving, blind=is_blind)
+        self._note(replace(self._loads, training=self._loads.training or has_trained or is_saving, blind=is_blind))
         if not self._has_told_folder and (self.has_read or self._current().resumed == "read"):
             self._has_told_folder = True
             self.stop_watching_reads()
             for follower in self._saves.folders.followers:
                 follower.resumed()
 
-    def _update(self, **fields: object) -> None:
-        if not self._loads.read:
-            self._loads = replace(self._loads, **fields)
-            if self._plan.source and self._loads != Loads() and self._me.member.generation == self._plan.generation:
-                self._me.update(loads=self._loads)
+    def _note(self, loads: Loads) -> None:
+        """Once the checkpoint has been read, nothing else matters."""
+        if not self.has_read:
+            self._loads = loads
+            if self._plan.source and loads != Loads() and self._me.member.generation == self._plan.generation:
+                self._me.report(LoadsSeen(loads))
 
-    def _on_intent(self, rank: Rank, intent: Intent) -> None:
+    def answer(self, rank: Rank, intent: Intent) -> None:
         self._steps[rank.spec.rank] = intent.steps
         self._may_be_fetching |= intent.has_fetched and not intent.steps
         task = asyncio.create_task(self._answer(rank, intent))
@@ -173,7 +171,7 @@ class ResumeWatch:
         name = await self._saves.earlier_work_at(intent)
         if name is None or not (self._loads.training or name in self._newest):
             return
-        self._update(held=line(name))
+        self._note(replace(self._loads, held=line(name)))
         deadline = time.monotonic() + _HOLD_S
         while not self.has_read and time.monotonic() < deadline:
             plan = self._current()

@@ -5,17 +5,18 @@ from __future__ import annotations
 import socket
 import socketserver
 import threading
-import time
 from collections.abc import Callable
 from http.server import BaseHTTPRequestHandler
-from typing import Any, get_args
+from typing import get_args
 
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, Gauge, generate_latest
 
 from ftrun import __version__
 from ftrun.agent.control import LastProgress
-from ftrun.agent.generation.stopwatch import STAGES
 from ftrun.errors import UsageError
+from ftrun.journal import events
+from ftrun.journal.events import STAGES
+from ftrun.rendezvous.client import PlanChange
 from ftrun.rendezvous.protocol import policy
 from ftrun.rendezvous.protocol.records import CauseKind, Phase, Plan
 from ftrun.rendezvous.stores.contract import Endpoint
@@ -23,7 +24,9 @@ from ftrun.text import printable
 
 
 class Metrics:
-    def __init__(self, run_id: str, node: str, last_progress: LastProgress) -> None:
+    def __init__(
+        self, run_id: str, node: str, last_progress: LastProgress, current_plan: Callable[[], Plan | None]
+    ) -> None:
         self.registry = CollectorRegistry()
 
         def gauge(name: str, meaning: str, *labels: str) -> Gauge:
@@ -38,6 +41,7 @@ class Metrics:
         info = gauge("agent_info", "This agent.", "run_id", "node", "version")
         info.labels(printable(run_id), printable(node), __version__).set(1)
         self._phase = gauge("phase", "1 for the phase that the job is in.", "phase")
+        self._stalled = gauge("stalled", "1 while all ranks stand still and ftrun has no proof of a hang.")
         self._generation = gauge("generation", "The last generation that was started.")
         self._nodes = gauge("nodes", "Nodes in that generation.")
         self._ranks = gauge("ranks", "Ranks in that generation.")
@@ -47,37 +51,42 @@ class Metrics:
         progress.set_function(lambda: last_progress()[0] or 0)
         self._ended = counter("generations_ended_total", "Generations that ended early.", "cause", get_args(CauseKind))
         self._recovery = counter("recovery_seconds_total", "Time spent on recoveries.", "stage", STAGES)
-        self._plan: Plan | None = None
+        self._node_wait = Counter(
+            "ftrun_recovery_node_wait_seconds_total",
+            "The part of the rendezvous stage spent waiting for a dead or slow node.",
+            registry=self.registry,
+        )
+        self._current_plan = current_plan
 
-    def hear(self, event: str, fields: dict[str, Any]) -> None:
-        if event == "plan":
-            self._hear_plan(fields["plan"])
-        elif event == "checkpoint":
-            self._checkpoint.set(fields["saved_at"])
-            self._show_budget(fields["name"])
-        elif event == "recovery":
-            for stage in STAGES:
-                self._recovery.labels(stage).inc(fields.get(f"{stage}_s", 0))
+    def hear(self, event: events.Event) -> None:
+        if isinstance(event, events.Saved):
+            self._checkpoint.set(event.saved_at)
+            self._show_budget(event.name)
+        elif isinstance(event, events.Recovered):
+            for stage, seconds in event.stages().items():
+                self._recovery.labels(stage).inc(seconds)
+            self._node_wait.inc(event.node_wait_s or 0)
 
-    def _hear_plan(self, plan: Plan) -> None:
+    def plan_changed(self, change: PlanChange) -> None:
+        before, plan = change.before, change.plan
+        self._stalled.set(plan.stalled)
         for phase in get_args(Phase):
             self._phase.labels(phase).set(phase == plan.phase)
         self._generation.set(plan.generation)
         self._nodes.set(plan.nodes)
         self._ranks.set(plan.world_size)
-        before, self._plan = self._plan, plan
         if before and before.phase == "stopping" != plan.phase and plan.cause:
             self._ended.labels(plan.cause.kind).inc()
         if not before or (before.phase, before.generation) != (plan.phase, plan.generation):
             self._show_budget(None)
 
     def _show_budget(self, saved: str | None) -> None:
-        if self._plan:
-            left = policy.restarts_left(self._plan, saved)
+        if plan := self._current_plan():
+            left = policy.restarts_left(plan, saved)
             self._left.set(float("inf") if left is None else left)
 
 
-def serve(address: Endpoint, metrics: Metrics, ticked_at: Callable[[], float]) -> None:
+def serve(address: Endpoint, metrics: Metrics, is_healthy: Callable[[], bool]) -> None:
     """From threads of its own, so that a slow client holds nothing up, and a stuck loop shows as ill health."""
 
     class Handler(BaseHTTPRequestHandler):
@@ -88,7 +97,7 @@ def serve(address: Endpoint, metrics: Metrics, ticked_at: Callable[[], float]) -
             if route == "/metrics":
                 status, body, kind = 200, generate_latest(metrics.registry), CONTENT_TYPE_LATEST
             elif route == "/healthz":
-                status, body = (200, b"ok\n") if time.monotonic() - ticked_at() < 30 else (503, b"the agent is stuck\n")
+                status, body = (200, b"ok\n") if is_healthy() else (503, b"the agent is stuck\n")
             else:
                 status, body = 404, b"there are /metrics and /healthz\n"
             self.send_response(status)

@@ -7,9 +7,9 @@ import time
 
 import msgspec
 
+from ftrun.agent.context import AgentContext
 from ftrun.agent.generation.rank_specs import public_environment
-from ftrun.agent.reporting.reporter import Reporter
-from ftrun.node.processes.children import Children
+from ftrun.rendezvous.client import PlanChange
 from ftrun.rendezvous.protocol.records import REQUESTED, Cause, Plan
 
 TIMEOUT_S = 60.0
@@ -19,17 +19,14 @@ _MAX_AT_ONCE = 16
 
 
 class Notifier:
-    def __init__(self, command: str, run_id: str, children: Children, reporter: Reporter) -> None:
-        self._command, self._run_id, self._children, self._reporter = command, run_id, children, reporter
-        self._before: Plan | None = None
+    def __init__(self, context: AgentContext, command: str) -> None:
+        self._command, self._run_id = command, context.settings.rendezvous.job_id
+        self._children, self._reporter = context.children, context.reporter
         self._calls: list[asyncio.Task[None]] = []
 
-    def hear(self, event: str, fields: dict[str, object]) -> None:
-        plan = fields.get("plan")
-        if not isinstance(plan, Plan):
-            return
-        before, self._before = self._before, plan
-        if before is None or before.phase == plan.phase or not self._reporter.leads():
+    def plan_changed(self, change: PlanChange) -> None:
+        before, plan = change.before, change.plan
+        if before is None or before.phase == plan.phase or not change.leads:
             return  # every agent hears every plan, and the site wants one message
         if before.phase == "stopping" and plan.cause and plan.cause.kind not in REQUESTED:
             self._send("failure", plan, plan.cause)

@@ -1,4 +1,4 @@
-"""The agent's end of the private socket to the hook inside a rank. The rank's end is `ftrun.worker.hook`."""
+"""The agent's end of the private socket to the hook inside a rank. `ftrun.worker.hook.messages` has the same types."""
 
 from __future__ import annotations
 
@@ -58,6 +58,17 @@ class Pulse(msgspec.Struct, frozen=True, tag="pulse"):
     blind: Name = ""  # what this torch does not let the probe see
     blocked: Annotated[tuple[Blocked, ...], Meta(max_length=64)] | None = None  # only when it was looked for
     answers: int = 0  # the number of the last question that it answered
+
+
+class Question(msgspec.Struct, frozen=True, omit_defaults=True):
+    """From the agent. The answer is a Pulse."""
+
+    number: int = 0
+    inspect: bool = False  # which collectives is it blocked in?
+    peer_failed: bool = False
+    stacks: bool = False  # dump them
+    record: str = ""  # write the flight record there
+    recipe: bool = False
 
 
 class Raised(msgspec.Struct, frozen=True, tag="raised"):
@@ -173,9 +184,9 @@ class Channel:
             return bool(self.ours.recv(1, socket.MSG_PEEK))
         return False
 
-    def send(self, **fields: object) -> None:
+    def send(self, question: Question) -> None:
         with suppress(OSError):  # a rank that is gone, or does not read, gives no answer
-            self.ours.send(msgspec.json.encode(fields))
+            self.ours.send(msgspec.json.encode(question))
 
     def close(self) -> None:
         if self.ours.fileno() >= 0:

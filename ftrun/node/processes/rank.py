@@ -9,10 +9,20 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from ftrun import memfd
 from ftrun.node.output.relay import Relay, Route
 from ftrun.node.processes import tree
-from ftrun.node.processes.channel import Channel, Intent, Loaded, Message, Pulse, Raised, Recipe, Spent, Unfit, answer
+from ftrun.node.processes.channel import (
+    Channel,
+    Message,
+    Pulse,
+    Question,
+    Raised,
+    Recipe,
+    Spent,
+)
 from ftrun.node.processes.children import Child, Children
 
 BOOT_FOLDER = str(Path(__file__).resolve().parents[2] / "worker" / "boot")
@@ -57,18 +67,22 @@ def hooked(env: Mapping[str, str], channel_fd: int, stacks_fd: int) -> dict[str,
 
 
 class Rank:
-    def __init__(self, spec: RankSpec, on_news: Callable[[Rank], None], warn: Callable[[str], None]) -> None:
+    """`on_news` is called whenever its state may have changed, after `on_message` if a message did that."""
+
+    def __init__(
+        self,
+        spec: RankSpec,
+        on_message: Callable[[Rank, Message], None],
+        on_news: Callable[[Rank], None],
+        warn: Callable[[str], None],
+    ) -> None:
         self.spec = spec
         self.pulse: Pulse | None = None
         self.raised: Raised | None = None
         self.watchdog = ""  # NCCL's line
-        self.on_pulse: Callable[[Pulse], None] = lambda _: None
-        self.on_unfit: Callable[[Rank, Unfit], None] = lambda _rank, _unfit: None
-        self.on_intent: Callable[[Rank, Intent], None] = lambda _rank, intent: answer(intent)
-        self.on_loaded: Callable[[str], None] = lambda _: None
         self.spent = False  # it raised, and nothing is lost if it is killed now
         self._recipe: Recipe | None = None
-        self._on_news, self._warn = on_news, warn
+        self._on_message, self._on_news, self._warn = on_message, on_news, warn
         self._loop = asyncio.get_running_loop()
         self._questions = 0
         self._heard = asyncio.Event()
@@ -123,19 +137,13 @@ class Rank:
     def _hear(self, message: Message) -> None:
         if isinstance(message, Pulse):
             self.pulse = message
-            self.on_pulse(message)
         elif isinstance(message, Raised):
             self.raised = self.raised or message
-        elif isinstance(message, Intent):
-            self.on_intent(self, message)
-        elif isinstance(message, Loaded):
-            self.on_loaded(message.path)
         elif isinstance(message, Recipe):
             self._recipe = message
-        elif isinstance(message, Unfit):
-            self.on_unfit(self, message)
         elif isinstance(message, Spent):
             self.spent = True
+        self._on_message(self, message)
         self._heard.set()
         self._on_news(self)
 
@@ -160,11 +168,11 @@ class Rank:
         """The end of its stderr, or of its stdout if it wrote no errors."""
         return next((relay.tail for relay in self._relays if relay.tail.strip()), b"").decode(errors="replace")
 
-    async def ask(self, timeout_s: float, **question: object) -> Pulse | None:
+    async def ask(self, timeout_s: float, question: Question | None = None) -> Pulse | None:
         """A fresh report from the probe; None from a rank that is gone, stopped, or holding the GIL."""
         self._questions += 1
         number, deadline = self._questions, self._loop.time() + timeout_s
-        self.channel.send(number=number, **question)
+        self.channel.send(replace(question or Question(), number=number))
         while self.pulse and self.status is None and (left_s := deadline - self._loop.time()) > 0:
             if self.pulse.answers >= number:
                 break
@@ -176,7 +184,7 @@ class Rank:
 
     async def ask_recipe(self, timeout_s: float) -> Recipe | None:
         self._recipe = None
-        if self.pulse and await self.ask(timeout_s, recipe=True):
+        if self.pulse and await self.ask(timeout_s, Question(recipe=True)):
             return self._recipe or Recipe()  # too long to be sent
         return None
 

@@ -12,6 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from ftrun.node.processes import tree
+from ftrun.node.processes.channel import Question
 from ftrun.node.processes.children import Children
 from ftrun.node.processes.rank import Rank
 
@@ -71,7 +72,7 @@ async def _by_faulthandler(rank: Rank, pid: int) -> Dump | None:
         return None
     start = size = os.fstat(rank.stacks_fd).st_size
     # Under the GIL no frame can change during the dump, so the probe is the safer way in.
-    if pid != rank.child.pid or not await rank.ask(0.3, stacks=True):
+    if pid != rank.child.pid or not await rank.ask(0.3, Question(stacks=True)):
         with suppress(ProcessLookupError):
             os.kill(pid, DUMP_SIGNAL)
     for _ in range(25):

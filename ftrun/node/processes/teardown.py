@@ -19,7 +19,7 @@ BRIEF_S = 3.0  # for ranks of a failed world to obey SIGTERM
 LEFTOVERS_S = 0.5  # for what the ranks started, once they themselves are gone
 EXIT_HANDLERS_S = 0.5  # for a rank that raised to end by itself
 BETWEEN_FILES_S = 0.3  # a checkpoint may be several files
-UNKILLABLE_AFTER_S = 60.0  # freeing pinned memory can take a killed rank this long
+_QUIET_KILL_S = 5.0
 _POLL_S = 0.05
 _DATA_LOADER = "pt_data_worker"  # what torch names them
 _CLOCK_REALTIME_COARSE = 5
@@ -32,63 +32,77 @@ class StopMode:
     delivered: bool = False  # the scheduler has signalled the ranks already
 
 
-class Teardown:
-    def __init__(self, children: Children, checkpoint_dir: Path | None, timeout_s: float, say: Callable[[str], None]):
+class RankStopper:
+    """`kill_s` is long because freeing pinned memory can take a killed rank a minute."""
+
+    def __init__(
+        self,
+        children: Children,
+        checkpoint_dir: Path | None,
+        timeout_s: float,
+        kill_s: float,
+        say: Callable[[str], None],
+    ) -> None:
+        self._kill_s = kill_s
         self._children, self._folder, self._timeout_s, self._say = children, checkpoint_dir, timeout_s, say
         self._files = OffLoop("the file system")
         self._saw_writer_at = float("-inf")
         self._announced = False
-        self.hurry = False  # set to skip all grace
+        self.is_hurried = False
 
-    async def run(self, ranks: Sequence[Rank], manner: StopMode) -> list[int]:
+    def hurry(self) -> None:
+        """Skip all grace from now on."""
+        self.is_hurried = True
+
+    async def run(self, ranks: Sequence[Rank], mode: StopMode) -> list[int]:
         """Returns the processes that could not be killed."""
         self._saw_writer_at, self._announced = float("-inf"), False
         began, deadline = time.time(), time.monotonic() + self._timeout_s
         if pids := self._children.job_pids():
             tree.signal_groups(pids, signal.SIGCONT)
-            while not manner.delivered and self._may_wait(deadline) and await self._saving():
+            while not mode.delivered and self._may_wait(deadline) and await self._saving():
                 await asyncio.sleep(_POLL_S)
             # File times come from a coarse clock. Let it pass `began`, so that a save on SIGTERM dates from after it.
             while self._folder and 0 <= began - time.clock_gettime(_CLOCK_REALTIME_COARSE) < 0.05:
                 await asyncio.sleep(0.001)
-            await self._ask_and_wait(ranks, manner, deadline)
-        if await self._children.kill_job(5.0):
+            await self._ask_and_wait(ranks, mode, deadline)
+        if await self._children.kill_job(_QUIET_KILL_S):
             self._say(f"waiting for {tree.describe(self._children.job_pids())} to die of SIGKILL")
-        return await self._children.kill_job(5.0 if self.hurry else UNKILLABLE_AFTER_S)
+        return await self._children.kill_job(_QUIET_KILL_S if self.is_hurried else self._kill_s - _QUIET_KILL_S)
 
     def _may_wait(self, deadline: float) -> bool:
-        return not self.hurry and time.monotonic() < deadline
+        return not self.is_hurried and time.monotonic() < deadline
 
-    async def _ask_and_wait(self, ranks: Sequence[Rank], manner: StopMode, deadline: float) -> None:
+    async def _ask_and_wait(self, ranks: Sequence[Rank], mode: StopMode, deadline: float) -> None:
         asked_at = ranks_seen_at = time.monotonic()
         # The rank that raised is running its exit handlers; its peers' would only wait for each other.
         first_raiser = min((rank for rank in ranks if rank.raised), key=_raised_at, default=None)
         exiting = first_raiser if first_raiser and first_raiser.status is None else None
         loaders: list[int] = []
-        if not manner.delivered:
+        if not mode.delivered:
             spared = tree.with_descendants([exiting.child.pid]) if exiting else []
             pids = [pid for pid in self._children.job_pids() if pid not in spared]
             # A rank raises when one of its DataLoader workers dies, and then never gets to save.
-            loaders = [pid for pid in pids if manner.graceful and tree.status_of(pid).get("Name") == _DATA_LOADER]
+            loaders = [pid for pid in pids if mode.graceful and tree.status_of(pid).get("Name") == _DATA_LOADER]
             send = tree.signal_each if loaders else tree.signal_groups
-            send((pid for pid in pids if pid not in loaders), manner.number)
+            send((pid for pid in pids if pid not in loaders), mode.number)
         blocked: dict[int, object] = {}
         while self._children.job_pids() and self._may_wait(deadline):
             await self._children.next_death(_POLL_S / 10 if exiting else _POLL_S)
             now, alive = time.monotonic(), [rank for rank in ranks if rank.status is None]
             if exiting and exiting.spent:
-                exiting.child.send(manner.number)
+                exiting.child.send(mode.number)
                 exiting = None
             if exiting and now > asked_at + EXIT_HANDLERS_S and not await self._saving():
-                exiting.child.send(manner.number)
+                exiting.child.send(mode.number)
                 exiting = None
             if loaders and not alive:
-                tree.signal_each(set(loaders) & set(self._children.job_pids()), manner.number)
+                tree.signal_each(set(loaders) & set(self._children.job_pids()), mode.number)
                 loaders = []
             ranks_seen_at = now if alive else ranks_seen_at
-            if alive and (manner.graceful or now < asked_at + 2 * _POLL_S):
+            if alive and (mode.graceful or now < asked_at + 2 * _POLL_S):
                 continue
-            if not alive and now < ranks_seen_at + (BRIEF_S if manner.graceful else LEFTOVERS_S):
+            if not alive and now < ranks_seen_at + (BRIEF_S if mode.graceful else LEFTOVERS_S):
                 continue
             if await self._saving():
                 continue

@@ -92,3 +92,8 @@ class Decision:
     for_plan: PlanAction
     timers: Running  # to pass to the next decision
     wake_at: float  # decide again by then, even if nothing happens
+
+    def describe(self) -> str:
+        node, plan = (f"{type(action).__name__} ({action.reason})" for action in (self.for_node, self.for_plan))
+        timers = ", ".join(dict.fromkeys(timer.value for timer, _ in self.timers))
+        return f"node: {node}; plan: {plan}" + (f"; timing the wait for {timers}" if timers else "")

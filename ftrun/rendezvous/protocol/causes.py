@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from ftrun.rendezvous.protocol.records import Cause, Departure, Member, Request, Seat, detail, line
+from ftrun.rendezvous.protocol.records import Cause, Departure, Request, Seat, line
 from ftrun.words import rank_ranges, some_of
 
 

@@ -61,7 +61,9 @@ def _exit(known: DecisionInput) -> Exit | None:
     if is_free_to_go and me.departure and me.has_no_ranks:
         # The plan should record the departure, but a signal's sender will not wait long, nor will a dead store answer.
         is_hurried = me.departure.kind == "signal" or view.problem
-        if not me.job or known.timers.expired(Timer.FAREWELL, FAREWELL_S if is_hurried else known.timing.join_timeout_s):
+        if not me.job or known.timers.expired(
+            Timer.FAREWELL, FAREWELL_S if is_hurried else known.timing.join_timeout_s
+        ):
             return Exit(me.departure.reason, me.departure.exit_code)
     if me.seat and view.plan and view.plan.job != me.job:
         return Exit("the job ended while this node was cut off, and its id is in use again", EXIT_MACHINES_FAILED)

@@ -35,7 +35,9 @@ def gather(cluster: ClusterView) -> PlanAction:
     candidates = [member for member in pool if cluster.is_ready(member)]
     count, hoped_for = usable_count(len(candidates), plan.config), usable_count(len(pool), plan.config)
     if count < hoped_for and not cluster.timers.expired(Timer.READINESS, cluster.timing.stuck_s, plan.generation):
-        return cluster.waiting(f"waiting for {some_of(it.node for it in pool if not cluster.is_ready(it))} to get ready")
+        return cluster.waiting(
+            f"waiting for {some_of(it.node for it in pool if not cluster.is_ready(it))} to get ready"
+        )
     if not count:
         return _await_enough_nodes(cluster)
     if wait := _await_more_nodes(cluster, count, arrived=len(pool), ready=len(ready)):
@@ -43,7 +45,9 @@ def gather(cluster: ClusterView) -> PlanAction:
     chosen = choose(candidates, count, cluster.roster)
     if not (plan.follows_saves or _has_snapshots(ready)):
         return _start(cluster, chosen, Comparison())
-    return _persist_snapshots(cluster, chosen, ready) or _await_ledger(cluster, chosen) or _agree(cluster, chosen, ready)
+    return (
+        _persist_snapshots(cluster, chosen, ready) or _await_ledger(cluster, chosen) or _agree(cluster, chosen, ready)
+    )
 
 
 def _refuse_clashing_node_rank(cluster: ClusterView, ready: Sequence[Member]) -> WritePlan | None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ftrun.rendezvous.protocol.records import NO_PLAN, Member, Plan, Request, Seat
 from ftrun.rendezvous.protocol.actions import WritePlan
+from ftrun.rendezvous.protocol.records import NO_PLAN, Member, Plan, Request, Seat
 from ftrun.rendezvous.protocol.timers import Timers
 
 

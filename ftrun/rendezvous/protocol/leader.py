@@ -116,7 +116,9 @@ def _watch_progress(cluster: ClusterView) -> WritePlan | None:
         if finding.rank is None or cluster.timers.expired(Timer.HANG_PROOF, PROOF_HOLDS_S, finding.rank):
             return cluster.write(plans.stopping(plan, finding), "the ranks hang")
     elif finding and (finding != plan.note or not plan.stalled):
-        return cluster.write(replace(plan, note=finding, stalled=True), "the ranks stand still, with no proof of a hang")
+        return cluster.write(
+            replace(plan, note=finding, stalled=True), "the ranks stand still, with no proof of a hang"
+        )
     elif plan.stalled and not all(member.stall for member in members):
         return cluster.write(replace(plan, stalled=False), "the ranks move again")
     if not plan.named_slow_rank and (slow := hangs.slow_ranks(members)):

@@ -10,8 +10,8 @@ from ftrun.errors import EXIT_TRAINING_FAILED
 from ftrun.rendezvous.protocol import plans
 from ftrun.rendezvous.protocol.actions import WritePlan
 from ftrun.rendezvous.protocol.cluster import ClusterView
+from ftrun.rendezvous.protocol.records import Loads, Member, Plan
 from ftrun.rendezvous.protocol.timers import Timer
-from ftrun.rendezvous.protocol.records import Loads, Member, Plan, detail
 
 OTHER_NODES_S = 2.0  # for their word to arrive, before concluding that nobody has loaded anything
 ADVICE = "give --resume-arg the script's own option for resuming, as in --resume-arg='--resume {}'"

@@ -30,23 +30,22 @@ Snapshot = list[tuple[Slot, Header]]  # this node's part, by rank
 
 
 class Snapshots:
-    """`claim` takes a folder for this job, or says whose it is. `restored` hears what the ranks have loaded."""
+    """`claim` takes a folder for this job, or says whose it is."""
 
     def __init__(
         self,
         folder: Path | None,
         reporter: Reporter,
         claim: Callable[[Path], Awaitable[str | None]],
-        restored: Callable[[str], None],
     ) -> None:
         self.folder = folder  # without --checkpoint-dir, that of the first Checkpointer to write, or else to greet
         self.failure: str | None = None  # why the last snapshot was lost, if this job has committed no other
         self._named_folder, self._folder_is_final = folder, folder is not None
-        self._reporter, self._claim, self._restored = reporter, claim, restored
+        self._reporter, self._claim = reporter, claim
         self._mount = OffLoop(str(folder or "the Checkpointer's folder"))
         self._slots: dict[int, list[Slot]] = {}
         self._ranks = range(0)
-        self._plan: Plan | None = None
+        self._writer: tuple[str, int] | None = None  # the job and the generation
         self._found_ids: set[str] | None = None  # of the checkpoints that were there before this job wrote
         self._has_committed = False
         self._claimed: set[Path] = set()  # these three in this generation
@@ -55,15 +54,15 @@ class Snapshots:
         self._serving: asyncio.Task[None] | None = None
         self._launched_at = 0.0
 
-    async def begin(self, plan: Plan, seat: Seat) -> dict[str, str]:
-        """Before a generation's ranks start. Returns what their environment needs."""
+    async def begin(self, plan: Plan, seat: Seat, restored: Callable[[str], None]) -> dict[str, str]:
+        """Before the ranks start. Returns what their environment needs. `restored` hears what they load."""
         self._ranks, self._launched_at = range(seat.first_rank, seat.first_rank + seat.nproc), time.time()
         if plan.snapshot is None:
             self.release()
         for slot in (slot for slots in self._slots.values() for slot in slots):
             if (header := slot.header()) and header.step != plan.snapshot:
                 slot.forget()  # this generation will come to that step by its own way
-        self._plan, self._claimed, self._writers, self._loaded = plan, set(), set(), set()
+        self._writer, self._claimed, self._writers, self._loaded = (plan.job, plan.generation), set(), set(), set()
         if plan.generation and (staging := self._staging()):
             with suppress(OSError):  # rank 0 tries again, and says what is wrong
                 await self._mount.call(staging.fence, _LOOK_TIMEOUT_S)
@@ -76,13 +75,15 @@ class Snapshots:
             return {AGENT_VARIABLE: name}  # a rank that finds nobody there does without snapshots
         named = os.fsencode(self._named_folder) if self._named_folder else None
         welcome = Welcome(named, plan.job, seat.nproc, plan.snapshot)
-        self._serving = asyncio.create_task(self._serve(listener, plan.generation, welcome))
+        self._serving = asyncio.create_task(self._serve(listener, plan.generation, welcome, restored))
         return {AGENT_VARIABLE: name}
 
     def _staging(self) -> Staging | None:
-        return Staging(self.folder, self._plan.job, self._plan.generation) if self.folder and self._plan else None
+        return Staging(self.folder, *self._writer) if self.folder and self._writer else None
 
-    async def _serve(self, listener: socket.socket, generation: int, welcome: Welcome) -> None:
+    async def _serve(
+        self, listener: socket.socket, generation: int, welcome: Welcome, restored: Callable[[str], None]
+    ) -> None:
         loop = asyncio.get_running_loop()
         with listener:
             while True:
@@ -94,11 +95,11 @@ class Snapshots:
                     data = await asyncio.wait_for(loop.sock_recv(link, 16384), _HELLO_TIMEOUT_S)
                     hello = msgspec.json.decode(data, type=Hello)
                     if hello.generation == generation and hello.rank in self._ranks:
-                        rival, slots = await self._answer(hello)
+                        rival, slots = await self._answer(hello, restored)
                         answer = msgspec.json.encode(replace(welcome, rival=rival))
                         socket.send_fds(link, [answer], [slot.fd for slot in slots])
 
-    async def _answer(self, hello: Hello) -> tuple[str | None, list[Slot]]:
+    async def _answer(self, hello: Hello, restored: Callable[[str], None]) -> tuple[str | None, list[Slot]]:
         folder = Path(os.fsdecode(hello.folder)) if hello.folder else self._named_folder
         if folder is None:
             return None, []
@@ -107,7 +108,7 @@ class Snapshots:
             is_resume = (folder == self.folder or not self._folder_is_final) and hello.rank not in self._writers
             if is_resume and hello.restored not in self._loaded:
                 self._loaded.add(hello.restored)
-                self._restored(hello.restored)
+                restored(hello.restored)
             return None, []
         if hello.claim and (rival := await self._take(folder)):
             return rival, []

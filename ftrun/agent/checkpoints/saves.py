@@ -11,11 +11,12 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from ftrun.agent.folders import Folders
+from ftrun.agent.checkpoints.folders import Folders
 from ftrun.agent.reporting.reporter import Reporter
 from ftrun.checkpoint.folder import Survey, Whole
 from ftrun.checkpoint.follow import Activity, Completed, Follower
 from ftrun.checkpoint.record import RECORD_FILE
+from ftrun.journal.events import Saved
 from ftrun.ledger import Ledger
 from ftrun.node.offloop import OffLoop
 from ftrun.node.processes.channel import Answer, Intent
@@ -264,7 +265,7 @@ class Saves:
         if (name, saved_at) != self._journalled:
             self._journalled = name, saved_at
             folder = line(str(self.main.folder.root)) if self.main else ""
-            self._reporter.record("checkpoint", name=line(name), saved_at=saved_at, folder=folder)
+            self._reporter.record(Saved(name=line(name), saved_at=saved_at, folder=folder))
 
     def _note(self, found: Survey, at_rest: bool) -> None:
         say = self._reporter.say_once

@@ -1,0 +1,210 @@
+"""One generation on this node, from its launch to the end of its last process."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import signal
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ftrun.agent.checkpoints.saves import Saves
+from ftrun.agent.checkpoints.snapshots import Snapshots
+from ftrun.agent.context import AgentContext
+from ftrun.agent.generation.local_ranks import LocalRanks
+from ftrun.agent.generation.progress import Progress
+from ftrun.agent.generation.progress_monitor import ProgressMonitor
+from ftrun.agent.generation.rank_specs import RankSpecs
+from ftrun.agent.generation.resume_watch import ResumeWatch
+from ftrun.agent.generation.save_monitor import SaveMonitor
+from ftrun.agent.health import NodeHealth
+from ftrun.agent.standbys import Standbys
+from ftrun.agent.stopwatch import Stopwatch
+from ftrun.checkpoint.follow import Completed
+from ftrun.errors import EXIT_MACHINES_FAILED
+from ftrun.journal import events as journal
+from ftrun.node.processes import channel, tree
+from ftrun.node.processes.rank import Rank, RankSpec
+from ftrun.node.processes.teardown import RankStopper, StopMode
+from ftrun.rendezvous.protocol import events
+from ftrun.rendezvous.protocol.inputs import Observations
+from ftrun.rendezvous.protocol.records import SCRIPT_FAULTS, Cause, Plan, Seat
+from ftrun.settings import STDERR, STDOUT
+
+
+@dataclass(frozen=True)
+class NodeServices:
+    """The parts that outlive a generation."""
+
+    health: NodeHealth
+    saves: Saves
+    snapshots: Snapshots
+    standbys: Standbys
+    stopper: RankStopper
+
+
+class Generation:
+    """`plan` is the one that launched it. `stopwatch` times the recovery that it ends."""
+
+    def __init__(
+        self, context: AgentContext, services: NodeServices, plan: Plan, seat: Seat, stopwatch: Stopwatch | None
+    ) -> None:
+        self._context, self._services, self._plan, self._seat = context, services, plan, seat
+        self._local = LocalRanks(context, services.health.gpu_label, self._hear, self._is_in_checkpoint)
+        self._resume = ResumeWatch(context, plan, services.saves, self._local.ranks)
+        self._progress = Progress(context, plan)
+        self._progress_monitor = ProgressMonitor(context, plan.generation, self._local, self._progress, stopwatch)
+        self._save_monitor = SaveMonitor(context, plan, services.saves, self._local, self._resume, self._progress)
+        self._watches: list[asyncio.Task[None]] = []
+        self._started_at = 0.0
+        self.is_running = False
+        self.ended_at = float("inf")
+
+    async def prepare(self) -> list[RankSpec]:
+        context, plan, main = self._context, self._plan, self._services.saves.main
+        for_snapshots = await self._services.snapshots.begin(plan, self._seat, self._resume.restored)
+        context.me.report(events.SnapshotsHeld((), plan.roster))
+        resume_from = main.folder.resume_path(plan.checkpoint.name) if main and plan.checkpoint else None
+        consoles = {STDOUT: context.reporter.stdout, STDERR: context.reporter.stderr}
+        specs = RankSpecs(context.settings, plan, self._seat, resume_from, await self._make_log_folder(), consoles)
+        return [dataclasses.replace(spec, env={**spec.env, **for_snapshots}) for spec in specs.all()]
+
+    def start(self, specs: Sequence[RankSpec]) -> None:
+        standbys, ranks = self._services.standbys, self._local.ranks
+        self._local.start(specs, standbys)
+        self._progress.follow(ranks)
+        standbys.follow(ranks, self._plan.generation)
+        watches = (self._watch_progress, 0.25), (self._save_monitor.watch, 0.5), (self._watch_gpus, 2.0)
+        self._watches = [asyncio.create_task(self._every(period_s, watch)) for watch, period_s in watches]
+        self._started_at, self.is_running = self._context.clock.now(), True
+        pids = [rank.child.pid for rank in ranks]
+        self._context.reporter.record(
+            journal.Launched(
+                generation=self._plan.generation, seat=self._seat, pids=pids, resumes_work_of=self._saved_at()
+            )
+        )
+
+    def observe(self, plan: Plan) -> Observations:
+        is_failing = bool(self._local.failed) or plan.phase == "stopping"
+        silence_s = self._context.settings.rendezvous.node_timeout_s / 2
+        is_in_memory = plan.request is not None and bool(self._services.snapshots.steps())
+        return Observations(
+            world_advancing=plan.silent is not None and self._progress.world_advancing(silence_s),
+            rank_leaving=is_failing and any(rank.leaving for rank in self._local.ranks),
+            saved_since_request=is_in_memory or self._save_monitor.has_saved_since(plan.request),
+            unsaved_work_s=self._save_monitor.unsaved_work_s(plan.request),
+        )
+
+    @property
+    def steps(self) -> int:
+        return self._resume.steps
+
+    def last_progress(self) -> tuple[float | None, int | None]:
+        return self._progress.moved_at_wall, self._progress.step
+
+    def time_of(self, cause: Cause) -> float:
+        """Nothing tells when a hang began or a node died, but the last progress comes close."""
+        at = self._progress.moved_at_wall if cause.kind in ("hang", "timeout", "node_lost") else cause.at
+        return min(at or float("inf"), time.time())
+
+    def pass_on(self, number: int) -> None:
+        if number == signal.SIGWINCH:
+            for rank in self._local.ranks:
+                rank.resize()
+        else:
+            self._local.send(number)
+
+    async def end(self, cause: Cause | None, stop: StopMode | None) -> str | None:
+        """Returns what is wrong with this node, if something would not die. Evidence is taken before any kill."""
+        context, services, plan = self._context, self._services, self._context.current_plan()
+        self.ended_at = time.time()
+        if cause or not (plan and plan.phase == "succeeded"):
+            services.saves.failed(is_for_space=bool(cause and cause.out_of_space))
+        for watch in self._watches:
+            watch.cancel()
+        services.standbys.pause()
+        longest_pause_s = self._progress.longest_pause_to_allow_s(after_hang=bool(cause and cause.kind == "hang"))
+        context.me.report(events.RanksEnding(context.clock.now() - self._started_at, longest_pause_s))
+        await self._progress_monitor.conclude(cause)
+        await services.health.note_users(context.children.job_pids(), 0.05)
+
+        self._local.begin_teardown()
+        has_failed = cause is not None and (
+            cause.kind in (*SCRIPT_FAULTS, "node_lost", "node_unfit") or cause.rehearsal
+        )
+        survivors = await services.stopper.run(self._local.ranks, stop or StopMode(graceful=not has_failed))
+        await self._local.conclude()
+        self._resume.close()
+        self.is_running = False
+        return f"{tree.describe(survivors)} cannot be killed" if survivors else None
+
+    def conclude_rehearsal(self, last_saves: Sequence[Completed]) -> None:
+        """Once the job has succeeded."""
+        for save in last_saves:
+            self._resume.judge(save)
+        if self._context.settings.rehearse and self._seat.group_rank == 0:
+            self._resume.conclude()
+            if (plan := self._context.current_plan()) and plan.rehearsed is None:
+                self._context.reporter.say(
+                    "nothing was rehearsed: the job ended before training had moved on from a save"
+                )
+
+    def _hear(self, rank: Rank, message: channel.Message) -> None:
+        match message:
+            case channel.Pulse():
+                self._progress.hear(rank, message)
+            case channel.Intent():
+                self._resume.answer(rank, message)
+            case channel.Loaded():
+                self._resume.loaded(message.path)
+            case channel.Unfit():
+                self._services.standbys.turned_cold(rank, message)
+                if message.entangled:
+                    self._local.restart_for(rank, "must start cold, and its peers with it")
+
+    def _is_in_checkpoint(self, path: str) -> bool:
+        return self._resume.is_in_checkpoint(path)
+
+    async def _every(self, period_s: float, watch: Callable[[], Awaitable[None]]) -> None:
+        while True:
+            await asyncio.sleep(period_s)
+            try:
+                await watch()
+            except Exception as error:  # a fault in watching the job must not end it
+                self._context.reporter.say_once(f"internal error in {watch.__qualname__}, please report it: {error!r}")
+
+    async def _watch_progress(self) -> None:
+        self._resume.check()
+        await self._progress_monitor.watch()
+
+    async def _watch_gpus(self) -> None:
+        health = self._services.health
+        await health.note_users(self._context.children.job_pids(), 10)
+        if fault := await health.gpu_fault():
+            self._context.me.report(events.Leaving("node_unfit", fault, EXIT_MACHINES_FAILED))
+
+    def _saved_at(self) -> float | None:
+        """When what this generation resumes from was saved."""
+        plan = self._plan
+        if plan.snapshot is not None:
+            return self._services.snapshots.taken_at(plan.snapshot)
+        return self._services.saves.saved_at.get(plan.checkpoint.name) if plan.checkpoint else None
+
+    async def _make_log_folder(self) -> Path | None:
+        context, parent = self._context, self._context.reporter.folder
+        if parent is None:
+            return None
+        folder = parent / f"attempt_{self._plan.generation}"
+
+        def make() -> None:
+            for local_rank in range(context.settings.nproc):
+                (folder / str(local_rank)).mkdir(parents=True, exist_ok=True)
+
+        try:
+            await context.logs.call(make, 5)
+        except OSError as error:
+            context.reporter.say_once(f"cannot make log folders under {parent}: {error.strerror or error}")
+            return None
+        return folder

@@ -1,0 +1,208 @@
+"""What the agent's decisions mean on a real machine. It owns all that outlives a generation."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import os
+import signal
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from ftrun.agent.checkpoints.listing import ListingKeeper
+from ftrun.agent.checkpoints.saves import Saves
+from ftrun.agent.checkpoints.snapshots import Snapshots
+from ftrun.agent.context import AgentContext
+from ftrun.agent.generation.generation import Generation, NodeServices
+from ftrun.agent.health import NodeHealth
+from ftrun.agent.standbys import Standbys
+from ftrun.agent.stopwatch import Stopwatch
+from ftrun.checkpoint.follow import Activity
+from ftrun.errors import EXIT_MACHINES_FAILED, MachineError, UsageError
+from ftrun.node.ports import PortReservation
+from ftrun.node.processes import error_files
+from ftrun.node.processes.identity import known_dead
+from ftrun.node.processes.teardown import RankStopper, StopMode
+from ftrun.node.processes.writers import bytes_written
+from ftrun.rendezvous.protocol import events
+from ftrun.rendezvous.protocol.inputs import Observations, View
+from ftrun.rendezvous.protocol.records import Cause, Plan, Seat, Settlement, line
+
+_PLANNED = ("signal", "drain", "grow")
+
+
+class LocalNode:
+    def __init__(self, context: AgentContext) -> None:
+        self._context, self._me, settings = context, context.me, context.settings
+        self._health = NodeHealth(settings, context.children, context.reporter)
+        self._standbys = Standbys(settings, context.children, context.reporter)
+        self._saves = Saves(settings, context.reporter)
+        self._snapshots = Snapshots(settings.checkpoint_dir, context.reporter, self._saves.claim)
+        self._listing = ListingKeeper(context, self._saves, self._activity)
+        self._stopper = RankStopper(
+            context.children,
+            settings.checkpoint_dir,
+            settings.shutdown_timeout_s,
+            settings.deadlines.kill_s,
+            context.reporter.say,
+        )
+        self._generation: Generation | None = None  # the last one here, which may have ended
+        self._port: PortReservation | None = None
+        self._stopwatch: Stopwatch | None = None  # of the recovery that is under way
+        self._stop: StopMode | None = None  # once a signal has told this node to stop
+
+    @property
+    def _running(self) -> Generation | None:
+        return self._generation if self._generation and self._generation.is_running else None
+
+    async def open(self) -> None:
+        """Raises FtrunError for what would keep any rank from starting."""
+        rendezvous = self._context.settings.rendezvous
+        await self._saves.check_resume_from()
+        if port := rendezvous.master_port:
+            try:
+                PortReservation(rendezvous.local_addr or "", port).release()
+            except OSError as error:
+                option = rendezvous.endpoint_option
+                raise UsageError(f"port {port} ({option}) cannot be used: {error.strerror}; choose another") from None
+        await self._health.open()
+
+    def observe(self, view: View) -> Observations:
+        observed, plan = Observations(), view.remembered
+        if self._running and plan and self._me.member.stage != "clearing":
+            observed = self._running.observe(plan)
+        if view.roster and view.members is not None and view.members.keys().isdisjoint(view.roster):
+            observed = dataclasses.replace(observed, known_dead=frozenset(filter(known_dead, view.roster)))
+        return observed
+
+    def tend(self, plan: Plan) -> None:
+        me = self._me.member
+        if me.snapshots and me.snapshots_roster not in ("", plan.roster):  # the job has gone on with other nodes
+            self._snapshots.release()
+            self._me.report(events.SnapshotsHeld((), me.snapshots_roster))
+        if me.stage != "ready":
+            return
+        self._listing.refresh_if_due(plan)
+        if plan.phase == "running":
+            self._standbys.stand_by(plan)
+        elif plan.phase == "stopping" and self._stopwatch:
+            self._stopwatch.still_waiting_for_nodes()
+
+    def last_progress(self) -> tuple[float | None, int | None]:
+        """When, and at which step."""
+        return self._running.last_progress() if self._running else (None, None)
+
+    async def launch(self, plan: Plan, seat: Seat) -> None:
+        self._lap("rendezvous")
+        await self._saves.begin(plan, Activity(0, bytes_written([os.getpid()])))
+        services = NodeServices(self._health, self._saves, self._snapshots, self._standbys, self._stopper)
+        generation = Generation(self._context, services, plan, seat, self._stopwatch)
+        specs = await generation.prepare()
+        if self._port:
+            self._port.release()  # only now, so that nobody else takes it
+        generation.start(specs)
+        self._generation, self._stopwatch = generation, None
+
+    async def tear_down(self, cause: Cause | None) -> None:
+        """Ready must come last: it tells the leader that no rank is left and that the listing is current."""
+        if self._running and cause:
+            self._stopwatch = Stopwatch(self._running.time_of(cause))
+        self._lap("detect")
+        fault = await self._running.end(cause, self._stop) if self._running else None
+        self._lap("teardown")
+        fault = fault or await self._health.await_gpus(self._me.member.node, self._context.clock.now, self._is_leaving)
+        self._lap("gpu_release")
+        if fault := fault or await self._check_health():
+            self._me.report(events.Leaving("node_unfit", line(fault), EXIT_MACHINES_FAILED))
+        kind = cause.kind if cause else None
+        self._report_snapshots()
+        if kind in (*_PLANNED, "node_unfit") or self._me.member.departure:  # the seats are about to change
+            await self._persist(planned=kind in _PLANNED)
+        if not self._stop:
+            await self._listing.after_teardown()
+        self._me.report(events.Ready(self._reserve_port()))
+
+    async def quarantine(self, order: Settlement) -> None:
+        await self._saves.settle(order)
+        await self._listing.report()
+
+    async def persist_snapshots(self, order: Settlement) -> None:
+        self._report_snapshots()
+        await self._persist(planned=False)
+        await self.quarantine(order)  # moves nothing, and notes the order as done
+
+    async def finish(self, verdict: Plan | None) -> None:
+        self._standbys.close()
+        if verdict and verdict.phase == "failed" and verdict.resumed == "no":
+            self._stopper.hurry()  # a script that has started over must not get to save on its way out
+        if self._running and (fault := await self._running.end(None, self._stop)):
+            self._context.reporter.say(fault)
+        self._report_snapshots()
+        await self._persist(planned=self._stop is not None)
+        succeeded = verdict is not None and verdict.phase == "succeeded"
+        last_saves = await self._saves.end(self._activity(), succeeded)
+        if succeeded and self._generation:
+            self._generation.conclude_rehearsal(last_saves)
+        if succeeded and self._snapshots.failure:
+            raise MachineError(f"the Checkpointer could not commit any checkpoint: {self._snapshots.failure}")
+        if verdict and verdict.phase == "failed":
+            await self._write_own_error_file(verdict)
+
+    def stop(self, number: int, delivered: bool, at_once: bool) -> None:
+        """How the ranks are to be ended, when the protocol comes to that."""
+        self._stop = self._stop or StopMode(number, graceful=True, delivered=delivered)
+        if at_once:
+            self._stopper.hurry()
+
+    def pass_on(self, number: int, delivered: bool) -> None:
+        if self._running and (number == signal.SIGWINCH or not delivered):
+            self._running.pass_on(number)
+        elif not self._running and number != signal.SIGWINCH:
+            self._context.reporter.say(f"got {signal.Signals(number).name} while no rank runs here; nobody is told")
+
+    def _activity(self) -> Activity:
+        """While no rank runs."""
+        return Activity(self._generation.steps if self._generation else 0, bytes_written([os.getpid()]))
+
+    def _lap(self, stage: str) -> None:
+        if self._stopwatch:
+            self._stopwatch.lap(stage)
+
+    def _is_leaving(self) -> bool:
+        plan = self._context.current_plan()
+        return self._me.member.departure is not None or bool(plan and plan.over)
+
+    async def _check_health(self) -> str | None:
+        if self._is_leaving():
+            return None
+        check = asyncio.create_task(self._health.health_check())
+        while not check.done() and not self._is_leaving():
+            await asyncio.wait([check], timeout=0.1)
+        return None if check.cancel() else check.result()
+
+    def _report_snapshots(self) -> None:
+        self._snapshots.end()
+        are_late = self._generation is not None and self._snapshots.all_taken_after(self._generation.ended_at)
+        self._me.report(events.SnapshotsHeld(self._snapshots.steps(), self._me.member.snapshots_roster, are_late))
+
+    async def _persist(self, planned: bool) -> None:
+        await self._snapshots.persist(lambda: self._stopper.is_hurried, planned)
+        me = self._me.member  # the steps stay, as the policy counts them as progress
+        self._me.report(events.SnapshotsHeld(me.snapshots, "", me.late_snapshot))
+
+    def _reserve_port(self) -> int:
+        if port := self._context.settings.rendezvous.master_port:
+            return port
+        if self._port:
+            self._port.release()
+        self._port = PortReservation(self._me.member.address)
+        return self._port.port
+
+    async def _write_own_error_file(self, verdict: Plan) -> None:
+        """As torchrun does for whoever started it."""
+        if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+            cause = verdict.cause or Cause(kind="setup", summary=verdict.note, at=time.time())
+            fields = cause.exception or cause.summary, cause.detail, cause.at, cause.status or 1
+            with suppress(OSError):
+                await self._context.logs.call(lambda: error_files.write(Path(path), *fields), 5)
