@@ -86,7 +86,7 @@ def test_the_ftctl_commands_of_the_manual(job, etcd):
 
 
 def test_the_metrics_in_the_manual_are_the_ones_that_are_served(job):
-    families = Metrics("run", "node", lambda: (None, None)).registry.collect()
+    families = Metrics("run", "node", lambda: (None, None), lambda: None).registry.collect()
     served = {each.name + "_total" * (each.type == "counter") for each in families}
     assert set(re.findall(r"`(ftrun_\w+)`", (REPO / "docs/operating.md").read_text())) == served
 

@@ -9,8 +9,9 @@ from itertools import islice
 from pathlib import Path
 
 from ftrun.errors import UsageError
-from ftrun.journal.events import FILE_NAME, Planned, Started, read_journal
+from ftrun.journal.events import FILE_NAME, Planned, Started
 from ftrun.journal.places import index_folder
+from ftrun.journal.reader import read_journal
 
 _HEAD_EVENTS = 50
 

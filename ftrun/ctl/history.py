@@ -10,7 +10,6 @@ from pathlib import Path
 
 from ftrun.ctl.summary import Failure, Generation, JobSummary, Node, Place, SavedCheckpoint
 from ftrun.journal import control_files, events
-from ftrun.journal.events import STAGES
 from ftrun.journal.reader import read_journal
 from ftrun.node.processes.identity import known_dead
 from ftrun.rendezvous.protocol import policy
@@ -48,6 +47,7 @@ class _Generation:
     cause: tuple[tuple[int, int], float, Cause] | None = None  # with the place of its plan, and when that came
     tracebacks: dict[int | None, str] = field(default_factory=dict)  # by rank
     recovery_s: dict[str, float] = field(default_factory=dict)  # of the recovery that led to it
+    node_wait_s: float = 0.0
 
 
 def tell(folders: Sequence[Path], live: Live | None = None, run_id: str = "") -> JobSummary:
@@ -123,8 +123,8 @@ class _History:
             case events.FirstStep() if generation:
                 generation.told.first_step_at = max(generation.told.first_step_at or 0, event.step_at)
             case events.Recovered() if generation:
-                stages = {name: s for name in STAGES if (s := getattr(event, f"{name}_s")) is not None}
-                generation.recovery_s = max(generation.recovery_s, stages, key=lambda seconds: sum(seconds.values()))
+                if sum(event.stages().values()) > sum(generation.recovery_s.values()):
+                    generation.recovery_s, generation.node_wait_s = event.stages(), event.node_wait_s or 0.0
 
     def _hear_plan(self, plan: Plan, at: float, newest: bool = False) -> None:
         place = _place_of(plan)
@@ -193,6 +193,7 @@ class _History:
             fresh = self._saved.name if self._saved and self._saved.at >= self._launched_at(plan) else None
             summary.restarts_left = policy.restarts_left(plan, fresh)
             summary.reason = plan.note if plan.over else plan.waiting
+            summary.stalled, summary.diagnosis = plan.stalled, plan.note if plan.stalled else ""
             summary.pending_request = plan.request.kind if plan.request else None
             summary.pending_node = (plan.request and plan.request.node) or None
             if self._saved:
@@ -210,7 +211,7 @@ class _History:
             summary.phase = summary.phase if self._plan else "gathering"
             return
         exits = [agent.exit for agent in agents if agent.exit]
-        summary.phase, summary.ended_at = "unknown", heard_at or None
+        summary.phase, summary.ended_at, summary.stalled = "unknown", heard_at or None, False
         summary.reason = "no agent is left, and none recorded a verdict: the job was killed, or its nodes are cut off"
         if exits and len(exits) == len(agents):
             last = max(exits, key=lambda event: event.at)
@@ -251,6 +252,7 @@ class _History:
         assert generation.cause
         _, at, cause = generation.cause
         following = self._generations.get(generation.told.number + 1)
+        recovered = following if following and following.told.resumed != "no" else None
         tracebacks = generation.tracebacks if cause.kind in ("crash", "timeout", "node_unfit") else {}
         return Failure(
             generation=generation.told.number,
@@ -262,7 +264,8 @@ class _History:
             traceback=cause.detail or tracebacks.get(cause.rank) or next(iter(tracebacks.values()), ""),
             diagnosis=cause.diagnosis,
             work_lost_s=lost_s,
-            recovery_s=following.recovery_s if following and following.told.resumed != "no" else {},
+            recovery_s=recovered.recovery_s if recovered else {},
+            node_wait_s=recovered.node_wait_s if recovered else 0.0,
         )
 
     def _nodes(self, generations: Sequence[_Generation]) -> list[Node]:

@@ -40,6 +40,7 @@ _STAGES = {
     "detect": "noticing",
     "teardown": "ending the ranks",
     "gpu_release": "GPU release",
+    "node_wait": "waiting for a node",
     "rendezvous": "rendezvous",
     "start": "start-up",
     "first_step": "to the first step",
@@ -78,7 +79,9 @@ def render(summary: JobSummary) -> str:
     shown = _ends(summary.failures)
     unknown = "The job has gone silent" if summary.nodes else "The job's journal cannot be read"
     tone, headline = _VERDICTS.get(summary.phase, ("bad", unknown))
-    recovery_s = {name: sum(failure.recovery_s.get(name, 0) for failure in summary.failures) for name in _STAGES}
+    if summary.stalled:
+        tone, headline = "bad", "The job is stalled"
+    recovery_s = {name: sum(_stages_of(failure).get(name, 0) for failure in summary.failures) for name in _STAGES}
     return _template().render(
         summary=summary,
         version=__version__,
@@ -95,6 +98,7 @@ def render(summary: JobSummary) -> str:
         recovery_s=recovery_s,
         recoveries=sum(bool(failure.recovery_s) for failure in summary.failures),
         stages=_STAGES,
+        stages_of=_stages_of,
         generations=_ends(summary.generations),
         hosts=_hosts(summary, faults),
         timeline=timeline.draw(summary),
@@ -148,3 +152,12 @@ def _hosts(summary: JobSummary, faults: list[Failure]) -> list[_Host]:
             host.kinds[fault.kind] += 1
             host.work_lost_s += fault.work_lost_s or 0
     return sorted(hosts.values(), key=lambda h: (-h.kinds.total(), not any(a.reason for a in h.agents), h.name))
+
+
+def _stages_of(failure: Failure) -> dict[str, float]:
+    """In JSON the wait for a node is a part of the rendezvous."""
+    seconds = dict(failure.recovery_s)
+    if "rendezvous" in seconds:
+        seconds["node_wait"] = min(failure.node_wait_s, seconds["rendezvous"])
+        seconds["rendezvous"] -= seconds["node_wait"]
+    return {name: seconds[name] for name in _STAGES if name in seconds}

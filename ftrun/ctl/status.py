@@ -1,4 +1,4 @@
-"""A job's story in one screen."""
+"""A job's summary in one screen."""
 
 from __future__ import annotations
 
@@ -25,18 +25,15 @@ def render(summary: JobSummary, colour: bool) -> str:
         return f"{duration(max(0.0, summary.as_of - at))} ago"
 
     job = summary.run_id + (f" (Slurm job {summary.slurm_job})" if summary.slurm_job else "")
-    phase = summary.phase + ("" if summary.exit_code is None else f", exit code {summary.exit_code}")
+    phase = ("stalled" if summary.stalled else summary.phase) + (
+        "" if summary.exit_code is None else f", exit code {summary.exit_code}"
+    )
     rows = [("job", f"{job}: {shlex.join(summary.command)}" if summary.command else job), ("phase", phase)]
-    rows += [("", row) for row in summary.reason.splitlines()]
+    rows += [("", row) for row in (summary.reason or summary.diagnosis).splitlines()]
     if summary.started_at:
         lasted = duration(max(0.0, (summary.ended_at or summary.as_of) - summary.started_at))
-        rows.append(
-            (
-                "time",
-                f"{moment(summary.started_at)}, for {lasted}"
-                + (f"; ended {ago(summary.ended_at)}" if summary.ended_at else ""),
-            )
-        )
+        ended = f"; ended {ago(summary.ended_at)}" if summary.ended_at else ""
+        rows.append(("time", f"{moment(summary.started_at)}, for {lasted}{ended}"))
     if summary.generation is not None:
         rows.append(("generation", f"{summary.generation}, with {plural(summary.world_size, 'rank')}"))
     if summary.last_progress_at:
@@ -47,7 +44,7 @@ def render(summary: JobSummary, colour: bool) -> str:
     age = f", saved {duration(saved.age_s)} ago" if saved and saved.age_s is not None else ""
     rows.append(("checkpoint", saved.name + age if saved else "none seen"))
     left = "" if summary.restarts_left is None or summary.ended_at else f", {summary.restarts_left} left"
-    rows.append(("restarts", f"{summary.restarts} after the script's failures{left}"))
+    rows.append(("restarts", f"{summary.restarts} after a rank failed or hung{left}"))
     if summary.goodput is not None:
         rows.append(("goodput", f"{summary.goodput:.1%}; {duration(summary.work_lost_s or 0)} of training was lost"))
     if summary.pending_request:
@@ -63,7 +60,7 @@ def render(summary: JobSummary, colour: bool) -> str:
     def show(label: str, text: str) -> str:
         text = printable(text).replace("\n", "\\n")
         if colour and label == "phase":
-            text = f"\x1b[1;{_COLOURS.get(summary.phase, 33)}m{text}\x1b[0m"
+            text = f"\x1b[1;{33 if summary.stalled else _COLOURS.get(summary.phase, 33)}m{text}\x1b[0m"
         return f"{label:<12}{text}"
 
     return "\n".join(show(*row) for row in rows)

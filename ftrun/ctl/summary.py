@@ -1,4 +1,4 @@
-"""One job's story, as `status` and `report` tell it. With `--json` these fields are the output."""
+"""One job, as `status` and `report` tell it. With `--json` these fields are the output."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ class Failure(Struct, kw_only=True):
     diagnosis: str = ""
     work_lost_s: float | None = None
     recovery_s: dict[str, float] = field(default_factory=dict)  # by stage, on the node that took longest
+    node_wait_s: float = 0.0  # the part of its "rendezvous" spent waiting for a dead or slow node
 
 
 class Place(Struct, kw_only=True):
@@ -66,6 +67,8 @@ class JobSummary(Struct, kw_only=True):
     slurm_job: str | None = None
     command: list[str] = field(default_factory=list)
     phase: str = "unknown"  # the plan's, or "unknown" when no agent has been heard from lately
+    stalled: bool = False  # it is running, but all ranks stand still; `diagnosis` says where
+    diagnosis: str = ""
     exit_code: int | None = None
     reason: str = ""  # for the verdict, or what the job waits for
     started_at: float | None = None
@@ -80,7 +83,7 @@ class JobSummary(Struct, kw_only=True):
     checkpoint: SavedCheckpoint | None = None
     last_progress_at: float | None = None
     step: int | None = None
-    restarts: int = 0  # after the script's failures
+    restarts: int = 0  # after a rank failed or hung
     restarts_left: int | None = None
     pending_request: str | None = None
     pending_node: str | None = None  # of a drain
