@@ -92,7 +92,7 @@ class CheckpointFolder:
         self.root, self.is_named, self._resume_from = Path(path).absolute(), is_named, resume_from
         self.lister = Lister(str(self.root), pattern or None)
         self.inspector = Inspector(str(self.root), any_format=bool(pattern))
-        self.kept = Kept(self.root)
+        self.kept = Kept(self.root, prefers_outside=not is_named)
         # Accelerate sorts everything in its checkpoints/ by number, and fails on a name without one.
         self.notes = Notes(self.root, in_folder=is_named and self.root.name != INNER_FOLDER)
         self.ownership = Ownership(self.notes, command)
@@ -124,7 +124,7 @@ class CheckpointFolder:
     def must_hold_record(self) -> bool:
         """Every node must be able to put kept files back, and a requeue elsewhere must not roll back again."""
         is_accelerates = self.root.name == INNER_FOLDER and _ACCELERATES in self.record.ledger.kinds
-        return not self.kept.is_empty or (bool(self.record.resume_from) and not is_accelerates)
+        return self.kept.is_in_folder or (bool(self.record.resume_from) and not is_accelerates)
 
     def write_record(self) -> None:
         self.record.ledger = self.base = replace(self.record.ledger, serial=self.base.serial + 1, provisional=False)

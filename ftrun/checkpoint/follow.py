@@ -64,6 +64,7 @@ class Follower:
         self.failed_at = float("inf")
         self.completed: list[Completed] = []  # for the caller to take
         self.has_begun_a_save = False  # in this generation
+        self.has_saved_an_optimizer = False
         self.tops: list[Verdict] = []  # the newest complete save of each series, at the launch
         self._world_size = 0
         self._known: set[str] = set()  # entries that need no following
@@ -406,6 +407,7 @@ class Follower:
             return False
         watch = self._watches.get(save.name)
         self._update(save, _completed(save, found, parts))
+        self.has_saved_an_optimizer |= found.has_optimizer
         self._bytes_at_rest = self._activity.written_bytes if not self._under_way() else self._bytes_at_rest
         if self.folder.ownership.held:
             self.protector.completed(found, was_announced=bool(watch and watch.announced))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import hashlib
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -11,10 +10,10 @@ from typing import TypeVar
 
 import msgspec
 
-from ftrun.checkpoint.record import FORMAT_VERSION, HOME, Note
+from ftrun.checkpoint.record import FORMAT_VERSION, HOME, Note, outside_home
 from ftrun.decoding import MALFORMED
-from ftrun.journal.places import index_folder
 
+_LONG_AGO = 400_000_000  # 1982: a zip file can hold no date before 1980
 _MAX_BYTES = 16 << 20
 
 
@@ -30,15 +29,14 @@ def make_home(root: Path, home: Path) -> None:
 def backdate(home: Path) -> None:
     """For scripts that resume from whichever entry changed last."""
     with suppress(OSError):
-        os.utime(home, (0, 0))
+        os.utime(home, (_LONG_AGO, _LONG_AGO))
 
 
 class Notes:
     """They are in the folder's .ftrun/, or beside ftrun's logs where a script could trip over that. Both are read."""
 
     def __init__(self, root: Path, in_folder: bool) -> None:
-        key = hashlib.sha256(os.fsencode(os.path.realpath(root))).hexdigest()[:24]
-        self._inside, self._outside = root / HOME, index_folder(os.environ) / ".folders" / key
+        self._inside, self._outside = root / HOME, outside_home(root)
         self.in_folder = in_folder
 
     def find(self, name: str) -> Path | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Literal
 
 from ftrun.checkpoint.folder import CheckpointFolder, order_of
@@ -32,7 +33,7 @@ class Protector:
     def __init__(self, folder: CheckpointFolder, say: Callable[[str], None]) -> None:
         self._folder, self._kept, self._say = folder, folder.kept, say
         self.has_peers = False  # other nodes may read the files
-        self.is_off = self.has_copied_found = False
+        self.is_off = self.has_copied_found = self._has_left_folder = False
         self.to_copy: list[FileSet] = []
         self._can_link: bool | None = None
         self._has_room: dict[str, bool] = {}  # asked once for each save, before any of it is written
@@ -58,6 +59,10 @@ class Protector:
         names = {saved.name for saved in sets}
         earlier = [saved for saved in self._sets if saved.unread and saved.name != unread and saved not in sets]
         copies = [saved for saved in self._sets if saved.superseded and saved.name in names]
+        for saved in self._sets:
+            if saved.deleted and saved.name not in names and not saved.unread:
+                with suppress(OSError):  # another node was first
+                    self._set_aside(saved, "which the script deleted before it died")
         self._folder.record.sets = (sets + earlier + copies)[:_MAX_SETS]
         self._has_room.clear()
 
@@ -88,6 +93,11 @@ class Protector:
             return None
         inode = self._kept.link(path, in_place)
         return inode if in_place else None
+
+    def leave_folder(self) -> None:
+        if not self._has_left_folder:
+            self._has_left_folder, self._can_link = True, None
+            self.is_off |= not self._kept.leave_folder()
 
     def add_unread(self, found: Contents) -> None:
         """An older save of this job, which a script that may have started over is about to destroy."""
@@ -146,10 +156,10 @@ class Protector:
         self._folder.record.sets = [saved for saved in self._sets if versions_of(self._paths(saved)) == saved.files]
         self._kept.prune(())
 
-    def _set_aside(self, saved: FileSet) -> bool:
+    def _set_aside(self, saved: FileSet, which: str = "which the script did not resume from") -> bool:
         aside = self._folder.aside()
         if is_moved := self._kept.set_aside(saved, aside):
-            self._say(f"kept the earlier {saved.name}, which the script did not resume from, in {aside.place}")
+            self._say(f"kept the earlier {saved.name}, {which}, in {aside.place}")
         aside.close()
         return is_moved
 
@@ -167,5 +177,6 @@ class Protector:
         if saved.name not in self._has_room:
             self._has_room[saved.name] = not self.is_off and self._kept.has_room(saved.files, times)
         if not self._has_room[saved.name]:
-            self._say(f"there is no room to keep the last save in {self._folder.root} while the next is written")
+            lack = "no place outside the folder, which the script lists," if self._has_left_folder else "no room"
+            self._say(f"there is {lack} to keep the last save in {self._folder.root} while the next is written")
         return self._has_room[saved.name]

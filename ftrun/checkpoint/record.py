@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
 
+from ftrun.journal.places import index_folder
 from ftrun.ledger import Ledger
 
 HOME = ".ftrun"
 FORMAT_VERSION = 1
 RECORD_FILE = "saves.json"
-KEPT_FOLDER = f"{HOME}/kept"
 
 
 class Note(msgspec.Struct, kw_only=True):
@@ -44,7 +46,20 @@ class Record(Note, kw_only=True):
     passed_over: str = ""  # the save that would have been chosen then; while it still would, the user's choice holds
 
 
-def kept_path(root: Path, name: str, version: tuple[int, int]) -> Path:
+def outside_home(root: Path) -> Path:
+    """For what a script could trip over inside the folder."""
+    key = hashlib.sha256(os.fsencode(os.path.realpath(root))).hexdigest()[:24]
+    return index_folder(os.environ) / ".folders" / key
+
+
+def kept_homes(root: Path) -> tuple[Path, Path]:
+    return root / HOME / "kept", outside_home(root) / "kept"
+
+
+def kept_name(name: str, version: tuple[int, int]) -> str:
     """Named after the version, so that files of two saves can never pass for one."""
-    tag = f"{zlib.crc32(os.fsencode(name)):08x}-{version[0]}-{version[1]}"
-    return root / KEPT_FOLDER / f"_{os.path.basename(name)[-48:]}.{tag}.kept"
+    return f"_{os.path.basename(name)[-48:]}.{zlib.crc32(os.fsencode(name)):08x}-{version[0]}-{version[1]}.kept"
+
+
+def find_kept(homes: Sequence[Path], name: str, version: tuple[int, int]) -> Path | None:
+    return next(filter(os.path.exists, (home / kept_name(name, version) for home in homes)), None)

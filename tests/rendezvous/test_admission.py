@@ -1,14 +1,15 @@
 import pytest
 
-from ftrun.rendezvous.protocol import decide
-from ftrun.rendezvous.protocol.inputs import Observations, Timing, View, WritePlan
+from ftrun.rendezvous.protocol.actions import Idle, WritePlan
+from ftrun.rendezvous.protocol.decide import decide
+from ftrun.rendezvous.protocol.inputs import Observations, Timing, View
 from ftrun.rendezvous.protocol.records import JobConfig, Member, Plan
 from ftrun.rendezvous.protocol.seating import seats_of
 
 PAIR = JobConfig(min_nodes=2, max_nodes=2)
 
 
-@pytest.mark.parametrize("shape", [PAIR, JobConfig()], ids=["the same shape", "another"])
+@pytest.mark.parametrize("config", [PAIR, JobConfig()], ids=["the same options", "another"])
 def test_a_newcomer_that_leads_believes_in_the_job_only_once_its_leases_have_been_renewed(config):
     old = [
         Member(id=name, node=name, address="", config=PAIR, job="old", stage="working", generation=0) for name in "ab"
@@ -18,7 +19,7 @@ def test_a_newcomer_that_leads_believes_in_the_job_only_once_its_leases_have_bee
     members, roster = {each.id: each for each in (*old, me)}, {seat.member: seat for seat in seats_of(old)}
     view = View(version=7, plan=plan, seat_known=True, members=members, roster=roster)
     at_once = decide(view, me, Observations(), Timing(), 0, {})
-    assert at_once.actions == () and at_once.wake_at > Timing().lease_s
-    (answer,) = decide(view, me, Observations(), Timing(), at_once.wake_at, at_once.since).actions
+    assert isinstance(at_once.for_plan, Idle) and at_once.wake_at > Timing().lease_s
+    answer = decide(view, me, Observations(), Timing(), at_once.wake_at, at_once.timers).for_plan
     assert isinstance(answer, WritePlan)
     assert (answer.plan.admissions, len(answer.plan.departures)) == ((1, 0) if config == PAIR else (0, 1))

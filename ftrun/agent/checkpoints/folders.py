@@ -6,6 +6,8 @@ Every call may block, and only one may run at a time.
 from __future__ import annotations
 
 import os
+import re
+import time
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -14,12 +16,13 @@ from ftrun.checkpoint import learn
 from ftrun.checkpoint.folder import CheckpointFolder, Survey
 from ftrun.checkpoint.follow import Activity, Follower
 from ftrun.checkpoint.inspect.pointers import may_be_pointer
-from ftrun.checkpoint.record import RECORD_FILE
+from ftrun.checkpoint.record import HOME, RECORD_FILE
 from ftrun.node.processes.channel import Answer, Intent
 from ftrun.rendezvous.protocol.records import Plan
 from ftrun.settings import Settings
 
 _MAX_LEARNT = 4
+_BURST, _BURST_S = 24, 10.0  # so many saves in so short a time are outputs, unless they hold an optimizer
 _MAX_FRUITLESS = 64  # files written to a folder without a checkpoint coming of them
 
 
@@ -41,6 +44,9 @@ class Folders:
         self._learnt: dict[Path, Follower] = {}
         self._adopted: set[Path] = set()
         self._writes = Counter[Path]()
+        self._recent: dict[
+            str, dict[str, float]
+        ] = {}  # when entries were first written, by their names less the digits
         self._plan: Plan | None = None
 
     @property
@@ -56,7 +62,7 @@ class Folders:
             follower.folder.learn(plan.job, ledger if follower is self.main else None)
 
     def begin(self, plan: Plan) -> None:
-        self._plan = plan
+        self._plan, self._recent = plan, {}
         for follower in self.followers:
             follower.folder.job = plan.job
             if follower is not self.main:
@@ -113,7 +119,8 @@ class Folders:
 
     def announce(self, intent: Intent, rank: int) -> Answer:
         if intent.action == "list":
-            return self._make_way()
+            self._make_way(intent.path)
+            return Answer()
         found = self.locate(intent.path)
         if found is None and intent.action not in ("delete", "move"):
             if root := learn.folder_of(Path(intent.path), intent.is_dir):
@@ -123,7 +130,10 @@ class Folders:
         follower, inside = found
         root = follower.folder.root
         if not follower.concerns(inside, intent.is_dir):
-            follower.folder.lister.expect(inside) if may_be_pointer(inside) else None
+            if may_be_pointer(inside):
+                follower.folder.lister.expect(inside)
+            return Answer(ignore="name")
+        if self._is_output(follower, inside):
             return Answer(ignore="name")
         self._writes[root] += inside.count("/") == 0
         is_fruitless = follower is not self.named and not follower.has_begun_a_save and root not in self._adopted
@@ -132,17 +142,30 @@ class Folders:
         inode = follower.announce(intent.action, inside, intent.is_dir, rank, intent.steps)
         return Answer(inode, watch=os.path.join(root, "") if follower.has_begun_a_save else "")
 
-    def _make_way(self) -> Answer:
-        """The script lists the folder, and may take ftrun's own entry there for a checkpoint."""
-        if self.named and not self.named.folder.lister.is_checkpointers:
-            folder = self.named.folder
-            folder.notes.in_folder = False
-            if folder.ownership.confirm():
-                self.named.observe(self.activity)
-                folder.write_record()
-            elif not folder.ownership.holder() and not folder.must_hold_record and folder.notes.find(RECORD_FILE):
-                folder.notes.write(RECORD_FILE, folder.record)
-        return Answer()
+    def _make_way(self, path: str) -> None:
+        """The script lists or removes this folder, and may trip over ftrun's own entry there."""
+        follower = next((it for it in self.followers if it.folder.root.resolve() == Path(path).resolve()), None)
+        if follower is None or follower.folder.lister.is_checkpointers:
+            return
+        folder = follower.folder
+        folder.notes.in_folder = False
+        follower.protector.leave_folder()
+        if not (folder.root / HOME).exists():
+            return
+        if folder.ownership.confirm():
+            folder.write_record()
+        elif not folder.ownership.holder() and not folder.must_hold_record and folder.notes.find(RECORD_FILE):
+            folder.notes.write(RECORD_FILE, folder.record)
+
+    def _is_output(self, follower: Follower, inside: str) -> bool:
+        """Activations and predictions may be named like checkpoints, but they come far more often."""
+        entry, now = str(follower.folder.root / follower.folder.lister.entry_name(inside)), time.monotonic()
+        recent = self._recent.setdefault(re.sub(r"rank[-_=]?\d+|\d+", "#", entry), {})
+        if len(recent) < _BURST:
+            recent.setdefault(re.sub(r"rank[-_=]?\d+", "", entry), now)
+            for old in [old for old, at in recent.items() if at < now - _BURST_S]:
+                del recent[old]
+        return len(recent) >= _BURST and not follower.has_saved_an_optimizer
 
     def claim(self, root: Path) -> str | None:
         """For a Checkpointer. Returns whose the folder is, if not ours."""

@@ -96,7 +96,7 @@ class Saves:
     def failed(self, is_for_space: bool) -> None:
         for follower in self.folders.followers:
             follower.failed_at = time.time()
-            follower.protector.is_off |= is_for_space and not follower.folder.kept.is_empty  # a quota shows only so
+            follower.protector.is_off |= is_for_space  # a quota shows only so
 
     async def earlier_work_at(self, intent: Intent) -> str | None:
         return await self._call(partial(self.folders.earlier_work_at, intent))

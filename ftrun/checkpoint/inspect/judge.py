@@ -15,6 +15,7 @@ from functools import cached_property
 
 from ftrun.checkpoint.inspect import names
 from ftrun.checkpoint.inspect.contents import Contents, Flaw, Inspector, Weight, holds_state, unfinished_mark
+from ftrun.checkpoint.inspect.listing import scan_dir
 from ftrun.checkpoint.inspect.names import Likelihood
 from ftrun.checkpoint.inspect.pointers import Pointer
 from ftrun.checkpoint.inspect.safe_versions import SafeVersion, find_safe_version
@@ -28,6 +29,7 @@ _OPTIMIZER_FILES = (*names.SURE_SUFFIXES, ".bin", "optimizer.pkl")
 _SURELY_CHECKPOINT = re.compile("checkpoint|ckpt|snapshot")
 _JUST_BEGUN = re.compile(r"(.*/)?(\.tmp\w*|[^/]*config\.json)")
 _TEXT_SUFFIXES = (".json", ".txt", ".md", ".yaml", ".jinja", ".tmp")
+_DRAFT = re.compile(r"(?i)^[._]?(tmp|temp)[-_.]|[-_.](tmp|temp|part|partial|incomplete)\b")
 _OF_A_RUN = re.compile(r"\.(ya?ml|log|out|err)$|tfevents|(^|/)checkpoints/")
 _DATE = re.compile(r"(?<!\d)20\d\d[-_]?[01]\d[-_]?[0-3]\d")
 
@@ -239,14 +241,14 @@ class Judge:
         return Verdict(found, save, is_ours, defect, self._entries_to_move(found, save) if movable else (), safe)
 
     def _is_needed_back(self, deleted: Candidate) -> bool:
-        """Not if the script went back to an older one on purpose; nor once the user has cleared up."""
-        if self.ranked[0] != deleted:  # it made room for the next save
+        """Only if it made room for a save that has been begun. A script may also delete what it is done with."""
+        if self.ranked[0] != deleted:
             return True
-        if any(self.contents(other).has_tensors for other in self._older_candidates(deleted)):
-            return False
-        ledger = self._evidence.ledger
-        has_lost_successor = any(save.under_way and save.series in self.series.kinds for save in ledger.saves)
-        return bool(self.contents(deleted).paths) or ledger.job == self._evidence.job or not has_lost_successor
+        beside_it = scan_dir(os.path.join(self._inspector.root, os.path.dirname(deleted.name)))
+        if any(_DRAFT.search(found.name) for found in beside_it):
+            return True
+        has_older = any(self.contents(other).has_tensors for other in self._older_candidates(deleted))
+        return bool(self.contents(deleted).paths) and not has_older
 
     def _is_sound(self, candidate: Candidate) -> bool:
         verdict = self.verdict(candidate)

@@ -10,7 +10,7 @@ from pathlib import Path
 from ftrun.checkpoint.inspect.contents import Contents, Inspector, Weight, holds_state, versions_of
 from ftrun.checkpoint.inspect.listing import scan_dir
 from ftrun.checkpoint.inspect.series import Candidate
-from ftrun.checkpoint.record import HOME, FileSet, kept_path
+from ftrun.checkpoint.record import HOME, FileSet, find_kept, kept_homes
 
 FIRST_FORMAT_COPY = "safe-copy-"  # a folder for each copy, with each file as _NAME.kept
 
@@ -33,7 +33,8 @@ def locate_set(root: Path, saved: FileSet) -> dict[str, str] | None:
     """None unless every file with state in it is to be had."""
     live = versions_of({name: str(root / name) for name in saved.files})
     changed = {name: version for name, version in saved.files.items() if live.get(name) != version}
-    kept_at = {name: str(kept_path(root, name, version)) for name, version in changed.items()}
+    homes = kept_homes(root)
+    kept_at = {name: str(path) for name, version in changed.items() if (path := find_kept(homes, name, version))}
     kept = versions_of(kept_at)
     paths = {name: str(root / name) for name in saved.files if name not in changed}
     for name, version in changed.items():

@@ -71,5 +71,5 @@ def _link(source: str, staged: Path) -> None:
         os.link(source, staged)
     except FileNotFoundError:
         raise
-    except OSError:  # a file system without hard links
+    except OSError:  # a file system without hard links, or another one
         copy_durably(source, staged)

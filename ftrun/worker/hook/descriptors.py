@@ -18,3 +18,16 @@ def _is_file_being_written(fd: int) -> bool:
     except OSError:
         return False
     return writable and stat.S_ISREG(status.st_mode) and status.st_nlink > 0
+
+
+def is_open_here(path: str) -> bool:
+    if not os.path.exists(path):
+        return False
+    real = os.path.realpath(path)
+    for fd in os.listdir("/proc/self/fd"):
+        try:
+            if os.readlink(f"/proc/self/fd/{fd}") == real:
+                return True
+        except OSError:
+            continue
+    return False

@@ -15,6 +15,7 @@ from typing import Any
 
 from . import libraries
 from .agent_socket import AgentSocket
+from .descriptors import is_open_here
 
 WATCH_VARIABLE = "_FTRUN_WATCH"  # --checkpoint-dir
 _ANSWER_S, _DEAF_S = 30.0, 300.0
@@ -23,6 +24,7 @@ _TENSORS = (".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".pkl", ".tar", ".di
 _CODE = (".py", ".pyc", ".so", ".yaml", ".yml", ".toml", ".log", ".lock")
 _NOT_FILES = ("/dev/null", "/proc/", "/sys/")
 _STATE = r"(?i)(ckpt|checkpoint|snapshot|resume|state|weights)[^/]*$|model[^/]*\.(pt|pth|bin|pkl|npz|npy|h5|joblib)$"
+_NEW = ".ftrun-new-"
 _VARYING = r"[0-9a-f]{8,}|\d+"
 
 
@@ -42,6 +44,7 @@ class FileWatch:
             "os.rename": self._rename,
             "os.remove": self._remove,
             "os.listdir": self._list,
+            "os.rmdir": self._remove_folder,
             "shutil.rmtree": self._remove_tree,
             "shutil.copyfile": self._copy,
             "socket.connect": self._connect,
@@ -89,7 +92,11 @@ class FileWatch:
             self._line.send("loaded", {"path": path})
 
     def _rename(self, source: Any, target: Any, *folder_fds: int) -> None:
-        if max(folder_fds, default=-1) < 0 and "/.ftrun/" not in os.fsdecode(target):
+        if (
+            max(folder_fds, default=-1) < 0
+            and "/.ftrun/" not in os.fsdecode(target)
+            and _NEW not in os.fsdecode(source)
+        ):
             is_dir = os.path.isdir(source)
             self._announce("move", source, is_dir)
             self._announce("replace", target, is_dir)
@@ -101,6 +108,10 @@ class FileWatch:
     def _remove_tree(self, folder: Any, folder_fd: int | None = None) -> None:
         if folder_fd is None:
             self._announce("delete", folder, is_dir=True)
+
+    def _remove_folder(self, folder: Any, folder_fd: int = -1) -> None:
+        if folder_fd < 0 and os.path.join(os.path.abspath(os.fsdecode(folder)), "") in self._watched:
+            self._announce("list", folder, is_dir=True)
 
     def _list(self, folder: Any) -> None:
         """The script's own listing may choke on ftrun's hidden folder. Libraries pick what they want from theirs."""
@@ -116,12 +127,14 @@ class FileWatch:
         path = os.path.abspath(os.fsdecode(file))
         if not (is_dir or path.endswith(_TENSORS) or path.startswith(self._watched)):
             return
-        if path.startswith(_NOT_FILES) or "/.ftrun/" in path or "/__pycache__/" in path:
+        if path.startswith(_NOT_FILES) or "/.ftrun" in path or "/__pycache__/" in path:
             return
         pattern = re.sub(_VARYING, "#", path)
         keys = {"name": (action, pattern), "folder": ("", os.path.dirname(pattern))}
         if not self._ignored.isdisjoint(keys.values()) or time.monotonic() < self._deaf_until:
             return
+        if action == "truncate" and is_open_here(path):
+            action = "modify"  # the script expects to read the new bytes through that handle, so the file must stay
         so_far = {"steps": libraries.steps, "has_fetched": self._has_fetched}
         answer = self._ask({"action": action, "path": path, "is_dir": is_dir, **so_far})
         if answer.get("ignore") and len(self._ignored) < _MAX_REMEMBERED:
@@ -156,8 +169,18 @@ class FileWatch:
 def _make_anew(path: str, inode: int) -> None:
     """The agent has linked the old file to a safe place. Truncating a new one in its stead leaves that whole."""
     status = os.lstat(path)
-    if status.st_ino == inode and status.st_uid == os.geteuid() and os.access(path, os.W_OK):
+    if status.st_ino != inode or not os.access(path, os.W_OK):
+        return
+    new = os.path.join(os.path.dirname(path), _NEW + os.urandom(6).hex())
+    os.mknod(new, 0o600)
+    try:
+        with suppress(OSError):
+            os.chown(new, -1, status.st_gid)
+        os.chmod(new, status.st_mode & 0o7777)
+        with suppress(OSError):  # access control lists are among them
+            for attribute in os.listxattr(path):
+                os.setxattr(new, attribute, os.getxattr(path, attribute))
+        os.rename(new, path)  # other ranks may be looking, so the name is never missing
+    except OSError:  # a mount without rename
+        os.unlink(new)
         os.unlink(path)
-        os.mknod(path, 0o600)
-        os.chmod(path, status.st_mode & 0o7777)
-        os.chown(path, -1, status.st_gid)
