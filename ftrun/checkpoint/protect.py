@@ -60,7 +60,8 @@ class Protector:
         earlier = [saved for saved in self._sets if saved.unread and saved.name != unread and saved not in sets]
         copies = [saved for saved in self._sets if saved.superseded and saved.name in names]
         for saved in self._sets:
-            if saved.deleted and saved.name not in names and not saved.unread:
+            is_followed = any(other.series == saved.series and other.order >= saved.order for other in sets)
+            if saved.deleted and not (is_followed or saved.unread):
                 with suppress(OSError):  # another node was first
                     self._set_aside(saved, "which the script deleted before it died")
         self._folder.record.sets = (sets + earlier + copies)[:_MAX_SETS]

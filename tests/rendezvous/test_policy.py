@@ -7,9 +7,12 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from ftrun.agent.generation.progress import Progress
-from ftrun.rendezvous.protocol import decide, hangs, policy, seating
-from ftrun.rendezvous.protocol.inputs import Observations, Timing, View, WritePlan
+from ftrun.rendezvous.protocol import hangs, policy, root_cause, seating
+from ftrun.rendezvous.protocol.actions import WritePlan
+from ftrun.rendezvous.protocol.decide import decide
+from ftrun.rendezvous.protocol.inputs import Observations, Timing, View
 from ftrun.rendezvous.protocol.records import Budget, Cause, JobConfig, Member, Plan, Position, RankState, Stall
+from ftrun.settings import Deadlines
 
 PLAN = Plan(job="j", config=JobConfig(min_nodes=1, max_nodes=4, checkpoints=True), generation=0)
 LOST = Cause(kind="node_lost", summary="lost")
@@ -17,6 +20,11 @@ LOST = Cause(kind="node_lost", summary="lost")
 
 def member(name, **fields):
     return Member(id=name, node=name, address=name, config=PLAN.config, **fields)
+
+
+def progress_under(hang_timeout_s, now, plan=PLAN):
+    settings = SimpleNamespace(hang_timeout_s=hang_timeout_s, deadlines=Deadlines())
+    return Progress(SimpleNamespace(settings=settings, clock=SimpleNamespace(now=now)), plan)
 
 
 def test_lost_nodes_have_a_bound_of_their_own():
@@ -36,11 +44,11 @@ def test_the_longest_pause_outlives_its_generation_and_sets_the_auto_timeout():
     budget = policy.charge(
         replace(PLAN, budget=Budget(longest_pause_s=20)), LOST, "none", [member("a", longest_pause_s=45)]
     ).budget
-    progress = Progress([], 1, lambda: 0.0, "auto", budget.longest_pause_s)
+    progress = progress_under("auto", lambda: 0.0, replace(PLAN, budget=budget))
     assert progress.allowance_s() == 5 * 600
     progress.under_way = True
     assert progress.allowance_s() == 600
-    progress.has_saved = True
+    progress.note_save()
     assert progress.allowance_s() == 450
 
 
@@ -52,8 +60,9 @@ def test_the_diagnosis_of_512_ranks_fits_a_screen():
 
     stalls = (Stall(ranks=tuple(map(state, range(8 * n, 8 * n + 8))), stacks=("load()", "wait()")) for n in range(64))
     members = [member(f"n{n}", stall=stall) for n, stall in enumerate(stalls)]
-    cause = hangs.explain(Cause(kind="timeout", summary="", member="n0", rank=0), members)
+    cause = root_cause.find(Cause(kind="timeout", summary="", member="n0", rank=0), members, [])
     assert (cause.rank, cause.member) == (300, "n37")
+    assert cause.why == "the ranks that timed out or stood still were waiting for this one"
     assert cause.diagnosis.splitlines() == [
         "ranks 0-299, 301-511: waiting in all_reduce, collective 10 of group 0",
         "rank 300 (n37): never arrived",
@@ -67,7 +76,7 @@ def test_a_rank_that_waits_in_another_group_is_not_the_culprit():
         return RankState(rank=rank, positions=tuple(positions))
 
     stall = Stall(ranks=(state(0, a="barrier"), state(1, a="", b="broadcast"), state(2, b="")))
-    assert hangs.explain(Cause(kind="hang", summary=""), [member("n", stall=stall)]).rank == 2
+    assert root_cause.find(Cause(kind="hang", summary=""), [member("n", stall=stall)], []).rank == 2
 
 
 def test_nodes_are_ordered_as_people_count():
@@ -86,7 +95,8 @@ def test_survivors_keep_their_ranks_when_spares_fill_the_gaps(order, gone):
 
 def test_a_node_that_never_comes_to_join_is_a_hang_and_one_that_works_on_alone_is_not():
     now = [0.0]
-    progress = Progress([SimpleNamespace(pulse=None)], 2, lambda: now[0], 5.0, 0)
+    progress = progress_under(5.0, lambda: now[0])
+    progress.follow([SimpleNamespace(pulse=None)])
     assert not progress.blank()
     now[0] = 301
     assert progress.blank() and not progress.overdue()
@@ -96,7 +106,9 @@ def test_a_node_that_never_comes_to_join_is_a_hang_and_one_that_works_on_alone_i
         return member("a", stall=Stall(ranks=(RankState(rank=0, **state),), overdue=True))
 
     members = [peer(joining=True), silent]
-    assert hangs.explain(hangs.judge(members), members).summary.startswith("rank 1 (b) never arrived at init_process")
+    assert root_cause.find(hangs.judge(members), members, []).summary.startswith(
+        "rank 1 (b) never arrived at init_process"
+    )
     assert hangs.judge([peer(condition="left"), silent]) is None
 
 
@@ -119,8 +131,8 @@ def test_a_leader_that_stops_the_world_for_a_lost_node_does_not_wait_for_it_twic
         nonlocal plan, since
         view = View(plan=plan, remembered=plan, seat=me.seat, seat_known=True, members={"a": me}, roster=seats)
         decision = decide(view, me, Observations(), Timing(), now, since)
-        since = decision.since
-        plan = next((each.plan for each in decision.actions if isinstance(each, WritePlan)), plan)
+        since = decision.timers
+        plan = decision.for_plan.plan if isinstance(decision.for_plan, WritePlan) else plan
         return plan.phase
 
     assert [step(now) for now in (0, 4, 4)] == ["running", "running", "stopping"]

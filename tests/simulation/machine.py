@@ -1,132 +1,146 @@
-"""Ranks, GPUs and a shared file system that each node sees late."""
+"""A host's ranks, GPUs and memory, and its late view of the shared disk: the agent's Node."""
 
-from ftrun.rendezvous.protocol.records import Cause, Checkpoint, Listing
+import asyncio
 
-EPOCH_S = 4.0
+from ftrun.rendezvous.protocol import events
+from ftrun.rendezvous.protocol.inputs import Observations
+from ftrun.rendezvous.protocol.records import Cause, Checkpoint, Listing, Position, RankState, Stall
 
-
-class Disk:
-    def __init__(self):
-        self.files = {}  # epoch: (whole, written at)
-        self.saves = 0
-
-    def save(self, epoch, now, whole=True):
-        self.files[epoch] = whole, now
-        self.saves += whole
-
-
-class World:
-    """One generation's ranks. They train only while all of them run."""
-
-    def __init__(self, sim, plan, seats):
-        self.sim, self.plan, self.seats = sim, plan, seats
-        self.machines = {}
-        self.epoch = plan.checkpoint.order[0] if plan.checkpoint else 0
-        self.broken = False
-        self.finished = set()
-
-    @property
-    def training(self):
-        complete = len(self.machines) == len(self.seats) and not self.broken
-        return complete and not any(each.agent.paused for each in self.machines.values())
-
-    def join(self, machine):
-        self.machines[machine.agent.id] = machine
-        if len(self.machines) == len(self.seats):
-            self.sim.after(EPOCH_S, self._train)
-
-    def _train(self):
-        if self.training and self.epoch < self.sim.epochs:
-            self.sim.judge.trained(self)
-            self.epoch += 1
-            self.sim.disk.save(self.epoch, self.sim.now)
-            self.sim.log(f"generation {self.plan.generation} saves e{self.epoch}")
-        if self.epoch >= self.sim.epochs and self.training:
-            for machine in self.machines.values():
-                machine.agent.later(self.sim.chance.expovariate(1), machine.finish, self)
-        elif not self.broken:
-            self.sim.after(EPOCH_S, self._train)
-        for machine in self.machines.values():
-            if machine.agent.me.stage == "working" and self.sim.store.plan and self.sim.store.plan.request:
-                machine.agent.later(0, lambda: None)
-
-    def break_(self):
-        if not self.broken and self.epoch < self.sim.epochs:
-            self.broken = True
-            for machine in self.machines.values():
-                # Under NCCL a peer may notice nothing until its timeout.
-                delay_s = self.sim.chance.choice([self.sim.latency(), 1800])
-                machine.agent.later(delay_s, machine.fail, self, True)
-                machine.agent.later(self.sim.timing.node_timeout_s / 2, lambda: None)
+_NOTHING = Observations()
 
 
 class Machine:
-    def __init__(self, agent):
-        self.agent, self.sim = agent, agent.sim
+    def __init__(self, host):
+        self.host, self.sim = host, host.sim
         self.world = None  # while its ranks live
-        self.gpu_held = False
-        self.gpu_broken = False
-        self.lag_s, self.mounted = 0.0, True
-        self._settled, self._settling, self._failed_at, self._clears = 0, False, float("inf"), 0
+        self.holds_gpu = self.has_broken_gpu = False
+        self.lag_s, self.is_mounted = 0.0, True
+        self.snapshots = {}  # by epoch, the world that took it
+        self._settled = self._teardowns = 0
+        self._failed_at = float("inf")
+        self._saves_at_request = None
 
-    @property
-    def advancing(self):
-        return bool(self.world and self.world.training and self.world.epoch < self.sim.epochs)
+    # What the agent calls
 
-    def launch(self, plan, seat):
+    def observe(self, view):
+        plan = view.remembered
+        if not (plan and (plan.silent or plan.request)):
+            return _NOTHING
+        has_saved = bool(self.snapshots) or self._saves_at_request not in (None, self.sim.disk.saves)
+        is_advancing = bool(plan.silent and self.world and self.world.is_advancing)
+        return Observations(world_advancing=is_advancing, saved_since_request=has_saved)
+
+    def tend(self, plan):
+        if not plan.request:
+            self._saves_at_request = None
+        elif self._saves_at_request is None:
+            self._saves_at_request = self.sim.disk.saves
+        me = self.host.me
+        if me.snapshots and me.snapshots_roster not in ("", plan.roster):
+            self.snapshots = {}
+            self.host.report(events.SnapshotsHeld((), me.snapshots_roster))
+
+    async def launch(self, plan, seat):
         world = self.sim.judge.launched(self, plan, seat)
-        self.world, self.gpu_held = world, True
+        self.snapshots = {epoch: taker for epoch, taker in self.snapshots.items() if epoch == plan.snapshot}
+        self.host.report(events.SnapshotsHeld((), plan.roster))
+        self.world, self.holds_gpu = world, True
         world.join(self)
-        if world.broken:
-            self.agent.later(1800, self.fail, world, True)
+        if world.is_broken:
+            self.host.later(1800, self.fail, world, True)
 
-    def finish(self, world):
-        if self.world is world and self.agent.me.stage == "working" and not self.agent.me.failure:
-            world.finished.add(self.agent.id)
-            self.agent.update(stage="finished")
+    async def tear_down(self, cause):
+        host, chance = self.host, self.sim.chance
+        self._teardowns += 1
+        if self.world:
+            self._failed_at = self.sim.now
+            await asyncio.sleep(chance.choice([0.02, 0.02, 3, 25]))
+            self._end_ranks()
+        if self.holds_gpu:
+            await asyncio.sleep(chance.choice([0, 0, 0, 12]))
+        self.holds_gpu, self._settled = False, 0
+        if self.has_broken_gpu:
+            host.report(events.Leaving("node_unfit", "its GPU is broken", 75))
+        host.report(events.SnapshotsHeld(tuple(sorted(self.snapshots, reverse=True)), host.me.snapshots_roster))
+        if host.me.departure or (cause and cause.kind in ("signal", "node_unfit", "drain", "grow")):
+            self._write_snapshots()
+        host.report(events.FolderListed(self._look()))
+        host.report(events.Ready(port=self._teardowns))
+        if self.sim.config.checkpoints:
+            host.later(0.5, self._look_again, self._teardowns)
+
+    async def quarantine(self, order):
+        await asyncio.sleep(self.sim.latency())
+        keep, files = int(order.keep[1:]) if order.keep else 0, self.visible()
+        top = max((epoch for epoch, (is_whole, _) in files.items() if is_whole), default=None)
+        if (keep in files or not keep) and (top is None or f"e{top}" in (order.keep, order.newest)):
+            for epoch in [epoch for epoch, (is_whole, _) in files.items() if epoch > keep or not is_whole]:
+                self.sim.judge.set_aside(self.host, epoch)
+                del self.sim.disk.files[epoch]
+        self._settled = order.number
+        self.host.report(events.FolderListed(self._look()))
+
+    async def persist_snapshots(self, order):
+        await asyncio.sleep(self.sim.latency())
+        self._write_snapshots()
+        self._settled = order.number
+        self.host.report(events.FolderListed(self._look()))
+
+    async def finish(self, verdict):
+        self.power_off()
+
+    # What befalls it
+
+    def power_off(self):
+        self._end_ranks()
+        self.holds_gpu, self.snapshots = False, {}
+
+    def exit_ranks(self, world):
+        if self._runs(world) and not self.host.me.failure:
+            world.finished.add(self.host.id)
+            self.host.report(events.RanksFinished())
 
     def fail(self, world, secondary):
-        me = self.agent.me
-        if self.world is world and me.stage == "working" and me.failure is None:
-            who = {"member": me.id, "node": me.node, "rank": me.seat.first_rank, "at": self.agent.now()}
-            self.agent.update(failure=Cause(kind="crash", summary=f"crash on {me.id}", secondary=secondary, **who))
+        me = self.host.me
+        if self._runs(world) and me.failure is None:
+            who = {"member": me.id, "node": me.node, "rank": me.seat.first_rank, "at": self.host.loop.now()}
+            what = "lost its connection" if secondary else "crashed"
+            self.host.report(
+                events.RankFailed(Cause(kind="crash", summary=f"a rank on {me.id} {what}", secondary=secondary, **who))
+            )
             world.break_()
 
-    def end_ranks(self):
+    def take_snapshot(self, world, epoch):
+        self.snapshots = {old: taker for old, taker in self.snapshots.items() if old == epoch - 1} | {epoch: world}
+
+    def report_stall(self, world):
+        if self._runs(world):
+            seat = self.host.me.seat
+            ranks = tuple(_state(rank, world) for rank in range(seat.first_rank, seat.first_rank + seat.nproc))
+            stall = Stall(ranks=ranks, long=True, quiet_s=60, stacks=("train.py",))
+            self.host.report(events.StallChanged(None if world.held_up_by is None else stall))
+
+    def visible(self):
+        files = self.sim.disk.files if self.is_mounted else {}
+        return {epoch: file for epoch, file in files.items() if file[1] + self.lag_s <= self.sim.now}
+
+    def _runs(self, world):
+        return self.world is world and self.host.me.stage == "working"
+
+    def _end_ranks(self):
         world, self.world = self.world, None
         if world:
             world.break_()
 
-    def clear(self):
-        chance = self.sim.chance
-        self._clears += 1
-        if self.world:
-            self._failed_at = self.sim.now
-        self.agent.later(chance.choice([0.02, 0.02, 3, 25]) if self.world else 0, self._ranks_gone)
+    def _write_snapshots(self):
+        if self.snapshots:
+            self.sim.log(f"{self.host.id} writes its part of e{max(self.snapshots)} to the disk")
+        for epoch, world in self.snapshots.items() if self.is_mounted else ():
+            self.sim.disk.add_shard(world, epoch, self.host.id, self.sim.now)
+        self.snapshots = {}
+        self.host.report(events.SnapshotsHeld(self.host.me.snapshots, ""))
 
-    def _ranks_gone(self):
-        self.end_ranks()
-        self.agent.later(self.sim.chance.choice([0, 0, 0, 12]) if self.gpu_held else 0, self._gpus_free)
-
-    def _gpus_free(self):
-        self.gpu_held, self._settled = False, 0
-        if self.gpu_broken:
-            self.agent.depart("node_unfit", 75)
-        self.agent.update(stage="ready", port=self._clears, listing=self.look())
-        self.agent.later(0.5, self._relist, self._clears)
-
-    def _relist(self, clears):
-        if clears == self._clears and self.agent.me.stage == "ready":
-            if (listing := self.look()) != self.agent.me.listing:
-                self.agent.update(listing=listing)
-            plan = self.sim.store.plan
-            self.agent.later(1 if plan and plan.phase == "gathering" and plan.nodes else 5, self._relist, clears)
-
-    def visible(self):
-        files = self.sim.disk.files if self.mounted else {}
-        return {epoch: file for epoch, file in files.items() if file[1] + self.lag_s <= self.sim.now}
-
-    def look(self):
+    def _look(self):
         if not self.sim.config.checkpoints:
             return None
         files = self.visible()
@@ -135,21 +149,22 @@ class Machine:
             whole=tuple(Checkpoint(name=f"e{epoch}", order=(epoch,)) for epoch in whole[:3]),
             late=sum(files[epoch][1] > self._failed_at for epoch in whole),
             ours=len(whole[:3]),
-            torn="torn" if len(whole) < len(files) else "",
+            torn="a torn save" if len(whole) < len(files) else "",
             settled=self._settled,
         )
 
-    def settle(self, order):
-        def move():
-            keep, files = int(order.keep[1:]) if order.keep else 0, self.visible()
-            top = max((epoch for epoch, (whole, _) in files.items() if whole), default=None)
-            if (keep in files or not keep) and (top is None or f"e{top}" in (order.keep, order.newest)):
-                for epoch in [epoch for epoch, (whole, _) in files.items() if epoch > keep or not whole]:
-                    self.sim.judge.set_aside(self.agent, epoch)
-                    del self.sim.disk.files[epoch]
-            self._settled, self._settling = order.number, False
-            self.agent.update(listing=self.look())
+    def _look_again(self, teardowns):
+        if teardowns == self._teardowns and self.host.me.stage == "ready":
+            self.host.report(events.FolderListed(self._look()))
+            plan = self.sim.store.plan
+            self.host.later(1 if plan and plan.phase == "gathering" and plan.nodes else 5, self._look_again, teardowns)
 
-        if not self._settling:
-            self._settling = True
-            self.agent.later(self.sim.latency(), move)
+
+def _state(rank, world):
+    group = {"group": "0", "size": world.plan.world_size}
+    if rank != world.held_up_by:
+        return RankState(rank=rank, positions=(Position(**group, entered=8, waiting_in="all_reduce", sequence=8),))
+    condition = "stopped" if world.is_hung else "running"
+    return RankState(
+        rank=rank, condition=condition, stopped_long=world.is_hung, positions=(Position(**group, entered=7),)
+    )

@@ -181,7 +181,7 @@ def _regroup(cluster: ClusterView, lost: Sequence[Seat]) -> WritePlan:
     ruling = policy.charge(plan, cause, progress, cluster.seated)
     lost_nodes = (*plan.lost, *(seat.node for seat in lost))[-MAX_LISTED:]
     plan = replace(plan, cause=cause, budget=ruling.budget, lost=lost_nodes, lost_any=plan.lost_any or bool(lost))
-    reason = f"blamed because {cause.why}; progress: {progress}"
+    reason = f"because {cause.why}; progress: {progress}"
     if ruling.give_up:
         return cluster.write(plans.verdict(plan, "fail", ruling.exit_code, ruling.give_up), reason)
     usable = [member for member in cluster.staying if not cluster.is_benched(member)]

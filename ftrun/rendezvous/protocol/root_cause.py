@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from ftrun.rendezvous.protocol import hangs
 from ftrun.rendezvous.protocol.causes import departure_cause, lost_cause
-from ftrun.rendezvous.protocol.records import Cause, Member, Seat, detail
+from ftrun.rendezvous.protocol.records import REQUESTED, Cause, Member, Seat, detail
 
 
 def outranks(new: Cause, old: Cause) -> bool:
@@ -67,4 +67,8 @@ def _from_reports(
         return better, "the first failure to be reported was a lost connection, and this is the earliest that was not"
     if may_be_an_effect and lost:
         return lost_cause(lost), "ranks timed out or lost their connections, and this node fell silent"
+    if cause.kind == "hang":
+        return cause, "the nodes' reports of where their ranks stood showed it"
+    if cause.kind in REQUESTED:
+        return cause, "it was asked for"
     return cause, "it was the first to reach the plan, and nothing shows it to be the effect of another"

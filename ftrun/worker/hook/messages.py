@@ -1,0 +1,93 @@
+"""What the hook and its agent say to each other. `ftrun.node.processes.channel` explains each field.
+
+Only type checkers import this, so it costs a rank nothing. A test keeps the two ends alike.
+"""
+
+from __future__ import annotations
+
+from typing import Literal, TypedDict
+
+
+class Group(TypedDict):
+    name: str
+    size: int
+    entered: int
+
+
+class Blocked(TypedDict):
+    group: str
+    sequence: int
+    operation: str
+
+
+class Pulse(TypedDict, total=False):
+    type: Literal["pulse"]
+    groups: list[Group]
+    completed: int
+    pending: bool
+    beats: int
+    step: int | None
+    steps: int
+    sees_loads: bool
+    quiet_s: float
+    joined_at: float | None
+    first_step_at: float | None
+    under_way: bool
+    imported_at: float | None
+    joining: bool
+    debugged: bool
+    left: bool
+    hung_up: bool
+    handling_signal: bool
+    nccl_aborts: bool
+    blind: str
+    blocked: list[Blocked]
+    answers: int
+
+
+class Raised(TypedDict):
+    type: Literal["raised"]
+    summary: str
+    traceback: str
+    at: float
+    cannot_start: bool
+    interrupted: bool
+    files: list[str]
+
+
+class Loaded(TypedDict):
+    type: Literal["loaded"]
+    path: str
+
+
+FileAction = Literal["truncate", "modify", "replace", "delete", "move", "list"]
+
+
+class Intent(TypedDict):
+    type: Literal["intent"]
+    action: FileAction
+    path: str
+    is_dir: bool
+    steps: int
+    has_fetched: bool
+
+
+class Spent(TypedDict):
+    type: Literal["spent"]
+
+
+Message = Pulse | Raised | Loaded | Spent
+
+
+class Question(TypedDict, total=False):
+    number: int
+    inspect: bool
+    peer_failed: bool
+    stacks: bool
+    record: str
+
+
+class Answer(TypedDict, total=False):
+    inode: int
+    ignore: Literal["name", "folder"]
+    watch: str
