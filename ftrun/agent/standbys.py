@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import itertools
 import os
 import time
 from collections.abc import Callable, Coroutine, Sequence
@@ -15,7 +14,7 @@ from ftrun.agent.reporting.reporter import Reporter
 from ftrun.journal.events import StandbyChanged
 from ftrun.node import memory
 from ftrun.node.processes import tree
-from ftrun.node.processes.channel import Recipe, Unfit
+from ftrun.node.processes.channel import Orders, Recipe, Unfit
 from ftrun.node.processes.children import Children
 from ftrun.node.processes.rank import Process, Rank, RankSpec
 from ftrun.node.processes.standby import Standby
@@ -32,7 +31,6 @@ _CHANGING = (
     "FTRUN_RESUME_FROM",
     AGENT_VARIABLE,
 )
-_PLACE = ("RANK", "ROLE_RANK", "GROUP_RANK", "WORLD_SIZE", "ROLE_WORLD_SIZE", "GROUP_WORLD_SIZE", "MASTER_ADDR")
 _FIRST_DELAY_S = 2.0  # a job that is over by then pays nothing
 _IMPORTS_OVER_S = 3.0  # for a script that shows no steps
 _POLL_S, _LOAD_SAMPLE_S, _TEND_EVERY_S = 0.25, 0.5, 2.0
@@ -47,42 +45,45 @@ class Standbys:
     def __init__(self, settings: Settings, children: Children, reporter: Reporter) -> None:
         self._settings, self._children, self._reporter = settings, children, reporter
         self._wanted = settings.standby and settings.command.kind != "program"
-        self._slots: dict[int, Standby] = {}  # these three by local rank
+        self._slots: dict[int, Standby] = {}  # these two by local rank
         self._recipes: dict[int, Recipe] = {}
-        self._earlier: dict[int, Recipe] = {}
-        self._shunned: set[str] = set()  # modules at which every recipe ends
-        self._shunned_for_now: set[str] = set()
+        self._left_out: set[str] = set()  # modules at which every recipe ends
+        self._left_out_for_now: set[str] = set()
         self._task: asyncio.Task[None] | None = None
         self._generation = 0
         self._no_room_for: list[RankSpec] = []
 
-    def take(self, spec: RankSpec) -> Process | None:
+    def take(self, spec: RankSpec, generation: int) -> Process | None:
         """The process that is that rank from now on, if its standby will do."""
         standby = self._slots.pop(spec.local_rank, None)
         if standby is None:
             return None
         outcome = standby.become(spec)
         if isinstance(outcome, Process):
-            self._reporter.record(StandbyChanged(state="woken", local_rank=spec.local_rank, pid=outcome.child.pid))
+            self._reporter.record(
+                StandbyChanged(state="woken", generation=generation, local_rank=spec.local_rank, pid=outcome.child.pid)
+            )
             return outcome
         standby.dismiss()
-        self._started_cold(spec, outcome)
+        self._started_cold(spec, generation, outcome)
         return None
 
     def turned_cold(self, rank: Rank, unfit: Unfit) -> None:
         """A standby that was woken has found that its imports will not do."""
         if unfit.lasting:
-            self._shunned.add(unfit.module)
-        self._started_cold(rank.spec, unfit.reason)
+            self._left_out.add(unfit.module)
+        self._started_cold(rank.spec, self._generation, unfit.reason)
 
-    def _started_cold(self, spec: RankSpec, reason: str) -> None:
-        self._reporter.record(StandbyChanged(state="cold", local_rank=spec.local_rank, reason=reason))
+    def _started_cold(self, spec: RankSpec, generation: int, reason: str) -> None:
+        self._reporter.record(
+            StandbyChanged(state="cold", generation=generation, local_rank=spec.local_rank, reason=reason)
+        )
         self._reporter.say_once(f"a rank starts cold: {reason}")
 
     def follow(self, ranks: Sequence[Rank], generation: int) -> None:
         """Refill, once these ranks have done their imports."""
-        self._generation, self._earlier = generation, dict(self._recipes)
-        self._shunned_for_now.clear()
+        self._generation = generation
+        self._left_out_for_now.clear()
         self.pause()
         if self._wanted and ranks:
             self._start(self._follow, ranks)
@@ -140,12 +141,10 @@ class Standbys:
             index = rank.spec.local_rank
             while (recipe := await rank.ask_recipe(1)) is None and rank.status is None and rank.pulse:
                 await asyncio.sleep(_POLL_S)  # it holds the GIL
-            if recipe and index in self._slots and recipe.steps != self._recipes[index].steps:
+            if recipe and index in self._slots and recipe.entries != self._recipes.get(index, Recipe()).entries:
                 self._slots.pop(index).dismiss()
-            if recipe and recipe.left_out:
-                self._leave_out(index, *recipe.left_out)
             self._recipes[index] = recipe or self._recipes.get(index, Recipe())
-        await self._fill([rank.spec for rank in ranks if self._recipes[rank.spec.local_rank].steps], at_once)
+        await self._fill([rank.spec for rank in ranks if self._recipes[rank.spec.local_rank].entries], at_once)
 
     async def _serve_as_spare(self, plan: Plan) -> None:
         await asyncio.sleep(_FIRST_DELAY_S)
@@ -187,10 +186,8 @@ class Standbys:
     async def _warm(self, spec: RankSpec) -> None:
         index = spec.local_rank
         for _ in range(_TRIES):
-            if (orders := self._orders(index)) is None:
-                return
             try:
-                standby = self._slots[index] = Standby(spec, orders, self._children)
+                standby = self._slots[index] = Standby(spec, self._orders(index), self._children)
             except OSError as error:
                 self._reporter.say_once(f"cannot start a standby, so ranks will restart cold: {error}")
                 return
@@ -212,7 +209,7 @@ class Standbys:
             self._slots.pop(index).dismiss()
             reason = unfit.reason if unfit else "its imports are quick" if parked else "it died or hung while importing"
             if unfit and unfit.module:
-                (self._shunned if unfit.lasting else self._shunned_for_now).add(unfit.module)
+                (self._left_out if unfit.lasting else self._left_out_for_now).add(unfit.module)
                 self._leave_out(index, unfit.module, reason)
             else:
                 self._reporter.record(StandbyChanged(state="dismissed", local_rank=index, reason=reason))
@@ -224,24 +221,9 @@ class Standbys:
         self._reporter.record(StandbyChanged(state="left_out", local_rank=index, module=module, reason=reason))
         self._reporter.say_once(f"standbys leave out {module} and the imports after it: {reason}")
 
-    def _orders(self, index: int) -> dict[str, object] | None:
-        """With no steps, the standby reads the script for itself."""
-        recipe, shunned = self._recipes.get(index, Recipe()), self._shunned | self._shunned_for_now
-        steps = list(itertools.takewhile(lambda step: step[0] not in shunned, recipe.steps))
-        if (recipe.steps or recipe.left_out) and not steps:
-            return None
-        return {
-            "title": f"for local rank {index}",
-            "steps": steps,
-            "shunned": sorted(shunned),
-            "scenes": recipe.scenes,
-            "own_files": recipe.own_files,
-            "earlier_scenes": self._earlier.get(index, Recipe()).scenes,
-            "stubs": recipe.stubs,
-            "changing": _CHANGING,
-            "varying": _CHANGING + _PLACE,
-            "changing_argv": bool(self._settings.resume_arg),
-        }
+    def _orders(self, index: int) -> Orders:
+        left_out = tuple(self._left_out | self._left_out_for_now)
+        return Orders(f"for local rank {index}", self._recipes.get(index, Recipe()).packed, left_out, _CHANGING)
 
     async def _tend(self, specs: Sequence[RankSpec]) -> None:
         """Give the memory back before the kernel has to take it, and replace what somebody has killed."""

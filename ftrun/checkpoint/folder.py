@@ -23,7 +23,6 @@ from ftrun.checkpoint.inspect.pickles import ABSENT
 from ftrun.checkpoint.inspect.pointers import Pointer, find_pointers
 from ftrun.checkpoint.inspect.series import Candidate, find_series
 from ftrun.checkpoint.inspect.unrecognised import unrecognised
-from ftrun.checkpoint.mounts import await_forgotten
 from ftrun.checkpoint.notes import Notes
 from ftrun.checkpoint.owner import Owner, Ownership
 from ftrun.checkpoint.record import HOME, RECORD_FILE, Record
@@ -200,8 +199,6 @@ class CheckpointFolder:
             said = list(carry_out(self.root, repairs, aside))
         finally:
             aside.close()
-        cut_short = [save.name for save in self.record.ledger.saves if save.under_way]
-        await_forgotten(self.root / name for name in {*cut_short, *(repair.name for repair in repairs)})
         if self.is_rolling_back:
             self._note_rollback()
         return said

@@ -21,6 +21,7 @@ from ftrun.checkpoint.inspect.judge import Judge, Verdict, shortfall
 from ftrun.checkpoint.inspect.listing import Entry
 from ftrun.checkpoint.inspect.names import Likelihood
 from ftrun.checkpoint.inspect.series import Candidate, kind_of, may_be_checkpoint
+from ftrun.checkpoint.mounts import await_forgotten
 from ftrun.checkpoint.protect import Action, Protector
 from ftrun.ledger import MAX_SAVES, Save
 
@@ -80,6 +81,7 @@ class Follower:
     def begin(self, generation: int, world_size: int, agreed: str, activity: Activity) -> None:
         """From the folder as the last survey found it."""
         folder, ledger = self.folder, self.folder.record.ledger
+        await_forgotten(folder.root / save.name for save in ledger.saves if save.under_way)
         survey = folder.last_survey or folder.survey(wait=False)
         self.generation, self._world_size, self.failed_at = generation, world_size, float("inf")
         self._known = {entry.path for entry in survey.look.entries}

@@ -48,6 +48,7 @@ class _Generation:
     tracebacks: dict[int | None, str] = field(default_factory=dict)  # by rank
     recovery_s: dict[str, float] = field(default_factory=dict)  # of the recovery that led to it
     node_wait_s: float = 0.0
+    warm: set[tuple[str, object]] = field(default_factory=set)  # members, each with a local rank
 
 
 def tell(folders: Sequence[Path], live: Live | None = None, run_id: str = "") -> JobSummary:
@@ -83,7 +84,7 @@ class _History:
             elif isinstance(event, events.Exited):
                 agent.exit = event
             else:
-                self._hear(event)
+                self._hear(event, member)
         if not agent.heard_at:
             summary.gaps.append(f"{folder} holds no event that can be read")
             return
@@ -106,7 +107,7 @@ class _History:
         for name, agent in self._agents.items():
             agent.alive = name in live.members
 
-    def _hear(self, event: events.Event) -> None:
+    def _hear(self, event: events.Event, member: str) -> None:
         generation = self._generations.get(getattr(event, "generation", -1))
         match event:
             case events.Planned():
@@ -120,6 +121,10 @@ class _History:
                 self._seat(event.generation, event.seat)
             case events.Failed() if generation and not event.cause.secondary:
                 generation.tracebacks[event.cause.rank] = event.cause.detail
+            case events.StandbyChanged(state="woken") if generation:
+                generation.warm.add((member, event.local_rank))
+            case events.StandbyChanged(state="cold") if generation:
+                generation.warm.discard((member, event.local_rank))
             case events.FirstStep() if generation:
                 generation.told.first_step_at = max(generation.told.first_step_at or 0, event.step_at)
             case events.Recovered() if generation:
@@ -164,8 +169,9 @@ class _History:
         summary = self._summary
         generations = [self._generations[number] for number in sorted(self._generations)]
         summary.generations = [generation.told for generation in generations]
-        for generation in summary.generations:
-            generation.places.sort(key=lambda place: place.first_rank)
+        for generation in generations:
+            generation.told.warm_ranks = len(generation.warm)
+            generation.told.places.sort(key=lambda place: place.first_rank)
         self._tell_state()
         lost_s = self._tell_goodput(generations)
         summary.failures = [

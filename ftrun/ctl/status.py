@@ -45,6 +45,10 @@ def render(summary: JobSummary, colour: bool) -> str:
     rows.append(("checkpoint", saved.name + age if saved else "none seen"))
     left = "" if summary.restarts_left is None or summary.ended_at else f", {summary.restarts_left} left"
     rows.append(("restarts", f"{summary.restarts} after a rank failed or hung{left}"))
+    if later := summary.generations[1:]:
+        warm = [str(generation.number) for generation in later if generation.warm_ranks == generation.world_size]
+        which = f" (generation {', '.join(warm[-5:])})" if warm else ""
+        rows.append(("standbys", f"{len(warm)} of {plural(len(later), 'restart')} had every rank warm{which}"))
     if summary.goodput is not None:
         rows.append(("goodput", f"{summary.goodput:.1%}; {duration(summary.work_lost_s or 0)} of training was lost"))
     if summary.pending_request:

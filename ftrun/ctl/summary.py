@@ -37,6 +37,7 @@ class Generation(Struct, kw_only=True):
     resumed_from: str | None = None
     resumed: str = ""  # "read", "no", "unsure", or empty if its ranks never came that far
     places: list[Place] = field(default_factory=list)
+    warm_ranks: int = 0  # that had been standbys
     first_step_at: float | None = None
     last_progress_at: float | None = None
     ended_at: float | None = None

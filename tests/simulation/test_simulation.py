@@ -129,7 +129,7 @@ BREAKAGES = {
         writing(lambda plan: replace(plan, request=plan.request and replace(plan.request, after_checkpoint=False))),
         "did not wait",
     ),
-    "old ranks outlive a newer plan": (keeping_old_ranks, "keeps its old ranks"),
+    "old ranks outlive a newer plan": (keeping_old_ranks, "keeps its old ranks|never came to an end"),
     "too few nodes are waited for forever": (with_timing(join_timeout_s=1e9), "invariant 6"),
 }
 

@@ -48,7 +48,7 @@ class LocalRanks:
         for spec in specs:
             rank = Rank(spec, self._on_message, self._on_news, self._context.reporter.say_once)
             try:
-                if process := standbys.take(spec):
+                if process := standbys.take(spec, self._me.member.generation):
                     rank.adopt(process)
                 else:
                     rank.start(self._context.children)

@@ -116,13 +116,27 @@ class Spent(msgspec.Struct, frozen=True, tag="spent"):
 
 
 class Recipe(msgspec.Struct, frozen=True, tag="recipe"):
-    """A rank's library imports. Only a standby looks inside the scenes and the list of files."""
+    """A rank's imports of the listed libraries. Only a standby looks inside."""
 
-    steps: tuple[tuple[Name, Count], ...] = ()  # a module, and the scene in which it was imported
-    scenes: tuple[str, ...] = ()
-    own_files: str = "{}"
-    stubs: tuple[str, ...] = ()  # put into sys.modules by hand
-    left_out: tuple[Name, str] | None = None  # the import at which it ends early, and why
+    entries: Count = 0
+    packed: str = ""
+
+
+class Orders(msgspec.Struct, frozen=True):
+    """What a standby is told first."""
+
+    title: str
+    recipe: str  # if empty, it goes by the script's text
+    left_out: tuple[str, ...]  # modules at which it stops
+    changing: tuple[str, ...]  # variables that no preloaded module may read
+    blocked: tuple[int, ...] = ()  # signals
+
+
+class Wake(msgspec.Struct, frozen=True):
+    """Makes a standby a rank."""
+
+    env: dict[str, str | None]  # what differs from its own
+    argv: tuple[str, ...]
 
 
 class Parked(msgspec.Struct, frozen=True, tag="parked"):

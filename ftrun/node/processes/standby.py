@@ -6,14 +6,15 @@ import asyncio
 import json
 import os
 import signal
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+
+from msgspec.structs import asdict, replace
 
 from ftrun import memfd
 from ftrun.node.output.relay import open_stream
 from ftrun.node.processes import tree
-from ftrun.node.processes.channel import Channel, Message, Parked, Unfit
+from ftrun.node.processes.channel import Channel, Message, Orders, Parked, Unfit, Wake
 from ftrun.node.processes.children import Children
 from ftrun.node.processes.rank import Process, RankSpec, hooked
 
@@ -24,7 +25,7 @@ _KILL_FIRST = "1000"
 
 
 class Standby:
-    def __init__(self, spec: RankSpec, orders: Mapping[str, object], children: Children) -> None:
+    def __init__(self, spec: RankSpec, orders: Orders, children: Children) -> None:
         """Raises OSError if it cannot be started."""
         self._spec, self._children = spec, children
         self.parked: Parked | None = None
@@ -47,9 +48,9 @@ class Standby:
             self._score.write_text(_KILL_FIRST)
             self._usual_score = usual
 
-    def _spawn(self, orders: Mapping[str, object]) -> None:
+    def _spawn(self, orders: Orders) -> None:
         spec = self._spec
-        self._channel.ours.send(json.dumps({**orders, "blocked": _BLOCKED}).encode())
+        self._channel.ours.send(_encode(replace(orders, blocked=tuple(_BLOCKED))))
         self._fds.append(memfd.create("stacks"))
         for route in spec.routes:
             self._fds += open_stream(route)
@@ -98,7 +99,7 @@ class Standby:
         try:
             if self._usual_score is not None:
                 self._score.write_text(self._usual_score)
-            self._channel.ours.send(json.dumps({"env": env, "argv": list(spec.argv)}).encode())
+            self._channel.ours.send(_encode(Wake(env, tuple(spec.argv))))
         except OSError as error:
             return f"its standby could not be woken: {error.strerror}"
         self._children.helpers.discard(self.child.pid)
@@ -115,3 +116,7 @@ class Standby:
         self._channel.close()
         while self._fds:
             os.close(self._fds.pop())
+
+
+def _encode(order: Orders | Wake) -> bytes:
+    return json.dumps(asdict(order)).encode()  # unlike msgspec, it takes variables that are not UTF-8

@@ -16,7 +16,7 @@ from .agent_socket import AgentSocket
 from .descriptors import files_being_written
 from .failure import FailureReporter
 from .files import FileWatch
-from .imports import STANDARD, Recorder
+from .imports import ImportRecorder, listed_packages
 from .libraries import watch_libraries
 from .probe import Probe
 from .wait_for_rank0 import skip_back_off
@@ -31,22 +31,22 @@ def prepare(wiring: str) -> Callable[[], None] | None:
     """What comes before any code of the user's. A standby parks in here. Returns what is left to do."""
     basics, *standby_fds = wiring.split("+")
     agent_pid, channel_fd, stacks_fd = map(int, basics.split(":"))
-    line = AgentSocket.open(channel_fd, agent_pid)
-    if line is None:
+    agent = AgentSocket.open(channel_fd, agent_pid)
+    if agent is None:
         if standby_fds:
             os._exit(1)
         return None
     os.set_inheritable(stacks_fd, False)
-    atexit.register(_after_exit_handlers, line)
-    shelf = None
+    atexit.register(_after_exit_handlers, agent)
+    listed = listed_packages()
     if standby_fds:
         from .standby import serve
 
-        shelf = serve(line, [int(fd) for fd in standby_fds])
-        sys.meta_path.insert(0, shelf)
-    recorder = Recorder(shelf.done if shelf else [], shelf.names() if shelf else [], _on_import)
+        modules, start_cold = serve(agent, [int(fd) for fd in standby_fds], listed, _on_import)
+        modules.serve(lambda name: recorder.note(name), start_cold)
+    recorder = ImportRecorder(listed, _on_import)
     sys.meta_path.insert(0, recorder)
-    return lambda: _install(line, agent_pid, stacks_fd, recorder)
+    return lambda: _install(agent, agent_pid, stacks_fd, recorder)
 
 
 def _on_import() -> None:
@@ -54,24 +54,22 @@ def _on_import() -> None:
     watch_libraries()
 
 
-def _after_exit_handlers(line: AgentSocket) -> None:
+def _after_exit_handlers(agent: AgentSocket) -> None:
     """Python then spends half a second on taking torch apart, which matters only if a file has yet to be flushed."""
-    if hasattr(sys, "last_value") and line.is_ours and not files_being_written():
-        line.send("spent", {})
+    if hasattr(sys, "last_value") and agent.is_ours and not files_being_written():
+        agent.send({"type": "spent"})
 
 
-def _install(line: AgentSocket, agent_pid: int, stacks_fd: int, recorder: Recorder) -> None:
+def _install(agent: AgentSocket, agent_pid: int, stacks_fd: int, recorder: ImportRecorder) -> None:
     global running_probe
     faulthandler.register(DUMP_SIGNAL, stacks_fd, all_threads=True)
     _allow_py_spy(agent_pid)
-    FileWatch(line).start()
-    running_probe = Probe(line, stacks_fd)
+    FileWatch(agent).start()
     # Under a wrapper script this may be any Python that it runs, whose failure the wrapper may well expect.
-    if os.getppid() == agent_pid:
-        running_probe.on_exception_noted = FailureReporter(line, running_probe).check
-        if STANDARD:  # Python 3.10 or later
-            running_probe.recorder = recorder
-    running_probe.start()
+    is_the_rank = os.getppid() == agent_pid
+    can_have_standby = is_the_rank and sys.version_info >= (3, 10)
+    running_probe = Probe(agent, stacks_fd, recorder if can_have_standby else None)
+    running_probe.start(FailureReporter(agent, running_probe).check if is_the_rank else lambda: None)
 
 
 def _allow_py_spy(agent_pid: int) -> None:

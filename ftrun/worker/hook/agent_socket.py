@@ -7,7 +7,10 @@ import os
 import select
 import socket
 import struct
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .messages import Message
 
 
 class AgentSocket:
@@ -46,15 +49,15 @@ class AgentSocket:
         except OSError:
             return False
 
-    def send(self, kind: str, fields: dict[str, Any]) -> None:
+    def send(self, message: Message) -> None:
         if self.is_ours:
             try:
-                os.write(self.fd, json.dumps({"type": kind, **fields}, ensure_ascii=False).encode(errors="replace"))
+                os.write(self.fd, json.dumps(message, ensure_ascii=False).encode(errors="replace"))
             except OSError:
                 return  # the agent is not reading, and the rank must not wait for it
 
-    def question(self, timeout_s: float) -> dict[str, Any] | None:
-        """The agent's next question, if one comes in time. Raises EOFError when none ever will."""
+    def receive(self, timeout_s: float) -> dict[str, Any] | None:
+        """The agent's next message, if one comes in time. Raises EOFError when none ever will."""
         if not self._readable.poll(timeout_s * 1000):
             return None
         try:

@@ -5,7 +5,10 @@ from __future__ import annotations
 import json
 import os
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .messages import Blocked, Group
 
 _RECORDERS = ("_dump_fr_trace_json", "_dump_nccl_trace_json")  # NCCL keeps a record of its own
 _C10D = "torch.distributed.distributed_c10d"
@@ -23,7 +26,7 @@ class Collectives:
         c10d = sys.modules.get(_C10D)
         return c10d is not None and not getattr(c10d.__spec__, "_initializing", False)
 
-    def groups(self) -> list[dict[str, Any]]:
+    def groups(self) -> list[Group]:
         if not self.loaded:
             return []
         try:
@@ -69,7 +72,7 @@ def _entered(group: Any) -> int:
         return 0
 
 
-def blocked_in(entries: list[dict[str, Any]], failed: bool) -> list[dict[str, Any]]:
+def blocked_in(entries: list[dict[str, Any]], failed: bool) -> list[Blocked]:
     """The oldest unfinished collective of each group. One that failed counts as finished, so then it is the last."""
     unfinished = [entry for entry in entries if not entry.get("retired", True) and entry.get("state") != "completed"]
     oldest = {entry["process_group"][0]: entry for entry in reversed(unfinished or (entries[-1:] if failed else []))}

@@ -8,17 +8,21 @@ import os
 import sys
 import time
 from types import TracebackType
+from typing import TYPE_CHECKING
 
 from .agent_socket import AgentSocket
 from .probe import Probe
+
+if TYPE_CHECKING:
+    from .messages import Raised
 
 _MAX_CHARS = 8000
 _FILE_VARIABLES = ("f", "filename", "file", "path", "checkpoint_file", "checkpoint_id", "storage_reader")
 
 
 class FailureReporter:
-    def __init__(self, line: AgentSocket, probe: Probe) -> None:
-        self._line, self._probe = line, probe
+    def __init__(self, agent: AgentSocket, probe: Probe) -> None:
+        self._agent, self._probe = agent, probe
         self._reported = False
         self._reporting = _thread.RLock()
         self._next_hook = sys.excepthook
@@ -29,7 +33,7 @@ class FailureReporter:
         at = time.time()
         try:
             # After Ctrl-C every rank would print where it happened to be. The journal keeps that.
-            if not (kind is KeyboardInterrupt and self._line.is_ours):
+            if not (kind is KeyboardInterrupt and self._agent.is_ours):
                 self._next_hook(kind, error, trace)
         finally:
             self.check(at)
@@ -37,7 +41,7 @@ class FailureReporter:
     def check(self, at: float | None = None) -> None:
         """Python notes the exception before it calls any hook, so this works even if the script replaced ours."""
         error, trace = getattr(sys, "last_value", None), getattr(sys, "last_traceback", None)
-        if error is None or not _ended_the_script(error, trace) or not self._line.is_ours:
+        if error is None or not _ended_the_script(error, trace) or not self._agent.is_ours:
             return
         with self._reporting:  # the main thread must not exit while the probe's is still at it
             if not self._reported:
@@ -51,7 +55,8 @@ class FailureReporter:
         summary = traceback.format_exception_only(type(error), error)
         text = "".join(traceback.format_exception(type(error), error, trace))
         in_source = isinstance(error, SyntaxError) and not str(error.filename).startswith("<")
-        fields = {
+        raised: Raised = {
+            "type": "raised",
             "summary": _plain(next((row for row in summary if not row.startswith(" ")), summary[-1])),
             "traceback": _plain(text),
             "at": at or time.time(),
@@ -59,7 +64,7 @@ class FailureReporter:
             "files": _files_at_hand(error),
             "interrupted": isinstance(error, KeyboardInterrupt),
         }
-        self._line.send("raised", fields)
+        self._agent.send(raised)
 
 
 def _ended_the_script(error: BaseException, trace: TracebackType | None) -> bool:

@@ -11,11 +11,14 @@ import socket
 import sys
 import time
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from . import libraries
 from .agent_socket import AgentSocket
 from .descriptors import is_open_here
+
+if TYPE_CHECKING:
+    from .messages import Answer, FileAction, Intent
 
 WATCH_VARIABLE = "_FTRUN_WATCH"  # --checkpoint-dir
 _ANSWER_S, _DEAF_S = 30.0, 300.0
@@ -29,8 +32,8 @@ _VARYING = r"[0-9a-f]{8,}|\d+"
 
 
 class FileWatch:
-    def __init__(self, line: AgentSocket) -> None:
-        self._line = line
+    def __init__(self, agent: AgentSocket) -> None:
+        self._agent = agent
         self._watched = tuple(os.path.join(folder, "") for folder in [os.environ.pop(WATCH_VARIABLE, "")] if folder)
         self._expected = os.environ.get("FTRUN_RESUME_FROM", "")
         self._ignored: set[tuple[str, str]] = set()
@@ -87,9 +90,9 @@ class FileWatch:
         """Without a name, it is state from a buffer."""
         path = os.path.abspath(os.fsdecode(file)) if isinstance(file, (str, bytes, os.PathLike)) else ""
         is_new = path not in self._loads and (len(self._loads) < _MAX_LOADS or path.startswith(self._expected))
-        if self._expected and is_new and self._line.is_ours:
+        if self._expected and is_new and self._agent.is_ours:
             self._loads.add(path)
-            self._line.send("loaded", {"path": path})
+            self._agent.send({"type": "loaded", "path": path})
 
     def _rename(self, source: Any, target: Any, *folder_fds: int) -> None:
         if (
@@ -123,7 +126,7 @@ class FileWatch:
             if is_own and os.path.join(os.path.abspath(os.fsdecode(folder or ".")), "") in self._watched:
                 self._announce("list", folder or ".", is_dir=True)
 
-    def _announce(self, action: str, file: Any, is_dir: bool = False) -> None:
+    def _announce(self, action: FileAction, file: Any, is_dir: bool = False) -> None:
         path = os.path.abspath(os.fsdecode(file))
         if not (is_dir or path.endswith(_TENSORS) or path.startswith(self._watched)):
             return
@@ -135,8 +138,16 @@ class FileWatch:
             return
         if action == "truncate" and is_open_here(path):
             action = "modify"  # the script expects to read the new bytes through that handle, so the file must stay
-        so_far = {"steps": libraries.steps, "has_fetched": self._has_fetched}
-        answer = self._ask({"action": action, "path": path, "is_dir": is_dir, **so_far})
+        answer = self._ask(
+            {
+                "type": "intent",
+                "action": action,
+                "path": path,
+                "is_dir": is_dir,
+                "steps": libraries.steps,
+                "has_fetched": self._has_fetched,
+            }
+        )
         if answer.get("ignore") and len(self._ignored) < _MAX_REMEMBERED:
             self._ignored.add(keys[answer["ignore"]])
         if answer.get("watch") and answer["watch"] not in self._watched:
@@ -144,22 +155,22 @@ class FileWatch:
         if answer.get("inode"):
             _make_anew(path, answer["inode"])
 
-    def _ask(self, intent: dict[str, Any]) -> dict[str, Any]:
+    def _ask(self, intent: Intent) -> Answer:
         """The answer comes through a pipe of its own, so that threads, forks and signal handlers may all ask."""
-        if not self._line.is_open:
+        if not self._agent.is_open:
             return {}
         ours, theirs = os.pipe()
         try:
-            with socket.socket(fileno=os.dup(self._line.fd)) as link:
+            with socket.socket(fileno=os.dup(self._agent.fd)) as link:
                 rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [theirs]))]
                 try:
-                    link.sendmsg([json.dumps({"type": "intent", **intent}).encode()], rights, socket.MSG_NOSIGNAL)
+                    link.sendmsg([json.dumps(intent).encode()], rights, socket.MSG_NOSIGNAL)
                 finally:
                     os.close(theirs)
             answered = select.poll()
             answered.register(ours, select.POLLIN)
             if answered.poll(_ANSWER_S * 1000):
-                return dict(json.loads(os.read(ours, 1 << 16) or b"{}"))
+                return cast("Answer", json.loads(os.read(ours, 1 << 16) or b"{}"))
             self._deaf_until = time.monotonic() + _DEAF_S
             return {}
         finally:

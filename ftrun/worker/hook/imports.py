@@ -1,95 +1,63 @@
-"""Noting which installed libraries this rank imports, and under what conditions, so that a standby can do the same."""
+"""Noting which of the listed libraries this rank imports, so that a standby can do the same ahead of time."""
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]
+import binascii
 import json
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable
+import zlib
+from collections.abc import Callable
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from .patches import Patch, namespace, patches
+if TYPE_CHECKING:
+    from .messages import Recipe
 
-_INSTALLED = {"site-packages", "dist-packages"}
-_ALWAYS_OWN = ("__main__", "sitecustomize", "usercustomize")  # wherever they lie
-_ON_INTERRUPT = _signal.default_int_handler
-_MAX_STEPS = 1000
-_MAX_SCENES_CHARS = 40_000
-STANDARD: frozenset[str] = getattr(sys, "stdlib_module_names", frozenset())
-
-
-class Origins:
-    """Tells installed libraries from the user's own code, which includes editable installs."""
-
-    def __init__(self) -> None:
-        self._folders: dict[str, bool] = {}
-        self._standard = os.path.dirname(os.__file__) + os.sep
-        words = getattr(sys, "orig_argv", [])
-        self._own_package = words[3].partition(".")[0] if words[2:3] == ["-m"] and words[3:] else None
-
-    def installed(self, name: str, file: str) -> bool:
-        if name in _ALWAYS_OWN or name.partition(".")[0] == self._own_package:
-            return False
-        folder = os.path.dirname(os.path.realpath(file) if os.path.islink(file) else file)
-        if folder not in self._folders:
-            self._folders[folder] = not _INSTALLED.isdisjoint(os.path.realpath(folder).split(os.sep))
-        return self._folders[folder]
-
-    def own(self, name: str, file: str) -> bool:
-        standard = file.startswith(self._standard) and _INSTALLED.isdisjoint(file.split(os.sep))
-        return not (standard or self.installed(name, file))
+EXTRA_VARIABLE = "_FTRUN_STANDBY_IMPORT"
+# The suite tests that importing these in the middle of training does no harm. They bring in whatever they need.
+LISTED = ("torch", "numpy", "transformers", "accelerate", "lightning", "lightning_fabric", "pytorch_lightning")
+_MAX_ENTRIES, _MAX_PACKED_CHARS = 1000, 100_000
 
 
-def file_of(module: object) -> str | None:
-    file = namespace(module).get("__file__")
-    return file if isinstance(file, str) else None
+def package_of(name: str) -> str:
+    return name.partition(".")[0]
 
 
-def stamp(path: str) -> list[int]:
+def listed_packages() -> frozenset[str]:
+    return frozenset([*LISTED, *map(package_of, os.environ.pop(EXTRA_VARIABLE, "").split())])
+
+
+def namespace(module: object) -> dict[str, Any]:
+    """Without waking a lazy module."""
     try:
-        status = os.stat(path)
-    except OSError:
-        return []
-    return [status.st_ino, status.st_size, status.st_ctime_ns]
+        return object.__getattribute__(module, "__dict__")  # type: ignore[no-any-return]
+    except AttributeError:
+        return {}
 
 
 def changes(before: dict[str, str], after: dict[str, str]) -> dict[str, str | None]:
     return {name: after.get(name) for name in sorted({*before, *after}) if before.get(name) != after.get(name)}
 
 
-def scene(launch_env: dict[str, str]) -> dict[str, Any]:
-    """What the script has arranged by now that an import may depend on."""
-    root = getattr(sys.modules.get("logging"), "root", None)
-    filters = getattr(sys.modules.get("warnings"), "filters", ())
-    return {
-        "env": changes(launch_env, dict(os.environ)),
-        "path": [entry for entry in sys.path if isinstance(entry, str)],
-        "cwd": os.getcwd(),
-        "argv": [str(word) for word in sys.argv],
-        "redirected": sys.stdout is not sys.__stdout__ or sys.stderr is not sys.__stderr__,
-        "log_level": root.level if root and root.handlers else None,
-        "strict": any(text[0] == "error" and text[2].__module__ == "builtins" for text in filters),
-        "handled": [n for n in range(1, 32) if callable(it := _signal.getsignal(n)) and it is not _ON_INTERRUPT],
-    }
+def unpack(packed: str) -> dict[str, Any]:
+    return dict(json.loads(zlib.decompress(binascii.a2b_base64(packed))))
 
 
-class _Moment(NamedTuple):
-    scene: str
-    number: int  # of modules that had been looked for
-    lines: dict[str, int]  # how far each of the user's unfinished modules had come
+def _pack(content: dict[str, Any]) -> str:
+    return binascii.b2a_base64(zlib.compress(json.dumps(content).encode())).decode()
 
 
-class Recorder:
-    """A finder that finds nothing, and so is in no traceback. A step is an import outside any library's own."""
+class ImportRecorder:
+    """A finder that finds nothing, and so is in no traceback.
 
-    def __init__(self, done: list[tuple[str, str]], shelved: Iterable[str], on_import: Callable[[], None]) -> None:
-        self._done, self._on_import = done, on_import  # by the standby that this rank was
-        self._steps: dict[str, _Moment] = {}
-        self._numbers = dict.fromkeys([*sys.modules, *shelved], -1)  # of all modules, as they were looked for
-        self._origins = Origins()
+    An entry is the import of a listed module by anything but a listed module: `torch`, and later `torch._dynamo`.
+    """
+
+    def __init__(self, listed: frozenset[str], on_import: Callable[[], None]) -> None:
+        self._listed, self._on_import = listed, on_import
+        self._entries: dict[str, dict[str, Any]] = {}  # each with what the script had arranged by then
         self._launch_env = dict(os.environ)
         self.imported_at = time.time()
 
@@ -97,68 +65,33 @@ class Recorder:
         try:
             self.imported_at = time.time()
             self._on_import()
-            self._numbers.setdefault(name, len(self._numbers))
             caller = sys._getframe(2)
-            if caller.f_code.co_name == "_find_and_load_unlocked" and name.partition(".")[0] not in STANDARD:
-                if len(self._steps) < _MAX_STEPS and (lines := self._own_lines(caller)) is not None:
-                    self._steps.pop(name, None)  # an earlier try failed
-                    self._steps[name] = _Moment(json.dumps(scene(self._launch_env)), len(self._numbers), lines)
+            is_import = caller.f_code.co_name == "_find_and_load_unlocked"  # and not just a look
+            if package_of(name) in self._listed and is_import and not self._is_inside_listed(caller):
+                self.note(name)
         except Exception:  # the script's import goes on, whatever it has done to the interpreter
             return
 
-    def _own_lines(self, frame: FrameType | None) -> dict[str, int] | None:
-        """None inside a library's import."""
-        lines = {}
+    def note(self, name: str) -> None:
+        root = getattr(sys.modules.get("logging"), "root", None)
+        if len(self._entries) < _MAX_ENTRIES:
+            self._entries[name] = {
+                "env": changes(self._launch_env, dict(os.environ)),
+                "cpus": sorted(os.sched_getaffinity(0)),
+                "log_level": root.level if root and root.handlers else None,
+            }
+
+    def _is_inside_listed(self, frame: FrameType | None) -> bool:
         while frame:
-            if frame.f_code.co_name == "<module>":
-                name = frame.f_globals.get("__name__", "")
-                if self._origins.installed(name, frame.f_code.co_filename):
-                    return None
-                lines[name] = frame.f_lineno
+            if frame.f_code.co_name == "<module>" and package_of(frame.f_globals.get("__name__", "")) in self._listed:
+                return True
             frame = frame.f_back
-        return lines
+        return False
 
-    def recipe(self) -> dict[str, Any]:
-        modules, moments, done = sys.modules.copy(), self._steps.copy(), dict(self._done)
-        own = {name for name in ("__main__", *moments) if self._is_own(name, modules)}
-        fresh = [name for name in moments if name not in done and self._is_library(name, modules)]
-        found = list(patches(modules, own)) if fresh else []
-        wanted, left_out = self._done[:], None
-        for name in fresh:
-            if patch := next((each for each in found if self._may_precede(each, moments[name])), None):
-                left_out = name, f"the script may have changed {patch.module}.{patch.name} before that"
-                break
-            wanted.append((name, moments[name].scene))
-        scenes: dict[str, int] = {}
-        steps = []
-        for name, text in wanted[:_MAX_STEPS]:
-            if text not in scenes and len(text) + sum(map(len, scenes)) > _MAX_SCENES_CHARS:
-                left_out = name, "the script arranges too much before that"
-                break
-            steps.append((name, scenes.setdefault(text, len(scenes))))
-        files = [os.path.abspath(file_of(modules[name]) or "") for name in own]
-        return {
-            "steps": steps,
-            "scenes": list(scenes),
-            "own_files": json.dumps({file: stamp(file) for file in files}),
-            "stubs": [name for name, module in modules.items() if "." not in name and self._is_stub(name, module)],
-            "left_out": left_out,
-        }
-
-    def _may_precede(self, patch: Patch, moment: _Moment) -> bool:
-        """It came no sooner than the import of what it patches, nor than the line that defines it."""
-        target, author = (self._numbers.get(name, -1) for name in (patch.module, patch.author))
-        return max(target, author) + 1 < moment.number and moment.lines.get(patch.author, patch.line) >= patch.line
-
-    def _is_stub(self, name: str, module: object) -> bool:
-        """Put into `sys.modules` by hand, to block a package or to stand in for it."""
-        asked_for_in_vain = name in self._steps and not namespace(module).get("__spec__")
-        return module is None or name not in self._numbers or (asked_for_in_vain and self._numbers[name] >= 0)
-
-    def _is_library(self, name: str, modules: dict[str, Any]) -> bool:
-        file = file_of(modules.get(name))
-        return file is not None and self._origins.installed(name, file)
-
-    def _is_own(self, name: str, modules: dict[str, Any]) -> bool:
-        file = file_of(modules.get(name))
-        return file is not None and self._origins.own(name, file)
+    def recipe(self) -> Recipe:
+        order = list(sys.modules)  # a module moves to the end when its import is complete
+        entries = [[name, context] for name, context in self._entries.copy().items() if sys.modules.get(name)]
+        packed = _pack({"entries": entries, "order": order})
+        if len(packed) > _MAX_PACKED_CHARS:
+            packed = _pack({"entries": entries, "order": []})
+        return {"type": "recipe", "entries": len(entries), "packed": packed}

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from .patches import namespace
+from .imports import namespace
 
 WRITE_EVENT, LOAD_EVENT = "ftrun.write", "ftrun.load"
 

@@ -76,7 +76,40 @@ class Spent(TypedDict):
     type: Literal["spent"]
 
 
-Message = Pulse | Raised | Loaded | Spent
+class Recipe(TypedDict):
+    type: Literal["recipe"]
+    entries: int
+    packed: str
+
+
+class Parked(TypedDict):
+    type: Literal["parked"]
+    modules: int
+    import_s: float
+
+
+class Unfit(TypedDict):
+    type: Literal["unfit"]
+    module: str
+    reason: str
+    lasting: bool
+    entangled: bool
+
+
+Message = Pulse | Raised | Loaded | Spent | Recipe | Parked | Unfit
+
+
+class Orders(TypedDict):
+    title: str
+    recipe: str
+    left_out: list[str]
+    changing: list[str]
+    blocked: list[int]
+
+
+class Wake(TypedDict):
+    env: dict[str, str | None]
+    argv: list[str]
 
 
 class Question(TypedDict, total=False):
@@ -85,6 +118,7 @@ class Question(TypedDict, total=False):
     peer_failed: bool
     stacks: bool
     record: str
+    recipe: bool
 
 
 class Answer(TypedDict, total=False):

@@ -11,12 +11,15 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from . import libraries
 from .agent_socket import AgentSocket
 from .collectives import Collectives, blocked_in, nccl_aborts_on_timeout, reduction_times
-from .imports import Recorder
+from .imports import ImportRecorder
+
+if TYPE_CHECKING:
+    from .messages import Group, Pulse, Question
 
 INTERVAL_S = 0.5
 _JUST_NOW_S = 2.5
@@ -28,8 +31,8 @@ _DEBUGGERS = ("bdb", "pydevd", "_pydevd_bundle.pydevd_frame")
 
 
 class Probe:
-    def __init__(self, line: AgentSocket, stacks_fd: int) -> None:
-        self._line, self._stacks_fd = line, stacks_fd
+    def __init__(self, agent: AgentSocket, stacks_fd: int, recorder: ImportRecorder | None) -> None:
+        self._agent, self._stacks_fd, self._recorder = agent, stacks_fd, recorder
         self._main_thread = _thread.get_ident()
         self._torch = Collectives()
         self._in_torch = _thread.allocate_lock()  # a thread that is inside torch when Python ends aborts the process
@@ -39,16 +42,15 @@ class Probe:
         self._first_step_at: float | None = None
         self._joined_at: float | None = None
         self._under_way = False
-        self._groups: list[dict[str, Any]] = []
+        self._groups: list[Group] = []
         self._moved_at = time.monotonic()
         self._stuck_at = float("-inf")  # when it was last seen standing still in its latest collective
         self._answers = 0
-        self.on_exception_noted: Callable[[], None] = lambda: None
-        self.recorder: Recorder | None = None
 
-    def start(self) -> None:
+    def start(self, on_exception_noted: Callable[[], None]) -> None:
         atexit.register(self._end)
-        _thread.start_new_thread(self._run, ())  # unlike a threading.Thread, it is in nobody's list of threads
+        # Unlike a threading.Thread, it is in nobody's list of threads.
+        _thread.start_new_thread(self._run, (on_exception_noted,))
 
     def beat(self, step: int | None, quiet_s: float) -> None:
         self._beats += 1
@@ -62,76 +64,84 @@ class Probe:
     def report_failure(self) -> None:
         """If the script died after standing still, the collective that it stood in is evidence."""
         if self._stands_still():
-            self._report({"inspect": True, "failed": True})
+            self._report({"inspect": True}, has_failed=True)
 
     def _stands_still(self) -> bool:
         return bool(self._groups) and time.monotonic() - self._moved_at > 2 * INTERVAL_S
 
-    def _run(self) -> None:
+    def _run(self, on_exception_noted: Callable[[], None]) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they must interrupt the script, not us
-        question: dict[str, Any] | None = None
+        question: Question = {}
         try:
             while not self._ended:
                 if hasattr(sys, "last_value") and not self._main_thread_state()["debugged"]:
-                    self.on_exception_noted()
-                if question and question.get("recipe") and self.recorder:
+                    on_exception_noted()
+                if question.get("recipe") and self._recorder:
                     with suppress(Exception):  # whatever the script has done to its modules, the pulse goes on
-                        self._line.send("recipe", self.recorder.recipe())
-                self._report(question or {})
-                question = self._line.question(INTERVAL_S)
+                        self._agent.send(self._recorder.recipe())
+                self._report(question)
+                question = cast("Question", self._agent.receive(INTERVAL_S) or {})
         except EOFError:
             return
 
     def _end(self) -> None:
-        if self._line.is_ours:
-            self._report({"last": True})
+        if self._agent.is_ours:
+            self._report({}, is_last=True)
             if self._in_torch.acquire(timeout=5):
                 self._ended = True
                 self._in_torch.release()
 
-    def _report(self, question: dict[str, Any]) -> None:
+    def _report(self, question: Question, has_failed: bool = False, is_last: bool = False) -> None:
         with self._in_torch:
             if self._ended:
                 return
             try:
-                fields = self._look(question)
+                seen = self._look(question, has_failed, is_last)
             except Exception as error:  # torch's record has changed its form
-                fields = {"blind": f"its flight record ({type(error).__name__})", "groups": self._groups}
+                seen = {"blind": f"its flight record ({type(error).__name__})", "groups": self._groups}
         self._answers = question.get("number", self._answers)
-        quiet_s = max(0.0, self._quiet_until - time.monotonic())
-        own = {"beats": self._beats, "step": self._step, "quiet_s": quiet_s, "answers": self._answers}
-        start = {"joined_at": self._joined_at, "first_step_at": self._first_step_at, "under_way": self._under_way}
-        own.update(steps=libraries.steps, sees_loads=libraries.sees_loads())
-        start["imported_at"] = self.recorder.imported_at if self.recorder else None
-        self._line.send("pulse", {**fields, **own, **start})
+        pulse: Pulse = {
+            "type": "pulse",
+            "answers": self._answers,
+            "beats": self._beats,
+            "step": self._step,
+            "steps": libraries.steps,
+            "sees_loads": libraries.sees_loads(),
+            "quiet_s": max(0.0, self._quiet_until - time.monotonic()),
+            "joined_at": self._joined_at,
+            "first_step_at": self._first_step_at,
+            "under_way": self._under_way,
+            "imported_at": self._recorder.imported_at if self._recorder else None,
+        }
+        pulse.update(seen)
+        self._agent.send(pulse)
 
-    def _look(self, question: dict[str, Any]) -> dict[str, Any]:
+    def _look(self, question: Question, has_failed: bool, is_last: bool) -> Pulse:
         groups = self._torch.groups()
         moved = bool(groups) and groups != self._groups
         if moved:  # a group that the script has destroyed keeps its last count
             self._groups, self._moved_at, self._stuck_at = groups, time.monotonic(), float("-inf")
-        fields: dict[str, Any] = {"groups": self._groups, "nccl_aborts": nccl_aborts_on_timeout()}
+        seen: Pulse = {"groups": self._groups, "nccl_aborts": nccl_aborts_on_timeout()}
         if groups:
-            fields["completed"], fields["pending"] = self._torch.totals()
-        if self._stands_still() and (fields.get("pending") or question.get("failed")):
+            seen["completed"], seen["pending"] = self._torch.totals()
+        if self._stands_still() and (seen.get("pending") or has_failed):
             self._stuck_at = time.monotonic()
         # All of a short generation may fall between two pulses, but the record outlives the groups.
-        unseen = question.get("last") and self._torch.loaded
-        if (moved or unseen) and not (self._under_way and self._joined_at):
+        if (moved or (is_last and self._torch.loaded)) and not (self._under_way and self._joined_at):
             self._note_beginning(self._torch.entries(), entered=sum(group["entered"] for group in groups))
         if question.get("inspect"):
             # When a peer has timed out, so may we have, with the exception still on its way up.
-            just_released = question.get("peer_failed") and time.monotonic() - self._stuck_at < _JUST_NOW_S
-            failed = bool(question.get("failed") or just_released)
-            look = self._groups and (failed or fields.get("pending"))
-            fields["blocked"] = blocked_in(self._torch.entries(), failed) if look else []
+            has_failed |= question.get("peer_failed", False) and time.monotonic() - self._stuck_at < _JUST_NOW_S
+            may_be_blocked = self._groups and (has_failed or seen.get("pending"))
+            seen["blocked"] = blocked_in(self._torch.entries(), has_failed) if may_be_blocked else []
         if question.get("stacks"):
             faulthandler.dump_traceback(self._stacks_fd)
         if question.get("record") and groups:
             self._save_record(question["record"])
-        if question or not moved:
-            fields.update(self._main_thread_state())
-        return {**fields, "hung_up": bool(self._groups) and not groups, "blind": self._torch.blind}
+        if question or is_last or not moved:
+            seen.update(self._main_thread_state())
+        seen["hung_up"], seen["blind"] = bool(self._groups) and not groups, self._torch.blind
+        return seen
 
     def _note_beginning(self, entries: list[dict[str, Any]], entered: int) -> None:
         reductions = reduction_times(entries)
@@ -141,10 +151,10 @@ class Probe:
         many = entered - broadcasts >= _UNDER_WAY_COLLECTIVES or entered >= _UNDER_WAY_BROADCASTS
         self._under_way |= many or len(reductions) >= _UNDER_WAY_REDUCTIONS
 
-    def _main_thread_state(self) -> dict[str, bool]:
+    def _main_thread_state(self) -> Pulse:
         handler = signal.getsignal(signal.SIGTERM)
         handler_code = getattr(handler, "__code__", None) or getattr(type(handler).__call__, "__code__", None)
-        state = {"joining": False, "debugged": False, "handling_signal": False}
+        state: Pulse = {"joining": False, "debugged": False, "handling_signal": False}
         frame, outermost = sys._current_frames().get(self._main_thread), ""
         while frame:
             module, outermost = frame.f_globals.get("__name__", ""), frame.f_code.co_name
@@ -152,7 +162,8 @@ class Probe:
             state["debugged"] |= module in _DEBUGGERS and frame.f_code.co_name not in ("run", "_exec", "main")
             state["handling_signal"] |= frame.f_code is handler_code
             frame = frame.f_back
-        return {**state, "left": bool(self._groups or self._joined_at) and outermost not in _LIVE_ROOTS}
+        state["left"] = bool(self._groups or self._joined_at) and outermost not in _LIVE_ROOTS
+        return state
 
     def _save_record(self, path: str) -> None:
         try:

@@ -3,72 +3,87 @@
 from __future__ import annotations
 
 import gc
+import importlib
 import os
 import signal
 import sys
 import time
+from collections.abc import Callable
 from functools import partial
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 from ..agent_socket import AgentSocket
+from ..libraries import watch_libraries
 from . import process
-from .guess import guessed
-from .shelf import Shelf
-from .warming import Doubt, Warming
+from .preloaded import PreloadedModules
+from .preloading import LeaveOut, Preloading
+
+if TYPE_CHECKING:
+    from ..messages import Orders, Unfit, Wake
 
 _RESTART_WAIT_S = 120
 _IDENTITY = ("RANK", "LOCAL_RANK", "ROLE_RANK")  # whoever looks for a rank in /proc must not find its standby
 
 
-def serve(line: AgentSocket, output_fds: list[int]) -> Shelf:
-    """Returns once this process is a rank."""
+def serve(
+    agent: AgentSocket, output_fds: list[int], listed: frozenset[str], on_import: Callable[[], None]
+) -> tuple[PreloadedModules, Callable[[str, str], NoReturn]]:
+    """Returns once this process is a rank, with its modules and the way to start again without them."""
     first_env, first_cwd, began = process.first_environment(), os.getcwd(), time.monotonic()
     try:
-        orders = _next_order(line)
+        orders = cast("Orders", _next_order(agent))
         title = ["ftrun: standby", orders["title"]]
         process.present(title, {name: value for name, value in first_env.items() if name not in _IDENTITY})
-        warming = Warming(orders if orders["steps"] else {**orders, **guessed(orders["shunned"])}, output_fds)
-        warming.run()
+        preloading = Preloading(orders, listed, output_fds)
+        modules = preloading.run()
+        on_import()
+        modules.hide()
         gc.collect()  # or the first full collection would fall into the recovery
-        line.send("parked", {"modules": warming.module_count, "import_s": time.monotonic() - began})
-        go = _next_order(line)
-    except Doubt as doubt:
-        line.send("unfit", {"module": doubt.module, "reason": doubt.reason[:500], "lasting": doubt.lasting})
+        agent.send({"type": "parked", "modules": len(modules), "import_s": time.monotonic() - began})
+        wake = cast("Wake", _next_order(agent))
+    except LeaveOut as refusal:
+        agent.send(_unfit(refusal.module, refusal.reason, refusal.lasting))
         os._exit(0)
     except BaseException as error:  # the script must never run in a process that is no rank
-        line.send("unfit", {"module": "", "reason": f"it failed with {error!r}"[:500], "lasting": False})
+        agent.send(_unfit("", f"it failed with {error!r}", lasting=False))
         os._exit(1)
 
-    env = {name: value for name, value in {**first_env, **go["env"]}.items() if value is not None}
+    env = {name: value for name, value in {**first_env, **wake["env"]}.items() if value is not None}
     env["_FTRUN_HOOK"] = env["_FTRUN_HOOK"].partition("+")[0]
-    start_cold = partial(_start_cold, line, go["argv"], env, first_cwd)
+    start_cold = partial(_start_cold, agent, wake["argv"], env, first_cwd, os.sched_getaffinity(0))
     while signal.sigtimedwait(orders["blocked"], 0):
         pass  # they were meant for the ranks of that time
     signal.pthread_sigmask(signal.SIG_UNBLOCK, orders["blocked"])
-    words = go["argv"][len(sys.orig_argv) - len(sys.argv) + 1 :]
-    if objection := warming.objection(go["env"], words):
+    if objection := preloading.objection(wake["env"]):
         start_cold("", objection)
-    process.change_environment(go["env"])
-    sys.argv[1:], sys.orig_argv[:] = words, go["argv"]
-    process.present(go["argv"], env)
-    return warming.shelf(start_cold)
+    process.change_environment(wake["env"])
+    sys.argv[1:], sys.orig_argv[:] = wake["argv"][len(sys.orig_argv) - len(sys.argv) + 1 :], wake["argv"]
+    process.present(wake["argv"], env)
+    importlib.invalidate_caches()
+    return modules, start_cold
 
 
-def _next_order(line: AgentSocket) -> dict[str, Any]:
-    while (order := line.question(3600)) is None:
+def _next_order(agent: AgentSocket) -> dict[str, Any]:
+    while (order := agent.receive(3600)) is None:
         pass
     return order
 
 
+def _unfit(module: str, reason: str, lasting: bool, entangled: bool = False) -> Unfit:
+    return {"type": "unfit", "module": module, "reason": reason[:500], "lasting": lasting, "entangled": entangled}
+
+
 def _start_cold(
-    line: AgentSocket, argv: list[str], env: dict[str, str], cwd: str, module: str, reason: str
+    agent: AgentSocket, argv: list[str], env: dict[str, str], cwd: str, cpus: set[int], module: str, reason: str
 ) -> NoReturn:
+    """`module` is empty before the script's first line."""
     entangled = bool(module) and process.is_entangled()
-    line.send("unfit", {"module": module, "reason": reason[:500], "lasting": bool(module), "entangled": entangled})
+    agent.send(_unfit(module, reason, lasting=bool(module), entangled=entangled))
     if entangled:  # its peers would wait for ever for the rank that they had met, so the agent restarts them all
         time.sleep(_RESTART_WAIT_S)
         os._exit(1)
     for fd in env["_FTRUN_HOOK"].split(":")[1:]:
         os.set_inheritable(int(fd), True)
     os.chdir(cwd)
+    os.sched_setaffinity(0, cpus)
     os.execvpe(argv[0], argv, env)

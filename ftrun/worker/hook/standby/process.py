@@ -1,18 +1,15 @@
-"""The parts of a standby that belong to the whole process: its face in /proc, its output, its state, and CUDA."""
+"""The parts of a standby that belong to the whole process: its face in /proc, its output, and CUDA."""
 
 from __future__ import annotations
 
 import _thread
 import ctypes
-import logging
 import os
 import select
 import struct
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-
-from ..descriptors import files_being_written
 
 _PR_SET_MM, _PR_SET_MM_MAP = 35, 14
 _shown: list[object] = []  # the kernel reads these for as long as we live
@@ -49,24 +46,6 @@ def present(argv: Sequence[str], env: Mapping[str, str]) -> None:
     struct.pack_into("12QIi", layout, 0, code_start, code_end, data_start, data_end, heap, 0, stack, *places, 0, 0, -1)
     struct.pack_into("Q", layout, 40, sbrk(0))
     prctl(_PR_SET_MM, _PR_SET_MM_MAP, ctypes.addressof(layout), len(layout), 0)
-
-
-def state() -> dict[str, object]:
-    """What cannot be put off until the script imports, nor be done early without the script noticing."""
-    found: dict[str, object] = {
-        "the root logger": (logging.root.handlers[:], logging.root.level),
-        "the threads that run": _thread._count(),
-        "the processes that run": _has_children(),
-        "the files that are open for writing": files_being_written(),
-        "the working folder": os.getcwd(),
-        "sys.stdout or sys.stderr": (sys.stdout, sys.stderr),
-    }
-    if numpy_random := sys.modules.get("numpy.random"):
-        _, key, *position = numpy_random.get_state()
-        found["the state of numpy.random"] = key.tolist(), position
-    if generator := getattr(sys.modules.get("torch"), "default_generator", None):
-        found["the state of torch's generator"] = generator.get_state().tolist()
-    return found
 
 
 def is_entangled() -> bool:

@@ -1,4 +1,4 @@
-"""One import: what it depended on, and what it did that is held back until the script gets there."""
+"""What one import did that the script could notice. It is held back until the script gets there."""
 
 from __future__ import annotations
 
@@ -12,21 +12,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ..imports import file_of
-from . import process
+from ..imports import namespace
+
+_RANDOM_WORDS = 624  # in the generator's state
 
 
-class Step:
-    def __init__(self, name: str, scene: dict[str, Any]) -> None:
-        self.name, self.scene = name, scene
-        self.reads: dict[str, str | None] = {}
-        self.reads_unseen = False  # it listed the variables, or loaded compiled code, which may read any
-        self.reads_argv = self.keeps_streams = self.shows_warnings = False
-        self.writes: dict[str, str | None] = {}
+class Effects:
+    """`log_level` is that of the root logger, if the script had set logging up by then."""
+
+    def __init__(self, log_level: int | None) -> None:
+        self._log_level = log_level
         self.printed: list[tuple[int, bytes]] = []
-        self.random: tuple[Any, Any] | None = None  # the generator's state before and after, if it drew or seeded
-        self._path_before: list[str] = []
-        self._path_after: list[str] = []
+        self._words_drawn = 0
+        self._added_to_path: list[str] = []
         self._handlers: dict[int, Any] = {}
         self._filters_before: list[Any] = []
         self._filters_after: list[Any] = []
@@ -37,16 +35,11 @@ class Step:
     @contextmanager
     def holding_back(self) -> Iterator[None]:
         handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
-        holders = sys.getrefcount(sys.stdout) + sys.getrefcount(sys.stderr)
-        random_before = random.getstate()
+        path, position = sys.path[:], random.getstate()[1][-1]
         with self._holding_back_warnings(), self._holding_back_logs():
             yield
-        if random.getstate() != random_before:
-            self.random = random_before, random.getstate()
-        self.keeps_streams = sys.getrefcount(sys.stdout) + sys.getrefcount(sys.stderr) > holders
-        added = [entry for entry in sys.path if entry not in self.scene["path"]]
-        self._path_before = [each for each in added if sys.path.index(each) < len(added)]
-        self._path_after = [each for each in added if each not in self._path_before]
+        self._words_drawn = (random.getstate()[1][-1] - position) % _RANDOM_WORDS
+        self._added_to_path = [entry for entry in sys.path if entry not in path]
         for number, handler in handlers.items():
             if signal.getsignal(number) != handler:
                 self._handlers[number] = signal.signal(number, handler)
@@ -64,43 +57,29 @@ class Step:
             ours, warnings.showwarning = warnings.filters[0], keep
             yield
             filters = list(warnings.filters)
-            self.shows_warnings = warnings.showwarning is not keep or ours not in filters
-        if not self.shows_warnings:
+        if ours in filters:
             middle = filters.index(ours)
             self._filters_before, self._filters_after = filters[:middle], filters[middle + 1 :]
         if self._warned:
-            modules = {file_of(module): name for name, module in sys.modules.copy().items()}
-            self._warned = [(*each, modules.get(each[2], "<unknown>")) for each in self._warned]
+            modules = {namespace(module).get("__file__"): name for name, module in sys.modules.copy().items()}
+            self._warned = [(*warning, modules.get(warning[2], "<unknown>")) for warning in self._warned]
 
     @contextmanager
     def _holding_back_logs(self) -> Iterator[None]:
-        """If the script has set logging up by then, so have we."""
         levels, keeper = _levels(), logging.Handler()
         keeper.emit = self._logged.append  # type: ignore[method-assign, assignment]
-        if self.scene["log_level"] is not None:
+        if self._log_level is not None:
             logging.root.addHandler(keeper)
-            logging.root.setLevel(self.scene["log_level"])
+            logging.root.setLevel(self._log_level)
         yield
-        if keeper in logging.root.handlers and logging.root.level == self.scene["log_level"]:
+        if keeper in logging.root.handlers:
             logging.root.removeHandler(keeper)
             logging.root.setLevel(logging.WARNING)
         self._loggers = [(logger, level) for logger, level in _levels().items() if levels.get(logger) != level]
 
-    def clash(self, scene: dict[str, Any]) -> str | None:
-        """Why its effects cannot simply be added to what the script has arranged."""
-        if scene["redirected"] and (self.keeps_streams or self.printed):
-            return "it writes to a stream that the script has replaced"
-        if scene["strict"] and self._warned:
-            return "it warns, and the script has made warnings errors"
-        if any(number in self._handlers for number in scene["handled"]):
-            return "it takes over a signal that is already handled"
-        return None
-
     def take_effect(self) -> None:
-        process.change_environment(self.writes)
-        if self.random:
-            random.setstate(self.random[1])
-        sys.path[:] = self._path_before + sys.path + self._path_after
+        random.getrandbits(32 * self._words_drawn)  # so that a script that has set a seed gets the same numbers
+        sys.path += self._added_to_path
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
         for fd, data in self.printed:
@@ -120,7 +99,8 @@ class Step:
 
 
 def _levels() -> dict[logging.Logger, int]:
-    return {each: each.level for each in logging.root.manager.loggerDict.values() if isinstance(each, logging.Logger)}
+    loggers = logging.root.manager.loggerDict.values()
+    return {logger: logger.level for logger in loggers if isinstance(logger, logging.Logger)}
 
 
 def _add_filters(before: list[Any], after: list[Any]) -> None:

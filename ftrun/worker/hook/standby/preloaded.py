@@ -1,0 +1,128 @@
+"""Preloaded modules stay out of `sys.modules` until the script asks for them, and are checked then.
+
+They are released in the order in which a cold rank completed them. So a module never comes before what it builds on,
+and a lazy part of torch comes only when a cold rank would import it.
+"""
+
+from __future__ import annotations
+
+import _thread
+import atexit
+import os
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any, NamedTuple, NoReturn
+
+from ..imports import namespace
+from . import process
+from .effects import Effects
+from .variables import Variables
+
+
+class Entry(NamedTuple):
+    name: str
+    cpus: frozenset[int]
+    effects: Effects
+
+
+class PreloadedModules:
+    def __init__(self, names: list[str], cold_order: list[str], entries: Sequence[Entry], variables: Variables) -> None:
+        """`names` are in the order in which they were completed here."""
+        self._entries, self._variables = {entry.name: entry for entry in entries}, variables
+        self._waiting = {name: sys.modules[name] for name in _ordered(names, cold_order)}
+        self._lock, self._pid = _thread.RLock(), os.getpid()
+        self._is_exiting = False
+        self._detached: set[str] = set()
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    def hide(self) -> None:
+        places = {name: place for place, name in enumerate(self._waiting)}
+        for name, module in self._waiting.items():
+            del sys.modules[name]
+            parent, _, child = name.rpartition(".")
+            is_lazy_part = places.get(parent, len(places)) < places[name]
+            if is_lazy_part and namespace(self._waiting[parent]).get(child) is module:
+                del namespace(self._waiting[parent])[child]
+                self._detached.add(name)
+
+    def serve(self, on_entry: Callable[[str], None], start_cold: Callable[[str, str], NoReturn]) -> None:
+        self._on_entry, self._start_cold = on_entry, start_cold
+        # A library's exit handler may import it, and the script must not run again for that.
+        atexit.register(setattr, self, "_is_exiting", True)
+        sys.meta_path.insert(0, self)
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if (module := self._waiting.get(name)) is None:
+            return None
+        real = namespace(module).get("__spec__") or ModuleSpec(name, None)
+        spec = ModuleSpec(name, _Loader(self, real.loader), origin=real.origin)  # type: ignore[arg-type]
+        spec.submodule_search_locations, spec.has_location = real.submodule_search_locations, real.has_location
+        return spec
+
+    def release(self, wanted: str) -> None:
+        with self._lock:
+            names = list(self._waiting) if wanted in self._waiting else []
+            batch = names[: names.index(wanted) + 1] if names else []
+            if os.getpid() == self._pid and not self._is_exiting and (reason := self._objection(batch, wanted)):
+                self._start_cold(next((name for name in names if name in self._entries), wanted), reason)
+            entries = [entry for name, entry in self._entries.items() if name in batch]
+            for entry in entries:
+                self._on_entry(entry.name)
+            for name in batch:
+                sys.modules.pop(name, None)  # so that the order is that of a cold rank
+                sys.modules[name] = self._waiting.pop(name)
+                process.change_environment(self._variables.writes.get(name, {}))
+            for name in self._detached.intersection(batch):
+                parent, _, child = name.rpartition(".")
+                namespace(sys.modules.get(parent)).setdefault(child, sys.modules[name])
+        for entry in entries:
+            entry.effects.take_effect()
+
+    def _objection(self, batch: Sequence[str], wanted: str) -> str | None:
+        env = dict(os.environ)
+        for name in batch:
+            if variable := self._variables.first_difference(name, env):
+                return f"the script set {variable} otherwise than last time before it imported {wanted}"
+            if name in self._entries and self._entries[name].cpus != os.sched_getaffinity(0):
+                return f"the script chose other CPUs than last time before it imported {wanted}"
+            if "." not in name and self._is_replaced(name, wanted):
+                return f"the script has a {name} of its own"
+        return None
+
+    def _is_replaced(self, name: str, wanted: str) -> bool:
+        """By a file that comes earlier on the script's path, or by hand in `sys.modules`."""
+        if name != wanted and sys.modules.get(name, self._waiting[name]) is not self._waiting[name]:
+            return True
+        found, preloaded = PathFinder.find_spec(name), namespace(self._waiting[name]).get("__spec__")
+        is_comparable = found and found.origin and preloaded and preloaded.name == name and preloaded.has_location
+        return bool(found and preloaded and is_comparable and found.origin != preloaded.origin)
+
+
+def _ordered(names: list[str], cold_order: list[str]) -> list[str]:
+    """One that the cold rank never had goes with the next that it did have."""
+    cold_places, places = {name: place for place, name in enumerate(cold_order)}, {}
+    place = len(cold_order)
+    for name in reversed(names):
+        place = places[name] = cold_places.get(name, place)
+    return sorted(names, key=places.__getitem__)
+
+
+class _Loader:
+    def __init__(self, modules: PreloadedModules, real: object) -> None:
+        self._modules, self._real = modules, real
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, stand_in: ModuleType) -> None:
+        """An import returns whatever is in `sys.modules` afterwards."""
+        name = stand_in.__name__
+        self._modules.release(name)
+        vars(stand_in).update(namespace(sys.modules[name]))  # for whoever loads a spec by hand
