@@ -23,7 +23,6 @@ class Campaign:
     def __init__(self, home, hosts, etcd, chance):
         self.job, self.hosts, self.etcd, self.chance = Job(home), hosts, etcd, chance
         self.agents = {}
-        del self.job.env["FTRUN_NO_STANDBY"]
 
     def start_missing_agents(self):
         options = (

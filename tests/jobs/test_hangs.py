@@ -5,6 +5,7 @@ import random
 import signal
 
 import pytest
+from support.short_deadlines import SHORT
 
 # `before(step)` is the test's own; training ends when the file `finish` appears.
 TRAINING = """
@@ -36,7 +37,7 @@ def once(rank, fault, setup=""):
 
 def first_cause(job):
     def causes():
-        plans = (each["plan"] for each in job.journal("plan"))
+        plans = (event["plan"] for event in job.journal("plan"))
         return [plan["cause"] for plan in plans if "cause" in plan and plan.get("phase") != "stopping"]
 
     return job.until(causes, "a cause", patience_s=200)[0]
@@ -84,7 +85,7 @@ def test_the_diagnosis_shows_the_absent_rank_and_its_workers(job, py_spy):
     ],
 )
 def test_proof_of_a_hang_restarts_the_job_by_default(job, fault, told):
-    job.start("--nproc-per-node=3", training(job, once(2, fault)))
+    job.start("--nproc-per-node=3", training(job, once(2, fault)), short_deadlines=True)
     cause = first_cause(job)
     assert cause["rank"] == 2 and told in cause["summary"]
     job.started(1, size=3)
@@ -144,7 +145,7 @@ def test_a_long_stall_without_proof_is_told_and_left_alone(job):
             dist.barrier(pair)
         dist.destroy_process_group()
     """)
-    node = job.start("--nproc-per-node=3", "--max-restarts=0", script)
+    node = job.start("--nproc-per-node=3", "--max-restarts=0", script, short_deadlines=True)
     node.says("--hang-timeout would restart")
     job.touch("evaluated")
     assert node.exit_code() == 0 and "evaluate (" in node.output
@@ -152,15 +153,17 @@ def test_a_long_stall_without_proof_is_told_and_left_alone(job):
 
 def test_odd_but_healthy_ranks_are_left_alone_by_default(job):
     """For longer than any proof takes: a long start, a C call that holds the GIL, and no collectives at all."""
-    pause = "import ctypes; ctypes.PyDLL(None).sleep(70)"
+    pause_s = int(SHORT.proof_s) + 10
+    pause = f"import ctypes; ctypes.PyDLL(None).sleep({pause_s})"
     scripts = {
-        "slow_start.py": "RANK or time.sleep(70)\n" + TRAINING.format(setup="def before(step): pass"),
+        "slow_start.py": f"RANK or time.sleep({pause_s})\n" + TRAINING.format(setup="def before(step): pass"),
         "gil.py": TRAINING.format(setup=f"def before(step):\n    if RANK == 0: {pause}"),
-        "alone.py": "time.sleep(70)",
+        "alone.py": f"time.sleep({pause_s})",
     }
     job.touch("finish")
-    nodes = [job.start("--nproc-per-node=2", "--max-restarts=0", job.script(s, name)) for name, s in scripts.items()]
-    assert [node.exit_code(200) for node in nodes] == [0, 0, 0]
+    for name, body in scripts.items():
+        job.start("--nproc-per-node=2", "--max-restarts=0", job.script(body, name), short_deadlines=True)
+    assert [node.exit_code(200) for node in job.nodes] == [0, 0, 0]
 
 
 @pytest.mark.parametrize(
@@ -227,9 +230,10 @@ FAULTS = {
 
 
 @pytest.mark.timeout(900)
-def test_every_fault_of_a_seeded_set_names_the_right_rank(job, etcd):
+@pytest.mark.parametrize("first", [0, 10, 20])  # in parts, or the suite would end with one worker on this test
+def test_every_fault_of_a_seeded_set_names_the_right_rank(job, etcd, first):
     chance = random.Random(5)
-    faults = [(kind, chance.randrange(3)) for kind in chance.sample([*FAULTS] * 3, 30)]
+    faults = [(kind, chance.randrange(3)) for kind in chance.sample([*FAULTS] * 3, 30)][first : first + 10]
     setup = f"""
 faults, code = {faults}, {FAULTS}
 def before(step):
@@ -242,6 +246,6 @@ def before(step):
         sizes = f"--node-rank={node_rank}", f"--nproc-per-node={nproc}"
         job.start(*job.on(etcd, 2), *sizes, "--max-restarts=30", "--hang-timeout=3", training(job, setup))
     assert [node.exit_code(800) for node in job.nodes] == [0, 0]
-    plans = (each["plan"] for each in job.journal("plan"))
+    plans = (event["plan"] for event in job.journal("plan"))
     blamed = {plan["generation"]: plan["cause"] for plan in plans if "cause" in plan and "phase" not in plan}
     assert [(kind, blamed[number].get("rank")) for number, (kind, _) in enumerate(faults)] == faults

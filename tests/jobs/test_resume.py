@@ -84,11 +84,11 @@ def test_a_checkpoint_that_cannot_be_decoded_twice_yields_to_the_one_before(job)
 def two_mounts(job, etcd):
     """Two nodes whose folders stand for two views of one file system."""
 
-    def start(first, second):
+    def start(first, second, **how):
         for name, names in (("a", first), ("b", second)):
             (job.home / name).mkdir()
             save(job.home / name, *names)
-            job.start(*job.on(etcd, 2), f"--checkpoint-dir={name}", job.script(STEADY), name=name)
+            job.start(*job.on(etcd, 2), f"--checkpoint-dir={name}", job.script(STEADY), name=name, **how)
 
     return start
 
@@ -102,14 +102,14 @@ def test_a_lagging_file_system_is_waited_for(job, two_mounts):
 
 
 def test_all_get_the_one_before_if_a_node_never_sees_the_newest(job, two_mounts):
-    two_mounts(["e-1.pt", "e-2.pt"], ["e-1.pt"])
+    two_mounts(["e-1.pt", "e-2.pt"], ["e-1.pt"], short_deadlines=True)
     assert [note["resume"][-6:] for note in job.started(0, size=2)] == ["e-1.pt"] * 2
     assert sorted(path.name for path in (job.home / "a").glob("*.pt")) == ["e-1.pt", "e-2.pt"]  # not this job's
 
 
 def test_a_missing_mount_moves_nothing_and_starts_nobody(job, two_mounts):
-    two_mounts(["e-1.pt", "e-2.pt"], [])
-    assert [node.exit_code(200) for node in job.nodes] == [75, 75]
+    two_mounts(["e-1.pt", "e-2.pt"], [], short_deadlines=True)
+    assert [node.exit_code() for node in job.nodes] == [75, 75]
     assert not job.notes() and sorted(path.name for path in (job.home / "a").iterdir()) == ["e-1.pt", "e-2.pt"]
     assert "it sees no checkpoint, where other nodes see e-2.pt" in job.node("a").output
 
@@ -121,7 +121,7 @@ def test_a_node_that_sees_more_than_an_order_knew_of_moves_nothing(tmp_path):
     for number, order in enumerate([{"keep": None}, {"keep": "e-1.pt", "newest": "e-2.pt"}], 1):
         asyncio.run(saves.settle(Settlement(number=number, **order)))
         listing = asyncio.run(saves.look(Mock(job="job", ledger=None), Activity()))
-        assert ([each.name for each in listing.whole], listing.settled) == (["e-5.pt", "e-1.pt"], number)
+        assert ([found.name for found in listing.whole], listing.settled) == (["e-5.pt", "e-1.pt"], number)
 
 
 def test_a_second_stage_that_counts_from_zero_is_progress(job):

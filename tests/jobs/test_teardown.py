@@ -128,7 +128,7 @@ def test_a_process_that_cannot_be_killed_is_named(job, tmp_path):
             file.write(str(value))
 
     try:
-        node = job.start(TWO, job.script(STEADY))
+        node = job.start(TWO, job.script(STEADY), short_deadlines=True)
         stuck = job.started(0, size=2)[0]["pid"]
         control("cgroup.procs", stuck)
         control("freezer.state", "FROZEN")

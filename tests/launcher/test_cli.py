@@ -17,6 +17,7 @@ from ftrun.launcher.options.cli import parse
 from ftrun.launcher.options.rendezvous import CONF_KEYS
 from ftrun.launcher.options.table import OPTIONS
 from ftrun.rendezvous.stores.contract import Credentials, Endpoint
+from ftrun.settings import Deadlines
 
 REFERENCE = (Path(__file__).parents[2] / "docs" / "options.md").read_text()
 
@@ -50,6 +51,20 @@ def test_our_own_options(tmp_path):
 )
 def test_an_explicit_cap_replaces_the_default_budget(options, budget):
     assert (read(options).max_restarts, read(options).max_restarts_without_progress) == budget
+
+
+def test_the_deadlines_are_the_documented_ones():
+    """Other tests shorten them, so nothing else would notice a change."""
+    assert read().deadlines == Deadlines(
+        suspicious_s=10,  # docs/hangs.md
+        proof_s=60,
+        start_up_s=5 * 60,
+        auto_s=60,
+        auto_until_first_save_s=10 * 60,
+        lagging_mount_s=10,  # docs/checkpoints.md
+        stale_mount_s=90,
+        kill_s=65,  # docs/failures.md
+    )
 
 
 def test_each_source_outranks_the_next():
@@ -160,7 +175,7 @@ def test_a_mistyped_password_is_not_repeated(conf):
 def test_a_password_in_the_clear_is_pointed_out(endpoint, told):
     options = f"--rdzv-backend=etcd --rdzv-id=j --rdzv-endpoint={endpoint}"
     notices = read(options, FTRUN_ETCD_USER="me", FTRUN_ETCD_PASSWORD="secret").notices
-    assert any("in the clear" in each for each in notices) == told
+    assert any("in the clear" in notice for notice in notices) == told
 
 
 def test_notices():

@@ -15,6 +15,7 @@ import pytest
 
 PATIENCE_S = 120  # only reached when a test is about to fail
 REPO = Path(__file__).resolve().parents[2]
+WITH_SHORT_DEADLINES = str(REPO / "tests/support/short_deadlines.py")
 
 # Scripts get these names for free. None imports torch, so a rank starts in milliseconds.
 PRELUDE = """\
@@ -74,7 +75,7 @@ def alive(pid):
 class Node:
     """One ftrun command, with its stdout and stderr in one file unless told otherwise."""
 
-    def __init__(self, job, name, module, args, env, wrapper, popen):
+    def __init__(self, job, name, program, args, env, wrapper, popen):
         self.name, self._path = name, job.home / f"output-{name}.txt"
         mark = uuid.uuid4().hex
         self._mark = f"TEST_MARK={mark}".encode()
@@ -82,7 +83,7 @@ class Node:
         with open(self._path, "wb") as output:
             streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output, **popen}
             self.process = subprocess.Popen(
-                [*wrapper, sys.executable, "-m", module, *map(str, args)],
+                [*wrapper, sys.executable, *program, *map(str, args)],
                 cwd=job.home,
                 env={name: value for name, value in env.items() if value is not None},
                 start_new_session=True,
@@ -128,7 +129,8 @@ class Node:
 
 def _is_ftrun(pid):
     with suppress(OSError):
-        return b"-m\0ftrun\0" in Path(f"/proc/{pid}/cmdline").read_bytes()
+        words = Path(f"/proc/{pid}/cmdline").read_bytes()
+        return b"-m\0ftrun\0" in words or os.fsencode(WITH_SHORT_DEADLINES) in words
     return False
 
 
@@ -137,14 +139,14 @@ class Job:
         self.home, self.nodes = home, []
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("FTRUN_", "PET_", "SLURM_"))}
         self.env = {**inherited, "XDG_STATE_HOME": str(home / "state"), "GLOO_SOCKET_IFNAME": "lo"}
-        self.env["FTRUN_NO_STANDBY"] = "1"  # they cost every rank's imports again; tests/standbys turns them on
 
     def script(self, body, name="job.py", prelude=PRELUDE):
         (self.home / name).write_text(prelude + textwrap.dedent(body))
         return name
 
-    def start(self, *args, name=None, env=None, wrapper=(), module="ftrun", **popen):
-        node = Node(self, name or f"n{len(self.nodes)}", module, args, env or {}, wrapper, popen)
+    def start(self, *args, name=None, env=None, wrapper=(), module="ftrun", short_deadlines=False, **popen):
+        program = [WITH_SHORT_DEADLINES] if short_deadlines else ["-m", module]
+        node = Node(self, name or f"n{len(self.nodes)}", program, args, env or {}, wrapper, popen)
         self.nodes.append(node)
         return node
 
@@ -184,7 +186,7 @@ class Job:
         return len({note["generation"] for note in self.notes()})
 
     def node(self, name):
-        return next(each for each in self.nodes if each.name == name)
+        return next(node for node in self.nodes if node.name == name)
 
     def close(self):
         for node in self.nodes:

@@ -69,8 +69,6 @@ def resume(path=RESUME):
 
 
 def plain(job, body, name="job.py"):
-    """Also leaves standbys on, as they are by default."""
-    job.env.pop("FTRUN_NO_STANDBY", None)
     shared = "".join(map(inspect.getsource, (state_bytes, write, step_in)))
     return job.script(body, name, PRELUDE + _IN_RANKS + shared)
 

@@ -1,4 +1,4 @@
-"""Jobs with standbys on, and small libraries that are installed for them alone."""
+"""Jobs that wait for their standbys, and small libraries that are installed for them alone."""
 
 import os
 import textwrap
@@ -24,7 +24,6 @@ class Parking:
     def __init__(self, job):
         self.job, self.site, self._libraries = job, job.home / "site-packages", []
         self.site.mkdir()
-        del job.env["FTRUN_NO_STANDBY"]
         job.env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(self.site), job.env.get("PYTHONPATH")]))
         job.env["PYTHONDONTWRITEBYTECODE"] = "1"  # an edit within the second would go unseen by Python itself
         self.install("lib")
