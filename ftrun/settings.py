@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Literal
 
 from ftrun.rendezvous.stores.contract import Credentials, Endpoint
-from ftrun.schedulers.slurm.step import Step
 
 PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)  # to the ranks; they stop nothing
 ETCD_USER_VARIABLE, ETCD_PASSWORD_VARIABLE = "FTRUN_ETCD_USER", "FTRUN_ETCD_PASSWORD"
@@ -28,13 +27,12 @@ class Command:
 
 
 @dataclass(frozen=True)
-class SlurmMeeting:
-    """The options left it to Slurm where the agents meet."""
+class OpenMeeting:
+    """The options left it to the scheduler where the agents meet."""
 
-    step: Step
     size_given: bool = False
     tcp_only: bool = False
-    port: int = 0  # for a TCPStore
+    port: int = 0  # for a store that a node hosts
 
 
 @dataclass(frozen=True)
@@ -59,7 +57,7 @@ class Rendezvous:
     last_call_s: float = 5.0
     node_timeout_s: float = 10.0
     expected_nodes: int = 0  # that the scheduler is known to be starting
-    slurm: SlurmMeeting | None = None  # until that meeting is over, the store and its endpoints mean nothing
+    meeting: OpenMeeting | None = None  # until it is over, the store and its endpoints mean nothing
 
 
 @dataclass(frozen=True)
@@ -121,6 +119,6 @@ class Settings:
 
     scheduler_job: str | None = None  # the scheduler's id for the job
     signals_may_reach_ranks: bool = False  # the scheduler may signal every process, and not ftrun alone
-    shared_output: Literal["first", "other"] | None = None  # our place among the nodes whose output srun merges
+    shared_output: Literal["first", "other"] | None = None  # our place among the nodes whose output is merged
     journal_copy: Path | None = None  # a folder, for the Python caller that waits for us
     notices: tuple[str, ...] = ()  # lines to print once at the start

@@ -10,7 +10,8 @@ from contextlib import suppress
 from ftrun.agent.generation.rank_specs import public_environment
 from ftrun.agent.reporting.reporter import Reporter
 from ftrun.errors import MachineError
-from ftrun.node.accelerators.gpus import Gpus
+from ftrun.node.accelerators.detect import detect_accelerators
+from ftrun.node.accelerators.interface import GpuWatch
 from ftrun.node.offloop import NoAnswer, OffLoop
 from ftrun.node.processes.children import Children
 from ftrun.settings import Settings
@@ -21,7 +22,7 @@ _POLL_S = 0.05
 
 
 class NodeHealth:
-    _gpus: Gpus
+    _gpus: GpuWatch
 
     def __init__(self, settings: Settings, children: Children, reporter: Reporter) -> None:
         self._settings, self._children, self._reporter = settings, children, reporter
@@ -30,7 +31,7 @@ class NodeHealth:
     async def open(self) -> None:
         nproc = self._settings.nproc
         try:
-            self._gpus = await self._driver.call(lambda: Gpus(os.environ, nproc), DRIVER_TIMEOUT_S)
+            self._gpus = await self._driver.call(lambda: detect_accelerators(os.environ).watch(nproc), DRIVER_TIMEOUT_S)
         except NoAnswer as error:
             raise MachineError(f"{error}; check nvidia-smi on this node") from None
         if 0 < self._gpus.visible < nproc:

@@ -16,7 +16,7 @@ from ftrun.checkpoint.inspect.judge import Verdict
 from ftrun.checkpoint.repair.restore import list_set_aside, restore
 from ftrun.ctl.job import LoggedJob
 from ftrun.errors import EXIT_DONE, FtrunError, UsageError
-from ftrun.launcher.options import values
+from ftrun.launcher.options import table, values
 from ftrun.launcher.options.cli import option_layers
 from ftrun.launcher.options.sources import OptionValues
 from ftrun.text import printable
@@ -59,10 +59,12 @@ class Account(Struct, kw_only=True):
 
 def run(args: argparse.Namespace, print_json: Callable[[object], None]) -> int:
     options = OptionValues(*option_layers({}, os.environ))
-    root = Path(args.folder or options.read("checkpoint-dir", values.path, None) or _of_the_newest_job()).absolute()
+    # Only as a path: the checks of a launch would speak of options that this command does not have.
+    named = args.folder or options.read(table.CHECKPOINT_DIR, values.path, None)
+    root = Path(named or _of_the_newest_job()).absolute()
     if not root.is_dir():
         raise UsageError(f"{root} is no folder; name the one that the script saves in")
-    pattern = args.checkpoint_pattern or (None if args.folder else options.read("checkpoint-pattern", str, None))
+    pattern = args.checkpoint_pattern or (None if args.folder else options[table.CHECKPOINT_PATTERN])
     try:
         restored = [] if args.restore is None else _restore(CheckpointFolder(root, pattern), args.restore)
         account = _account(CheckpointFolder(root, pattern), restored)

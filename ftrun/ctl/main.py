@@ -135,18 +135,18 @@ def print_json(value: object) -> None:
 
 
 def _etcd_options(args: argparse.Namespace) -> Rendezvous:
+    from ftrun.launcher.options import table
     from ftrun.launcher.options.rendezvous import read_rendezvous
     from ftrun.launcher.options.sources import Entry, OptionValues
 
-    typed = {
-        "rdzv-backend": "etcd",
-        "rdzv-endpoint": args.rdzv_endpoint,
-        "rdzv-id": args.rdzv_id,
-        "rdzv-conf": args.rdzv_conf,
-    }
-    return read_rendezvous(
-        OptionValues({name: Entry(text, f"--{name}") for name, text in typed.items() if text}), os.environ, []
+    typed = (
+        (table.RDZV_BACKEND, "etcd"),
+        (table.RDZV_ENDPOINT, args.rdzv_endpoint),
+        (table.RDZV_ID, args.rdzv_id),
+        (table.RDZV_CONF, args.rdzv_conf),
     )
+    entries = {option.name: Entry(text, option.flag) for option, text in typed if text}
+    return read_rendezvous(OptionValues(entries), os.environ, [])
 
 
 def _job_of(args: argparse.Namespace) -> Job:

@@ -14,12 +14,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-import ftrun
 from ftrun.errors import EXIT_SIGNAL_BASE, LaunchError
 from ftrun.journal import events
 from ftrun.journal.reader import read_journal
-from ftrun.launcher.options.sources import as_typed
-from ftrun.launcher.options.table import ANSWERED_AT_ONCE, OPTIONS, nearest
+from ftrun.launcher.options.option import nearest
+from ftrun.launcher.options.table import OPTIONS
 from ftrun.rendezvous.protocol.records import Cause
 from ftrun.worker import call
 
@@ -102,9 +101,9 @@ def run_job(
 
 def _flag(keyword: str, value: object) -> str:
     name = keyword.replace("_", "-")
-    if name not in OPTIONS or name in ANSWERED_AT_ONCE:
+    if name not in OPTIONS or OPTIONS[name].answered_at_once:
         raise TypeError(f"unknown option {keyword!r}; the nearest is {nearest(name, OPTIONS).replace('-', '_')}")
-    return f"--{name}={as_typed(name, value)}"
+    return f"--{name}={OPTIONS[name].form.as_typed(value)}"
 
 
 def _write_call(path: Path, function: Callable[..., Any], args: Sequence[Any], templates: bool) -> None:
@@ -129,7 +128,7 @@ def _run_ftrun(words: Sequence[str]) -> int:
     for stream in (sys.stdout, sys.stderr):
         with suppress(AttributeError, OSError, ValueError):
             stream.flush()
-    command = [sys.executable, "-c", _START, str(Path(ftrun.__file__).parents[1]), str(os.getpid()), *words]
+    command = [sys.executable, "-c", _START, str(Path(__file__).parents[2]), str(os.getpid()), *words]
     # In a session of its own, so that Ctrl-C reaches it once, through us.
     process = subprocess.Popen(command, start_new_session=True)
     interruption: BaseException | None = None

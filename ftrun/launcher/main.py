@@ -28,9 +28,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def run(settings: Settings) -> int:
     from ftrun.launcher import guard
+    from ftrun.schedulers.detect import detect_scheduler
 
-    if settings.rendezvous.slurm:
-        from ftrun.schedulers.slurm import task
-
-        return task.run(settings, guard.run)
-    return guard.run(settings)
+    return detect_scheduler(os.environ).run(settings, guard.run)

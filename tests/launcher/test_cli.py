@@ -6,6 +6,7 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -237,7 +238,7 @@ def test_a_bad_variable_is_named():
 
 def test_auto_counts_gpus_or_else_cores(monkeypatch):
     assert read("--nproc-per-node=auto", CUDA_VISIBLE_DEVICES="").nproc == len(os.sched_getaffinity(0))
-    monkeypatch.setattr("ftrun.node.accelerators.gpus.visible_gpu_count", lambda environ: 77)
+    monkeypatch.setattr("ftrun.launcher.options.devices.detect_accelerators", lambda environ: Mock(count=lambda: 77))
     assert (read("--nproc-per-node=auto").nproc, read("--nproc-per-node=gpu").nproc) == (77, 77)
 
 

@@ -12,7 +12,7 @@ from support.fake_gpus import DRIVER, FakeGpus
 ELSEWHERE = 5_000_000  # above any pid_max: a pid of another namespace
 EVALUATE = """
 import ctypes, os, sys
-from ftrun.node.accelerators.gpus import Gpus, visible_gpu_count
+from ftrun.node.accelerators.detect import detect_accelerators
 for line in sys.stdin:
     print(repr(eval(line)), flush=True)
 """
@@ -27,7 +27,7 @@ class Agent:
         return ast.literal_eval(self.child.stdout.readline())
 
     def watch(self, nproc=2, **environ):
-        self(f"(gpus := Gpus({{**os.environ, **{environ}}}, {nproc})).visible")
+        self(f"(gpus := detect_accelerators({{**os.environ, **{environ}}}).watch({nproc})).visible")
         return self
 
     def held(self):
@@ -72,18 +72,18 @@ def dead_rank(agent, spawn):
 @pytest.mark.skipif(bool(ctypes.util.find_library("nvidia-ml")), reason="this machine has a driver")
 def test_without_a_driver_nothing_is_watched_or_imported(spawn):
     agent = Agent(spawn(EVALUATE)).watch()
-    assert agent("visible_gpu_count({}), gpus.visible, gpus.note_users([1])") == (0, 0, None)
+    assert agent("detect_accelerators({}).count(), gpus.visible, gpus.note_users([1])") == (0, 0, None)
     assert (agent.held(), agent.fault(), agent.labels()) == ([], None, [])
     assert not agent("'pynvml' in sys.modules")
 
 
 def test_a_library_without_its_driver_counts_as_none(agent, fake_gpus):
     fake_gpus.set(DRIVER, error=9)
-    assert agent.watch()("visible_gpu_count({}), gpus.visible, gpus.fault()") == (0, 0, None)
+    assert agent.watch()("detect_accelerators({}).count(), gpus.visible, gpus.fault()") == (0, 0, None)
 
 
 def test_counting_leaves_nvml_shut_down(agent):
-    assert agent("visible_gpu_count({}), ctypes.CDLL('libnvidia-ml.so.1').fake_sessions()") == (2, 0)
+    assert agent("detect_accelerators({}).count(), ctypes.CDLL('libnvidia-ml.so.1').fake_sessions()") == (2, 0)
 
 
 def test_every_form_of_cuda_visible_devices(agent, fake_gpus):
@@ -108,7 +108,7 @@ def test_every_form_of_cuda_visible_devices(agent, fake_gpus):
         f"MIG-{uuid(3)}/5/0": [],
     }.items():
         assert agent.watch(8, CUDA_VISIBLE_DEVICES=setting).labels() == labels, setting
-        assert agent(f"visible_gpu_count({{'CUDA_VISIBLE_DEVICES': {setting!r}}})") == len(labels), setting
+        assert agent(f"detect_accelerators({{'CUDA_VISIBLE_DEVICES': {setting!r}}}).count()") == len(labels), setting
 
 
 def test_a_forbidden_gpu_is_not_counted(agent, fake_gpus):

@@ -5,9 +5,11 @@ import time
 
 import pytest
 
-from ftrun.node.accelerators.gpus import Gpus, visible_gpu_count
+from ftrun.node.accelerators.detect import detect_accelerators
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not visible_gpu_count(os.environ), reason="no NVIDIA GPU")]
+GPUS = detect_accelerators(os.environ)
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not GPUS.count(), reason="no NVIDIA GPU")]
 
 HOLD_A_GIBIBYTE = "import torch; x = torch.ones(1 << 28, device='cuda'); print(flush=True); input()"
 
@@ -15,11 +17,11 @@ HOLD_A_GIBIBYTE = "import torch; x = torch.ones(1 << 28, device='cuda'); print(f
 def test_the_count_agrees_with_cuda():
     import torch
 
-    assert visible_gpu_count(os.environ) == torch.cuda.device_count()
+    assert GPUS.count() == torch.cuda.device_count()
 
 
 def test_memory_is_held_until_the_rank_is_gone():
-    gpus = Gpus(os.environ, 1)
+    gpus = GPUS.watch(1)
     with subprocess.Popen(
         [sys.executable, "-c", HOLD_A_GIBIBYTE], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as rank:

@@ -51,7 +51,7 @@ def test_a_step_gives_the_nodes_the_order_the_id_and_the_gpus():
 )
 def test_a_torchrun_command_line_keeps_its_meaning(words, store):
     settings = parse(words)
-    assert (settings.rendezvous.slurm, settings.rendezvous.store, settings.nproc) == (None, store, 1)
+    assert (settings.rendezvous.meeting, settings.rendezvous.store, settings.nproc) == (None, store, 1)
 
 
 def test_jobs_on_one_etcd_are_told_apart_by_slurm():
@@ -66,7 +66,7 @@ def test_jobs_on_one_etcd_are_told_apart_by_slurm():
 )
 def test_a_shell_in_an_allocation_runs_one_node_and_mentions_srun(shell):
     settings = parse(env=shell)
-    assert (settings.rendezvous.slurm, settings.rendezvous.max_nodes) == (None, 1)
+    assert (settings.rendezvous.meeting, settings.rendezvous.max_nodes) == (None, 1)
     assert "put srun before it" in settings.notices[0]
     assert parse(env=shell, SLURM_JOB_NUM_NODES="1").notices == ()
 

@@ -13,12 +13,12 @@ import psutil
 
 from ftrun.ctl.doctor.findings import Finding
 from ftrun.node.accelerators.gpu_memory import TOLERANCE_BYTES
-from ftrun.node.accelerators.visible_gpus import in_cuda_order, select_visible
+from ftrun.node.accelerators.nvidia.visible_gpus import in_cuda_order, select_visible
 from ftrun.node.processes.stacks import find_py_spy
 from ftrun.words import plural, size_in_words, some_of
 
 if TYPE_CHECKING:
-    from ftrun.node.accelerators.nvml import Device
+    from ftrun.node.accelerators.nvidia.nvml import Device
 
 GPU_FIX = "check nvidia-smi, report the node, and leave it out (sbatch --exclude)"
 SHM_FIX = "clear or enlarge it (docker --shm-size=8g; in Kubernetes, an emptyDir with medium: Memory)"
@@ -42,7 +42,7 @@ def check_gpus() -> Iterator[Finding]:
     except OSError:
         yield Finding("gpus", "skip", "there is no NVIDIA driver")
         return
-    from ftrun.node.accelerators import nvml
+    from ftrun.node.accelerators.nvidia import nvml
 
     if not nvml.start():
         yield Finding("gpus", "warn", "NVIDIA's library is installed, but its driver does not start", GPU_FIX)
@@ -57,7 +57,7 @@ def check_gpus() -> Iterator[Finding]:
 
 
 def _examine(gpu: Device) -> Iterator[Finding]:
-    from ftrun.node.accelerators import nvml
+    from ftrun.node.accelerators.nvidia import nvml
 
     name = f"GPU {gpu.label}"
     if nvml.is_lost(gpu):

@@ -9,10 +9,11 @@ from collections import deque
 from collections.abc import Sequence
 
 from ftrun.errors import UsageError
-from ftrun.launcher.options.sources import Entry, quoted
-from ftrun.launcher.options.table import OPTIONS, Option, nearest
+from ftrun.launcher.options.option import Option, nearest
+from ftrun.launcher.options.sources import Entry
+from ftrun.launcher.options.table import OPTIONS, RESUME_ARG
+from ftrun.launcher.options.values import quoted
 
-_SINCE_TORCH_2_14 = ("log-line-prefix-template", "print-completion")  # they take no prefix from an older option
 _BY_LETTER = {option.short: option for option in OPTIONS.values() if option.short}
 
 
@@ -25,18 +26,18 @@ def split(argv: Sequence[str]) -> tuple[dict[str, Entry], list[str]]:
         if word == "--":
             return entries, list(rest)
         for option, attached in [_long(word)] if word.startswith("--") else _short(word):
-            entries[option.name] = Entry(_value(option, attached, rest), f"--{option.name}")
+            entries[option.name] = Entry(_value(option, attached, rest), option.flag)
     if len(rest) > 1 and rest[1] == "--":
         del rest[1]  # as torchrun does
     return entries, list(rest)
 
 
-def _long(word: str) -> tuple[Option, str | None]:
+def _long(word: str) -> tuple[Option[object], str | None]:
     typed, equals, value = word[2:].partition("=")
     return _find(typed), value if equals else None
 
 
-def _find(typed: str) -> Option:
+def _find(typed: str) -> Option[object]:
     name = typed.replace("_", "-")
     if name in OPTIONS:
         return OPTIONS[name]
@@ -48,14 +49,14 @@ def _find(typed: str) -> Option:
         for spelling in {option.name, option.name.replace("-", "_")}
         if spelling.startswith(typed)
     ]
-    older_matches = [option for option in torchrun_matches if option.name not in _SINCE_TORCH_2_14]
+    older_matches = [option for option in torchrun_matches if not option.since_torch_2_14]
     first_release = min((option.release for option in matches), default=0)
     earliest_matches = [option for option in matches if option.release == first_release]
     for candidates in (older_matches, torchrun_matches, earliest_matches):
         if len(candidates) == 1:
             return candidates[0]
     if matches:
-        names = ", ".join(f"--{option.name}" for option in matches)
+        names = ", ".join(option.flag for option in matches)
         raise UsageError(f"{quoted(f'--{typed}')} is ambiguous; write one of {names}")
     raise UsageError(
         f"unknown option {quoted(f'--{typed}')}; the nearest is --{nearest(name, OPTIONS)}, "
@@ -63,9 +64,9 @@ def _find(typed: str) -> Option:
     )
 
 
-def _short(word: str) -> list[tuple[Option, str | None]]:
+def _short(word: str) -> list[tuple[Option[object], str | None]]:
     """Reads `-m`, `-r3`, `-r=3` and clusters such as `-mr3`."""
-    found: list[tuple[Option, str | None]] = []
+    found: list[tuple[Option[object], str | None]] = []
     for after, letter in enumerate(word[1:], start=2):
         option = _BY_LETTER.get(letter)
         if option is None:
@@ -76,12 +77,12 @@ def _short(word: str) -> list[tuple[Option, str | None]]:
     return found
 
 
-def _value(option: Option, attached: str | None, rest: deque[str]) -> str:
+def _value(option: Option[object], attached: str | None, rest: deque[str]) -> str:
     if attached is not None:
         return attached
     if option.value is None:
         return "1"
     # The value of --resume-arg is itself an option, of the script.
-    if not rest or (rest[0].startswith("--") and " " not in rest[0] and option.name != "resume-arg"):
+    if not rest or (rest[0].startswith("--") and " " not in rest[0] and option is not RESUME_ARG):
         raise UsageError(f"--{option.name} needs a value: --{option.name}={option.value}")
     return rest.popleft()

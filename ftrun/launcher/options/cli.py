@@ -2,84 +2,50 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
 from ftrun import __version__
 from ftrun.errors import EXIT_DONE, UsageError
-from ftrun.launcher.options import arguments, config_file, values
+from ftrun.launcher.options import arguments, config_file, devices, table, values
 from ftrun.launcher.options.command import read_command
 from ftrun.launcher.options.help import completion_scripts, help_text
+from ftrun.launcher.options.option import Option
 from ftrun.launcher.options.rendezvous import read_rendezvous
-from ftrun.launcher.options.sources import Entry, OptionValues, from_environment, quoted
-from ftrun.launcher.options.table import OPTIONS
-from ftrun.rendezvous.protocol.records import MAX_RANKS_PER_NODE
-from ftrun.schedulers.slurm.step import read_step
-from ftrun.settings import Logs, Rendezvous, Settings
-
-_NUMA_BINDINGS = ("node", "socket", "exclusive", "core-complex")
-_IDLE_OPTIONS = {
-    "monitor-interval": values.positive_duration_s,
-    "start-method": values.one_of("spawn", "fork", "forkserver"),
-    "event-log-handler": str,
-}
+from ftrun.launcher.options.sources import Entry, OptionValues, from_environment
+from ftrun.launcher.options.values import quoted
+from ftrun.schedulers.detect import detect_scheduler
+from ftrun.settings import Logs, Settings
 
 
 def parse(argv: Sequence[str], environ: Mapping[str, str]) -> Settings:
     """`argv` comes without the program's name. Raises UsageError; --help and --version print and raise SystemExit."""
     flags, command_words = arguments.split(argv)
-    if "help" in flags or "version" in flags:
-        print(help_text().rstrip() if "help" in flags else f"ftrun {__version__}")
-        raise SystemExit(EXIT_DONE)
-    if shell := flags.get("print-completion"):
-        scripts = completion_scripts()
-        print(scripts[shell.read(values.one_of(*scripts))])
+    if answer := _answer_at_once(flags):
+        print(answer)
         raise SystemExit(EXIT_DONE)
     options = OptionValues(*option_layers(flags, environ))
     notices: list[str] = []
-    _note_idle_options(options, notices)
+    _note_options_without_effect(options, notices)
     _require_checkpoint_dir(options)
-    max_restarts = options.read("max-restarts", values.cap, None)
-    default_without_progress = Settings.max_restarts_without_progress if max_restarts is None else None
     rendezvous = read_rendezvous(options, environ, notices)
-    slurm_gpus = rendezvous.slurm.step.gpus if rendezvous.slurm else 0
-    nproc = options.read("nproc-per-node", lambda text: _nproc(text, environ), slurm_gpus or Settings.nproc)
-    numa_binding = options.read("numa-binding", values.one_of(*_NUMA_BINDINGS), None)
+    scheduler = detect_scheduler(environ)
+    nproc = devices.read_nproc(options, environ, scheduler.granted_gpus() if rendezvous.meeting else 0)
     return Settings(
+        **_plain_fields(options),
         rendezvous=rendezvous,
         nproc=nproc,
-        role=options.read("role", values.name, Settings.role),
         logs=_logs(options, environ, notices),
-        virtual_local_rank=_virtual_local_rank(options, nproc, environ),
-        numa_binding=numa_binding,
-        rank_cpus=_rank_cpus(numa_binding, nproc, environ, notices) if numa_binding else (),
+        virtual_local_rank=devices.read_virtual_local_rank(options, nproc, environ),
+        rank_cpus=devices.read_rank_cpus(options, nproc, environ, notices),
         stop_signals=_stop_signals(options, notices),
-        shutdown_timeout_s=options.read("shutdown-timeout", values.duration_s, Settings.shutdown_timeout_s),
-        checkpoint_dir=options.read("checkpoint-dir", _checkpoint_dir, None),
-        checkpoint_pattern=options.read("checkpoint-pattern", str, None),
-        resume_arg=options.read("resume-arg", values.words, ()),
-        resume_from=options.read("resume-from", _resume_from, ""),
-        rehearse=options.switch("rehearse"),
-        max_restarts=max_restarts,
-        max_restarts_without_progress=options.read(
-            "max-restarts-without-progress", values.cap, default_without_progress
-        ),
-        gpu_release_timeout_s=options.read("gpu-release-timeout", values.duration_s, Settings.gpu_release_timeout_s),
-        hang_timeout_s=options.read("hang-timeout", values.hang_timeout_s, None),
-        health_check=options.read("health-check", str, None),
-        health_check_timeout_s=options.read(
-            "health-check-timeout", values.positive_duration_s, Settings.health_check_timeout_s
-        ),
-        on_event=options.read("on-event", str, None),
-        standby=not (options.switch("no-standby") or options.switch("no-hook")),
-        hook=not options.switch("no-hook"),
-        metrics_addr=options.read("metrics-addr", values.listening_address, None),
-        debug=options.switch("debug"),
-        scheduler_job=environ.get("SLURM_JOB_ID"),
-        signals_may_reach_ranks="SLURM_STEP_ID" in environ,
-        shared_output=_shared_output(rendezvous, environ),
+        max_restarts_without_progress=_max_restarts_without_progress(options),
+        standby=not (options[table.NO_STANDBY] or options[table.NO_HOOK]),
+        hook=not options[table.NO_HOOK],
+        scheduler_job=scheduler.job,
+        signals_may_reach_ranks=scheduler.signals_may_reach_ranks,
+        shared_output=scheduler.shared_output() if rendezvous.max_nodes > 1 else None,
         # After the options: when one of them took the script for its value, that is the error to see.
         command=read_command(options, command_words, environ, notices),
         notices=tuple(notices),
@@ -89,136 +55,70 @@ def parse(argv: Sequence[str], environ: Mapping[str, str]) -> Settings:
 def option_layers(flags: Mapping[str, Entry], environ: Mapping[str, str]) -> list[Mapping[str, Entry]]:
     """Every source of options, the strongest first."""
     layers = [flags, from_environment(environ)]
-    if config := OptionValues(*layers).read("config", values.path, None):
+    if config := OptionValues(*layers)[table.CONFIG]:
         layers.append(config_file.from_config(config))
     layers.append(config_file.from_pyproject(Path("pyproject.toml")))
     variable = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
-    return [*layers, {"shutdown-timeout": Entry(environ.get(variable, ""), variable)}]
+    return [*layers, {table.SHUTDOWN_TIMEOUT.name: Entry(environ.get(variable, ""), variable)}]
 
 
-def _note_idle_options(options: OptionValues, notices: list[str]) -> None:
-    for name, reader in _IDLE_OPTIONS.items():
-        if options.read(name, reader, None) is not None:
-            notices.append(f"{options.origin(name)} has no effect: {OPTIONS[name].help}")
+def _answer_at_once(flags: Mapping[str, Entry]) -> str | None:
+    if table.HELP.name in flags:
+        return help_text().rstrip()
+    if table.VERSION.name in flags:
+        return f"ftrun {__version__}"
+    entry = flags.get(table.PRINT_COMPLETION.name)
+    shell = entry.read(table.PRINT_COMPLETION.reader) if entry else None
+    return completion_scripts()[shell] if shell else None
+
+
+def _plain_fields(options: OptionValues) -> dict[str, Any]:
+    return {option.field: options[option] for option in table.OPTIONS.values() if option.field}
+
+
+def _note_options_without_effect(options: OptionValues, notices: list[str]) -> None:
+    for option in table.WITHOUT_EFFECT.options:
+        if options[option] is not None:
+            notices.append(f"{options.origin(option)} has no effect: {option.help}")
 
 
 def _require_checkpoint_dir(options: OptionValues) -> None:
-    unseen = ["resume-arg", "rehearse"] if options.switch("no-hook") else []  # only the hook can tell where that is
-    for name in ("checkpoint-pattern", "resume-from", *unseen):
-        if name in options and "checkpoint-dir" not in options:
-            raise UsageError(f"{options.origin(name)} needs --checkpoint-dir, the folder where the script saves")
+    dependents: list[Option[object]] = [table.CHECKPOINT_PATTERN, table.RESUME_FROM]
+    if options[table.NO_HOOK]:  # only the hook can tell where the script saves
+        dependents += [table.RESUME_ARG, table.REHEARSE]
+    for option in dependents:
+        if option in options and table.CHECKPOINT_DIR not in options:
+            raise UsageError(f"{options.origin(option)} needs --checkpoint-dir, the folder where the script saves")
 
 
-def _nproc(text: str, environ: Mapping[str, str]) -> int:
-    expected = f"a number from 1 to {MAX_RANKS_PER_NODE}, cpu, auto, or a kind of device that this node has"
-    if text in ("gpu", "auto"):
-        from ftrun.node.accelerators.gpus import visible_gpu_count
-
-        if gpus := visible_gpu_count(environ):
-            return gpus
-        if text == "gpu":
-            raise ValueError("a number, cpu or auto, as no GPU is visible (check nvidia-smi and CUDA_VISIBLE_DEVICES)")
-    if text in ("cpu", "auto"):
-        return len(os.sched_getaffinity(0))
-    if text.isidentifier():
-        from ftrun.launcher.options.torch_plugins import device_count
-
-        ranks = device_count(text)
-    else:
-        ranks = int(text) if text.strip().isdecimal() and len(text) < 20 else 0
-    if not 0 < ranks <= MAX_RANKS_PER_NODE:
-        raise ValueError(expected)
-    return ranks
-
-
-def _virtual_local_rank(options: OptionValues, nproc: int, environ: Mapping[str, str]) -> bool:
-    if not options.switch("virtual-local-rank"):
-        return False
-    from ftrun.node.accelerators.gpus import visible_gpu_count
-
-    if (visible := environ.get("CUDA_VISIBLE_DEVICES")) is None:
-        devices, where = visible_gpu_count(environ) or nproc, "this node has"
-    else:
-        devices, where = sum(bool(item.strip()) for item in visible.split(",")[:nproc]), "CUDA_VISIBLE_DEVICES lists"
-    if devices < nproc:
-        raise UsageError(
-            f"{options.origin('virtual-local-rank')} needs a GPU for each of {nproc} rank(s), but {where} {devices}; "
-            "lower --nproc-per-node"
-        )
-    return True
-
-
-def _rank_cpus(mode: str, nproc: int, environ: Mapping[str, str], notices: list[str]) -> tuple[frozenset[int], ...]:
-    from ftrun.node.accelerators import numa
-    from ftrun.node.accelerators.gpus import visible_pci_addresses
-
-    try:
-        return numa.cpus_by_gpu(mode, visible_pci_addresses(environ), nproc, os.sched_getaffinity(0))
-    except numa.CannotBind as why:
-        notices.append(f"--numa-binding={mode} has no effect, and the ranks run unbound: {why}")
-        return ()
-
-
-def _shared_output(rendezvous: Rendezvous, environ: Mapping[str, str]) -> Literal["first", "other"] | None:
-    step = read_step(environ)
-    if step is None or len(step.nodes) == 1 or rendezvous.max_nodes == 1:
-        return None
-    return "other" if step.node_index else "first"
+def _max_restarts_without_progress(options: OptionValues) -> int | None:
+    option = table.MAX_RESTARTS_WITHOUT_PROGRESS
+    return options.get(option, None if table.MAX_RESTARTS in options else option.default)
 
 
 def _stop_signals(options: OptionValues, notices: list[str]) -> tuple[str, ...]:
-    names = options.read("signals-to-handle", values.signal_names, Settings.stop_signals)
+    names, origin = options[table.SIGNALS_TO_HANDLE], options.origin(table.SIGNALS_TO_HANDLE)
     for name in names:
         if not values.is_catchable(name):
-            notices.append(f"ignoring {quoted(name)} in {options.origin('signals-to-handle')}: it cannot be handled")
+            notices.append(f"ignoring {quoted(name)} in {origin}: it cannot be handled")
     return tuple(filter(values.is_catchable, names))
 
 
 def _logs(options: OptionValues, environ: Mapping[str, str], notices: list[str]) -> Logs:
+    template = environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE") or table.LOG_LINE_PREFIX_TEMPLATE.default
     logs = Logs(
-        directory=options.read("log-dir", _log_dir, None),
-        redirects=options.read("redirects", values.streams, 0),
-        tee=options.read("tee", values.streams, 0),
-        console_ranks=options.read("local-ranks-filter", values.local_ranks, None),
-        stdout_filters=options.read("duplicate-stdout-filters", values.substrings, ()),
-        stderr_filters=options.read("duplicate-stderr-filters", values.substrings, ()),
-        prefix_template=options.read(
-            "log-line-prefix-template",
-            str,
-            environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE") or Logs.prefix_template,
-        ),
+        directory=options[table.LOG_DIR],
+        redirects=options[table.REDIRECTS],
+        tee=options[table.TEE],
+        console_ranks=options[table.LOCAL_RANKS_FILTER],
+        stdout_filters=options[table.DUPLICATE_STDOUT_FILTERS],
+        stderr_filters=options[table.DUPLICATE_STDERR_FILTERS],
+        prefix_template=options.get(table.LOG_LINE_PREFIX_TEMPLATE, template),
     )
-    if options.read("logs-specs", str, "default") == "default":
+    if options[table.LOGS_SPECS] == table.LOGS_SPECS.default:
         return logs
     from ftrun.launcher.options.torch_plugins import apply_logs_specs
 
-    notices.append(f"{options.origin('logs-specs')} chooses the log folder; the layout inside it is the default one")
-    return options.read("logs-specs", lambda name: apply_logs_specs(name, logs), logs)
-
-
-def _log_dir(text: str) -> Path:
-    return Path(text) if text == os.devnull else _folder(text, os.W_OK, "written")
-
-
-def _checkpoint_dir(text: str) -> Path:
-    if "://" in text:
-        raise ValueError("a folder on a mounted file system, since ftrun cannot look into an object store")
-    return _folder(text, os.R_OK, "read")
-
-
-def _resume_from(text: str) -> str:
-    if "://" in text:
-        raise ValueError("none, or a checkpoint on a mounted file system")
-    return "none" if text.strip().lower() == "none" else os.path.abspath(values.path(text))
-
-
-def _folder(text: str, access: int, verb: str) -> Path:
-    """A folder that is not there yet is fine, if nothing stands in its way."""
-    folder = Path(os.path.abspath(values.path(text)))
-    existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))
-    if not existing.is_dir():
-        raise ValueError(f"a folder, but {quoted(str(existing))} is a file")
-    needed = access if existing == folder or access == os.W_OK else 0
-    if not os.access(existing, needed | os.X_OK):
-        raise ValueError(f"a folder that can be {verb}, but permission on {quoted(str(existing))} is denied")
-    return folder
+    origin = options.origin(table.LOGS_SPECS)
+    notices.append(f"{origin} chooses the log folder; the layout inside it is the default one")
+    return options.read(table.LOGS_SPECS, lambda name: apply_logs_specs(name, logs), logs)

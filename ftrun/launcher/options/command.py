@@ -9,8 +9,10 @@ from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from ftrun.errors import UsageError
+from ftrun.launcher.options import table
 from ftrun.launcher.options.help import USAGE
-from ftrun.launcher.options.sources import OptionValues, quoted
+from ftrun.launcher.options.sources import OptionValues
+from ftrun.launcher.options.values import quoted
 from ftrun.settings import Command
 
 
@@ -34,13 +36,15 @@ def read_command(
 
 
 def _kind(options: OptionValues) -> Literal["script", "module", "program", "run_path"]:
-    if options.switch("run-path"):
+    if options[table.RUN_PATH]:
         return "run_path"
-    if options.switch("no-python") and options.switch("module"):
-        raise UsageError(f"{options.origin('no-python')} and {options.origin('module')} exclude each other; drop one")
-    if options.switch("no-python"):
+    if options[table.NO_PYTHON] and options[table.MODULE]:
+        raise UsageError(
+            f"{options.origin(table.NO_PYTHON)} and {options.origin(table.MODULE)} exclude each other; drop one"
+        )
+    if options[table.NO_PYTHON]:
         return "program"
-    return "module" if options.switch("module") else "script"
+    return "module" if options[table.MODULE] else "script"
 
 
 def _find_program(name: str, what: str, environ: Mapping[str, str]) -> str:

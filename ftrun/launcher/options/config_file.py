@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from ftrun.errors import UsageError
-from ftrun.launcher.options.sources import FILTER_LISTS, WORD_LISTS, Entry, as_typed, quoted
-from ftrun.launcher.options.table import ANSWERED_AT_ONCE, OPTIONS, nearest
+from ftrun.launcher.options.option import Option, nearest
+from ftrun.launcher.options.sources import Entry
+from ftrun.launcher.options.table import CONFIG, OPTIONS
+from ftrun.launcher.options.values import quoted
 
 MAX_FILE_BYTES = 1 << 20
-_KEYS = [name for name in OPTIONS if name not in (*ANSWERED_AT_ONCE, "config")]
-_LISTS = (*WORD_LISTS, *FILTER_LISTS, "rdzv-endpoint", "rdzv-conf", "signals-to-handle", "local-ranks-filter")
-_TABLES = ("rdzv-conf", "redirects", "tee")
+_KEYS = [name for name, option in OPTIONS.items() if not option.answered_at_once and option is not CONFIG]
 
 
 def from_config(path: Path) -> dict[str, Entry]:
@@ -82,18 +82,18 @@ def _entries(section: object, path: Path) -> dict[str, Entry]:
         if name in entries:
             raise UsageError(f"{name} is set twice in {path}, with - and with _; keep one")
         origin = f"{key} in {path}"
-        _check_form(name, value, origin)
-        entries[name] = Entry(as_typed(name, value), origin)
+        _check_form(OPTIONS[name], value, origin)
+        entries[name] = Entry(OPTIONS[name].form.as_typed(value), origin)
     return entries
 
 
-def _check_form(name: str, value: object, origin: str) -> None:
-    if isinstance(value, bool) and OPTIONS[name].value is not None:
-        raise UsageError(f"{origin} is not a switch; give it a value ({OPTIONS[name].value}) or leave it out")
+def _check_form(option: Option[object], value: object, origin: str) -> None:
+    if isinstance(value, bool) and option.value is not None:
+        raise UsageError(f"{origin} is not a switch; give it a value ({option.value}) or leave it out")
     items = [value]
-    if isinstance(value, list) and name in _LISTS:
+    if isinstance(value, list) and option.form.toml_list:
         items = value
-    elif isinstance(value, dict) and name in _TABLES:
+    elif isinstance(value, dict) and option.form.toml_table:
         items = list(value.values())
     if not all(isinstance(item, str | int | float) for item in items):
         raise UsageError(f"{origin} must be a string or a number; write it in quotes, as on the command line")

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import textwrap
 
-from ftrun.launcher.options.table import GROUPS, OPTIONS, Option
+from ftrun.launcher.options.option import Option
+from ftrun.launcher.options.table import GROUPS, OPTIONS
 
 USAGE = "ftrun [options] script.py [script arguments]"
 
@@ -23,12 +24,12 @@ _HELP_WIDTH, _HELP_COLUMN = 100, 37
 
 def help_text() -> str:
     lines = [f"usage: {USAGE}", "", "Runs a distributed PyTorch job as torchrun does, and restarts it when it fails."]
-    for title, options in GROUPS.items():
-        lines += ["", f"{title}:", *map(_help_entry, options)]
+    for group in GROUPS:
+        lines += ["", f"{group.title}:", *map(_help_entry, group.options)]
     return "\n".join([*lines, "", _CLOSING])
 
 
-def _help_entry(option: Option) -> str:
+def _help_entry(option: Option[object]) -> str:
     flags = f"-{option.short}, --{option.name}" if option.short else f"--{option.name}"
     head = f"  {flags} {option.value or ''}".ljust(_HELP_COLUMN)
     return textwrap.fill(

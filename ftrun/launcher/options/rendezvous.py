@@ -8,18 +8,19 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ftrun.errors import UsageError
-from ftrun.launcher.options import values
-from ftrun.launcher.options.sources import Entry, OptionValues, quoted
-from ftrun.launcher.options.table import nearest
+from ftrun.launcher.options import table, values
+from ftrun.launcher.options.option import nearest
+from ftrun.launcher.options.sources import Entry, OptionValues
+from ftrun.launcher.options.values import quoted
 from ftrun.rendezvous.addresses import is_loopback
 from ftrun.rendezvous.stores.contract import Credentials, Endpoint
-from ftrun.schedulers.slurm import options as slurm
-from ftrun.settings import ETCD_PASSWORD_VARIABLE, ETCD_USER_VARIABLE, Rendezvous
+from ftrun.schedulers.detect import detect_scheduler
+from ftrun.schedulers.interface import GivenOptions, Placement
+from ftrun.settings import ETCD_PASSWORD_VARIABLE, ETCD_USER_VARIABLE, OpenMeeting, Rendezvous
 
-STATIC_PORT, C10D_PORT, ETCD_PORT = 29500, 29400, 2379
+C10D_PORT, ETCD_PORT = 29400, 2379
 MAX_NODES = 2048
-_SHARED_DEFAULT_ID = "none"  # torchrun's; nodes that were given no id must still agree on one
-_SLURM_LAST_CALL_S = 30.0  # the missing nodes are known to be on their way
+_PLACED_LAST_CALL_S = 30.0  # the missing nodes are known to be on their way
 
 _CONF_ALIASES = {"ssl_cert": "cert", "ssl_cert_key": "key", "cacert": "ca_cert"}
 _COMMON_CONF = (
@@ -40,16 +41,13 @@ _IDLE_CONF = ("close_timeout", "heartbeat_timeout", "rank")
 
 
 def read_rendezvous(options: OptionValues, environ: Mapping[str, str], notices: list[str]) -> Rendezvous:
-    if "@" in options.read("rdzv-endpoint", str, ""):  # before any other message can quote it
+    if "@" in options[table.RDZV_ENDPOINT]:  # before any other message can quote it
         raise UsageError(f"the endpoint must hold no login; set {ETCD_USER_VARIABLE} and {ETCD_PASSWORD_VARIABLE}")
-    if step := slurm.step_to_meet_in(options, environ):
-        conf = _read_conf(options, "static", notices)
-        base = _shaped(options, len(step.nodes))
-        if base.max_nodes <= len(step.nodes):
-            base = replace(base, last_call_s=_SLURM_LAST_CALL_S)
-        return slurm.from_step(_timed(base, options, conf), options, step)
-    rendezvous = slurm.beside_options(_from_options(options, environ, notices), options, environ, notices)
-    if rendezvous.store == "etcd" and "rdzv-id" not in options and rendezvous.job_id == _SHARED_DEFAULT_ID:
+    scheduler, given = detect_scheduler(environ), _given(options)
+    if _leaves_meeting_open(options, given) and (placement := scheduler.placement(given)):
+        return _from_placement(placement, options, notices)
+    rendezvous = scheduler.amend(_from_options(options, environ, notices), given, notices)
+    if rendezvous.store == "etcd" and not given.job_id and rendezvous.job_id == table.RDZV_ID.default:
         notices.append("no --rdzv-id was given, so every other job on this etcd without one counts as this job")
     login = rendezvous.credentials
     if login.password and not login.tls and not all(is_loopback(endpoint.host) for endpoint in rendezvous.endpoints):
@@ -57,46 +55,84 @@ def read_rendezvous(options: OptionValues, environ: Mapping[str, str], notices: 
     return rendezvous
 
 
+def _given(options: OptionValues) -> GivenOptions:
+    return GivenOptions(
+        standalone=options[table.STANDALONE],
+        address=table.RDZV_ENDPOINT in options or table.MASTER_ADDR in options,
+        port=table.MASTER_PORT in options,
+        job_id=table.RDZV_ID in options,
+        node_rank=table.NODE_RANK in options,
+    )
+
+
+def _leaves_meeting_open(options: OptionValues, given: GivenOptions) -> bool:
+    """A command line that works under torchrun keeps its meaning, whatever started it."""
+    if given.address or given.standalone or (table.NNODES in options and options[table.NNODES][1] == 1):
+        return False
+    return table.RDZV_BACKEND not in options or (options[table.RDZV_BACKEND] == "c10d" and table.NNODES in options)
+
+
+def _from_placement(placement: Placement, options: OptionValues, notices: list[str]) -> Rendezvous:
+    """The store stays open: the scheduler settles it with the other nodes, just before the agent starts."""
+    nodes = len(placement.nodes)
+    conf = _read_conf(options, "static", notices)
+    base = _shaped(options, options.get(table.NNODES, (nodes, nodes)))
+    if base.max_nodes <= nodes:
+        base = replace(base, last_call_s=_PLACED_LAST_CALL_S)
+    return replace(
+        _timed(base, options, conf),
+        job_id=options.get(table.RDZV_ID, placement.job_id),
+        node_rank=options.get(table.NODE_RANK, placement.node_index),
+        node_name=placement.nodes[placement.node_index],
+        expected_nodes=nodes,
+        endpoint_option=table.MASTER_PORT.flag,
+        meeting=OpenMeeting(
+            size_given=table.NNODES in options,
+            tcp_only=table.RDZV_BACKEND in options,
+            port=options.get(table.MASTER_PORT, 0),
+        ),
+    )
+
+
 def _from_options(options: OptionValues, environ: Mapping[str, str], notices: list[str]) -> Rendezvous:
-    standalone = options.switch("standalone")
-    backends = values.one_of("static", "c10d", "etcd", "etcd-v2")
-    backend = "c10d" if standalone else options.read("rdzv-backend", backends, "static").removesuffix("-v2")
+    standalone = options[table.STANDALONE]
+    backend = "c10d" if standalone else options[table.RDZV_BACKEND].removesuffix("-v2")
     conf = _read_conf(options, backend, notices)
-    base = _timed(_shaped(options), options, conf)
+    base = _timed(_shaped(options, options[table.NNODES]), options, conf)
     if standalone:
-        return _one_node(base, options, f"{options.origin('standalone')} means one node")
+        return _one_node(base, options, f"{options.origin(table.STANDALONE)} means one node")
     if backend == "static":
         return _static(base, options, conf)
-    if "master-addr" in options and "rdzv-endpoint" not in options:
-        notices.append(f"{options.origin('master-addr')} has no effect with {backend}; use --rdzv-endpoint")
+    if table.MASTER_ADDR in options and table.RDZV_ENDPOINT not in options:
+        notices.append(f"{options.origin(table.MASTER_ADDR)} has no effect with {backend}; use --rdzv-endpoint")
     if backend == "c10d":
         return _c10d(base, options, conf)
     return _etcd(base, options, conf, environ)
 
 
-def _shaped(options: OptionValues, default_nodes: int = 1) -> Rendezvous:
-    least, most = options.read("nnodes", values.node_range, (default_nodes, default_nodes))
+def _shaped(options: OptionValues, node_range: tuple[int, int]) -> Rendezvous:
+    least, most = node_range
     if least > MAX_NODES:
-        raise UsageError(f"{options.origin('nnodes')} asks for {least} nodes, and ftrun's limit is {MAX_NODES}")
+        raise UsageError(f"{options.origin(table.NNODES)} asks for {least} nodes, and ftrun's limit is {MAX_NODES}")
     most = min(most, MAX_NODES)  # people write a huge MAX to mean any number
-    multiple = options.read("node-multiple", values.positive_count, 1)
+    multiple = options[table.NODE_MULTIPLE]
     if most // multiple * multiple < least:
         raise UsageError(
-            f"{options.origin('nnodes')} allows {least} to {most} nodes, "
-            f"and none of these is a multiple of {multiple} ({options.origin('node-multiple')})"
+            f"{options.origin(table.NNODES)} allows {least} to {most} nodes, "
+            f"and none of these is a multiple of {multiple} ({options.origin(table.NODE_MULTIPLE)})"
         )
     return Rendezvous(
-        job_id=options.read("rdzv-id", values.name, _SHARED_DEFAULT_ID),
+        job_id=options[table.RDZV_ID],
         min_nodes=least,
         max_nodes=most,
         node_multiple=multiple,
-        node_rank=options.read("node-rank", values.count, None),
-        local_addr=options.read("local-addr", values.host, None),
+        node_rank=options[table.NODE_RANK],
+        local_addr=options[table.LOCAL_ADDR],
     )
 
 
 def _timed(base: Rendezvous, options: OptionValues, conf: OptionValues) -> Rendezvous:
-    node_timeout_s = base.node_timeout_s
+    node_timeout_s = table.NODE_TIMEOUT.default
     if "keep_alive_interval" in conf or "keep_alive_max_attempt" in conf:
         interval_s = conf.read("keep_alive_interval", values.positive_duration_s, 5.0)
         node_timeout_s = interval_s * conf.read("keep_alive_max_attempt", values.positive_count, 3)
@@ -107,31 +143,31 @@ def _timed(base: Rendezvous, options: OptionValues, conf: OptionValues) -> Rende
         join_timeout_s=conf.read("join_timeout", values.positive_duration_s, timeout_s),
         last_call_s=conf.read("last_call_timeout", values.duration_s, base.last_call_s),
         connect_timeout_s=conf.read("read_timeout", values.positive_duration_s, base.connect_timeout_s),
-        node_timeout_s=options.read("node-timeout", values.positive_duration_s, node_timeout_s),
+        node_timeout_s=options.get(table.NODE_TIMEOUT, node_timeout_s),
     )
 
 
 def _one_node(base: Rendezvous, options: OptionValues, why: str) -> Rendezvous:
     if base.min_nodes > 1 or base.node_multiple > 1:
-        raise UsageError(f"{why}, but {options.origin('nnodes')} asks for more; give a --rdzv-endpoint that all reach")
+        raise UsageError(
+            f"{why}, but {options.origin(table.NNODES)} asks for more; give a --rdzv-endpoint that all reach"
+        )
     return replace(
         base,
-        job_id=base.job_id if "rdzv-id" in options else os.urandom(6).hex(),
+        job_id=base.job_id if table.RDZV_ID in options else os.urandom(6).hex(),
         max_nodes=1,
         node_rank=None,
-        master_port=options.read("master-port", values.port, None) or None,
+        master_port=options.get(table.MASTER_PORT, None) or None,
     )
 
 
 def _static(base: Rendezvous, options: OptionValues, conf: OptionValues) -> Rendezvous:
-    master = Endpoint(
-        options.read("master-addr", values.host, "127.0.0.1"), options.read("master-port", values.port, STATIC_PORT)
-    )
-    endpoint = options.read("rdzv-endpoint", lambda text: _single_endpoint(text, master.port), master)
-    has_endpoint = "rdzv-endpoint" in options
-    option = options.origin("rdzv-endpoint" if has_endpoint else "master-port")
+    master = Endpoint(options[table.MASTER_ADDR], options[table.MASTER_PORT])
+    endpoint = options.read(table.RDZV_ENDPOINT, lambda text: _single_endpoint(text, master.port), master)
+    has_endpoint = table.RDZV_ENDPOINT in options
+    option = options.origin(table.RDZV_ENDPOINT if has_endpoint else table.MASTER_PORT)
     if base.max_nodes == 1:
-        has_port = has_endpoint or "master-port" in options
+        has_port = has_endpoint or table.MASTER_PORT in options
         alone = _one_node(base, options, "this is one node")
         return replace(alone, endpoint_option=option, master_port=(endpoint.port or None) if has_port else None)
     if endpoint.port == 0:
@@ -139,7 +175,7 @@ def _static(base: Rendezvous, options: OptionValues, conf: OptionValues) -> Rend
     node_rank = base.node_rank or 0
     if node_rank >= base.max_nodes:
         raise UsageError(
-            f"{options.origin('node-rank')} is {node_rank}, but {base.max_nodes} nodes count from 0 to "
+            f"{options.origin(table.NODE_RANK)} is {node_rank}, but {base.max_nodes} nodes count from 0 to "
             f"{base.max_nodes - 1}; check --nnodes"
         )
     return replace(
@@ -153,9 +189,9 @@ def _c10d(base: Rendezvous, options: OptionValues, conf: OptionValues) -> Rendez
             raise UsageError("store_type=file cannot join several nodes; drop it, and give --rdzv-endpoint=HOST:PORT")
         return _one_node(base, options, "this is one node")
     endpoint = options.read(
-        "rdzv-endpoint", lambda text: _single_endpoint(text, C10D_PORT), Endpoint("localhost", C10D_PORT)
+        table.RDZV_ENDPOINT, lambda text: _single_endpoint(text, C10D_PORT), Endpoint("localhost", C10D_PORT)
     )
-    option = options.origin("rdzv-endpoint")
+    option = options.origin(table.RDZV_ENDPOINT)
     if base.max_nodes == 1 or endpoint.port == 0:
         return _one_node(base, options, f"port 0 in {option} means one node")
     return replace(_on_tcp_store(base, conf, endpoint, option), is_host=conf.read("is_host", values.boolean, None))
@@ -174,8 +210,8 @@ def _single_endpoint(text: str, default_port: int) -> Endpoint:
 
 
 def _etcd(base: Rendezvous, options: OptionValues, conf: OptionValues, environ: Mapping[str, str]) -> Rendezvous:
-    option = options.origin("rdzv-endpoint")
-    scheme, endpoints = options.read("rdzv-endpoint", _etcd_endpoints, (None, (Endpoint("localhost", ETCD_PORT),)))
+    option = options.origin(table.RDZV_ENDPOINT)
+    scheme, endpoints = options.read(table.RDZV_ENDPOINT, _etcd_endpoints, (None, (Endpoint("localhost", ETCD_PORT),)))
     protocol = conf.read("protocol", values.one_of("http", "https"), scheme)
     if scheme and scheme != protocol:
         raise UsageError(f"{option} says {scheme}, but --rdzv-conf says protocol={protocol}; keep one")
@@ -220,10 +256,10 @@ def _readable_file(text: str) -> str:
 
 def _read_conf(options: OptionValues, backend: str, notices: list[str]) -> OptionValues:
     """Odd entries are skipped with a notice. Their values are never shown: one may be a secret."""
-    origin = options.origin("rdzv-conf")
+    origin = options.origin(table.RDZV_CONF)
     known = [*dict.fromkeys(key for keys in CONF_KEYS.values() for key in keys), *_CONF_ALIASES, *_IDLE_CONF]
     entries = {}
-    text = _PASSWORD.sub(",password", options.read("rdzv-conf", str, "").strip("'\""))
+    text = _PASSWORD.sub(",password", options[table.RDZV_CONF].strip("'\""))
     for item in filter(str.strip, text.split(",")):
         typed, _, value = (part.strip() for part in item.partition("="))
         key = _CONF_ALIASES.get(typed, typed)

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
 from ftrun.errors import UsageError
-from ftrun.launcher.options import values
+from ftrun.launcher.options.option import Option
 from ftrun.launcher.options.table import OPTIONS
-
-WORD_LISTS = ("resume-arg", "health-check", "on-event")
-FILTER_LISTS = ("duplicate-stdout-filters", "duplicate-stderr-filters")
+from ftrun.launcher.options.values import quoted
 
 T = TypeVar("T")
 D = TypeVar("D")
+Key = Option[object] | str  # a plain name, as of an entry in --rdzv-conf
 
 
 @dataclass(frozen=True)
@@ -39,17 +37,26 @@ class OptionValues:
         merged = {name: entry for layer in reversed(layers) for name, entry in layer.items()}
         self._entries = {name: entry for name, entry in merged.items() if entry.text}
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._entries
+    def __contains__(self, key: Key) -> bool:
+        return _name(key) in self._entries
 
-    def read(self, name: str, reader: Callable[[str], T], default: D) -> T | D:
-        return self._entries[name].read(reader) if name in self else default
+    def __getitem__(self, option: Option[T]) -> T:
+        return self.get(option, option.default)
 
-    def switch(self, name: str) -> bool:
-        return self.read(name, values.boolean, False)
+    def get(self, option: Option[T], default: D) -> T | D:
+        """For a default that depends on something else."""
+        return self.read(option, option.reader, default)
 
-    def origin(self, name: str) -> str:
-        return self._entries[name].origin if name in self else f"--{name}"
+    def read(self, key: Key, reader: Callable[[str], T], default: D) -> T | D:
+        """For a meaning that depends on something else, and for keys that are not in the table."""
+        return self._entries[_name(key)].read(reader) if key in self else default
+
+    def origin(self, key: Key) -> str:
+        return self._entries[_name(key)].origin if key in self else f"--{_name(key)}"
+
+
+def _name(key: Key) -> str:
+    return key if isinstance(key, str) else key.name
 
 
 def from_environment(environ: Mapping[str, str]) -> dict[str, Entry]:
@@ -59,22 +66,3 @@ def from_environment(environ: Mapping[str, str]) -> dict[str, Entry]:
         for variable in reversed(option.variables)
         if environ.get(variable)
     }
-
-
-def as_typed(name: str, value: object) -> str:
-    """A value from Python or TOML as it would be typed on the command line."""
-    if isinstance(value, Mapping):
-        return ",".join(f"{key}{'=' if name == 'rdzv-conf' else ':'}{each}" for key, each in value.items())
-    if isinstance(value, list | tuple | set | frozenset):
-        items = [str(item) for item in value]
-        if name in WORD_LISTS:
-            return shlex.join(items)
-        if name in FILTER_LISTS:
-            items = [item.replace(",", ",,") for item in items]
-        return (":" if name == "nnodes" else ",").join(items)
-    return str(int(value) if isinstance(value, bool) else value)
-
-
-def quoted(text: str) -> str:
-    """The user's text as part of a one-line message."""
-    return repr(text if len(text) <= 200 else f"{text[:200]}...")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import re
 import shlex
 import signal
@@ -170,3 +171,36 @@ def path(text: str) -> Path:
         return Path(text).expanduser()
     except RuntimeError:
         return Path(text)
+
+
+def log_dir(text: str) -> Path:
+    return Path(text) if text == os.devnull else _folder(text, os.W_OK, "written")
+
+
+def checkpoint_dir(text: str) -> Path:
+    if "://" in text:
+        raise ValueError("a folder on a mounted file system, since ftrun cannot look into an object store")
+    return _folder(text, os.R_OK, "read")
+
+
+def resume_from(text: str) -> str:
+    if "://" in text:
+        raise ValueError("none, or a checkpoint on a mounted file system")
+    return "none" if text.strip().lower() == "none" else os.path.abspath(path(text))
+
+
+def _folder(text: str, access: int, verb: str) -> Path:
+    """A folder that is not there yet is fine, if nothing stands in its way."""
+    folder = Path(os.path.abspath(path(text)))
+    existing = next(place for place in (folder, *folder.parents) if os.path.exists(place))
+    if not existing.is_dir():
+        raise ValueError(f"a folder, but {quoted(str(existing))} is a file")
+    needed = access if existing == folder or access == os.W_OK else 0
+    if not os.access(existing, needed | os.X_OK):
+        raise ValueError(f"a folder that can be {verb}, but permission on {quoted(str(existing))} is denied")
+    return folder
+
+
+def quoted(text: str) -> str:
+    """The user's text as part of a one-line message."""
+    return repr(text if len(text) <= 200 else f"{text[:200]}...")

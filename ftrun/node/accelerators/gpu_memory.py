@@ -5,25 +5,19 @@ from __future__ import annotations
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from ftrun.node.accelerators.interface import Held
 from ftrun.node.processes import tree
 from ftrun.words import size_in_words
-
-if TYPE_CHECKING:
-    from ftrun.node.accelerators.nvml import Usage
 
 TOLERANCE_BYTES = 256 << 20
 _HOST_PID_NAMESPACE = "pid:[4026531836]"  # a constant of the kernel
 
 
 @dataclass(frozen=True)
-class Held:
-    gpu: str
-    detail: str
-
-    def __str__(self) -> str:
-        return f"GPU {self.gpu}: {self.detail}"
+class Usage:
+    used_bytes: int
+    bytes_by_pid: dict[int, int | None]  # None where the driver does not tell
 
 
 class MemoryLedger:

@@ -1,4 +1,4 @@
-"""The CPUs near each GPU, by torch's four rules, read from NVML and sysfs."""
+"""The CPUs near each GPU, by torch's four rules, read from sysfs."""
 
 from __future__ import annotations
 
@@ -44,11 +44,11 @@ class _Topology:
             return frozenset(cpu for cpu in self._allowed if self._socket_of(cpu) == socket)
         if mode == "exclusive":
             cores = _grouped(cpus, lambda cpu: _cpu_list(self._cpu(cpu) / "topology/thread_siblings_list"))
-            each, spare = divmod(len(cores), gpus)
-            if not each:
+            share, spare = divmod(len(cores), gpus)
+            if not share:
                 raise CannotBind(f"NUMA node {node} has {len(cores)} usable core(s) for {gpus} GPUs")
-            first = place * each + min(place, spare)
-            return frozenset[int]().union(*cores[first : first + each + (place < spare)])
+            first = place * share + min(place, spare)
+            return frozenset[int]().union(*cores[first : first + share + (place < spare)])
         if mode == "core-complex":
             complexes = sorted(_grouped(cpus, self._sharing_last_cache), key=lambda group: -len(group))
             return complexes[place % len(complexes)]

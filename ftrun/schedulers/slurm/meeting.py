@@ -40,10 +40,10 @@ _ANNOUNCE_AFTER_S = 10.0
 
 
 class Meeting:
-    def __init__(self, settings: Settings, environ: Mapping[str, str], say: Callable[[str], None]) -> None:
-        assert settings.rendezvous.slurm
-        self._rendezvous, self._wishes = settings.rendezvous, settings.rendezvous.slurm
-        self._step, self._environ, self._say = self._wishes.step, environ, say
+    def __init__(self, settings: Settings, step: Step, environ: Mapping[str, str], say: Callable[[str], None]) -> None:
+        assert settings.rendezvous.meeting
+        self._rendezvous, self._wishes = settings.rendezvous, settings.rendezvous.meeting
+        self._step, self._environ, self._say = step, environ, say
         name = f"{self._step.cluster}.{self._step.job}.{self._step.requeues}.{self._step.number}"
         if self._rendezvous.max_nodes > 1:
             name += f".{_next_turn(name, self._step)}"
@@ -140,8 +140,8 @@ class Meeting:
         return replace(
             record,
             store="etcd",
-            endpoints=tuple(Endpoint(host, each.client_port) for host, each in zip(hosts, offers, strict=True)),
-            peers=tuple(Endpoint(host, each.peer_port) for host, each in zip(hosts, offers, strict=True)),
+            endpoints=tuple(Endpoint(host, offer.client_port) for host, offer in zip(hosts, offers, strict=True)),
+            peers=tuple(Endpoint(host, offer.peer_port) for host, offer in zip(hosts, offers, strict=True)),
             cert_file=str(self.folder / "cert.pem"),
             key_file=str(self.folder / "key.pem"),
         )

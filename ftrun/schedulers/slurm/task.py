@@ -25,12 +25,10 @@ _ETCD_START_S = 60.0
 _VERDICT_S = 5.0
 
 
-def run(settings: Settings, run_agent: Callable[[Settings], int]) -> int:
-    assert settings.rendezvous.slurm
-    step = settings.rendezvous.slurm.step
+def run(settings: Settings, step: Step, run_agent: Callable[[Settings], int]) -> int:
     for number in (signal.SIGUSR1, signal.SIGUSR2):  # meant for ranks, and there are none yet
         signal.signal(number, lambda *_: None)
-    meeting = Meeting(settings, os.environ, say)
+    meeting = Meeting(settings, step, os.environ, say)
     record = meeting.hold()
     if record is None:
         return run_agent(replace(settings, rendezvous=replace(settings.rendezvous, node_rank=None)))

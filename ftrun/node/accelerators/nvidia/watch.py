@@ -1,19 +1,15 @@
-"""The job's GPUs on this node: are they free again, and are they sound? Every call may block."""
+"""The memory and the health of a job's NVIDIA GPUs."""
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING
 
-from ftrun.node.accelerators.gpu_memory import Held, MemoryLedger, start_time
-from ftrun.node.accelerators.visible_gpus import in_cuda_order, select_visible
-
-if TYPE_CHECKING:
-    from ftrun.node.accelerators.nvml import Device
-
-__all__ = ["Gpus", "Held", "visible_gpu_count", "visible_pci_addresses"]
+from ftrun.node.accelerators.gpu_memory import MemoryLedger, start_time
+from ftrun.node.accelerators.interface import GpuWatch, Held
+from ftrun.node.accelerators.nvidia import nvml
+from ftrun.node.accelerators.nvidia.nvml import Device
+from ftrun.node.accelerators.nvidia.visible_gpus import in_cuda_order, select_visible
 
 _HARDWARE_XIDS = {
     48: "double-bit memory error",
@@ -28,53 +24,20 @@ _HARDWARE_XIDS = {
 }
 
 
-def visible_gpu_count(environ: Mapping[str, str]) -> int:
-    """Leaves NVML shut down, so that the process may fork."""
-    if not _start_nvml():
-        return 0
-    from ftrun.node.accelerators import nvml
-
-    try:
-        return len(select_visible(nvml.list_gpus(), environ))
-    finally:
-        nvml.stop()
-
-
-def visible_pci_addresses(environ: Mapping[str, str]) -> list[str]:
-    """In CUDA's order, and as sysfs names them. Leaves NVML shut down too."""
-    if not _start_nvml():
-        return []
-    from ftrun.node.accelerators import nvml
-
-    try:
-        return [nvml.pci_address(gpu) for gpu in select_visible(in_cuda_order(nvml.list_gpus(), environ), environ)]
-    finally:
-        nvml.stop()
-
-
-class Gpus:
-    """Make it before the first launch. It watches the GPUs that ranks get by local rank, or are seen on."""
+class NvidiaWatch(GpuWatch):
+    """It watches the GPUs that ranks get by local rank, or are seen on. NVML must have been started."""
 
     def __init__(self, environ: Mapping[str, str], nproc: int) -> None:
-        self.visible = 0
-        self._given: list[Device] = []
-        self._watched: list[Device] = []
-        self._ledgers: dict[Device, MemoryLedger] = {}
-        self._errors_at_start: dict[Device, int | None] = {}
-        self._faults: dict[Device, str] = {}
-        self._job: dict[int, int | None] = {}
-        if _start_nvml():
-            self._take_baseline(environ, nproc)
-
-    def _take_baseline(self, environ: Mapping[str, str], nproc: int) -> None:
-        from ftrun.node.accelerators import nvml
-
         gpus = nvml.list_gpus()
         visible = select_visible(in_cuda_order(gpus, environ), environ)
         self.visible = len(visible)
         self._given = visible[:nproc]
         self._watched = list(self._given)
         self._xids = nvml.Xids(gpus)
+        self._faults: dict[Device, str] = {}
+        self._job: dict[int, int | None] = {}
+        self._ledgers: dict[Device, MemoryLedger] = {}
+        self._errors_at_start: dict[Device, int | None] = {}
         # Of hidden devices too, since a script may set CUDA_VISIBLE_DEVICES for itself.
         for device in (device for gpu in gpus if gpu.handle for device in gpu.instances or (gpu,)):
             self._errors_at_start[device] = nvml.uncorrectable_errors(device)
@@ -82,15 +45,11 @@ class Gpus:
                 self._ledgers[device] = MemoryLedger(device.label, nvml.usage(device))
 
     def label(self, local_rank: int) -> str | None:
-        """The GPU's index as nvidia-smi shows it."""
         return self._given[local_rank].label if 0 <= local_rank < len(self._given) else None
 
     def note_users(self, pids: Collection[int]) -> None:
-        """Call it with the job's live pids while ranks run."""
         if not self._ledgers:
             return
-        from ftrun.node.accelerators import nvml
-
         alive = set(pids)
         on_a_gpu: set[int] = set()
         for device, ledger in self._ledgers.items():
@@ -104,11 +63,6 @@ class Gpus:
         self._job.update((pid, start_time(pid)) for pid in alive)
 
     def held(self) -> list[Held]:
-        """Poll it after teardown until it is empty. A lost GPU is left to fault()."""
-        if not self._ledgers:
-            return []
-        from ftrun.node.accelerators import nvml
-
         found = []
         for device, ledger in self._ledgers.items():
             if device not in self._watched:
@@ -127,7 +81,6 @@ class Gpus:
         return found
 
     def fault(self) -> str | None:
-        """One line if a watched GPU is lost or broken. Once found, a fault stays."""
         if not self._watched:
             return None
         for device, xid in self._xids.drain():
@@ -140,8 +93,6 @@ class Gpus:
         return None
 
     def _examine(self, device: Device) -> str | None:
-        from ftrun.node.accelerators import nvml
-
         if nvml.is_lost(device):
             return "is lost: it has fallen off the bus or needs a reset"
         # Errors from before the job were contained, or their memory was retired.
@@ -151,13 +102,3 @@ class Gpus:
         if nvml.row_remapping_failed(device):
             return "has uncorrectable memory errors in rows that it could not remap"
         return None
-
-
-def _start_nvml() -> bool:
-    try:
-        ctypes.CDLL("libnvidia-ml.so.1")  # without a driver, spare the import of the binding
-    except OSError:
-        return False
-    from ftrun.node.accelerators import nvml
-
-    return nvml.start()

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ftrun.node.accelerators.nvml import Device
+    from ftrun.node.accelerators.nvidia.nvml import Device
 
 _ASK_CUDA_TIMEOUT_S = 15
 _PRINT_CUDA_ORDER = """

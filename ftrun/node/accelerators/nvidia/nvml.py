@@ -9,6 +9,8 @@ from typing import Any
 
 import pynvml
 
+from ftrun.node.accelerators.gpu_memory import Usage
+
 Error: type[Exception] = pynvml.NVMLError
 
 _LOST = (15, 16)  # GPU_IS_LOST, RESET_REQUIRED
@@ -28,12 +30,6 @@ class Device:
     model: str = ""
     instances: tuple[Device, ...] = ()
     instance_ids: tuple[int, int] | None = None  # GPU instance, compute instance
-
-
-@dataclass(frozen=True)
-class Usage:
-    used_bytes: int
-    bytes_by_pid: dict[int, int | None]  # None where the driver does not tell
 
 
 def start() -> bool:

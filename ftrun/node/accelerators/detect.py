@@ -1,0 +1,25 @@
+"""Whose GPUs this node has."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Mapping
+
+from ftrun.node.accelerators.interface import Accelerators
+
+
+def detect_accelerators(environ: Mapping[str, str]) -> Accelerators:
+    """A maker's binding is imported only where its driver is."""
+    if _has_library("libnvidia-ml.so.1"):
+        from ftrun.node.accelerators.nvidia.gpus import NvidiaGpus
+
+        return NvidiaGpus(environ)
+    return Accelerators(environ)
+
+
+def _has_library(name: str) -> bool:
+    try:
+        ctypes.CDLL(name)
+    except OSError:
+        return False
+    return True

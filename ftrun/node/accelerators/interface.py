@@ -1,0 +1,60 @@
+"""What ftrun asks of a maker's GPUs. The answers here are those of a node that has none. Every call may block."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Held:
+    """Memory that the job has not given back."""
+
+    gpu: str
+    detail: str
+
+    def __str__(self) -> str:
+        return f"GPU {self.gpu}: {self.detail}"
+
+
+class GpuWatch:
+    """The job's GPUs on this node: are they free again, and are they sound?"""
+
+    visible = 0
+
+    def label(self, local_rank: int) -> str | None:
+        """That rank's GPU, as the maker's own tool numbers it."""
+        return None
+
+    def note_users(self, pids: Collection[int]) -> None:
+        """Call it with the job's live pids while ranks run."""
+
+    def held(self) -> list[Held]:
+        """Poll it after teardown until it is empty. A lost GPU is left to fault()."""
+        return []
+
+    def fault(self) -> str | None:
+        """One line if a watched GPU is lost or broken. Once found, a fault stays."""
+        return None
+
+
+class Accelerators:
+    """The GPUs that are visible in this environment. The launcher forks, so only watch() keeps a driver open."""
+
+    # For messages. Someone who misses a GPU on a node without any driver most likely means NVIDIA's.
+    tool = "nvidia-smi"
+    visible_variable = "CUDA_VISIBLE_DEVICES"
+
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        self._environ = environ
+
+    def count(self) -> int:
+        return 0
+
+    def pci_addresses(self) -> list[str]:
+        """In the order of the local ranks, and as sysfs names them."""
+        return []
+
+    def watch(self, nproc: int) -> GpuWatch:
+        """Call it before the first launch, while none of the memory is the job's."""
+        return GpuWatch()

@@ -1,0 +1,100 @@
+"""The scheduler interface on Slurm: what it adds to the options, and the mistakes that show in the two together."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Literal
+
+from ftrun.errors import UsageError
+from ftrun.rendezvous.addresses import is_loopback
+from ftrun.rendezvous.stores.contract import Endpoint
+from ftrun.schedulers.interface import GivenOptions, Placement, Scheduler
+from ftrun.schedulers.slurm.step import Step, number, read_step
+from ftrun.settings import Rendezvous, Settings
+
+_ONE_TASK = "use --ntasks-per-node=1, since ftrun starts the ranks"
+
+
+class Slurm(Scheduler):
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        self._environ = environ
+        self._step = read_step(environ)
+        self.job = environ.get("SLURM_JOB_ID")
+        self.signals_may_reach_ranks = "SLURM_STEP_ID" in environ
+
+    @staticmethod
+    def is_present(environ: Mapping[str, str]) -> bool:
+        return any(name in environ for name in ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_JOB_NUM_NODES"))
+
+    def placement(self, given: GivenOptions) -> Placement | None:
+        step = self._step
+        if step is None:
+            return None
+        if len(step.nodes) == 1 and (given.node_rank or given.port):
+            return None  # agents that were placed by hand
+        if step.tasks > len(step.nodes):
+            raise UsageError(
+                f"srun started {step.tasks} tasks on {len(step.nodes)} node(s), and each would start ranks of its own; "
+                f"{_ONE_TASK} (or --standalone, for separate jobs)"
+            )
+        return Placement(step.job_id, step.nodes, step.node_index)
+
+    def granted_gpus(self) -> int:
+        return self._step.gpus if self._step else 0
+
+    def amend(self, rendezvous: Rendezvous, given: GivenOptions, notices: list[str]) -> Rendezvous:
+        step = self._step
+        if step is None:
+            self._check_for_srun(rendezvous, given, notices)
+            return rendezvous
+        nodes = len(step.nodes)
+        if step.tasks > max(nodes, rendezvous.max_nodes) and not given.standalone:
+            notices.append(f"srun started {step.tasks} tasks on {nodes} node(s), and each is an ftrun; {_ONE_TASK}")
+        elif nodes > 1 and rendezvous.store == "memory":
+            notices.append(f"these options mean one node, so each of the step's {nodes} nodes runs a job of its own")
+        if nodes > 1 and rendezvous.store != "memory" and not (rendezvous.static and rendezvous.is_host):
+            _check_loopback(rendezvous, step, notices)
+        if rendezvous.store == "etcd" and not given.job_id:
+            rendezvous = replace(rendezvous, job_id=step.job_id)
+        if rendezvous.node_rank is None and step.tasks == nodes > 1 and rendezvous.max_nodes > 1:
+            rendezvous = replace(rendezvous, node_rank=step.node_index)
+        return replace(rendezvous, node_name=step.node)
+
+    def shared_output(self) -> Literal["first", "other"] | None:
+        if self._step is None or len(self._step.nodes) == 1:
+            return None
+        return "other" if self._step.node_index else "first"
+
+    def run(self, settings: Settings, run_agent: Callable[[Settings], int]) -> int:
+        if self._step is None or settings.rendezvous.meeting is None:
+            return run_agent(settings)
+        from ftrun.schedulers.slurm import task
+
+        return task.run(settings, self._step, run_agent)
+
+    def _check_for_srun(self, rendezvous: Rendezvous, given: GivenOptions, notices: list[str]) -> None:
+        nodes = number(self._environ, "SLURM_JOB_NUM_NODES")
+        if nodes < 2 or given.standalone:
+            return
+        problem = f"this Slurm job has {nodes} nodes, but ftrun was started on only this one; put srun before it"
+        if rendezvous.min_nodes > 1 and not (given.address or given.node_rank):
+            raise UsageError(problem)
+        notices.append(problem)
+
+
+def _check_loopback(rendezvous: Rendezvous, step: Step, notices: list[str]) -> None:
+    host = rendezvous.endpoints[0].host
+    if not is_loopback(host):
+        return
+    from ftrun.rendezvous.stores.tcp.tcp_ports import own_address
+    from ftrun.schedulers.slurm.control import address_of
+
+    problem = (
+        f"the rendezvous is at {host}, a loopback address, but the step has {len(step.nodes)} nodes; "
+        f"name {step.nodes[0]} instead, or drop the rendezvous options"
+    )
+    if rendezvous.store == "tcp" and step.node_index and not own_address(Endpoint(address_of(step.nodes[0]), 0)):
+        raise UsageError(problem)
+    # The first node may mean it, several nodes may share one machine, and each may run a proxy of etcd.
+    notices.append(problem)
