@@ -105,12 +105,14 @@ class Settings:
     rehearse: bool = False
     max_restarts: int | None = None
     max_restarts_without_progress: int | None = 3
+    restart_delay_s: float = 15.0
     gpu_release_timeout_s: float = 300.0
     hang_timeout_s: float | Literal["auto"] | None = None
     health_check: str | None = None
     health_check_timeout_s: float = 120.0
     on_event: str | None = None
     standby: bool = True
+    standby_imports: tuple[str, ...] = ()
     hook: bool = True
     metrics_addr: Endpoint | None = None
 

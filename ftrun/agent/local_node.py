@@ -16,6 +16,7 @@ from ftrun.agent.checkpoints.snapshots import Snapshots
 from ftrun.agent.context import AgentContext
 from ftrun.agent.generation.generation import Generation, NodeServices
 from ftrun.agent.health import NodeHealth
+from ftrun.agent.launch_checks import LaunchChecks
 from ftrun.agent.standbys import Standbys
 from ftrun.agent.stopwatch import Stopwatch
 from ftrun.checkpoint.follow import Activity
@@ -36,6 +37,7 @@ class LocalNode:
     def __init__(self, context: AgentContext) -> None:
         self._context, self._me, settings = context, context.me, context.settings
         self._health = NodeHealth(settings, context.children, context.reporter)
+        self._checks = LaunchChecks(context.reporter)
         self._standbys = Standbys(settings, context.children, context.reporter)
         self._saves = Saves(settings, context.reporter)
         self._snapshots = Snapshots(settings.checkpoint_dir, context.reporter, self._saves.claim)
@@ -95,6 +97,8 @@ class LocalNode:
 
     async def launch(self, plan: Plan, seat: Seat) -> None:
         self._lap("rendezvous")
+        self._checks.shared_memory()
+        await self._checks.master_addr(plan.master_addr)
         await self._saves.begin(plan, Activity(0, bytes_written([os.getpid()])))
         services = NodeServices(self._health, self._saves, self._snapshots, self._standbys, self._stopper)
         generation = Generation(self._context, services, plan, seat, self._stopwatch)

@@ -44,7 +44,7 @@ T = TypeVar("T")
 class Standbys:
     def __init__(self, settings: Settings, children: Children, reporter: Reporter) -> None:
         self._settings, self._children, self._reporter = settings, children, reporter
-        self._wanted = settings.standby and settings.command.kind != "program"
+        self._wanted = settings.standby and settings.command.kind != "program" and tree.PROC_IS_OURS
         self._slots: dict[int, Standby] = {}  # these two by local rank
         self._recipes: dict[int, Recipe] = {}
         self._left_out: set[str] = set()  # modules at which every recipe ends

@@ -7,7 +7,9 @@ import os
 import signal
 import socket
 import time
+import zlib
 from collections.abc import Collection
+from contextlib import suppress
 from functools import partial
 
 from ftrun import __version__
@@ -26,7 +28,7 @@ from ftrun.errors import EXIT_SIGNAL_BASE, FtrunError, UsageError
 from ftrun.journal import events as journal
 from ftrun.journal.places import make_log_folder
 from ftrun.node.offloop import OffLoop
-from ftrun.node.processes import identity
+from ftrun.node.processes import identity, tree
 from ftrun.node.processes.children import Children
 from ftrun.rendezvous.client import StoreClient
 from ftrun.rendezvous.protocol import events
@@ -34,6 +36,7 @@ from ftrun.rendezvous.protocol.actions import Decision
 from ftrun.rendezvous.protocol.inputs import Timing, View
 from ftrun.rendezvous.protocol.records import JobConfig, Member, line
 from ftrun.settings import Settings
+from ftrun.text import printable
 
 _QUIET_CONNECT_S = 5.0
 _STUCK_LOOP_S = 30.0
@@ -123,6 +126,11 @@ class AgentProcess:
         settings, reporter = self._settings, self._reporter
         for notice in settings.notices:
             reporter.say_of_all(notice)
+        if not tree.PROC_IS_OURS:
+            reporter.say(
+                "WARNING: /proc is of another pid namespace, so ftrun follows only the ranks' own process groups, "
+                "and has no standbys or stacks; mount a /proc of this namespace"
+            )
         self._serve_metrics()
         await self._open_journal()
         await self._node.open()
@@ -181,6 +189,8 @@ def timing_of(settings: Settings) -> Timing:
         lagging_mount_s=settings.deadlines.lagging_mount_s,
         stale_mount_s=settings.deadlines.stale_mount_s,
         stuck_s=Timing.stuck_s + settings.shutdown_timeout_s + settings.gpu_release_timeout_s,
+        restart_delay_s=settings.restart_delay_s,
+        stragglers_s=settings.deadlines.proof_s,
         expected_nodes=rendezvous.expected_nodes,
     )
 
@@ -203,5 +213,16 @@ def member_of(settings: Settings, member_id: str) -> Member:
         config=config,
         nproc=settings.nproc,
         role=settings.role,
+        script=_describe_script(settings.command.target),
+        folder=f"{zlib.crc32(os.fsencode(settings.checkpoint_dir or '')):08x}",
         node_rank=rendezvous.node_rank,
     )
+
+
+def _describe_script(target: str) -> str:
+    """Two people's train.py must differ, and one script in two folders must not."""
+    name = printable(os.path.basename(target))[:100]
+    if os.path.isfile(target):
+        with suppress(OSError), open(target, "rb") as script:
+            return f"{name} [{zlib.crc32(script.read(1 << 20)):08x}]"
+    return name

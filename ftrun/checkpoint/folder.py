@@ -46,6 +46,7 @@ class Whole:
     saved_at: float = 0.0  # when its last file was written, in epoch seconds
     series: int = 0  # orders compare only within one
     verdict: Verdict | None = None
+    reached: tuple[int, ...] = ()
 
     @property
     def is_ours(self) -> bool:
@@ -240,7 +241,9 @@ class CheckpointFolder:
             if not name.endswith(".metadata"):  # holds a random id
                 stamp.update(self.inspector.reader.digest(found.paths[name], file).encode())
         digest = "" if main.name.order else stamp.hexdigest()[:16]
-        return Whole(main.path, order_of(found), digest, found.saved_at, self.series_number(main), verdict)
+        return Whole(
+            main.path, order_of(found), digest, found.saved_at, self.series_number(main), verdict, reached_in(found)
+        )
 
     def series_number(self, entry: Entry) -> int:
         return 0 if self.lister.pattern else zlib.crc32(os.fsencode(entry.name.series))
@@ -315,6 +318,12 @@ def order_of(found: Contents) -> tuple[int, ...]:
         return stored
     has_step = bool(found.counters) and found.counters[-1] != ABSENT
     return (*name.order, found.counters[-1]) if has_step and name.has_counter and not name.counts_steps else name.order
+
+
+def reached_in(found: Contents) -> tuple[int, ...]:
+    """The stored counters, unless training may move while they do not: several saves may share an epoch."""
+    name, has_step = found.candidate.main.name, bool(found.counters) and found.counters[-1] != ABSENT
+    return found.counters if has_step and not name.counts_steps else ()
 
 
 def _identity(whole: Sequence[Whole]) -> str:

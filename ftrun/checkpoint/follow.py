@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from ftrun.checkpoint.folder import CheckpointFolder, Look, order_of
+from ftrun.checkpoint.folder import CheckpointFolder, Look, order_of, reached_in
 from ftrun.checkpoint.inspect import names
 from ftrun.checkpoint.inspect.choice import is_resumable
 from ftrun.checkpoint.inspect.contents import Contents, Versions, Weight, holds_state, locate, versions_of
@@ -45,6 +45,7 @@ class Completed:
     saved_at: float
     steps_before: int
     is_late: bool
+    reached: tuple[int, ...]
 
 
 @dataclass
@@ -414,13 +415,17 @@ class Follower:
         if self.folder.ownership.held:
             self.protector.completed(found, was_announced=bool(watch and watch.announced))
         if is_resumable(judge, False, bool(self.folder.lister.pattern)):
-            self._tell(save, candidate.main, order_of(found), found.saved_at)
+            self._tell(save, candidate.main, order_of(found), found.saved_at, reached_in(found))
         return True
 
-    def _tell(self, save: Save, main: Entry, order: tuple[int, ...], saved_at: float) -> None:
+    def _tell(
+        self, save: Save, main: Entry, order: tuple[int, ...], saved_at: float, reached: tuple[int, ...] = ()
+    ) -> None:
         watch, series = self._watches.get(save.name), self.folder.series_number(main)
         steps = watch.first_steps if watch else 0
-        self.completed.append(Completed(main.path, series, order, bool(main.name.order), saved_at, steps, save.late))
+        self.completed.append(
+            Completed(main.path, series, order, bool(main.name.order), saved_at, steps, save.late, reached)
+        )
 
     @staticmethod
     def _has_empty_state(found: Contents, judge: Judge) -> bool:

@@ -48,6 +48,11 @@ class Failed(_Event, tag="failure", frozen=True, kw_only=True):
     cause: Cause
 
 
+class RanksEnded(_Event, tag="ended", frozen=True, kw_only=True):
+    generation: int
+    statuses: dict[int, int | None]  # by rank: its exit code, minus its signal, or None if it would not die
+
+
 class FirstStep(_Event, tag="first_step", frozen=True, kw_only=True):
     generation: int
     step_at: Time
@@ -105,5 +110,16 @@ class StandbyChanged(_Event, tag="standby", frozen=True, kw_only=True):
 
 
 Event = (
-    Started | Planned | Launched | Failed | FirstStep | Progressed | Saved | Recovered | Said | Exited | StandbyChanged
+    Started
+    | Planned
+    | Launched
+    | Failed
+    | RanksEnded
+    | FirstStep
+    | Progressed
+    | Saved
+    | Recovered
+    | Said
+    | Exited
+    | StandbyChanged
 )

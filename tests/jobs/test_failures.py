@@ -10,10 +10,6 @@ from support.jobs import STEADY
 
 TWO = "--nproc-per-node=2"
 ONCE = "--max-restarts=0"
-WATCHDOG = (
-    "[rank1]:[E101 00:00:00.0 ProcessGroupNCCL.cpp:632] [Rank 1] Watchdog caught collective operation timeout: "
-    "WorkNCCL(SeqNum=7, OpType=BROADCAST, NumelIn=1, NumelOut=1, Timeout(ms)=600000) ran for 600001 milliseconds\\n"
-)
 
 
 def failing_once(job, fault, before=""):
@@ -29,7 +25,6 @@ def failing_once(job, fault, before=""):
         ("os.kill(os.getpid(), signal.SIGTERM)", "was killed by SIGTERM"),
         ("os.kill(os.getpid(), signal.SIGRTMIN + 2)", f"was killed by signal {signal.SIGRTMIN + 2}"),
         ("raise ValueError('no good')", "failed: ValueError: no good"),
-        (f"os.write(2, b'{WATCHDOG}')", "timed out: Watchdog caught collective operation timeout"),
     ],
 )
 def test_a_failure_restarts_every_rank(job, fault, told):
@@ -61,7 +56,6 @@ def test_an_exception_counts_though_the_process_never_exits(job, hang):
         "import code; code.InteractiveInterpreter().runsource('1 / 0')",
         "sys.excepthook(ValueError, ValueError('only logged'), None)",
         "print('last time: Watchdog caught collective operation timeout', file=sys.stderr)",
-        f"os.environ['TORCH_NCCL_ASYNC_ERROR_HANDLING'] = '2'; os.write(2, b'{WATCHDOG}')",
     ],
 )
 def test_errors_that_the_script_survives_are_no_failure(job, harmless):

@@ -22,9 +22,11 @@ def member(name, **fields):
     return Member(id=name, node=name, address=name, config=PLAN.config, **fields)
 
 
-def progress_under(hang_timeout_s, now, plan=PLAN):
+def progress_under(hang_timeout_s, now, plans=(PLAN,)):
     settings = SimpleNamespace(hang_timeout_s=hang_timeout_s, deadlines=Deadlines())
-    return Progress(SimpleNamespace(settings=settings, clock=SimpleNamespace(now=now)), plan)
+    return Progress(
+        SimpleNamespace(settings=settings, clock=SimpleNamespace(now=now), current_plan=lambda: plans[-1]), plans[0]
+    )
 
 
 def test_lost_nodes_have_a_bound_of_their_own():
@@ -44,11 +46,12 @@ def test_the_longest_pause_outlives_its_generation_and_sets_the_auto_timeout():
     budget = policy.charge(
         replace(PLAN, budget=Budget(longest_pause_s=20)), LOST, "none", [member("a", longest_pause_s=45)]
     ).budget
-    progress = progress_under("auto", lambda: 0.0, replace(PLAN, budget=budget))
+    plans = [replace(PLAN, budget=budget)]
+    progress = progress_under("auto", lambda: 0.0, plans)
     assert progress.allowance_s() == 5 * 600
     progress.under_way = True
     assert progress.allowance_s() == 600
-    progress.note_save()
+    plans.append(replace(PLAN, has_saved=True))  # by another node
     assert progress.allowance_s() == 450
 
 

@@ -1,9 +1,11 @@
 """A warm rank is the same as a cold one. Where it could not be, the rank starts cold and ftrun says why."""
 
 import os
+import random
 import subprocess
 
 import pytest
+from support.ftctl import status
 
 # The library, the script, and what it leaves in `seen`. Generation 0 is cold, and must see and print the same.
 ALIKE = {
@@ -18,17 +20,20 @@ ALIKE = {
         [None, None, "fast", "yes"],
     ),
     "sys.path": (
-        "import part; sys.path.append('added')",
-        """
-        os.makedirs("other/site-packages", exist_ok=True)
-        if not GENERATION:
-            pathlib.Path("other/site-packages/part.py").write_text("WHICH = 'other'")
-        before = "added" in sys.path
-        sys.path.insert(0, os.path.abspath("other/site-packages"))
-        import lib
-        seen = [before, lib.part.WHICH, sys.path[-1]]
-        """,
-        [False, "other", "added"],
+        "sys.path.append('added')",
+        "before = 'added' in sys.path\nimport lib\nseen = [before, sys.path[-1]]",
+        [False, "added"],
+    ),
+    "a package that it needs, imported before a variable is set": (
+        "import part; MODE = os.getenv('MODE')",
+        "import part\nhidden = 'lib' not in sys.modules\nos.environ['MODE'] = 'fast'\nimport lib\n"
+        "seen = [hidden, lib.part is part, lib.MODE]",
+        [True, True, "fast"],
+    ),
+    "pinning": (
+        "CPUS = len(os.sched_getaffinity(0))",
+        "os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])\nimport lib\nseen = lib.CPUS",
+        1,
     ),
     "sys.modules": (
         "",
@@ -93,11 +98,10 @@ ALIKE = {
         """,
         [0, True],
     ),
-    "a seed": (
-        "import random; random.seed(1)",
-        "import random\nunseeded = random.getstate() != random.Random(1).getstate()\nimport lib\n"
-        "seen = [unseeded, random.random() == random.Random(1).random()]",
-        [True, True],
+    "a draw from the script's seed": (
+        "import random; random.random()",
+        "import random\nrandom.seed(1)\nimport lib\nseen = random.random()",
+        (lambda chance: [chance.random(), chance.random()][1])(random.Random(1)),
     ),
     "a patch after the import": ("VALUE = 1", "import lib\nlib.VALUE = os.ctermid = lambda: 2\nseen = lib.VALUE()", 2),
 }
@@ -123,44 +127,7 @@ def test_what_the_script_does_before_an_import_takes_effect(job, parking, case):
 DOUBTS = {
     "restart count": ("N = os.environ['TORCHELASTIC_RESTART_COUNT']", "", "it reads TORCHELASTIC_RESTART_COUNT"),
     "port": ("N = os.getenvb(b'MASTER_PORT')", "", "it reads MASTER_PORT"),
-    "port, from a list": (
-        "N = [int(v) for k, v in os.environ.items() if k[-6:] == 'R_PORT']",
-        "",
-        "it reads MASTER_PORT",
-    ),
-    "a copy of all variables": ("ALL = os.environ.copy()", "", "it reads MASTER_PORT"),
-    "a computed variable": ("N = os.environ['N']", "os.environ['N'] = str(os.getpid())", "the script computes N"),
-    "own code": ("try: import mine\nexcept BaseException: pass", "touch('mine.py')", "it imports mine, which is not"),
-    "a thread": (
-        "import threading as t; t.Thread(target=time.sleep, args=[600], daemon=True).start()",
-        "",
-        "it changes the threads",
-    ),
-    "a process": ("os.spawnlp(os.P_NOWAIT, 'sleep', 'sleep', '600')", "", "it changes the processes"),
-    "an open file": ("LOG = open('log', 'a')", "", "it changes the files"),
-    "root logger": ("import logging; logging.basicConfig()", "", "it changes the root logger"),
-    "numpy.random": (
-        "numpy = sys.modules['numpy']; numpy.random.rand()",
-        "import numpy.random",
-        "it changes the state of numpy",
-    ),
-    "a patch": ("from os import ctermid", "os.ctermid = lambda: 1", "the script may have changed os.ctermid"),
-    "a blocked package": (
-        "try: import part\nexcept ImportError: pass",
-        "sys.modules['part'] = None",
-        "it imports part, which the script",
-    ),
-    "strict warnings": (
-        "import warnings\ntry: warnings.warn('old', DeprecationWarning)\nexcept Warning: pass",
-        "import warnings; warnings.simplefilter('error', DeprecationWarning)",
-        "it warns",
-    ),
-    "a chained handler": (
-        "import signal; OLD = signal.signal(signal.SIGUSR1, print)",
-        "signal.signal(signal.SIGUSR1, print if RANK else repr)",
-        "it takes over a signal",
-    ),
-    "a replaced stream": ("OUT = sys.stdout", "sys.stdout = sys.stderr", "it writes to a stream"),
+    "own code": ("try: import mine\nexcept BaseException: pass", "", "it imports mine, which is your own code"),
 }
 
 
@@ -169,7 +136,8 @@ def test_an_import_in_doubt_is_left_to_the_rank_with_all_that_follow(parking, ca
     library, before, reason = DOUBTS[case]
     parking.install("risky", library)
     parking.install("later")
-    (parking.site / "part.py").touch()
+    (parking.job.home / "mine.py").touch()
+    parking.job.env["PYTHONPATH"] += f":{parking.job.home}"
     node = parking.start(f"import lib\n{before}\nimport risky, later")
     parking.parked()
     node.says(f"standbys leave out risky and the imports after it: {reason}")
@@ -227,8 +195,8 @@ def test_a_change_of_packages_discards_the_standbys(job, parking, change):
     }
     files[change].write_text("VERSION = 2")
     rank = parking.restart()
-    assert (rank["warm"], rank["seen"], len(job.notes(generation=1))) == ([], 2, 1)
-    node.says("lib.py has changed" if change == "upgraded" else "a package has been installed, removed or shadowed")
+    assert (rank["warm"], rank["seen"]) == ([], 2)
+    node.says({"upgraded": "lib.py has", "installed": "site-packages has", "shadowed": "a lib of its own"}[change])
 
 
 def test_a_variable_that_only_a_later_generation_sets_still_takes_effect(job, parking):
@@ -296,13 +264,50 @@ def test_main_spawn_signals_and_tracebacks_are_as_in_a_cold_rank(job, parking, t
         assert words in warm
 
 
-def test_an_import_that_draws_from_the_scripts_seed_is_not_reused(parking):
-    parking.install("lib", "import random; DRAWN = random.random()")
-    node = parking.start("import random\nrandom.seed(1)\nimport lib\nseen = lib.DRAWN")
+def test_a_library_that_is_not_listed_is_never_imported_twice_and_costs_the_listed_nothing(job, parking):
+    parking.install("project", "open('metrics.csv', 'a').write('header'); import lib")
+    parking.start("import project")
+    parking.parked()
+    assert (job.home / "metrics.csv").read_text() == "header"
+    assert parking.restart()["warm"] == ["lib"]
+
+
+@pytest.mark.parametrize(
+    ("late", "seen", "reason"),
+    [
+        ("pass", [False, None, 0], None),
+        ("os.environ['MODE'] = 'eager'", [False, "eager", 0], "set MODE otherwise"),
+        ("os.sched_setaffinity(0, [max(CPUS)])", [False, None, 1], "chose other CPUs"),
+    ],
+    ids=["the same", "a variable", "pinning"],
+)
+def test_a_lazy_part_meets_what_the_script_has_set_by_then(job, parking, late, seen, reason):
+    if "affinity" in late and len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("needs two CPUs")
+    (parking.site / "later").mkdir()
+    (parking.site / "later/__init__.py").touch()
+    (parking.site / "later/lazy.py").write_text("import os; MODE = os.getenv('MODE'); CPUS = os.sched_getaffinity(0)")
+    node = parking.start(f"""
+        import lib, later
+        CPUS, early = os.sched_getaffinity(0), hasattr(later, "lazy") or "later.lazy" in sys.modules
+        if GENERATION: {late}
+        import later.lazy
+        seen = [early, later.lazy.MODE, int(later.lazy.CPUS != CPUS)]
+    """)
     parking.parked()
     rank = parking.restart()
-    assert (rank["warm"], rank["seen"]) == ([], parking.ready(0)["seen"])
-    node.says("importing lib uses random")
+    assert (rank["seen"], rank["warm"]) == (seen, [] if reason else ["lib"])
+    assert reason is None or reason in node.output
+
+
+def test_ftctl_shows_which_restarts_were_warm(job, parking):
+    parking.install("lib", "MODE = os.getenv('MODE')")
+    parking.start("if GENERATION == 2: os.environ['MODE'] = 'other'\nimport lib")
+    for generation in range(2):
+        parking.parked(generation=generation)
+        parking.restart(generation)
+    job.until(lambda: job.journal("standby", state="cold"))
+    assert [generation["warm_ranks"] for generation in status(job)["generations"]] == [0, 1, 0]
 
 
 def test_a_rank_that_has_met_its_peers_never_starts_again_alone(job, parking):

@@ -1,9 +1,6 @@
 """Standbys under real training."""
 
-import shutil
-
 import pytest
-from support.jobs import REPO
 
 TRAIN = """
     import random, numpy, torch, torch.distributed as dist, lib
@@ -28,11 +25,10 @@ TRAIN = """
 
 
 def test_warm_ranks_resume_from_a_snapshot_with_random_streams_of_their_own(job, parking):
-    shutil.copytree(REPO / "ftrun", parking.site / "ftrun")  # installed as for a user, so it is preloaded too
     del job.env["PYTHONDONTWRITEBYTECODE"]
     env = {"TORCH_CPP_LOG_LEVEL": "INFO", "TORCH_DISTRIBUTED_DEBUG": "INFO"}
     node = parking.start(TRAIN, "--nproc-per-node=2", "--checkpoint-dir=saves", env=env)
-    pids = parking.parked(2)
+    pids = parking.parked_with_all(2)
     parking.restart()
     cold, warm = ([parking.ready(generation, rank) for rank in range(2)] for generation in range(2))
     assert {each["pid"] for each in warm} == set(pids)
@@ -53,12 +49,15 @@ def test_warm_ranks_resume_from_a_snapshot_with_random_streams_of_their_own(job,
 
 @pytest.mark.timeout(700)
 def test_lightning_and_the_trainer_are_preloaded(job, parking):
-    node = parking.start("import lightning\nfrom transformers import Trainer\nnote('nearly')\nimport lib")
-    nearly_at = job.until(lambda: job.notes("nearly"), patience_s=300)[0]["at"]
-
-    def parked_with_all():  # on a busy machine, a pause in the imports gets an earlier one parked
-        return any(each["at"] - each["import_s"] > nearly_at for each in job.journal("standby", state="parked"))
-
-    job.until(parked_with_all, patience_s=300)
+    body = """
+        import rich.console
+        import numpy, accelerate, lightning, pytorch_lightning, lightning_fabric
+        from transformers import Trainer
+        import lib
+        seen = sorted(name for name in sys.modules if name.partition(".")[0] in ("torch", "transformers", "lightning"))
+    """
+    node = parking.start(body)
+    parking.parked_with_all(patience_s=600)
     assert "leave out" not in node.output
-    assert parking.restart()["warm"] == ["lib"]
+    warm = parking.restart()
+    assert (warm["warm"], warm["seen"]) == (["lib"], parking.ready(0)["seen"])

@@ -4,6 +4,7 @@ import os
 import textwrap
 
 import pytest
+from support.jobs import PATIENCE_S
 
 # Slow enough to be worth a standby. AT tells whether it was imported before the script began.
 LIBRARY = "import os, sys, time\nAT = time.time()\ntime.sleep(0.12)\n"
@@ -26,6 +27,7 @@ class Parking:
         self.site.mkdir()
         job.env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(self.site), job.env.get("PYTHONPATH")]))
         job.env["PYTHONDONTWRITEBYTECODE"] = "1"  # an edit within the second would go unseen by Python itself
+        job.env["FTRUN_STANDBY_IMPORT"] = "lib,risky,later"
         self.install("lib")
 
     def install(self, name, body=""):
@@ -48,6 +50,16 @@ class Parking:
 
     def parked(self, count=1, generation=0):
         return [each["pid"] for each in self.events("parked", count, generation=generation)]
+
+    def parked_with_all(self, count=1, patience_s=PATIENCE_S):
+        """On a busy machine, a pause in the imports gets earlier ones parked."""
+
+        def found():
+            ready_at = min((note["at"] for note in self.job.notes("ready")), default=float("inf"))
+            last = {event["local_rank"]: event for event in self.job.journal("standby", state="parked")}
+            return len(last) == count and min(event["at"] for event in last.values()) > ready_at and last
+
+        return [event["pid"] for event in self.job.until(found, "standbys with every import", patience_s).values()]
 
     def ready(self, generation, rank=0):
         return self.job.until(lambda: self.job.notes("ready", generation=generation, rank=rank), "the rank")[0]

@@ -32,7 +32,9 @@ T = TypeVar("T")
 
 
 def _as_record(found: Whole) -> Checkpoint:
-    return Checkpoint(name=line(found.name), order=found.order, stamp=found.stamp, series=found.series)
+    return Checkpoint(
+        name=line(found.name), order=found.order, stamp=found.stamp, series=found.series, reached=found.reached
+    )
 
 
 class Saves:
@@ -213,7 +215,7 @@ class Saves:
         if (save := self._timely) is None:
             return None
         stamp = "" if save.is_numbered else str(save.saved_at)
-        return Checkpoint(name=line(save.name), order=save.order, stamp=stamp, series=save.series)
+        return Checkpoint(name=line(save.name), order=save.order, stamp=stamp, series=save.series, reached=save.reached)
 
     async def settle(self, order: Settlement) -> None:
         """An order that fails stays open, and is tried again for a while. Then the leader hears what is still torn."""

@@ -12,6 +12,7 @@ from ftrun.checkpoint.inspect.decode_errors import failed_to_decode
 from ftrun.node.memory import OomWatch
 from ftrun.rendezvous.protocol.records import Cause, CauseKind, detail, line
 from ftrun.text import printable
+from ftrun.words import mebibytes
 
 TAIL_LINES = 20
 
@@ -30,6 +31,10 @@ _USAGE = re.compile(
 _NO_MODULE = re.compile(r"^\S*python\S*: (No module named|Error while finding module|can't open file)", re.MULTILINE)
 _NO_SPACE = re.compile("No space left|quota exceeded|file write failed|unexpected pos")
 _TRACEBACK = "Traceback (most recent call last):"
+_CPP_FRAME = re.compile(
+    r"^(\[rank\d+\]: ?)?(frame #\d+: .*|Exception raised from .* \(most recent call first\):)\s*\n", re.MULTILINE
+)
+_GROUP_PREFIX = re.compile(r"^\[PG [^\]]*\] Process group watchdog thread terminated with exception: ")
 _RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?", re.MULTILINE)
 _MEANINGS = {
     signal.SIGKILL: "something outside the job killed it",
@@ -68,16 +73,22 @@ class Evidence:
     exception: str = ""  # its type and message
     traceback: str = ""
     cannot_start: bool = False
+    failed_import: bool = False
     was_reading_checkpoint: bool = False  # the agreed one, and no other file
     watchdog: str = ""
     output: str = ""
+    lingers: bool = False  # its main thread has ended with `status`, but its process has not
+    memory_bytes: int = 0  # when it was last seen
 
 
 def describe(evidence: Evidence, who: Suspect, oom: OomWatch) -> Cause:
-    output = _last_lines(evidence.output)
+    above_frames = _CPP_FRAME.sub("", evidence.output)
+    output = _last_lines(above_frames)
     exception, traceback = evidence.exception, evidence.traceback
     if not exception and evidence.status == 1:
-        exception, traceback = _traceback_in(evidence.output)
+        exception, traceback = _traceback_in(above_frames)
+    if not exception and evidence.status == -signal.SIGABRT:
+        exception = _uncaught_in_cpp(output)
     # A dying process's last words count only when there is nothing better.
     words = evidence.watchdog or exception or output[-2000:]
     from_transport = bool(_TRANSPORT.search(words) or (exception and "torch/distributed/" in traceback))
@@ -87,7 +98,7 @@ def describe(evidence: Evidence, who: Suspect, oom: OomWatch) -> Cause:
     if evidence.watchdog or exception:
         what = f"{'timed out' if timed_out else 'failed'}: {_first_line(evidence.watchdog or exception)}"
     else:
-        what = _exit_in_words(evidence.status or 0, oom)
+        what = _exit_in_words(evidence, oom)
     unusable = (evidence.status == 2 and _USAGE.search(output)) or (evidence.status and _NO_MODULE.search(output))
     return replace(
         who.cause(kind, what),
@@ -97,17 +108,28 @@ def describe(evidence: Evidence, who: Suspect, oom: OomWatch) -> Cause:
         secondary=not timed_out and from_transport and bool(_PEER_GONE.search(words)),
         permanent=evidence.cannot_start or bool(unusable),
         out_of_space=bool(_NO_SPACE.search(f"{exception}\n{traceback or output}")),
+        failed_import=evidence.failed_import,
         undecodable=evidence.was_reading_checkpoint and failed_to_decode(traceback),
     )
 
 
-def _exit_in_words(status: int, oom: OomWatch) -> str:
+def _uncaught_in_cpp(output: str) -> str:
+    _, found, what = output.rpartition("  what():  ")
+    return _GROUP_PREFIX.sub("", what) if found else ""
+
+
+def _exit_in_words(evidence: Evidence, oom: OomWatch) -> str:
+    status = evidence.status or 0
+    if evidence.lingers:
+        return f"exited with code {status}, but a thread or an exit handler keeps its process alive"
     if status >= 0 and not (status == 128 + signal.SIGKILL and oom.struck()):
         return f"exited with code {status}"
     number = -status if status < 0 else signal.SIGKILL
     meaning = _MEANINGS.get(number) or signal.strsignal(number)  # type: ignore[call-overload]
     if number == signal.SIGKILL and oom.struck():
         meaning = f"{'' if oom.is_ours else 'probably '}the kernel's out-of-memory killer; the job needs more RAM"
+    if number == signal.SIGKILL and evidence.memory_bytes:
+        meaning = f"{meaning}; it was last seen using {mebibytes(evidence.memory_bytes)}"
     try:
         name = signal.Signals(number).name
     except ValueError:

@@ -56,7 +56,7 @@ class Generation:
         self._resume = ResumeWatch(context, plan, services.saves, self._local.ranks)
         self._progress = Progress(context, plan)
         self._progress_monitor = ProgressMonitor(context, plan.generation, self._local, self._progress, stopwatch)
-        self._save_monitor = SaveMonitor(context, plan, services.saves, self._local, self._resume, self._progress)
+        self._save_monitor = SaveMonitor(context, plan, services.saves, self._local, self._resume)
         self._watches: list[asyncio.Task[None]] = []
         self._started_at = 0.0
         self.is_running = False
@@ -76,7 +76,7 @@ class Generation:
         self._local.start(specs, standbys)
         self._progress.follow(ranks)
         standbys.follow(ranks, self._plan.generation)
-        watches = (self._watch_progress, 0.25), (self._save_monitor.watch, 0.5), (self._watch_gpus, 2.0)
+        watches = (self._watch_progress, 0.25), (self._save_monitor.watch, 0.5), (self._watch_machine, 2.0)
         self._watches = [asyncio.create_task(self._every(period_s, watch)) for watch, period_s in watches]
         self._started_at, self.is_running = self._context.clock.now(), True
         pids = [rank.child.pid for rank in ranks]
@@ -136,6 +136,8 @@ class Generation:
         )
         survivors = await services.stopper.run(self._local.ranks, stop or StopMode(graceful=not has_failed))
         await self._local.conclude()
+        statuses = {rank.spec.rank: rank.status for rank in self._local.ranks}
+        context.reporter.record(journal.RanksEnded(generation=self._plan.generation, statuses=statuses))
         self._resume.close()
         self.is_running = False
         return f"{tree.describe(survivors)} cannot be killed" if survivors else None
@@ -155,6 +157,10 @@ class Generation:
         match message:
             case channel.Pulse():
                 self._progress.hear(rank, message)
+                if message.first_step_at or message.under_way:
+                    self._context.me.report(events.Stepped())
+            case channel.Stepped():
+                self._context.me.report(events.Stepped())
             case channel.Intent():
                 self._resume.answer(rank, message)
             case channel.Loaded():
@@ -179,7 +185,8 @@ class Generation:
         self._resume.check()
         await self._progress_monitor.watch()
 
-    async def _watch_gpus(self) -> None:
+    async def _watch_machine(self) -> None:
+        self._local.note_memory()
         health = self._services.health
         await health.note_users(self._context.children.job_pids(), 10)
         if fault := await health.gpu_fault():

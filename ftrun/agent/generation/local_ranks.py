@@ -16,9 +16,10 @@ from ftrun.agent.generation.failures import Evidence, Suspect, describe
 from ftrun.agent.standbys import Standbys
 from ftrun.journal.events import Failed
 from ftrun.node.memory import OomWatch
-from ftrun.node.processes import error_files
+from ftrun.node.processes import error_files, tree
 from ftrun.node.processes.channel import Message
 from ftrun.node.processes.rank import Rank, RankSpec
+from ftrun.node.processes.watchdog import WatchdogLine
 from ftrun.rendezvous.protocol import events
 from ftrun.rendezvous.protocol.records import Cause, line
 
@@ -40,6 +41,7 @@ class LocalRanks:
         self._on_message, self._is_in_checkpoint = on_message, is_in_checkpoint
         self.ranks: list[Rank] = []
         self.failed: set[int] = set()
+        self._memory_bytes: dict[int, int] = {}  # by rank
         self._oom = OomWatch()
         self._inquests: dict[int, asyncio.Task[None]] = {}
         self._spared: set[int] | None = None  # once the teardown has begun: the ranks that had ended by themselves
@@ -71,6 +73,12 @@ class LocalRanks:
             self._inquests[rank.spec.rank] = asyncio.create_task(asyncio.sleep(0))
             rank.child.send(signal.SIGKILL)
 
+    def note_memory(self) -> None:
+        """A rank that is killed leaves no figure behind."""
+        for rank in self.ranks:
+            if rank.status is None and (size_bytes := tree.memory_bytes(rank.child.pid)):
+                self._memory_bytes[rank.spec.rank] = size_bytes
+
     def send(self, number: int) -> None:
         """To each rank's own process: its DataLoader workers would die of a warning that is meant for the script."""
         for rank in self.ranks:
@@ -99,7 +107,7 @@ class LocalRanks:
             # Ranks that lose their peers now are counted. What our own signal sets off is no failure.
             if rank.raised:
                 self._inquests[rank.spec.rank] = asyncio.create_task(self._inquest(rank))
-        elif rank.raised or rank.status or rank.watchdog:
+        elif rank.raised or rank.status or rank.watchdog or rank.lingers_with:
             self._inquests[rank.spec.rank] = asyncio.create_task(self._inquest(rank))
         elif len(self.ranks) == self._me.member.nproc and all(other.status == 0 for other in self.ranks):
             if not self._inquests and self._me.member.stage == "working" and not self._context.stop_is_coming():
@@ -107,8 +115,9 @@ class LocalRanks:
 
     async def _inquest(self, rank: Rank) -> None:
         at = rank.raised.at if rank.raised else time.time()
-        if not (rank.raised or rank.status) and not await self._watchdog_is_fatal(rank):
-            rank.watchdog = ""
+        is_only_a_line = rank.watchdog and not (rank.raised or rank.status or rank.lingers_with)
+        if rank.watchdog and is_only_a_line and not await self._watchdog_is_fatal(rank, rank.watchdog):
+            rank.watchdog = None
             del self._inquests[rank.spec.rank]
             self._on_news(rank)
             return
@@ -127,17 +136,17 @@ class LocalRanks:
         if cause.secondary or (by_itself and not self._me.member.departure):
             self._fail(rank, cause)
 
-    async def _watchdog_is_fatal(self, rank: Rank) -> bool:
-        """Not if the script has told NCCL to live on, nor if its collectives go on all the same."""
+    async def _watchdog_is_fatal(self, rank: Rank, watchdog: WatchdogLine) -> bool:
+        """Not for a line from an old log, nor if the script has told NCCL to live on, nor if it goes on regardless.
+
+        Without the hook there is no telling. The real watchdog ends the process by itself in the end.
+        """
         before = await rank.ask(_WATCHDOG_CHECK_S)
-        if before and before.groups:
-            await asyncio.wait([rank.child.exited], timeout=_WATCHDOG_CHECK_S)
-            after = await rank.ask(_WATCHDOG_CHECK_S)
-            if after and after.completed != before.completed:
-                return False
-        if rank.pulse:
-            return rank.pulse.nccl_aborts
-        return rank.spec.env.get("TORCH_NCCL_ASYNC_ERROR_HANDLING") not in ("0", "2")
+        if rank.pulse is None or not rank.pulse.nccl_aborts or not watchdog.may_be_of(rank.spec.rank, rank.pulse):
+            return False
+        await asyncio.wait([rank.child.exited], timeout=_WATCHDOG_CHECK_S)
+        after = await rank.ask(_WATCHDOG_CHECK_S)
+        return not (before and after and (after.completed, after.steps) != (before.completed, before.steps))
 
     async def _evidence(self, rank: Rank) -> Evidence:
         raised, file, logs = rank.raised, rank.spec.error_file, self._context.logs
@@ -148,13 +157,23 @@ class LocalRanks:
                         lambda: error_files.write(file, raised.summary.strip(), raised.traceback, raised.at), 1
                     )
             in_checkpoint = bool(raised.files) and all(map(self._is_in_checkpoint, raised.files))
-            return Evidence(rank.status, raised.summary, raised.traceback, raised.cannot_start, in_checkpoint)
+            flags = raised.cannot_start, raised.failed_import, in_checkpoint
+            return Evidence(rank.status, raised.summary, raised.traceback, *flags)
         await rank.drain(0.2)
         exception = traceback = ""
-        if file and (rank.status or 0) > 0:
+        if file and (rank.status or rank.lingers_with) > 0:
             with suppress(OSError):
                 exception, traceback = await logs.call(lambda: error_files.read(file), 0.5)
-        return Evidence(rank.status, exception, traceback, watchdog=rank.watchdog, output=rank.last_output)
+        lingers = rank.status is None and bool(rank.lingers_with)
+        return Evidence(
+            rank.lingers_with if lingers else rank.status,
+            exception,
+            traceback,
+            watchdog=rank.watchdog.text if rank.watchdog and (rank.status or 0) <= 0 else "",
+            output=rank.last_output,
+            lingers=lingers,
+            memory_bytes=self._memory_bytes.get(rank.spec.rank, 0),
+        )
 
     def _suspect(self, rank: Rank, at: float | None = None) -> Suspect:
         me = self._me.member

@@ -13,7 +13,8 @@ from ftrun.agent.context import AgentContext
 from ftrun.node.processes import tree
 from ftrun.node.processes.channel import Blocked, Pulse, Question
 from ftrun.node.processes.rank import Rank
-from ftrun.rendezvous.protocol.records import Plan, Position, RankState, Stall
+from ftrun.rendezvous.protocol.records import Plan, Position, RankState, Stall, line
+from ftrun.text import printable
 
 START_UP_FACTOR = 5
 AUTO_MARGIN = 10
@@ -41,7 +42,7 @@ class Progress:
         self._moved_at = self._world_moved_at = self._now()
         self._world_gaps_s: deque[float] = deque(maxlen=9)
         self._pace_window = PACE_SAMPLES
-        self._has_saved = plan.checkpoint is not None and plan.generation > 0
+        self._is_resumed, self._current_plan = plan.checkpoint is not None and plan.generation > 0, context.current_plan
         self.under_way = False
         self.longest_pause_s = plan.budget.longest_pause_s
         self.moved_at_wall: float | None = None
@@ -49,9 +50,6 @@ class Progress:
 
     def follow(self, ranks: Sequence[Rank]) -> None:
         self._tracks = [_Track(rank) for rank in ranks]
-
-    def note_save(self) -> None:
-        self._has_saved = True
 
     def longest_pause_to_allow_s(self, after_hang: bool) -> float:
         """For the next generation. A hang may have been a pause longer than any so far, so it gets twice the time."""
@@ -118,7 +116,8 @@ class Progress:
         """How long nothing may happen under --hang-timeout."""
         timeout_s = self._hang_timeout_s
         if timeout_s == "auto":
-            least_s = self._deadlines.auto_s if self._has_saved else self._deadlines.auto_until_first_save_s
+            has_saved = self._is_resumed or bool((plan := self._current_plan()) and plan.has_saved)
+            least_s = self._deadlines.auto_s if has_saved else self._deadlines.auto_until_first_save_s
             timeout_s = max(AUTO_MARGIN * self.longest_pause_s, least_s)
         if timeout_s is None or self.under_way:
             return timeout_s
@@ -197,4 +196,5 @@ class Progress:
             leaving=rank.leaving,
             joining=bool(rank.pulse and rank.pulse.joining),
             positions=positions,
+            in_flight=line(printable(rank.pulse.in_flight)) if rank.pulse and not rank.raised else "",
         )

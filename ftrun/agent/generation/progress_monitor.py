@@ -15,6 +15,7 @@ from ftrun.journal import events as journal
 from ftrun.node.processes.stacks import StackReader
 from ftrun.rendezvous.protocol import events
 from ftrun.rendezvous.protocol.records import Cause, Stall
+from ftrun.words import rank_ranges
 
 JOURNAL_EVERY_S = 300.0
 _STALLED_S = 3.0  # a failure after so long a standstill may be a timeout in disguise
@@ -27,7 +28,8 @@ class ProgressMonitor:
         self._context, self._me, self._generation = context, context.me, generation
         self._local, self._progress, self._stopwatch = local, progress, stopwatch
         self._stacks = StackReader(context.children)
-        self._has_stepped = False
+        self._has_stepped = self._has_named_stragglers = False
+        self._first_finished_at = float("inf")
         self._journal_due_at = 0.0
 
     async def watch(self) -> None:
@@ -35,6 +37,7 @@ class ProgressMonitor:
         self._journal(is_last=False)
         self._me.report(events.PaceMeasured(progress.waiting_percent))
         self._warn_if_blind()
+        self._name_stragglers()
         if self._me.member.stage == "finished" or progress.overdue() or progress.blank() or progress.suspicious():
             await self._report_stall()
         else:
@@ -51,6 +54,17 @@ class ProgressMonitor:
             await progress.inspect(0.5, peer_failed=cause.kind != "hang")
         stall = progress.stall(failed=self._local.failed)
         self._me.report(events.StallChanged(await self._with_stacks(stall) if has_stood_still else stall))
+
+    def _name_stragglers(self) -> None:
+        ranks, now, after_s = self._local.ranks, self._context.clock.now(), self._context.settings.deadlines.proof_s
+        finished = [rank.spec.rank for rank in ranks if rank.status == 0]
+        running = [rank.spec.rank for rank in ranks if rank.status is None]
+        self._first_finished_at = min(self._first_finished_at, now if finished else float("inf"))
+        if running and now - self._first_finished_at > after_s and not self._has_named_stragglers:
+            self._has_named_stragglers = True
+            self._context.reporter.say(
+                f"{rank_ranges(running)} still running, {after_s:g} s after {rank_ranges(finished)} finished"
+            )
 
     def _warn_if_blind(self) -> None:
         say = self._context.reporter.say_once

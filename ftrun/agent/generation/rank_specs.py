@@ -75,6 +75,8 @@ class RankSpecs:
         env.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
         if settings.nproc > 1:
             env.setdefault("OMP_NUM_THREADS", "1")
+        if settings.standby_imports and settings.standby:
+            env["_FTRUN_STANDBY_IMPORT"] = " ".join(settings.standby_imports)
         if settings.checkpoint_dir and settings.hook:
             env["_FTRUN_WATCH"] = str(settings.checkpoint_dir)
         if self.resume_from or (settings.checkpoint_dir and not plan.resume_unknown):

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from ftrun.agent.checkpoints.saves import Saves
 from ftrun.agent.context import AgentContext
 from ftrun.agent.generation.local_ranks import LocalRanks
-from ftrun.agent.generation.progress import Progress
 from ftrun.agent.generation.resume_watch import ResumeWatch
 from ftrun.checkpoint.follow import Activity
 from ftrun.node.processes.writers import bytes_written
@@ -28,17 +27,8 @@ class _AtRequest:
 
 
 class SaveMonitor:
-    def __init__(
-        self,
-        context: AgentContext,
-        plan: Plan,
-        saves: Saves,
-        local: LocalRanks,
-        resume: ResumeWatch,
-        progress: Progress,
-    ) -> None:
-        self._context, self._saves, self._local, self._resume, self._progress = context, saves, local, resume, progress
-        self._resumed_from = plan.checkpoint
+    def __init__(self, context: AgentContext, plan: Plan, saves: Saves, local: LocalRanks, resume: ResumeWatch) -> None:
+        self._context, self._saves, self._local, self._resume = context, saves, local, resume
         self._owes_rehearsal = context.settings.rehearse and plan.rehearsed is None
         self._began_at = time.time()
         self._ledger_due_at = 0.0
@@ -62,13 +52,12 @@ class SaveMonitor:
         if is_first_node:
             await self._copy_found_for_ranks_without_hook()
         for save in await saves.follow(self._activity(), is_first_node, at_once=request is not None):
+            self._context.me.report(events.Saved())
             self._resume.judge(save)
             if self._owes_rehearsal:
                 self._owes_rehearsal = False
                 self._local.rehearse(save.name)
         self._report_ledger()
-        if saves.newest != self._resumed_from:
-            self._progress.note_save()
         if request is None:
             self._at_request = None
         elif not (self._at_request and self._at_request.request == request):

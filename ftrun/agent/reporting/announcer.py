@@ -37,6 +37,9 @@ class Announcer:
         self._reporter.record(events.Planned(plan=plan))
         if plan.over:
             return
+        if plan.mixed_scripts not in ("", before and before.mixed_scripts):
+            advice = "if these are two jobs, give each its own --rdzv-id; if it is meant, give each script a --role"
+            self._show(f"WARNING: the nodes' scripts differ ({plan.mixed_scripts}); {advice}")
         if before:
             self._tell_changes(before, plan)
         if plan.phase == "running" and (before is None or before.generation != plan.generation):
@@ -86,6 +89,8 @@ class Announcer:
                 self._tell_once(f"node {departure.node} leaves: {departure.reason}")
         if plan.request and plan.request.after_checkpoint and plan.request != before.request:
             self._show(f"{request_cause(plan.request).summary}; acting on it after the next checkpoint")
+        if plan.pause_s and not before.pause_s:
+            self._show(f"the script died before its first step; restarting in {plan.pause_s:g} s (--restart-delay)")
         if plan.note and plan.note != before.note:
             self._show(plan.note.removeprefix(before.note + "\n"))
 

@@ -26,7 +26,10 @@ def split(argv: Sequence[str]) -> tuple[dict[str, Entry], list[str]]:
         if word == "--":
             return entries, list(rest)
         for option, attached in [_long(word)] if word.startswith("--") else _short(word):
-            entries[option.name] = Entry(_value(option, attached, rest), option.flag)
+            text = _value(option, attached, rest)
+            if option.is_repeatable and option.name in entries:
+                text = f"{entries[option.name].text},{text}"
+            entries[option.name] = Entry(text, option.flag)
     if len(rest) > 1 and rest[1] == "--":
         del rest[1]  # as torchrun does
     return entries, list(rest)

@@ -32,6 +32,10 @@ def parse(argv: Sequence[str], environ: Mapping[str, str]) -> Settings:
     rendezvous = read_rendezvous(options, environ, notices)
     scheduler = detect_scheduler(environ)
     nproc = devices.read_nproc(options, environ, scheduler.granted_gpus() if rendezvous.meeting else 0)
+    if nproc > 1 and "OMP_NUM_THREADS" not in environ:
+        notices.append(
+            "OMP_NUM_THREADS is set to 1 for each rank, as under torchrun; set it yourself to use more threads"
+        )
     return Settings(
         **_plain_fields(options),
         rendezvous=rendezvous,

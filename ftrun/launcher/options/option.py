@@ -47,6 +47,7 @@ class Option(Generic[T_co]):
     _: KW_ONLY
     field: str | None = None  # of Settings, which gets the value as it is
     form: Form = SINGLE
+    is_repeatable: bool = False  # on the command line, where the values then make a comma list
     short: str | None = None
     from_torchrun: bool = False
     has_pet_variable: bool = True  # of torchrun's options, a few have none

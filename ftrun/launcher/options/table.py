@@ -101,6 +101,11 @@ MAX_RESTARTS_WITHOUT_PROGRESS: Option[int | None] = _RECOVERY.add(Option(
     "max-restarts-without-progress", "N", values.cap, Settings.max_restarts_without_progress,
     "restarts in a row without a newer checkpoint (default 3, unless --max-restarts is given)",
 ))
+RESTART_DELAY: Option[float] = _RECOVERY.add(Option(
+    "restart-delay", "T", values.duration_s, Settings.restart_delay_s,
+    "the first pause between restarts that get nowhere (default 15s)",
+    field="restart_delay_s", release=2,
+))
 HANG_TIMEOUT: Option[float | Literal["auto"] | None] = _RECOVERY.add(Option(
     "hang-timeout", "T", values.hang_timeout_s, Settings.hang_timeout_s,
     "restart when no rank has progressed for this long, or auto (default: off)",
@@ -138,6 +143,11 @@ HEALTH_CHECK_TIMEOUT: Option[float] = _RECOVERY.add(Option(
 NO_STANDBY: Option[bool] = _RECOVERY.add(Option(
     "no-standby", None, values.boolean, False,
     "always start ranks cold",
+))
+STANDBY_IMPORT: Option[tuple[str, ...]] = _RECOVERY.add(Option(
+    "standby-import", "MODULE", values.modules, Settings.standby_imports,
+    "let standbys preload this library too; may be repeated",
+    field="standby_imports", form=COMMA_LIST, is_repeatable=True, release=2,
 ))
 NO_HOOK: Option[bool] = _RECOVERY.add(Option(
     "no-hook", None, values.boolean, False,

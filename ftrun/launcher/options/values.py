@@ -149,6 +149,13 @@ def substrings(text: str) -> tuple[str, ...]:
     return tuple(item.replace("\0", ",") for item in text.replace(",,", "\0").split(","))
 
 
+def modules(text: str) -> tuple[str, ...]:
+    names = tuple(name.strip() for name in text.split(",") if name.strip())
+    if not all(part.isidentifier() for name in names for part in name.split(".")):
+        raise ValueError("names as they follow `import`, such as timm or sklearn")
+    return names
+
+
 def signal_names(text: str) -> tuple[str, ...]:
     names = (item.strip().upper() for item in text.split(","))
     return tuple(dict.fromkeys(name if name.startswith("SIG") else f"SIG{name}" for name in names if name))

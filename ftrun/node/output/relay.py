@@ -16,7 +16,7 @@ from pathlib import Path
 
 from ftrun.node.output.console import Console
 
-TAIL_BYTES = 16 * 1024
+TAIL_BYTES = 64 * 1024  # C++ frames may follow the error for pages
 _READ_BYTES = 1 << 18
 _MAX_HELD_BYTES = 1 << 20
 

@@ -52,6 +52,8 @@ class Pulse(msgspec.Struct, frozen=True, tag="pulse"):
     joining: bool = False  # inside init_process_group
     debugged: bool = False
     left: bool = False  # the script has ended, and only exit handlers run
+    lingers_with: Annotated[int, Meta(ge=0, le=255)] = 0  # the code of a sys.exit that ended it seconds ago
+    in_flight: str = ""  # the exception that the main thread is handling
     hung_up: bool = False  # it has destroyed its process groups
     handling_signal: bool = False  # the main thread is inside the script's SIGTERM handler
     nccl_aborts: bool = True
@@ -78,6 +80,7 @@ class Raised(msgspec.Struct, frozen=True, tag="raised"):
     traceback: str
     at: Annotated[float, Meta(ge=0, le=1e12)]
     cannot_start: bool = False
+    failed_import: bool = False
     interrupted: bool = False
     files: tuple[str, ...] = ()  # that the code which raised it was working on
 
@@ -109,6 +112,10 @@ def answer(intent: Intent, reply: Answer | None = None) -> None:
     with suppress(OSError), open(intent.answer_fd, "wb", buffering=0) as pipe:
         os.set_blocking(intent.answer_fd, False)
         pipe.write(msgspec.json.encode(reply or Answer()))
+
+
+class Stepped(msgspec.Struct, frozen=True, tag="stepped"):
+    """At once after the first optimizer step or heartbeat, since the rank may not live until its next pulse."""
 
 
 class Spent(msgspec.Struct, frozen=True, tag="spent"):
@@ -153,7 +160,7 @@ class Unfit(msgspec.Struct, frozen=True, tag="unfit"):
     entangled: bool = False  # it has met its peers, so it cannot start again alone, and waits
 
 
-Message = Pulse | Raised | Loaded | Intent | Spent | Recipe | Parked | Unfit
+Message = Pulse | Raised | Loaded | Intent | Stepped | Spent | Recipe | Parked | Unfit
 _decoder: msgspec.json.Decoder[Message] = msgspec.json.Decoder(Message)
 
 

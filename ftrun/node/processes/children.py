@@ -42,8 +42,9 @@ class _Lifeline:
         fcntl.fcntl(self.held_fd, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(self.held_fd, fcntl.F_SETFL, os.O_ASYNC)
 
-    def untie(self) -> None:
-        fcntl.fcntl(self.held_fd, fcntl.F_SETFL, 0)
+    def untie(self, kill_group: bool = False) -> None:
+        if not kill_group:
+            fcntl.fcntl(self.held_fd, fcntl.F_SETFL, 0)
         os.close(self._ours)
         os.close(self.held_fd)
 
@@ -136,13 +137,15 @@ class Children:
             self.helpers.discard(pid)
             if pid in self._known:
                 process, child, lifeline = self._known.pop(pid)
-                lifeline.untie()
+                lifeline.untie(kill_group=not tree.PROC_IS_OURS)  # there is no finding what it left behind later
                 process.returncode = os.waitstatus_to_exitcode(status)
                 child.exited.set_result(process.returncode)
         self._reaped.set()
 
     def job_pids(self) -> list[int]:
         """The ranks and everything that they started."""
+        if not tree.PROC_IS_OURS:
+            return [pid for pid in self._known if pid not in self.helpers]
         return tree.descendants(self.helpers)
 
     async def next_death(self, timeout_s: float) -> None:

@@ -28,5 +28,6 @@ def _machine() -> str:
         with open("/proc/sys/kernel/random/boot_id") as boot:
             facts = f"{boot.read()} {os.readlink('/proc/self/ns/pid')} {os.getuid()} {socket.gethostname()}"
     except OSError:
-        facts = os.urandom(16).hex()
+        facts = ""
+    facts = facts if facts and tree.PROC_IS_OURS else os.urandom(16).hex()
     return hashlib.blake2s(facts.encode(), digest_size=6).hexdigest()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import os
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,12 +23,9 @@ from ftrun.node.processes.channel import (
     Spent,
 )
 from ftrun.node.processes.children import Child, Children
+from ftrun.node.processes.watchdog import WatchdogLine, find_watchdog_line
 
 BOOT_FOLDER = str(Path(__file__).resolve().parents[2] / "worker" / "boot")
-
-# NCCL's watchdog writes from C++, so no hook sees it. Only log prefixes may come before: a quotation is no timeout.
-_WATCHDOG_HINT = b"Watchdog caught collective operation timeout"
-_WATCHDOG = re.compile(rb"(?:^|[\r\n\]]) ?\[(?:[^\]\n]{0,80} )?Rank \d+\] (" + _WATCHDOG_HINT + rb"[^\n]*)\n")
 
 
 @dataclass(frozen=True)
@@ -79,7 +75,8 @@ class Rank:
         self.spec = spec
         self.pulse: Pulse | None = None
         self.raised: Raised | None = None
-        self.watchdog = ""  # NCCL's line
+        self.watchdog: WatchdogLine | None = None
+        self.lingers_with = 0  # the code with which its main thread has ended, while the process lives on
         self.spent = False  # it raised, and nothing is lost if it is killed now
         self._recipe: Recipe | None = None
         self._on_message, self._on_news, self._warn = on_message, on_news, warn
@@ -130,13 +127,13 @@ class Rank:
         return self._relays[-1].rank_fd, self._relays[0].rank_fd
 
     def _scan(self, data: bytes) -> None:
-        if not self.watchdog and _WATCHDOG_HINT in data and (found := _WATCHDOG.search(data)):
-            self.watchdog = found[1].decode(errors="replace")
+        if not self.watchdog and (found := find_watchdog_line(data)):
+            self.watchdog = found
             self._loop.call_soon_threadsafe(self._on_news, self)
 
     def _hear(self, message: Message) -> None:
         if isinstance(message, Pulse):
-            self.pulse = message
+            self.pulse, self.lingers_with = message, self.lingers_with or message.lingers_with
         elif isinstance(message, Raised):
             self.raised = self.raised or message
         elif isinstance(message, Recipe):

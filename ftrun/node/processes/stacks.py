@@ -50,7 +50,7 @@ class StackReader:
 
     async def _spy(self, pid: int) -> Dump | None:
         program = find_py_spy()
-        if program is None:
+        if program is None or not tree.PROC_IS_OURS:
             return None
         async with self._turns:
             try:

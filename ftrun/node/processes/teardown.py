@@ -14,6 +14,7 @@ from ftrun.node.processes import tree
 from ftrun.node.processes.children import Children
 from ftrun.node.processes.rank import Rank
 from ftrun.node.processes.writers import checkpoint_being_written
+from ftrun.words import rank_ranges
 
 BRIEF_S = 3.0  # for ranks of a failed world to obey SIGTERM
 LEFTOVERS_S = 0.5  # for what the ranks started, once they themselves are gone
@@ -66,9 +67,19 @@ class RankStopper:
             while self._folder and 0 <= began - time.clock_gettime(_CLOCK_REALTIME_COARSE) < 0.05:
                 await asyncio.sleep(0.001)
             await self._ask_and_wait(ranks, mode, deadline)
+            await self._tell_of_kills(ranks, mode, has_timed_out=time.monotonic() >= deadline)
         if await self._children.kill_job(_QUIET_KILL_S):
             self._say(f"waiting for {tree.describe(self._children.job_pids())} to die of SIGKILL")
         return await self._children.kill_job(_QUIET_KILL_S if self.is_hurried else self._kill_s - _QUIET_KILL_S)
+
+    async def _tell_of_kills(self, ranks: Sequence[Rank], mode: StopMode, has_timed_out: bool) -> None:
+        when = f"after {self._timeout_s:g} s (--shutdown-timeout)"
+        alive = [rank.spec.rank for rank in ranks if rank.status is None]
+        if has_timed_out and (path := await self._file_being_written()):
+            self._say(f"WARNING: killed the process that was writing {path} {when}, so that file is incomplete")
+        elif alive and not self.is_hurried:
+            name = signal.Signals(mode.number).name
+            self._say(f"killed {rank_ranges(alive)}, still running {when if has_timed_out else f'after {name}'}")
 
     def _may_wait(self, deadline: float) -> bool:
         return not self.is_hurried and time.monotonic() < deadline
@@ -110,13 +121,15 @@ class RankStopper:
                 return
             await _kill_blocked([other for other in alive if other is not exiting], blocked)
 
-    async def _saving(self) -> bool:
+    async def _file_being_written(self) -> str | None:
         pids, folder = self._children.job_pids(), self._folder
         try:
-            path = await self._files.call(lambda: checkpoint_being_written(pids, folder), 1)
+            return await self._files.call(lambda: checkpoint_being_written(pids, folder), 1)
         except NoAnswer:
-            path = None  # a save cannot finish on a file system that does not answer
-        if path:
+            return None  # a save cannot finish on a file system that does not answer
+
+    async def _saving(self) -> bool:
+        if path := await self._file_being_written():
             if not self._announced and self._saw_writer_at > 0:
                 self._announced = True
                 self._say(f"waiting up to {self._timeout_s:g} s (--shutdown-timeout) for {path} to be written")

@@ -13,6 +13,17 @@ _prctl = ctypes.CDLL(None, use_errno=True).prctl
 _KERNEL_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 
 
+def _is_proc_ours() -> bool:
+    with suppress(OSError), open("/proc/self/status") as status:
+        pids = next((row.split()[1:] for row in status if row.startswith("NSpid:")), [os.readlink("/proc/self")])
+        return pids == [str(os.getpid())]
+    return False
+
+
+# In a pid namespace with another's /proc, its numbers name other processes. Nothing below then reads it.
+PROC_IS_OURS = _is_proc_ours()
+
+
 def adopt_orphans() -> None:
     """From now on a descendant whose parent dies becomes our child, so none can slip away by detaching."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
@@ -24,6 +35,8 @@ def die_with_parent(number: int = signal.SIGKILL) -> None:
 
 def children_of(pid: int) -> list[int]:
     """Zombies included."""
+    if not PROC_IS_OURS:
+        return []
     if not _KERNEL_LISTS_CHILDREN:
         import psutil  # reads all of /proc, which is slow on a large machine
 
@@ -73,6 +86,8 @@ def signal_each(pids: Iterable[int], number: int) -> None:
 
 def status_of(pid: int) -> dict[str, str]:
     """The fields of /proc/PID/status, or none if it is gone."""
+    if not PROC_IS_OURS:
+        return {}
     try:
         with open(f"/proc/{pid}/status", errors="replace") as status:
             return {key: value.strip() for key, _, value in (row.partition(":") for row in status)}
@@ -86,12 +101,18 @@ def start_ticks(pid: int) -> int | None:
     return int(fields[19]) if len(fields) > 19 and fields[0] not in (b"Z", b"X") else None
 
 
+def memory_bytes(pid: int) -> int:
+    return 1024 * int(status_of(pid).get("VmRSS", "0").split()[0])
+
+
 def cpu_s(pid: int) -> float:
     return sum(map(int, _stat(pid)[11:13])) / os.sysconf("SC_CLK_TCK")
 
 
 def _stat(pid: int) -> list[bytes]:
     """The fields of /proc/PID/stat from the state on."""
+    if not PROC_IS_OURS:
+        return []
     with suppress(OSError), open(f"/proc/{pid}/stat", "rb") as stat:
         return stat.read().rpartition(b")")[2].split()
     return []
@@ -99,9 +120,9 @@ def _stat(pid: int) -> list[bytes]:
 
 def is_dying(pid: int) -> bool:
     """The kernel frees a process's memory first, and may then take seconds over its devices."""
-    return "VmRSS" not in status_of(pid)
+    return PROC_IS_OURS and "VmRSS" not in status_of(pid)
 
 
 def describe(pids: Iterable[int]) -> str:
     statuses = [(pid, status_of(pid)) for pid in list(pids)[:8]]
-    return ", ".join(f"pid {pid} ({each.get('Name', '?')}, state {each.get('State', '?')})" for pid, each in statuses)
+    return ", ".join(f"pid {pid} ({it.get('Name', '?')}, state {it.get('State', '?')})" for pid, it in statuses)

@@ -9,6 +9,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from ftrun.node.processes.tree import PROC_IS_OURS
+
 _CHECKPOINT = re.compile(r"\.(pt|pth|ckpt|safetensors|distcp)([._-]\w+)*$")
 _IN_FOLDER = re.compile(r"\.(bin|pkl|tar|tmp|temp|part|partial|metadata)$")
 _LOG = re.compile(r"\.(log|txt|out|err|csv|tsv|jsonl|wandb|lock|db|sqlite)$|tfevents|\(deleted\)$")
@@ -18,7 +20,7 @@ _RECENT_S = 2.0
 def checkpoint_being_written(pids: Iterable[int], checkpoint_dir: Path | None) -> str | None:
     """The path of one, if any."""
     folder = os.path.realpath(checkpoint_dir) if checkpoint_dir else None
-    for pid in pids:
+    for pid in pids if PROC_IS_OURS else ():
         with suppress(OSError):
             for fd in os.listdir(f"/proc/{pid}/fd"):
                 with suppress(OSError):
@@ -42,7 +44,7 @@ def _saving(link: str, folder: str | None) -> str | None:
 def bytes_written(pids: Iterable[int]) -> int:
     """By these processes, and by all that they have waited for."""
     total = 0
-    for pid in pids:
+    for pid in pids if PROC_IS_OURS else ():
         with suppress(OSError, IndexError), open(f"/proc/{pid}/io") as counts:
             total += int(counts.read().split()[3])
     return total

@@ -29,15 +29,16 @@ def newest_ledger(plan: Plan, members: Sequence[Member]) -> Ledger | None:
 
 
 def compare(chosen: Sequence[Member], witnesses: Sequence[Member], plan: Plan) -> Comparison:
-    """Spares count as witnesses of what exists, but only the chosen must see it.
+    """The witnesses, spares among them, tell what exists. The chosen must see it, whether they are witnesses or not.
 
     In a folder that the user never named, or that another job owns, differing views move no file and cost no node.
     """
-    listings = {member.id: member.listing or Listing(error="it has not looked") for member in witnesses}
-    views = [listings[member.id] for member in chosen]
+    listings = {member.id: member.listing or Listing(error="it has not looked") for member in (*witnesses, *chosen)}
+    have_a_say = {member.id for member in witnesses}
+    views = [listings[member.id] for member in chosen if member.id in have_a_say]
     is_foreign = any(view.foreign for view in views)
     must_agree = plan.config.checkpoints and not is_foreign
-    known = _newest_first(views, list(listings.values()) if must_agree else [])
+    known = _newest_first(views, [listings[member.id] for member in witnesses] if must_agree else [])
     news, newest = "", known[0] if known else None
     if is_rejection := len(known) > 1 and known[0] == plan.budget.rejected:
         news = f"WARNING: {known[0].name} looks whole but twice could not be decoded; going back to {known[1].name}"
@@ -52,6 +53,8 @@ def compare(chosen: Sequence[Member], witnesses: Sequence[Member], plan: Plan) -
     agreed = known[0]
     if not must_agree:  # a node that sees none at all has a disk of its own
         lagging = [member for member in lagging if listings[member.id].whole and not is_foreign]
+    elif outsiders := [member for member in lagging if member.id not in have_a_say]:
+        stale = {member.id: _lack(listings[member.id], known[0]) for member in outsiders} | stale
     elif lagging and len(known) > 1 and all(known[1] in view.whole for view in views):
         agreed = known[1]
         news = f"{some_of(member.node for member in lagging)} cannot see {known[0].name}, so all get {agreed.name}"

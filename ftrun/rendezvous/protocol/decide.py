@@ -36,6 +36,7 @@ from ftrun.rendezvous.protocol.timers import Running, Timer, Timers
 
 CULPRIT_WAIT_S = 1.0  # a rank that lost its peer often reports before that peer has said why it died
 LEAVER_WAIT_S = 5.0  # longer for one that is seen to be on its way out: Python takes its time to unload torch
+OTHER_IMPORTS_S = 5.0
 CATCH_UP_S = 2.0  # just after a suspension our plan may be long out of date, and we would not know yet
 FAREWELL_S = 3.0
 MIN_GROW_WAIT_S, MAX_GROW_WAIT_S = 10.0, 600.0  # for a checkpoint
@@ -89,6 +90,8 @@ def _for_node(known: DecisionInput) -> NodeAction:
         patience_s = LEAVER_WAIT_S if known.observed.rank_leaving else CULPRIT_WAIT_S
         if cause.secondary and not known.timers.expired(Timer.CULPRIT, patience_s):
             return Idle("ending the ranks now could silence the one that failed first")
+        if _may_fail_everywhere(me, cause) and not known.timers.expired(Timer.OTHER_IMPORTS, OTHER_IMPORTS_S):
+            return Idle("if every rank fails to import, a restart is of no use")
         return Teardown(cause.summary, me.generation, cause)
     if plan is None:
         return _join(known)
@@ -97,6 +100,11 @@ def _for_node(known: DecisionInput) -> NodeAction:
     if not me.has_no_ranks:
         return Idle(f"this node is {me.stage}")
     return _between_generations(known, plan)
+
+
+def _may_fail_everywhere(me: Member, cause: Cause) -> bool:
+    is_at_the_start = me.generation == 0 and me.stage == "working" and not me.has_stepped
+    return cause.failed_import and is_at_the_start and me.failed_imports < me.nproc and me.config.max_restarts is None
 
 
 def _reason_to_end_ranks(me: Member, plan: Plan | None) -> Cause | None:

@@ -32,6 +32,16 @@ class RanksFinished:
 
 
 @dataclass(frozen=True)
+class Stepped:
+    """A rank has made its first step or heartbeat."""
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A rank has completed a save."""
+
+
+@dataclass(frozen=True)
 class RanksEnding:
     ran_s: float
     longest_pause_s: float
@@ -83,6 +93,8 @@ NodeEvent = (
     | Ready
     | RankFailed
     | RanksFinished
+    | Stepped
+    | Saved
     | RanksEnding
     | Leaving
     | StallChanged

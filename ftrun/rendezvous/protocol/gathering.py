@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from ftrun.errors import EXIT_MACHINES_FAILED, EXIT_TRAINING_FAILED, EXIT_USAGE
-from ftrun.rendezvous.protocol import agreement, plans, policy
+from ftrun.rendezvous.protocol import agreement, plans, policy, strangers
 from ftrun.rendezvous.protocol.actions import Idle, PlanAction, WritePlan
 from ftrun.rendezvous.protocol.agreement import Comparison
 from ftrun.rendezvous.protocol.cluster import ClusterView
@@ -29,6 +29,8 @@ def gather(cluster: ClusterView) -> PlanAction:
     ready = [member for member in cluster.staying if cluster.is_ready(member)]
     if refusal := _refuse_clashing_node_rank(cluster, ready):
         return refusal
+    if plan.pause_s and not cluster.timers.expired(Timer.PAUSE, plan.pause_s, plan.generation):
+        return Idle("the last generation died before its first step")
     trusted = [member for member in cluster.staying if not cluster.is_benched(member)]
     # Benched nodes are only suspects, and a job that can run with them is better than none.
     pool = trusted if usable_count(len(trusted), plan.config) else cluster.staying
@@ -120,7 +122,9 @@ def _await_ledger(cluster: ClusterView, chosen: Sequence[Member]) -> Idle | None
 
 def _agree(cluster: ClusterView, chosen: Sequence[Member], ready: Sequence[Member]) -> PlanAction:
     plan, order = cluster.plan, cluster.plan.settlement
-    found = agreement.compare(chosen, ready, plan)
+    veterans = [member for member in chosen if member.id in cluster.roster] or chosen
+    kinds = list({(member.script, member.folder): member for member in veterans}.values())
+    found = agreement.compare(chosen, [member for member in ready if strangers.is_like(member, kinds)], plan)
     if found.only_torn:
         reason = f"no whole checkpoint is left, though there was one ({found.only_torn})"
         advice = "restore one, or train from the start with --checkpoint-dir and --resume-from=none"
@@ -203,6 +207,7 @@ def _start(cluster: ClusterView, chosen: Sequence[Member], found: Comparison) ->
         blame=replace(plan.blame, benched=tuple(it for it in plan.blame.benched if it.member not in used)),
         lost=tuple(node for node in plan.lost if all(member.node != node for member in chosen)),
         settlement=None,
+        pause_s=0.0,
         waiting="",
         note=detail(_untold(found.news, plan)),
     )

@@ -31,6 +31,15 @@ class _Rank:
         return [] if self.state.condition in ("stopped", "left") else [p for p in self.state.positions if p.waiting_in]
 
     @property
+    def is_live(self) -> bool:
+        """Running, or stuck on its way out."""
+        return self.state.condition == "running" or (self.state.condition == "left" and self.state.leaving)
+
+    @property
+    def world_size(self) -> int:
+        return max((position.size for position in self.state.positions), default=0)
+
+    @property
     def stack(self) -> str:
         index, stacks = self.state.stack, self.stall.stacks
         return stacks[index] if index is not None and index < len(stacks) else ""
@@ -58,7 +67,9 @@ class Standstill:
             firsts = (waiters[0] for waiters in self.waiting.values())
             return [(waiter, theirs, theirs) for waiter, theirs in firsts if theirs.size == len(self.ranks)]
         held_up = [own for own in rank.state.positions if own.group in self.waiting and own not in rank.waits]
-        return [(*self.waiting[own.group][0], own) for own in held_up]
+        waits = [(*self.waiting[own.group][0], own) for own in held_up]
+        # Names start again from "0" when the others form a new, smaller world.
+        return [wait for wait in waits if wait[1].size == wait[2].size and wait[0].world_size == rank.world_size]
 
     def absent(self) -> list[_Rank]:
         """Those at the root of the wait. A rank that is itself waiting in another group only passes it on."""
@@ -85,12 +96,12 @@ def judge(members: Sequence[Member]) -> Cause | str | None:
     still = Standstill(members)
     if not still.stalls or any(rank.state.condition == "debugged" for rank in still.ranks):
         return None
-    if not any(rank.state.condition == "running" for rank in still.ranks):
+    if not any(rank.is_live for rank in still.ranks):
         return None  # the scheduler has suspended the job
     # A node that shows nothing may be at work, unless ranks elsewhere stand still for it.
-    awaiting = any(rank.stall.overdue and rank.state.condition == "running" for rank in still.ranks)
+    awaiting = any(rank.stall.overdue and rank.is_live for rank in still.ranks)
     if still.everywhere and awaiting and all(stall.overdue or stall.blank for stall in still.stalls):
-        quiet_s = min((rank.stall.quiet_s for rank in still.ranks if rank.state.condition != "left"), default=0)
+        quiet_s = min((rank.stall.quiet_s for rank in still.ranks if rank.is_live), default=0)
         return Cause(kind="hang", summary=f"no rank has made progress for {quiet_s:.0f} s (--hang-timeout)")
     if cause := _proof(still):
         return cause
@@ -170,6 +181,8 @@ def _diagnosis(still: Standstill) -> list[str]:
             nodes = some_of(dict.fromkeys(rank.member.node for rank in ranks))
             lines.append(f"{rank_ranges(rank.number for rank in ranks)} ({nodes}): {', '.join(notes) or 'at'}")
             lines += [f"    {frame}" for frame in stack.splitlines()]
+    for rank in [rank for rank in still.ranks if rank.state.in_flight][:MAX_STACKS_SHOWN]:
+        lines.append(f"rank {rank.number} ({rank.member.node}) is handling {rank.state.in_flight}")
     if len(alike) > MAX_STACKS_SHOWN:
         lines.append(f"{len(alike) - MAX_STACKS_SHOWN} more stacks are in the log folders")
     return lines

@@ -18,6 +18,8 @@ class Timing:
     lagging_mount_s: float = 10.0
     stale_mount_s: float = 90.0
     stuck_s: float = 3600.0  # longer than all the deadlines of one teardown together
+    restart_delay_s: float = 15.0
+    stragglers_s: float = 60.0
     tick_s: float = 0.5  # the agent decides at least so often
     expected_nodes: int = 0  # known to be starting; the first generation waits a last call for them, spares too
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from msgspec.structs import replace
 
 from ftrun.errors import EXIT_DONE, EXIT_MACHINES_FAILED
-from ftrun.rendezvous.protocol import admission, agreement, blame, hangs, plans, policy, resuming, root_cause
+from ftrun.rendezvous.protocol import admission, agreement, blame, hangs, plans, policy, resuming, root_cause, strangers
 from ftrun.rendezvous.protocol.actions import Idle, PlanAction, WritePlan
 from ftrun.rendezvous.protocol.causes import brief, departure_cause, lost_cause, request_cause
 from ftrun.rendezvous.protocol.cluster import ClusterView
@@ -34,7 +34,8 @@ def lead(known: DecisionInput) -> PlanAction:
         return Idle("the seats have not been read yet")
     cluster = ClusterView(known, plan, members, known.view.roster)
     step = {"gathering": gather, "running": _watch, "stopping": _conclude}[plan.phase]
-    return admission.admit(known, plan, members) or _let_go(cluster) or _honour_request(cluster) or step(cluster)
+    arrivals = admission.admit(known, plan, members) or strangers.name_mixed_scripts(cluster)
+    return arrivals or _let_go(cluster) or _honour_request(cluster) or step(cluster)
 
 
 def _let_go(cluster: ClusterView) -> WritePlan | None:
@@ -82,7 +83,8 @@ def _honour_request(cluster: ClusterView) -> WritePlan | None:
         Departure(member=it.id, node=it.node, kind="drain", reason="drained on request", exit_code=EXIT_ON_REQUEST)
         for it in drained
     ]
-    return cluster.write(replace(plans.with_departures(plan, departures), request=None), "no rank is in its way")
+    plan = replace(plans.with_departures(plan, departures), request=None, pause_s=0.0)
+    return cluster.write(plan, "no rank is in its way")
 
 
 def _watch(cluster: ClusterView) -> PlanAction:
@@ -102,7 +104,21 @@ def _watch(cluster: ClusterView) -> PlanAction:
     silent = lost_cause(lost) if lost else None
     if silent != plan.silent:
         return cluster.write(replace(plan, silent=silent), "a lease stays gone" if silent else "all leases are back")
-    return _watch_progress(cluster) or _watch_arrivals(cluster) or Idle("the ranks are running")
+    if not plan.has_saved and any(member.has_saved for member in cluster.seated):
+        return cluster.write(
+            replace(plan, has_saved=True), "nodes that do not save need to know, for --hang-timeout=auto"
+        )
+    news = _watch_progress(cluster) or _name_stragglers(cluster, finished)
+    return news or _watch_arrivals(cluster) or Idle("the ranks are running")
+
+
+def _name_stragglers(cluster: ClusterView, finished: Collection[str]) -> WritePlan | None:
+    plan, after_s = cluster.plan, cluster.timing.stragglers_s
+    if not finished or plan.named_stragglers or not cluster.timers.expired(Timer.STRAGGLERS, after_s, plan.generation):
+        return None
+    nodes = some_of(seat.node for seat in cluster.roster.values() if seat.member not in finished)
+    note = f"ranks on {nodes} are still running, {after_s:g} s after another node's have finished"
+    return cluster.write(replace(plan, note=note, named_stragglers=True), note)
 
 
 def _watch_progress(cluster: ClusterView) -> WritePlan | None:
@@ -145,8 +161,11 @@ def _can_grow(cluster: ClusterView) -> bool:
         return False
 
     def can_be_seated(member: Member) -> bool:
+        if member.id in cluster.roster:
+            return True
         is_fit = not cluster.is_benched(member) and policy.sees_checkpoints(member, plan.budget)
-        return member.id in cluster.roster or (member.stage == "ready" and is_fit)
+        is_fit = is_fit and (strangers.is_like(member, cluster.seated) or strangers.sees_the_same(member, cluster))
+        return member.stage == "ready" and is_fit
 
     return usable_count(sum(map(can_be_seated, cluster.staying)), plan.config) > plan.nodes
 
@@ -180,11 +199,14 @@ def _regroup(cluster: ClusterView, lost: Sequence[Seat]) -> WritePlan:
     progress = policy.progress_of(plan, cluster.seated)
     ruling = policy.charge(plan, cause, progress, cluster.seated)
     lost_nodes = (*plan.lost, *(seat.node for seat in lost))[-MAX_LISTED:]
+    pause_s = policy.pause_s(plan.budget, ruling.budget, cluster.timing.restart_delay_s)
     plan = replace(plan, cause=cause, budget=ruling.budget, lost=lost_nodes, lost_any=plan.lost_any or bool(lost))
     reason = f"because {cause.why}; progress: {progress}"
     if ruling.give_up:
         return cluster.write(plans.verdict(plan, "fail", ruling.exit_code, ruling.give_up), reason)
     usable = [member for member in cluster.staying if not cluster.is_benched(member)]
     blamed, news = blame.assign(plan, cause, progress != "none", usable)
-    plan = replace(plan, cause=brief(cause), blame=blamed, note=news, waiting="")
+    plan = replace(
+        plan, cause=brief(cause), blame=blamed, note=news, waiting="", pause_s=pause_s, named_stragglers=False
+    )
     return cluster.write(advance(plan, "regroup"), reason)

@@ -20,6 +20,7 @@ CALM_S = 1800.0
 START_UP_S = 600.0  # an import that fails later is likelier a stale mount than a mistake
 MAX_OVERWRITE_RESTARTS_PER_HOUR = 6  # a rewritten file may hold the same step, so it cannot earn restarts forever
 DECODE_FAILURES_TO_GO_BACK = 2
+LONGEST_PAUSE_S = 300.0
 HARMLESS_CHURN = 2
 CHURN_DELAY_S = 30.0
 
@@ -37,6 +38,10 @@ def progress_of(plan: Plan, members: Sequence[Member]) -> Gain:
     listings = [member.listing for member in members if member.listing]
     late = {checkpoint for listing in listings for checkpoint in listing.whole[: listing.late]}
     timely = [found for listing in listings for found in _timely(listing, late) if found[0] != plan.checkpoint]
+    if budget.has_trained and not any(member.has_stepped for member in members):
+        timely = []  # this script shows its steps, and has made none
+    if budget.best and budget.best.reached:
+        timely = [(it, is_ours) for it, is_ours in timely if it.reached != budget.best.reached]
     if any(checkpoint.order and _surpasses(checkpoint, is_ours, budget) for checkpoint, is_ours in timely):
         return "newer"
     snapshot = common_snapshot(members) if len(members) == plan.nodes else None
@@ -60,9 +65,12 @@ def _timely(listing: Listing, late: Collection[Checkpoint]) -> list[tuple[Checkp
 def charge(plan: Plan, cause: Cause, progress: Gain, members: Sequence[Member]) -> Ruling:
     budget = _remember(plan, progress, members)
     if cause.kind in SCRIPT_FAULTS:
-        at_start = plan.generation == 0 and progress == "none" and _ran_s(members) < START_UP_S
-        if cause.permanent and at_start and plan.config.max_restarts is None:
+        if progress == "none" and _cannot_start(plan, cause, members):
             return Ruling(budget, "not restarting: the script cannot start, and would fail the same way again")
+        has_got_going = budget.has_trained or budget.best_is_ours or budget.best_snapshot is not None
+        has_stepped = progress != "none" or any(member.has_stepped for member in members)
+        if has_got_going and plan.generation > 0 and not has_stepped:
+            budget = replace(budget, false_starts=budget.false_starts + 1)
         return _charge_script(plan, cause, budget)
     if cause.kind in ("restart", "drain"):
         return Ruling(budget)
@@ -71,6 +79,19 @@ def charge(plan: Plan, cause: Cause, progress: Gain, members: Sequence[Member]) 
         return Ruling(budget, reason, EXIT_MACHINES_FAILED)
     churn = budget.churn + (cause.kind != "grow")
     return Ruling(replace(budget, machine_restarts=budget.machine_restarts + 1, churn=churn))
+
+
+def _cannot_start(plan: Plan, cause: Cause, members: Sequence[Member]) -> bool:
+    has_begun = plan.generation > 0 or _ran_s(members) >= START_UP_S or any(it.has_stepped for it in members)
+    fails_everywhere = not cause.failed_import or all(member.failed_imports >= member.nproc for member in members)
+    return cause.permanent and fails_everywhere and not has_begun and plan.config.max_restarts is None
+
+
+def pause_s(before: Budget, after: Budget, first_s: float) -> float:
+    """A script that has trained, and now cannot even begin, is likely to be waiting out an outage."""
+    if after.false_starts <= before.false_starts:
+        return 0.0
+    return min(first_s * 3.0 ** min(before.false_starts, 20), max(first_s, LONGEST_PAUSE_S))
 
 
 def _remember(plan: Plan, progress: Gain, members: Sequence[Member]) -> Budget:
@@ -87,10 +108,14 @@ def _remember(plan: Plan, progress: Gain, members: Sequence[Member]) -> Budget:
         overwrite_credit=_drained_credit(budget, members) + (progress == "overwritten"),
         longest_pause_s=max([budget.longest_pause_s, *(member.longest_pause_s for member in members)]),
     )
+    if any(member.has_stepped for member in members):
+        budget = replace(budget, has_trained=True, false_starts=0)
     if _ran_s(members) >= CALM_S:
         budget = replace(budget, machine_restarts=0, churn=0)
     if progress != "none":
-        budget = replace(budget, without_progress=0, machine_restarts=0, decode_failures=0, went_back=False)
+        budget = replace(
+            budget, without_progress=0, false_starts=0, machine_restarts=0, decode_failures=0, went_back=False
+        )
     return budget
 
 

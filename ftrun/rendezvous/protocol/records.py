@@ -61,6 +61,7 @@ class Cause(Record, frozen=True, kw_only=True):
     status: int | None = None  # the rank's exit code, or minus its signal
     secondary: bool = False  # it looks like the effect of a peer's failure
     permanent: bool = False  # no retry can mend it
+    failed_import: bool = False  # which is permanent only if it fails on every rank
     undecodable: bool = False  # the loader could not decode the agreed checkpoint
     out_of_space: bool = False  # a disk or a quota was full
     rehearsal: bool = False  # ftrun killed the rank itself, under --rehearse
@@ -84,6 +85,7 @@ class Checkpoint(Record, frozen=True, kw_only=True):
     order: tuple[int, ...] = ()
     stamp: Word = ""  # tells one content from the next under a name that is overwritten
     series: int = 0  # orders compare only within one
+    reached: tuple[int, ...] = ()  # the epoch and step stored in it, if they are sure to move as training does
 
 
 class Listing(Record, frozen=True, kw_only=True):
@@ -130,6 +132,7 @@ class RankState(Record, frozen=True, kw_only=True):
     leaving: bool = False  # on its way out, but its process is still there
     joining: bool = False  # inside init_process_group
     positions: Annotated[tuple[Position, ...], Meta(max_length=MAX_LISTED)] = ()
+    in_flight: Line = ""  # an exception that its main thread is handling
     stack: Count | None = None  # an index into Stall.stacks
 
 
@@ -173,6 +176,8 @@ class Member(Record, frozen=True, kw_only=True):
     config: JobConfig = msgspec.field(name="shape")
     nproc: Nproc = 1
     role: Word = "default"
+    script: Word = ""  # its name, and a digest of its text
+    folder: Word = ""  # a digest of --checkpoint-dir
     node_rank: Count | None = None
     serves_store: bool = False  # the job cannot outlive this agent
 
@@ -183,6 +188,9 @@ class Member(Record, frozen=True, kw_only=True):
     seat: Seat | None = None  # its last one
     port: Port = 0  # free for the next generation's ranks
     failure: Cause | None = None
+    failed_imports: Count = 0  # of its ranks
+    has_stepped: bool = False  # these two in this generation
+    has_saved: bool = False
     departure: Departure | None = None
     listing: Listing | None = None
     ledger: Ledger | None = None
@@ -211,6 +219,8 @@ class Budget(Record, frozen=True, kw_only=True):
     best_is_ours: bool = False
     best_snapshot: int | None = None
     overwrite_credit: float = 0.0  # restarts lately earned by overwriting one file; drains with time
+    has_trained: bool = False
+    false_starts: Count = 0  # restarted generations in a row that died before their first step
     decode_failures: Count = 0
     rejected: Checkpoint | None = None  # looks whole, but cannot be decoded
     went_back: bool = False
@@ -276,6 +286,10 @@ class Plan(Record, frozen=True, kw_only=True):
     request: Request | None = None
     settlement: Settlement | None = None
     stalled: bool = False  # all ranks stand still, and `note` has the diagnosis
+    has_saved: bool = False  # this job, on any node
+    pause_s: Seconds = 0.0  # before the next generation
+    mixed_scripts: Line = ""  # nodes of one role that run different scripts
+    named_stragglers: bool = False
     named_slow_rank: bool = False
     admissions: Count = 0
     waiting: Line = ""  # what the leader waits for

@@ -95,7 +95,12 @@ def _record(member: Member, event: MemberEvent) -> Member:
         case events.Connected():
             return replace(member, address=event.address, serves_store=event.serves_store)
         case events.RankFailed():
-            return replace(member, failure=root_cause.on_one_node(member.failure, event.cause))
+            failure = root_cause.on_one_node(member.failure, event.cause)
+            return replace(member, failure=failure, failed_imports=member.failed_imports + event.cause.failed_import)
+        case events.Stepped():
+            return replace(member, has_stepped=True)
+        case events.Saved():
+            return replace(member, has_saved=True)
         case events.RanksEnding():
             return replace(member, ran_s=event.ran_s, longest_pause_s=event.longest_pause_s)
         case events.Leaving():
@@ -118,4 +123,5 @@ def _record(member: Member, event: MemberEvent) -> Member:
 
 
 def _without_evidence(member: Member) -> Member:
-    return replace(member, failure=None, loads=None, stall=None, waiting_percent=(), ran_s=0.0)
+    member = replace(member, failure=None, failed_imports=0, has_stepped=False, has_saved=False)
+    return replace(member, loads=None, stall=None, waiting_percent=(), ran_s=0.0)

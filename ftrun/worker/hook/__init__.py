@@ -68,7 +68,7 @@ def _install(agent: AgentSocket, agent_pid: int, stacks_fd: int, recorder: Impor
     # Under a wrapper script this may be any Python that it runs, whose failure the wrapper may well expect.
     is_the_rank = os.getppid() == agent_pid
     can_have_standby = is_the_rank and sys.version_info >= (3, 10)
-    running_probe = Probe(agent, stacks_fd, recorder if can_have_standby else None)
+    running_probe = Probe(agent, stacks_fd, recorder if can_have_standby else None, is_the_rank)
     running_probe.start(FailureReporter(agent, running_probe).check if is_the_rank else lambda: None)
 
 

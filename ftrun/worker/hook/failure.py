@@ -61,6 +61,7 @@ class FailureReporter:
             "traceback": _plain(text),
             "at": at or time.time(),
             "cannot_start": in_source or isinstance(error, ImportError) or _is_misuse_of_ftrun(error),
+            "failed_import": isinstance(error, ImportError),
             "files": _files_at_hand(error),
             "interrupted": isinstance(error, KeyboardInterrupt),
         }

@@ -51,6 +51,7 @@ class FileWatch:
             "shutil.rmtree": self._remove_tree,
             "shutil.copyfile": self._copy,
             "socket.connect": self._connect,
+            libraries.FIRST_STEP_EVENT: lambda: self._agent.send({"type": "stepped"}),
             libraries.WRITE_EVENT: self._write,
             libraries.LOAD_EVENT: self._load,
         }

@@ -13,7 +13,7 @@ from typing import Any
 
 from .imports import namespace
 
-WRITE_EVENT, LOAD_EVENT = "ftrun.write", "ftrun.load"
+WRITE_EVENT, LOAD_EVENT, FIRST_STEP_EVENT = "ftrun.write", "ftrun.load", "ftrun.first_step"
 
 steps = 0  # of any optimizer, and heartbeats
 
@@ -51,6 +51,13 @@ _pending: list[tuple[str, str, Callable[[tuple[Any, ...], dict[str, Any]], None]
     ("safetensors.torch", "serialize_file", _writes_second),
     ("safetensors.torch", "deserialize", _loads),
 ]
+
+
+def count_step() -> None:
+    global steps
+    steps += 1
+    if steps == 1:
+        sys.audit(FIRST_STEP_EVENT)
 
 
 def sees_loads() -> bool:
@@ -95,9 +102,8 @@ def _telling(original: Callable[..., Any], tell: Callable[[tuple[Any, ...], dict
 
 def _step_counter(torch: Any) -> Callable[..., None]:
     def count(*_: object) -> None:
-        global steps
         # In a compiled step the count would become part of the graph. A torch that cannot tell gets no count.
         if hasattr(torch, "compiler") and hasattr(torch.compiler, "is_compiling") and not torch.compiler.is_compiling():
-            steps += 1
+            count_step()
 
     return count

@@ -37,6 +37,8 @@ class Pulse(TypedDict, total=False):
     joining: bool
     debugged: bool
     left: bool
+    lingers_with: int
+    in_flight: str
     hung_up: bool
     handling_signal: bool
     nccl_aborts: bool
@@ -51,6 +53,7 @@ class Raised(TypedDict):
     traceback: str
     at: float
     cannot_start: bool
+    failed_import: bool
     interrupted: bool
     files: list[str]
 
@@ -70,6 +73,10 @@ class Intent(TypedDict):
     is_dir: bool
     steps: int
     has_fetched: bool
+
+
+class Stepped(TypedDict):
+    type: Literal["stepped"]
 
 
 class Spent(TypedDict):
@@ -96,7 +103,7 @@ class Unfit(TypedDict):
     entangled: bool
 
 
-Message = Pulse | Raised | Loaded | Spent | Recipe | Parked | Unfit
+Message = Pulse | Raised | Loaded | Stepped | Spent | Recipe | Parked | Unfit
 
 
 class Orders(TypedDict):

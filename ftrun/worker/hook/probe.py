@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, cast
 from . import libraries
 from .agent_socket import AgentSocket
 from .collectives import Collectives, blocked_in, nccl_aborts_on_timeout, reduction_times
+from .exits import MainExit
 from .imports import ImportRecorder
 
 if TYPE_CHECKING:
@@ -31,7 +32,8 @@ _DEBUGGERS = ("bdb", "pydevd", "_pydevd_bundle.pydevd_frame")
 
 
 class Probe:
-    def __init__(self, agent: AgentSocket, stacks_fd: int, recorder: ImportRecorder | None) -> None:
+    def __init__(self, agent: AgentSocket, stacks_fd: int, recorder: ImportRecorder | None, is_the_rank: bool) -> None:
+        self._exit, self._is_the_rank = MainExit(), is_the_rank
         self._agent, self._stacks_fd, self._recorder = agent, stacks_fd, recorder
         self._main_thread = _thread.get_ident()
         self._torch = Collectives()
@@ -54,7 +56,7 @@ class Probe:
 
     def beat(self, step: int | None, quiet_s: float) -> None:
         self._beats += 1
-        libraries.steps += 1
+        libraries.count_step()
         self._quiet_until = time.monotonic() + min(quiet_s, 1e9)
         if step is not None:
             self._step = step
@@ -156,14 +158,27 @@ class Probe:
         handler_code = getattr(handler, "__code__", None) or getattr(type(handler).__call__, "__code__", None)
         state: Pulse = {"joining": False, "debugged": False, "handling_signal": False}
         frame, outermost = sys._current_frames().get(self._main_thread), ""
+        self._exit.look(frame)
         while frame:
             module, outermost = frame.f_globals.get("__name__", ""), frame.f_code.co_name
             state["joining"] |= frame.f_code.co_name == "init_process_group"
             state["debugged"] |= module in _DEBUGGERS and frame.f_code.co_name not in ("run", "_exec", "main")
             state["handling_signal"] |= frame.f_code is handler_code
             frame = frame.f_back
-        state["left"] = bool(self._groups or self._joined_at) and outermost not in _LIVE_ROOTS
+        has_ended = outermost not in _LIVE_ROOTS or self._exit.has_exited
+        state["left"] = bool(self._groups or self._joined_at) and has_ended
+        state["lingers_with"] = self._exit.lingers_with if self._is_the_rank else 0
+        state["in_flight"] = self._exception_in_flight()
         return state
+
+    def _exception_in_flight(self) -> str:
+        """Only its own arguments are shown: `str` would run the user's code in this thread."""
+        handled: Any = sys._current_exceptions().get(self._main_thread) if sys.version_info >= (3, 10) else None
+        error = handled[1] if isinstance(handled, tuple) else handled  # a triple before Python 3.12
+        if not isinstance(error, Exception):
+            return ""
+        text = next((argument for argument in error.args if isinstance(argument, str)), "")
+        return f"{type(error).__name__}: {text.strip().partition(chr(10))[0][:300]}".removesuffix(": ")
 
     def _save_record(self, path: str) -> None:
         try:

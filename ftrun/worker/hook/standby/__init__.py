@@ -13,7 +13,6 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 from ..agent_socket import AgentSocket
-from ..libraries import watch_libraries
 from . import process
 from .preloaded import PreloadedModules
 from .preloading import LeaveOut, Preloading

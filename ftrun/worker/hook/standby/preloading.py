@@ -66,7 +66,7 @@ class Preloading:
         names = [name for name in re.findall(r"^(?:import|from) (\w+)", source, re.M) if name in self._listed]
         names += ["torch._dynamo"] * ("torch" in names)  # which every optimizer imports
         names += ["transformers.trainer"] * ("transformers" in names and "Trainer" in source)
-        context = {"env": {}, "cpus": self._launch_cpus, "log_level": None}
+        context: dict[str, Any] = {"env": {}, "cpus": self._launch_cpus, "log_level": None}
         return {"entries": [(name, context) for name in names], "order": []}
 
     def _import(self, name: str, context: dict[str, Any]) -> None:

@@ -1,0 +1,47 @@
+"""Nodes that run another script, or have another checkpoint folder.
+
+That may be on purpose, or it may be another job that shares our id. Nothing tells which, so such a node may take part,
+but it is named, and it has no say in the checkpoint.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from ftrun.rendezvous.protocol.actions import WritePlan
+from ftrun.rendezvous.protocol.agreement import newest_ledger
+from ftrun.rendezvous.protocol.cluster import ClusterView
+from ftrun.rendezvous.protocol.records import Member, line
+from ftrun.words import some_of
+
+
+def is_like(member: Member, others: Sequence[Member]) -> bool:
+    return any((member.script, member.folder) == (other.script, other.folder) for other in others)
+
+
+def sees_the_same(member: Member, cluster: ClusterView) -> bool:
+    """As far as the leader knows of the running job's saves. Otherwise the job would restart only to leave it out."""
+    plan, ledger = cluster.plan, newest_ledger(cluster.plan, cluster.seated)
+    ours = {save.name for save in (ledger.saves if ledger else ())} | (
+        {plan.checkpoint.name} if plan.checkpoint else set()
+    )
+    theirs = {checkpoint.name for checkpoint in member.listing.whole} if member.listing else set()
+    return not plan.config.checkpoints or not (ours or theirs) or not ours.isdisjoint(theirs)
+
+
+def name_mixed_scripts(cluster: ClusterView) -> WritePlan | None:
+    kinds = {(member.role, member.script) for member in cluster.staying}
+    role = min((role for role, count in Counter(role for role, _ in kinds).items() if count > 1), default=None)
+    if role is None:
+        return None
+    nodes: dict[str, list[str]] = {}
+    for member in sorted(cluster.staying, key=lambda member: (member.script, member.node)):
+        if member.role == role:
+            nodes.setdefault(member.script, []).append(member.node)
+    text = line("; ".join(f"{script} on {some_of(names)}" for script, names in nodes.items()))
+    if text == cluster.plan.mixed_scripts:
+        return None
+    return cluster.write(replace(cluster.plan, mixed_scripts=text), "nodes of one role run different scripts")

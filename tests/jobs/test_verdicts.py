@@ -1,0 +1,93 @@
+"""A healthy job is never killed, and a dead one never holds its allocation."""
+
+import pytest
+
+ONCE = "--max-restarts=0"
+WITH_GROUP = """
+    import torch, torch.distributed as dist
+    dist.init_process_group("gloo")
+    for _ in range(12):
+        dist.all_reduce(torch.ones(1))
+"""
+
+
+def watchdog(rank=0, sequence=12):
+    return (
+        f"[rank{rank}]:[E101 00:00:00.0 ProcessGroupNCCL.cpp:632] [Rank {rank}] Watchdog caught collective operation "
+        f"timeout: WorkNCCL(SeqNum={sequence}, OpType=BROADCAST, Timeout(ms)=600000) ran for 600001 milliseconds\n"
+    ).encode()
+
+
+@pytest.mark.parametrize("flags", [(), ("--no-hook",)], ids=["hook", "no hook"])
+def test_an_old_logs_timeout_line_before_there_is_a_group(job, flags):
+    job.run(ONCE, *flags, job.script(f"os.write(2, {watchdog()}); time.sleep(2)"))
+
+
+def test_only_a_timeout_line_that_can_be_this_ranks_own_ends_the_job(job):
+    script = f"""{WITH_GROUP}
+    for line in {[watchdog(rank=3), watchdog(sequence=9000)]}:
+        os.write(2, line); time.sleep(1.5)
+    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "2"
+    os.write(2, {watchdog()}); time.sleep(1.5)
+    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "1"
+    note("survived")
+    os.write(2, {watchdog()}); time.sleep(600)
+    """
+    node = job.run(ONCE, "--no-standby", job.script(script), code=1)
+    assert job.notes("survived") and "timed out: Watchdog caught" in node.output
+
+
+def test_a_second_smaller_world_after_a_rank_has_left(job):
+    script = f"""{WITH_GROUP}
+    time.sleep(1); dist.destroy_process_group()
+    if RANK == 2:
+        sys.exit()
+    dist.init_process_group("gloo", store=dist.FileStore("second", 2), rank=RANK, world_size=2)
+    for _ in range(30):
+        dist.all_reduce(torch.ones(1))
+    RANK or wait_for("go")
+    dist.barrier()
+    """
+    node = job.start(ONCE, "--no-standby", "--nproc-per-node=3", job.script(script), short_deadlines=True)
+    node.says("this may be healthy")
+    job.touch("go")
+    assert node.exit_code() == 0
+
+
+THREAD = "import threading; threading.Thread(target=wait_for, args=['finish']).start()"
+
+
+@pytest.mark.parametrize("keeps_it_alive", [THREAD, "import atexit; atexit.register(time.sleep, 600)"])
+def test_a_main_thread_that_exits_with_an_error_has_failed(job, keeps_it_alive):
+    node = job.run(ONCE, job.script(f"{keeps_it_alive}\ndef main(): sys.exit('bad config')\nmain()"), code=1)
+    assert "exited with code 1, but a thread or an exit handler keeps its process alive" in node.output
+
+
+def test_an_exit_that_is_caught_or_with_0_leaves_the_threads_to_work(job):
+    script = """
+        import threading
+        threading.Thread(target=time.sleep, args=[7]).start()
+        try:
+            sys.exit(3)
+        except SystemExit:
+            if RANK:
+                sys.exit(0)
+    """
+    job.run(ONCE, "--nproc-per-node=2", job.script(script))
+
+
+def test_the_hang_timeout_fires_when_all_ranks_hang_on_their_way_out(job):
+    script = f"{WITH_GROUP}\n    import atexit; atexit.register(time.sleep, 600); time.sleep(1); sys.exit(0)"
+    options = ONCE, "--no-standby", "--hang-timeout=15"  # longer than the time after which a rank counts as having left
+    node = job.run(*options, job.script(script), code=1, short_deadlines=True)
+    assert "no rank has made progress for 1" in node.output
+
+
+def test_ranks_that_go_on_long_after_the_others_are_named(job, etcd):
+    script = job.script("RANK == 3 and wait_for('finish')")
+    nodes = [job.start(*job.on(etcd, 2), "--nproc-per-node=2", script, short_deadlines=True) for _ in range(2)]
+    job.node(job.started(0, 4)[3]["node"]).says("rank 3 still running, 12 s after rank 2 finished")
+    for node in nodes:
+        node.says("are still running, 12 s after another node's have finished")
+    job.touch("finish")
+    assert [node.exit_code() for node in nodes] == [0, 0]
