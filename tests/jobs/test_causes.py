@@ -22,7 +22,7 @@ def test_the_error_above_the_cpp_frames_is_the_cause(job):
     frames = "".join(
         f"frame #{n}: c10d::something() + 0x96 (0x7f00 in /opt/lib/{'long/' * 30}torch.so)\n" for n in range(60)
     )
-    text = f"terminate called after throwing an instance of 'c10::Error'\n  what():  CUDA error: misaligned address\n{frames}"
+    text = f"terminate called after throwing 'c10::Error'\n  what():  CUDA error: misaligned address\n{frames}"
     node = job.run(ONCE, job.script(f"os.write(2, {text.encode()}); os.abort()"), code=1)
     assert f"rank 0 ({os.uname().nodename}) failed: CUDA error: misaligned address" in node.output
 

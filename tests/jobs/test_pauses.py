@@ -1,6 +1,7 @@
 """Restarts that get nowhere must not burn the budget, and must not go on for ever."""
 
 import signal
+from itertools import pairwise
 
 import pytest
 from msgspec.structs import replace
@@ -28,7 +29,7 @@ def test_the_first_restart_is_at_once_and_later_ones_pause_ever_longer(job):
 
 def test_the_pauses_by_default():
     budgets = [replace(Budget(), false_starts=count) for count in range(7)]
-    assert [policy.pause_s(*pair, 15) for pair in zip(budgets, budgets[1:])] == [15, 45, 135, 300, 300, 300]  # noqa: B905
+    assert [policy.pause_s(*pair, 15) for pair in pairwise(budgets)] == [15, 45, 135, 300, 300, 300]
 
 
 @pytest.mark.parametrize("script", ["sys.exit(1)", "heartbeat(); die()"], ids=["never got going", "steps each time"])

@@ -43,7 +43,7 @@ def test_with_another_namespaces_proc_it_warns_and_still_ends_the_ranks(job):
     need_namespaces()
     script = job.script("""
         if GENERATION == 0:
-            child = subprocess.Popen(["sh", "-c", "read pid _ < /proc/self/stat; echo $pid > child-$RANK; exec sleep 600"])
+            subprocess.Popen("read pid _ < /proc/self/stat; echo $pid > child-$RANK; exec sleep 600", shell=True)
             wait_for("child-0", "child-1")
             sys.exit(3) if RANK else time.sleep(600)
         wait_for("finish")

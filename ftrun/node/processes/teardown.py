@@ -48,7 +48,7 @@ class RankStopper:
         self._children, self._folder, self._timeout_s, self._say = children, checkpoint_dir, timeout_s, say
         self._files = OffLoop("the file system")
         self._saw_writer_at = float("-inf")
-        self._announced = False
+        self._announced, self._written = False, ""
         self.is_hurried = False
 
     def hurry(self) -> None:
@@ -67,19 +67,23 @@ class RankStopper:
             while self._folder and 0 <= began - time.clock_gettime(_CLOCK_REALTIME_COARSE) < 0.05:
                 await asyncio.sleep(0.001)
             await self._ask_and_wait(ranks, mode, deadline)
-            await self._tell_of_kills(ranks, mode, has_timed_out=time.monotonic() >= deadline)
+            if mode.graceful and not self.is_hurried and time.monotonic() >= deadline:
+                await self._saving()  # a save on SIGTERM has not been looked for yet
+            self._tell_of_kills(ranks, mode, deadline)
         if await self._children.kill_job(_QUIET_KILL_S):
             self._say(f"waiting for {tree.describe(self._children.job_pids())} to die of SIGKILL")
         return await self._children.kill_job(_QUIET_KILL_S if self.is_hurried else self._kill_s - _QUIET_KILL_S)
 
-    async def _tell_of_kills(self, ranks: Sequence[Rank], mode: StopMode, has_timed_out: bool) -> None:
-        when = f"after {self._timeout_s:g} s (--shutdown-timeout)"
+    def _tell_of_kills(self, ranks: Sequence[Rank], mode: StopMode, deadline: float) -> None:
+        now, when = time.monotonic(), f"after {self._timeout_s:g} s (--shutdown-timeout)"
         alive = [rank.spec.rank for rank in ranks if rank.status is None]
-        if has_timed_out and (path := await self._file_being_written()):
-            self._say(f"WARNING: killed the process that was writing {path} {when}, so that file is incomplete")
+        if now >= deadline and self._saw_writer_at > deadline - BETWEEN_FILES_S:
+            self._say(
+                f"WARNING: killed the process that was writing {self._written} {when}, so that file is incomplete"
+            )
         elif alive and not self.is_hurried:
             name = signal.Signals(mode.number).name
-            self._say(f"killed {rank_ranges(alive)}, still running {when if has_timed_out else f'after {name}'}")
+            self._say(f"killed {rank_ranges(alive)}, still running {when if now >= deadline else f'after {name}'}")
 
     def _may_wait(self, deadline: float) -> bool:
         return not self.is_hurried and time.monotonic() < deadline
@@ -133,7 +137,7 @@ class RankStopper:
             if not self._announced and self._saw_writer_at > 0:
                 self._announced = True
                 self._say(f"waiting up to {self._timeout_s:g} s (--shutdown-timeout) for {path} to be written")
-            self._saw_writer_at = time.monotonic()
+            self._saw_writer_at, self._written = time.monotonic(), path
         return time.monotonic() < self._saw_writer_at + BETWEEN_FILES_S
 
 

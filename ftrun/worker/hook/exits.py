@@ -41,6 +41,10 @@ class MainExit:
         elif self._root and self._ended_at is None:
             self._ended_at = time.monotonic()
 
+    def close(self) -> None:
+        """The frame holds the script's globals, whose files Python flushes only once nothing does."""
+        self._root = None
+
     @property
     def has_exited(self) -> bool:
         """And not just returned, which leaves any threads to train on. A `sys.exit` that was caught does not count."""

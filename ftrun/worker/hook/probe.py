@@ -92,6 +92,7 @@ class Probe:
             if self._in_torch.acquire(timeout=5):
                 self._ended = True
                 self._in_torch.release()
+        self._exit.close()
 
     def _report(self, question: Question, has_failed: bool = False, is_last: bool = False) -> None:
         with self._in_torch:
