@@ -16,6 +16,7 @@ from support.jobs import PATIENCE_S, REPO, STEADY
 from ftrun.agent.reporting.metrics import Metrics
 
 PAGES = [REPO / "README.md", *sorted(REPO.glob("docs/*.md"))]
+TUTORIAL = REPO / "docs/tutorial.md"
 
 
 def commands(page, program):
@@ -52,7 +53,7 @@ def test_the_readmes_first_screen(job):
     assert "succeeded" in shown and "epoch-10.pt" in shown
 
 
-@pytest.mark.parametrize("command", [each for page in PAGES[1:] for each in commands(page, "ftrun")])
+@pytest.mark.parametrize("command", [it for page in PAGES[1:] if page != TUTORIAL for it in commands(page, "ftrun")])
 def test_a_launch_from_the_manual(job, etcd, command):
     job.script("", name="train.py")
     count = int(re.search(r"--nnodes=(?:\d:)?(\d)|$", command)[1] or 1)
@@ -83,6 +84,23 @@ def test_the_ftctl_commands_of_the_manual(job, etcd):
         if "stop" in command:
             assert 143 in [node.exit_code() for node in nodes]
     assert watcher.exit_code() == 0 and "stopped" in watcher.output
+
+
+def test_the_tutorial(job):
+    (job.home / "examples").symlink_to(REPO / "examples")
+    steps = "".join(re.findall(r"^```sh\n(.*?)^```", TUTORIAL.read_text(), re.M | re.S)).splitlines()
+    said = [shell(job, f"{command} 2>&1") for command in steps]
+    assert "rehearsal passed: the script came back at epoch-4.pt, and went on to epoch-5.pt" in said[1]
+    assert "resuming from epoch-2.pt" in said[4] and "epoch-6.pt  in " in said[5]
+    shell(job, "ftctl checkpoints checkpoints --restore")
+    assert len(list(job.home.glob("checkpoints/epoch-*.pt"))) == 6
+
+
+def test_every_message_in_the_manual_is_one_that_ftrun_prints():
+    source = "".join(path.read_text() for path in REPO.glob("ftrun/**/*.py"))
+    cells = re.findall(r"^\| (`.*?`) \|", (REPO / "docs/messages.md").read_text(), re.M)
+    parts = [part.strip() for cell in cells for text in re.findall("`(.*?)`", cell) for part in text.split("...")]
+    assert len(parts) > 100 and [part for part in parts if part not in source] == []
 
 
 def test_the_metrics_in_the_manual_are_the_ones_that_are_served(job):
