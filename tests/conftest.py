@@ -2,6 +2,49 @@ import pytest
 
 pytest_plugins = ["support.etcd", "support.fake_gpus", "support.jobs", "support.slurm", "support.standbys"]
 
+# What `scripts/test --quick` leaves out, besides single tests that are marked `slow` where they stand.
+SERVER_FIXTURES = {"etcd", "etcd_cluster", "shared_etcd", "locked", "slurm_cluster"}
+SERVER_STORES = ("etcd", "tcp")  # values of the store contract's `kind`
+SLOW_PATHS = (
+    # They start torch in other processes, which takes seconds each time.
+    "chaos",
+    "checkpointer",
+    "frameworks",
+    "jobs/test_hangs.py",
+    "jobs/test_incidents.py",
+    "launcher/test_library.py",
+    "launcher/test_runs_against_torchrun.py",
+    # They wait: for many jobs, for standbys to park, for leases or for a slow mount.
+    "checkpoint/test_random_crashes.py",
+    "checkpoint/test_slow_mount.py",
+    "ctl",
+    "standbys",
+    "rendezvous/test_etcd_faults.py",
+    "rendezvous/test_etcd_locks.py",
+    "rendezvous/test_tcp_faults.py",
+)
+# A real job takes about a second, and there are hundreds. These files show that one starts, restarts and ends.
+QUICK_JOBS = {"test_failures.py", "test_teardown.py"}
+
+
+def _is_in_slow_path(path, config):
+    return any(path.is_relative_to(config.rootpath / "tests" / slow) for slow in SLOW_PATHS)
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Spares the quick loop their imports."""
+    if config.option.markexpr == "not slow" and _is_in_slow_path(collection_path, config):
+        return True
+    return None
+
+
+def pytest_itemcollected(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    needs_server = not SERVER_FIXTURES.isdisjoint(item.fixturenames) or parameters.get("kind") in SERVER_STORES
+    runs_job = "job" in item.fixturenames and item.path.name not in QUICK_JOBS
+    if needs_server or runs_job or _is_in_slow_path(item.path, item.config):
+        item.add_marker(pytest.mark.slow)
+
 
 @pytest.fixture(autouse=True)
 def private_state(tmp_path_factory, monkeypatch):

@@ -117,6 +117,7 @@ def test_an_open_log_and_a_deaf_rank_do_not_get_the_shutdown_timeout(job):
     job.run(TWO, "--checkpoint-dir=c", "--shutdown-timeout=1000", script)
 
 
+@pytest.mark.slow
 def test_a_process_that_cannot_be_killed_is_named(job, tmp_path):
     """A frozen version 1 cgroup holds its processes as a dead mount does: SIGKILL stays pending."""
     freezer = f"/sys/fs/cgroup/freezer/ftrun-test-{os.getpid()}"

@@ -1,5 +1,6 @@
 """ftrun's own options, their sources, the choice of store, and bad input."""
 
+import dataclasses
 import os
 import re
 import shlex
@@ -14,11 +15,12 @@ from hypothesis import strategies as st
 
 from ftrun import __version__
 from ftrun.errors import UsageError
+from ftrun.launcher.options import table
 from ftrun.launcher.options.cli import parse
 from ftrun.launcher.options.rendezvous import CONF_KEYS
 from ftrun.launcher.options.table import OPTIONS
 from ftrun.rendezvous.stores.contract import Credentials, Endpoint
-from ftrun.settings import Deadlines
+from ftrun.settings import Deadlines, Settings
 
 REFERENCE = (Path(__file__).parents[2] / "docs" / "options.md").read_text()
 
@@ -66,6 +68,16 @@ def test_the_deadlines_are_the_documented_ones():
         stale_mount_s=90,
         kill_s=65,  # docs/failures.md
     )
+
+
+def test_a_row_that_names_a_field_has_its_type_and_its_default():
+    """mypy checks a row's reader and default against its annotation, but cannot follow the field's name."""
+    fields = {field.name: field for field in dataclasses.fields(Settings)}
+    for name, annotation in table.__annotations__.items():
+        option = getattr(table, name)
+        if option.field:
+            field = fields[option.field]
+            assert (annotation, option.default) == (f"Option[{field.type}]", field.default), name
 
 
 def test_each_source_outranks_the_next():
