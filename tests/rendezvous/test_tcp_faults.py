@@ -1,11 +1,10 @@
-"""The TCPStore store: finding the host, ports that are taken, and hosts that freeze or die."""
+"""The store that an agent serves: finding the host, ports that are taken, and hosts that freeze or die."""
 
 import asyncio
 import signal
 import socket
 import subprocess
 import sys
-import time
 from contextlib import contextmanager
 
 import psutil
@@ -17,10 +16,8 @@ from support.stores import eventually, on_a_loop, opened
 from ftrun.errors import MachineError, UsageError
 from ftrun.rendezvous.addresses import advertised
 from ftrun.rendezvous.stores.contract import NO_PLAN, Endpoint, StoreUnavailable
-from ftrun.rendezvous.stores.tcp import store as tcp
-from ftrun.rendezvous.stores.tcp import tcp_ports
+from ftrun.rendezvous.stores.tcp import joining, messages, server, sockets
 from ftrun.rendezvous.stores.tcp.store import TcpStore
-from ftrun.rendezvous.stores.tcp.tcp_mail import Connection, load_torch
 
 AGENT = """
 import asyncio, sys
@@ -86,19 +83,19 @@ async def test_a_host_that_never_comes_is_named(endpoint):
 @pytest.mark.parametrize("host", ["localhost", "::1"])
 @on_a_loop
 async def test_a_loopback_endpoint_listens_on_loopback_alone(endpoint, host):
-    if tcp_ports.own_address(Endpoint(host, 0)) is None:
+    if sockets.own_address(Endpoint(host, 0)) is None:
         pytest.skip("this machine has no IPv6 loopback")
     endpoint, expected = Endpoint(host, endpoint.port), "::1" if host == "::1" else "127.0.0.1"
     a, b = await join(endpoint, "a"), await join(endpoint, "b")
     await b.write(b"plan")
-    listeners = [each.laddr for each in psutil.Process().net_connections() if each.status == psutil.CONN_LISTEN]
+    listeners = [found.laddr for found in psutil.Process().net_connections() if found.status == psutil.CONN_LISTEN]
     assert [address.ip for address in listeners if address.port == endpoint.port] == [expected]
     assert (a.plan, a.address, b.address) == (b"plan", expected, expected)
 
 
 def test_a_name_that_is_loopback_only_on_its_own_machine_stays_reachable():
     endpoint = Endpoint("node01", 29400)
-    assert tcp_ports.listening_address(endpoint) == ""
+    assert sockets.listening_address(endpoint) == ""
     assert advertised(endpoint, "127.0.1.1") == "node01"
     assert advertised(endpoint, "10.0.0.7") == "10.0.0.7"
 
@@ -107,11 +104,11 @@ def test_a_name_that_is_loopback_only_on_its_own_machine_stays_reachable():
 @pytest.mark.parametrize("squatter", ["silent", "another TCPStore"])
 @on_a_loop
 async def test_a_taken_port_fails_soon_and_names_the_option(monkeypatch, squatter, is_host):
-    monkeypatch.setattr(tcp, "_STRANGER_HERE_S", 0.3)
+    monkeypatch.setattr(joining, "_STRANGER_HERE_S", 0.3)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         endpoint = Endpoint(*listener.getsockname())
         if squatter != "silent":
-            store = load_torch()(
+            store = pytest.importorskip("torch.distributed").TCPStore(
                 *listener.getsockname(), is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
             )
             keys = store.num_keys()
@@ -121,13 +118,34 @@ async def test_a_taken_port_fails_soon_and_names_the_option(monkeypatch, squatte
             assert store.num_keys() == keys
 
 
+@pytest.mark.parametrize(
+    ("answer", "error"), [(b"ftrun 9\n", "another version of ftrun"), (b"HTTP/1.1 400 Bad\r\n", "not an ftrun agent")]
+)
 @on_a_loop
-async def test_a_slow_name_lookup_in_torch_is_not_taken_for_a_stranger(endpoint, monkeypatch):
-    await join(endpoint, "host")
-    connect = Connection._client
-    monkeypatch.setattr(tcp, "_STRANGER_HERE_S", 0.3)
-    monkeypatch.setattr(Connection, "_client", staticmethod(lambda *args: time.sleep(0.5) or connect(*args)))
-    assert (await join(endpoint, "b")).plans == [(NO_PLAN, None)]
+async def test_a_port_that_answers_otherwise(answer, error):
+    def reply(reader, writer):
+        writer.write(answer)
+        asyncio.get_running_loop().call_later(0.1, writer.close)
+        writers.append(writer)
+
+    writers = []
+    async with await asyncio.start_server(reply, "127.0.0.1", 0) as squatter:
+        with pytest.raises(UsageError, match=error):
+            await join(Endpoint(*squatter.sockets[0].getsockname()), "a", connect_s=0.3)
+        await eventually(lambda: all(writer.is_closing() for writer in writers))
+
+
+@on_a_loop
+async def test_a_later_job_on_the_same_port_is_not_taken_for_ours(endpoint):
+    host = await join(endpoint, "host")
+    async with Relay(endpoint) as relay:
+        away = await join(relay.endpoint, "away", is_host=False, ttl_s=1)
+        relay.cut()
+        await host.store.close()
+        later = await join(endpoint, "later")
+        relay.release()
+        await eventually(lambda: not away.store.recoverable)
+        assert later.members == {"later": b"later"}
 
 
 @on_a_loop
@@ -187,7 +205,7 @@ async def test_a_frozen_host_may_return_but_a_dead_one_is_gone(endpoint):
 
 
 @on_a_loop
-async def test_a_frozen_member_loses_its_lease_and_torch_keeps_quiet(endpoint):
+async def test_a_frozen_member_loses_its_lease_and_returns(endpoint):
     host = await join(endpoint, "host")
     with other_agent(endpoint, is_host=False) as other:
         await eventually(lambda: "other" in (host.members or {}))
@@ -199,12 +217,24 @@ async def test_a_frozen_member_loses_its_lease_and_torch_keeps_quiet(endpoint):
         assert (other.communicate(timeout=60)[1], other.returncode) == ("", 0)
 
 
+@pytest.mark.parametrize(
+    "rubbish",
+    [
+        b"",
+        b"GET / HTTP/1.1\r\n\r\n",
+        b"\0\xce\xf7\x85<\rping",  # as a torchrun begins
+        messages.PREAMBLE + b"\xff\xff\xff\xff",
+        messages.PREAMBLE + b"\0\0\0\3\xc1\xc1\xc1",
+    ],
+)
 @on_a_loop
-async def test_keys_do_not_pile_up_and_rubbish_is_ignored(endpoint):
+async def test_a_stranger_is_shown_out_and_disturbs_nobody(endpoint, monkeypatch, rubbish):
     host, b = await join(endpoint, "host"), await join(endpoint, "b")
-    outsider = load_torch()(endpoint.host, endpoint.port, is_master=False, wait_for_workers=False)
-    outsider.append("ftrun/box/host", b'\xff\n{"type": "Publish"}\n[[[\n')
-    for number in range(200):
-        await b.write(b"plan %d" % number, f"r{number}", seats={"b": b"seat"})
-    assert host.plan == b"plan 199"
-    assert outsider.num_keys() <= 6
+    if not rubbish:
+        monkeypatch.setattr(server, "_GREETING_TIMEOUT_S", 0.1)
+    reader, writer = await asyncio.open_connection(endpoint.host, endpoint.port)
+    writer.write(rubbish)
+    assert await asyncio.wait_for(reader.read(), 20) in (b"", messages.PREAMBLE)
+    writer.close()
+    await b.write(b"plan")
+    assert (host.members, host.links, b.links) == ({"host": b"host", "b": b"b"}, [], [])

@@ -15,7 +15,7 @@ from ftrun.decoding import MALFORMED
 from ftrun.errors import MachineError
 from ftrun.rendezvous.addresses import advertised
 from ftrun.rendezvous.stores.contract import Endpoint
-from ftrun.rendezvous.stores.tcp import tcp_ports
+from ftrun.rendezvous.stores.tcp import sockets
 from ftrun.schedulers.slurm import control
 from ftrun.schedulers.slurm.step import Step
 from ftrun.settings import Rendezvous
@@ -103,14 +103,14 @@ def meet_on_etcd(rendezvous: Rendezvous, nodes: int, timeout_s: float) -> Circle
 
 def _own_address(rendezvous: Rendezvous) -> str:
     for endpoint in rendezvous.endpoints:
-        with suppress(OSError):
-            return advertised(endpoint, tcp_ports.knock(endpoint).local_address)
+        with suppress(OSError), socket.create_connection((endpoint.host, endpoint.port), 2) as probe:
+            return advertised(endpoint, probe.getsockname()[0])
     return socket.gethostname()
 
 
 def _listen(port: int) -> socket.socket:
     try:
-        return tcp_ports.listen(Endpoint("", port), everywhere=True)[0]
+        return sockets.listen("", port)
     except OSError as error:
         raise MachineError(f"cannot listen on port {port} ({error.strerror}); a new srun picks another") from None
 

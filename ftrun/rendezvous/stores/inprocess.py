@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from ftrun.rendezvous.stores.contract import NO_PLAN, Observer, Store
 
 
 class MemoryHub:
-    """The state of one job, for the agents of one process."""
+    """The state of one job, for the agents of one process or of one server. With `only_leader`, no other leads."""
 
-    def __init__(self) -> None:
+    def __init__(self, only_leader: str | None = None) -> None:
+        self._only_leader = only_leader
         self.version = NO_PLAN
         self.writes = 0
         self.plan: bytes | None = None
@@ -25,6 +26,18 @@ class MemoryHub:
         for observer in list(self.observers.values()):
             observer.plan_changed(self.version, plan)
 
+    def replace_plan(
+        self, version: int, plan: bytes, roster: str, seats: Mapping[str, bytes] | None, is_over: bool
+    ) -> bool:
+        if version != self.version:
+            return False
+        if is_over:
+            self.rosters = {}
+        elif seats is not None:
+            self.rosters = {roster: dict(seats)}
+        self.set_plan(plan)
+        return True
+
     def set_member(self, member_id: str, member: bytes | None) -> None:
         if member is not None:
             self.members[member_id] = member
@@ -33,9 +46,12 @@ class MemoryHub:
         if self.leader in self.members:
             self.observers[self.leader].member_changed(member_id, member)
         else:
-            self.leader = next(iter(self.members), None)
+            self.leader = next((member_id for member_id in self._candidates() if member_id in self.members), None)
             if self.leader:
                 self.observers[self.leader].lead_changed(dict(self.members))
+
+    def _candidates(self) -> Iterable[str]:
+        return [self._only_leader] if self._only_leader else self.members
 
 
 class MemoryStore(Store):
@@ -60,14 +76,7 @@ class MemoryStore(Store):
         seats: Mapping[str, bytes] | None = None,
         expire_s: float | None = None,
     ) -> bool:
-        if version != self._hub.version:
-            return False
-        if expire_s is not None:
-            self._hub.rosters = {}
-        elif seats is not None:
-            self._hub.rosters = {roster: dict(seats)}
-        self._hub.set_plan(plan)
-        return True
+        return self._hub.replace_plan(version, plan, roster, seats, is_over=expire_s is not None)
 
     async def read_seat(self, roster: str) -> bytes | None:
         return self._hub.rosters.get(roster, {}).get(self._id)

@@ -50,7 +50,7 @@ class StepRecord(_Versioned, frozen=True, kw_only=True):
 
     def answers(self) -> bool:
         """A record outlives a step that was killed outright."""
-        from ftrun.rendezvous.stores.tcp.tcp_ports import knock
+        from ftrun.rendezvous.stores.tcp.sockets import knock
 
         for endpoint in self.endpoints:
             with suppress(OSError):

@@ -87,7 +87,7 @@ def _check_loopback(rendezvous: Rendezvous, step: Step, notices: list[str]) -> N
     host = rendezvous.endpoints[0].host
     if not is_loopback(host):
         return
-    from ftrun.rendezvous.stores.tcp.tcp_ports import own_address
+    from ftrun.rendezvous.stores.tcp.sockets import own_address
     from ftrun.schedulers.slurm.control import address_of
 
     problem = (

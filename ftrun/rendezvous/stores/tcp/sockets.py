@@ -1,0 +1,88 @@
+"""Finds out whether an endpoint is this machine, and listens there or connects to it."""
+
+from __future__ import annotations
+
+import asyncio
+import ipaddress
+import socket
+from collections.abc import Sequence
+from contextlib import suppress
+
+from ftrun.rendezvous.addresses import is_loopback
+from ftrun.rendezvous.stores.contract import Endpoint
+from ftrun.rendezvous.stores.tcp.messages import Connection
+
+BACKLOG = 4096
+_CONNECT_TIMEOUT_S = 2.0
+
+
+def resolve(endpoint: Endpoint) -> list[str]:
+    """Blocks, and raises OSError."""
+    return [str(found[4][0]) for found in socket.getaddrinfo(_pinned(endpoint.host), 0, type=socket.SOCK_STREAM)]
+
+
+def own_among(addresses: Sequence[str]) -> str | None:
+    """One that is this machine's; only those can be bound."""
+    for address in sorted(addresses, key=is_loopback):
+        with suppress(OSError), socket.socket(_family(address)) as trial:
+            trial.bind((address, 0))
+            return address
+    return None
+
+
+def own_address(endpoint: Endpoint) -> str | None:
+    """The address of this machine that the endpoint stands for, if any. Blocks."""
+    try:
+        return own_among(resolve(endpoint))
+    except OSError:
+        return None
+
+
+def listening_address(endpoint: Endpoint) -> str:
+    """Empty for every interface: peers may know this machine's name by an address that it does not."""
+    return _pinned(endpoint.host) if is_loopback(endpoint.host) else ""
+
+
+def listen(address: str, port: int) -> socket.socket:
+    """Raises OSError."""
+    both = not address and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both else _family(address)
+    return socket.create_server((address, port), family=family, backlog=BACKLOG, dualstack_ipv6=both)
+
+
+async def connect(addresses: Sequence[str], port: int) -> Connection:
+    """To the first address that accepts. Raises OSError."""
+    failure = OSError("the name has no address")
+    for address in addresses:
+        try:
+            reader, writer = await asyncio.wait_for(asyncio.open_connection(address, port), _CONNECT_TIMEOUT_S)
+        except asyncio.TimeoutError:
+            failure = OSError("timed out")
+        except OSError as error:
+            failure = error
+        else:
+            if writer.get_extra_info("sockname") != writer.get_extra_info("peername"):
+                return Connection(reader, writer)
+            writer.close()  # Linux can connect a socket to itself
+            failure = ConnectionRefusedError("connection refused")
+    raise failure
+
+
+def knock(endpoint: Endpoint) -> None:
+    """Blocks, and raises OSError while nothing listens."""
+    with socket.create_connection((_pinned(endpoint.host), endpoint.port), _CONNECT_TIMEOUT_S) as probe:
+        if probe.getsockname() == probe.getpeername():
+            raise ConnectionRefusedError("connection refused")
+
+
+def _family(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
+
+
+def _pinned(host: str) -> str:
+    """`localhost` has two addresses, and two agents must not each host on one of them."""
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return "127.0.0.1" if is_loopback(host) else host
+    return host
