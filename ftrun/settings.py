@@ -43,7 +43,7 @@ class Rendezvous:
     endpoint_option: str = "--rdzv-endpoint"  # the option to name when the endpoint is at fault
     credentials: Credentials = field(default_factory=Credentials)
     etcd_prefix: str = "/ftrun"
-    is_host: bool | None = None  # of the TCPStore; None finds out by trying to bind
+    is_host: bool | None = None  # of the rendezvous; None finds out by trying to bind
     static: bool = False  # every node has a node_rank of its own
     min_nodes: int = 1
     max_nodes: int = 1

@@ -17,6 +17,7 @@ from ftrun.agent.context import AgentContext
 from ftrun.agent.generation.generation import Generation, NodeServices
 from ftrun.agent.health import NodeHealth
 from ftrun.agent.launch_checks import LaunchChecks
+from ftrun.agent.rank_store import RankStoreHost
 from ftrun.agent.standbys import Standbys
 from ftrun.agent.stopwatch import Stopwatch
 from ftrun.checkpoint.follow import Activity
@@ -34,7 +35,8 @@ _PLANNED = ("signal", "drain", "grow")
 
 
 class LocalNode:
-    def __init__(self, context: AgentContext) -> None:
+    def __init__(self, context: AgentContext, rank_store: RankStoreHost) -> None:
+        self._rank_store = rank_store
         self._context, self._me, settings = context, context.me, context.settings
         self._health = NodeHealth(settings, context.children, context.reporter)
         self._checks = LaunchChecks(context.reporter)
@@ -69,6 +71,7 @@ class LocalNode:
                 option = rendezvous.endpoint_option
                 raise UsageError(f"port {port} ({option}) cannot be used: {error.strerror}; choose another") from None
         await self._health.open()
+        await self._rank_store.open()
 
     def observe(self, view: View) -> Observations:
         observed, plan = Observations(), view.remembered
@@ -105,7 +108,8 @@ class LocalNode:
         specs = await generation.prepare()
         if self._port:
             self._port.release()  # only now, so that nobody else takes it
-        generation.start(specs)
+        for_store = await self._rank_store.begin(plan, seat)
+        generation.start([dataclasses.replace(spec, env={**spec.env, **for_store}) for spec in specs])
         self._generation, self._stopwatch = generation, None
 
     async def tear_down(self, cause: Cause | None) -> None:

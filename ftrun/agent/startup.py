@@ -19,6 +19,7 @@ from ftrun.agent.control import serve_control_files
 from ftrun.agent.local_node import LocalNode
 from ftrun.agent.loop import Agent
 from ftrun.agent.own_member import OwnMember
+from ftrun.agent.rank_store import RankStoreHost
 from ftrun.agent.reporting.announcer import Announcer
 from ftrun.agent.reporting.notifier import Notifier
 from ftrun.agent.reporting.reporter import Reporter
@@ -77,7 +78,7 @@ class AgentProcess:
             current_plan=lambda: client.plan,
             stop_is_coming=lambda: not self._signals.undecided.isdisjoint(stops),
         )
-        self._node = LocalNode(self._context)
+        self._node = LocalNode(self._context, RankStoreHost(settings, store.share_port))
         self._agent = Agent(self._me, client, self._node, timing, clock, wakeup, self._on_decision)
         self._announcer = Announcer(reporter, settings)
         client.subscribe(self._announcer.plan_changed)

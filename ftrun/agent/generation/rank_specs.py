@@ -94,7 +94,6 @@ class RankSpecs:
             "TORCHELASTIC_RESTART_COUNT": plan.generation,
             "TORCHELASTIC_MAX_RESTARTS": cap or 0,
             "TORCHELASTIC_RUN_ID": settings.rendezvous.job_id,
-            "TORCHELASTIC_USE_AGENT_STORE": False,  # rank 0 serves, so that every generation's store starts empty
             "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(settings.stop_signals),
             "FTRUN_GENERATION": plan.generation,
         }

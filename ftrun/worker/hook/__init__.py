@@ -13,13 +13,13 @@ import sys
 from collections.abc import Callable
 
 from .agent_socket import AgentSocket
+from .default_store import route_default_store
 from .descriptors import files_being_written
 from .failure import FailureReporter
 from .files import FileWatch
 from .imports import ImportRecorder, listed_packages
 from .libraries import watch_libraries
 from .probe import Probe
-from .wait_for_rank0 import skip_back_off
 
 DUMP_SIGNAL = signal.SIGRTMIN + 11  # the agent sends the same one
 _PR_SET_PTRACER = 0x59616D61
@@ -50,7 +50,7 @@ def prepare(wiring: str) -> Callable[[], None] | None:
 
 
 def _on_import() -> None:
-    skip_back_off()
+    route_default_store()
     watch_libraries()
 
 

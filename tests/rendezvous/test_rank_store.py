@@ -1,0 +1,140 @@
+"""The ranks' store in the agent: against torch's own server, and in real jobs."""
+
+import asyncio
+import socket
+import struct
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import pytest
+from support.etcd import free_ports
+from support.stores import on_a_loop, opened
+
+from ftrun.rendezvous.stores.contract import Endpoint
+from ftrun.rendezvous.stores.ranks import queries
+from ftrun.rendezvous.stores.ranks.queries import MAGIC, Query
+from ftrun.rendezvous.stores.ranks.server import RankStore
+from ftrun.rendezvous.stores.tcp.store import TcpStore
+
+dist = pytest.importorskip("torch.distributed")
+pytestmark = pytest.mark.skipif(not queries.installed_torch_is_known(), reason="rank 0 serves with this torch")
+
+GREETING = struct.pack("=BI", Query.VALIDATE, MAGIC)
+PING = bytes([Query.PING]) + b"ping"
+CALLS = [
+    *[("set", "a", "1"), ("add", "a", -5), ("add", "n", 2), ("get", "a"), ("append", "a", "x"), ("append", "b", "")],
+    *[("compare_set", "c", "x", "y"), ("compare_set", "c", "", "y"), ("compare_set", "c", "x", "z"), ("get", "c")],
+    *[("multi_set", ["d", "e"], ["4", "5" * 300_000]), ("multi_get", ["a", "b", "e"]), ("check", ["a", "absent"])],
+    *[("delete_key", "d"), ("delete_key", "d"), ("wait", ["a", "d"], timedelta(seconds=0.05)), ("check", ["a"])],
+    *[("queue_push", "q", "1"), ("queue_len", "q"), ("check", ["q"]), ("queue_pop", "q"), ("queue_pop", "q", False)],
+    *[("barrier", "alone", 1), ("barrier", "two", 2, timedelta(seconds=0.05)), ("get", "two"), ("num_keys",)],
+]
+
+
+def outcomes(port):
+    first, second = (dist.TCPStore("127.0.0.1", port, timeout=timedelta(seconds=60)) for _ in range(2))
+    found = []
+    for name, *args in CALLS:
+        try:
+            found.append(getattr(first, name)(*args))
+        except (RuntimeError, AttributeError) as error:
+            found.append(type(error))
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(second.multi_get, ["late", "later"])
+        first.set("late", "1")
+        first.add("later", 2)
+        found.append(waiting.result())
+    return [*found, sorted(getattr(first, "list_keys", list)())]
+
+
+async def started():
+    store, listener = RankStore(), socket.create_server(("127.0.0.1", 0))
+    await store.start(listener)
+    return store, listener.getsockname()[1]
+
+
+async def answer_to(port, data):
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    writer.write(data)
+    answer = await asyncio.wait_for(reader.read(4), 20)
+    writer.close()
+    return answer
+
+
+@on_a_loop
+async def test_it_answers_as_torch_s_own_server_does():
+    listener = socket.create_server(("127.0.0.1", 0))
+    real = dist.TCPStore(*listener.getsockname(), is_master=True, master_listen_fd=listener.detach())
+    store, port = await started()
+    assert await asyncio.to_thread(outcomes, port) == outcomes(real.port)
+    store.close()
+
+
+@on_a_loop
+async def test_rubbish_ends_only_its_own_connection():
+    store, port = await started()
+    for rubbish in (b"GET / HTTP/1.1\r\n", GREETING + b"\x63", GREETING + struct.pack("=Bq", Query.SET, 1 << 40)):
+        assert await answer_to(port, rubbish) == b""
+    assert await answer_to(port, GREETING + PING) == b"ping"
+    store.close()
+
+
+@on_a_loop
+async def test_the_agents_port_leads_to_the_store_only_while_it_is_shared():
+    [port], (store, _) = free_ports(1), await started()
+    host = await opened(TcpStore(Endpoint("127.0.0.1", port), "--master-port", True, "job", "host", 30, 30))
+    assert await answer_to(port, GREETING + PING) == b""
+    host.store.share_port(store.serve)
+    assert await answer_to(port, GREETING + PING) == b"ping"
+    store.close()
+    assert await answer_to(port, GREETING + PING) == b""
+
+
+@pytest.mark.parametrize(
+    ("count", "more", "is_known"), [(19, "", True), (14, "", True), (13, "", False), (19, "NEW", False)]
+)
+def test_a_torch_with_other_queries_is_not_served(tmp_path, count, more, is_known):
+    names = ",\n".join([*(query.name for query in list(Query)[:count]), more])
+    (tmp_path / "header").write_text(f"magic = 0x3C85F7CE;\nenum class QueryType : uint8_t {{\n{names}}};")
+    assert queries.is_known(tmp_path / "header") == is_known
+
+
+def test_the_store_outlives_rank_0_and_a_second_world_or_another_port_works(job):
+    script = """
+        import torch.distributed as dist
+        for url in (f"tcp://127.0.0.1:{sys.argv[1]}", "env://", "env://"):
+            time.sleep(0.2 * RANK)  # rank 0 would read rank 1's old address
+            dist.init_process_group("gloo", url, rank=RANK, world_size=2)
+            store = dist.distributed_c10d._get_default_store()
+            dist.barrier()
+            dist.destroy_process_group()
+        if RANK == 0:
+            store.set("pid", str(os.getpid()))
+            assert store.check(["pid"])
+        else:
+            pid = int(store.get("pid"))
+            while os.path.exists(f"/proc/{pid}"):
+                time.sleep(0.02)
+            assert store.add("after", 1) == 1
+    """
+    job.run("--nproc-per-node=2", "--max-restarts=0", job.script(script), *free_ports(1))
+
+
+@pytest.mark.parametrize(
+    ("options", "env"),
+    [((), {}), (("--no-hook",), {}), ((), {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"})],
+    ids=["hook", "no hook", "rank 0 serves"],
+)
+def test_a_url_on_the_master_port_finds_an_empty_store_in_each_generation(job, options, env):
+    script = """
+        import torch.distributed as dist
+        dist.init_process_group("gloo", f"tcp://127.0.0.1:{sys.argv[1]}", rank=RANK, world_size=2)
+        note("count", count=dist.distributed_c10d._get_default_store().add(f"starts of {RANK}", 1))
+        dist.barrier()
+        os._exit(3 if (GENERATION, RANK) == (0, 1) else 0)
+    """
+    [port] = free_ports(1)
+    words = "--nnodes=2", f"--master-port={port}", "--max-restarts=1", *options, job.script(script), port
+    nodes = [job.start(f"--node-rank={rank}", *words, env=env) for rank in range(2)]
+    assert [node.exit_code() for node in nodes] == [0, 0]
+    assert [note["count"] for note in job.notes("count")] == [1] * 4
