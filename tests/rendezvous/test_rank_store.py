@@ -3,6 +3,8 @@
 import asyncio
 import socket
 import struct
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
@@ -21,6 +23,19 @@ pytestmark = pytest.mark.skipif(not queries.installed_torch_is_known(), reason="
 
 GREETING = struct.pack("=BI", Query.VALIDATE, MAGIC)
 PING = bytes([Query.PING]) + b"ping"
+# In a process of its own, since some of torch's calls hold the GIL while they wait for the answer.
+SERVER = """
+import asyncio, socket
+from ftrun.rendezvous.stores.ranks.server import RankStore
+
+async def main():
+    store, listener = RankStore(), socket.create_server(("127.0.0.1", 0))
+    await store.start(listener)
+    print(listener.getsockname()[1], flush=True)
+    await asyncio.Event().wait()
+
+asyncio.run(main())
+"""
 CALLS = [
     *[("set", "a", "1"), ("add", "a", -5), ("add", "n", 2), ("get", "a"), ("append", "a", "x"), ("append", "b", "")],
     *[("compare_set", "c", "x", "y"), ("compare_set", "c", "", "y"), ("compare_set", "c", "x", "z"), ("get", "c")],
@@ -61,13 +76,14 @@ async def answer_to(port, data):
     return answer
 
 
-@on_a_loop
-async def test_it_answers_as_torch_s_own_server_does():
+def test_it_answers_as_torch_s_own_server_does():
     listener = socket.create_server(("127.0.0.1", 0))
     real = dist.TCPStore(*listener.getsockname(), is_master=True, master_listen_fd=listener.detach())
-    store, port = await started()
-    assert await asyncio.to_thread(outcomes, port) == outcomes(real.port)
-    store.close()
+    with subprocess.Popen([sys.executable, "-c", SERVER], stdout=subprocess.PIPE) as server:
+        try:
+            assert outcomes(int(server.stdout.readline())) == outcomes(real.port)
+        finally:
+            server.kill()
 
 
 @on_a_loop
