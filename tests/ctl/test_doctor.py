@@ -18,13 +18,13 @@ PATIENT = f"--timeout={PATIENCE_S}"
 
 def findings_in(output):
     told = json.loads(output)
-    assert all(each["fix"] for each in told["findings"] if each["level"] in ("warn", "fail"))
+    assert all(finding["fix"] for finding in told["findings"] if finding["level"] in ("warn", "fail"))
     assert told["ok"] == (not at_level("fail", told["findings"]))
     return told["findings"]
 
 
 def at_level(level, findings):
-    return [each for each in findings if each["level"] == level]
+    return [finding for finding in findings if finding["level"] == level]
 
 
 def examine(job, check, *args, wrapper=()):
@@ -34,7 +34,7 @@ def examine(job, check, *args, wrapper=()):
     assert not done.stderr
     findings = findings_in(done.stdout)
     assert done.returncode == bool(at_level("fail", findings))
-    return "\n".join(f"{each['level']}: {each['summary']}" for each in findings if each["check"] == check)
+    return "\n".join(f"{finding['level']}: {finding['summary']}" for finding in findings if finding["check"] == check)
 
 
 def after_mounting(words):
@@ -48,7 +48,7 @@ def test_etcd_whole_short_of_a_member_and_without_a_quorum(job, etcd_cluster):
         return [row.partition(":")[0] for row in found.splitlines()], found
 
     assert levels()[0] == ["ok"] * 3 and not etcd_cluster.keys()
-    first, second = (each for each in etcd_cluster.members if not each.is_leader())
+    first, second = (member for member in etcd_cluster.members if not member.is_leader())
     first.kill()
     found, text = levels()
     assert sorted(found) == ["ok", "ok", "warn"] and f"warn: etcd at {first.endpoint} cannot be reached" in text
@@ -131,7 +131,7 @@ def under_srun(job, slurm, *args, on_n2=":", tasks=3):
 @pytest.mark.xdist_group("slurm")
 def test_three_healthy_nodes_under_srun(job, slurm):
     code, findings = under_srun(job, slurm, "--checkpoint-dir=.", PATIENT, tasks=6)
-    passed = {each["check"]: each for each in at_level("ok", findings)}
+    passed = {finding["check"]: finding for finding in at_level("ok", findings)}
     assert code == 0 and all(passed[name]["nodes"] == ["n1", "n2", "n3"] for name in ("etcd", "folder", "all-reduce"))
     assert passed["all-reduce"]["summary"].startswith("3 ranks got the right sum")
     assert not list(job.home.glob(".ftctl*"))
@@ -144,7 +144,7 @@ def test_the_odd_node_is_named_under_srun(job, slurm, fake_gpus):
     job.env |= fake_gpus.env
     faults = "mount -t tmpfs none c; export CUDA_VISIBLE_DEVICES=0 GLOO_SOCKET_IFNAME=absent0"
     code, findings = under_srun(job, slurm, "--checkpoint-dir=c", "--only=gpus,folder,all-reduce", on_n2=faults)
-    trouble = [(each["check"], each["nodes"]) for each in findings if each["level"] != "ok"]
+    trouble = [(finding["check"], finding["nodes"]) for finding in findings if finding["level"] != "ok"]
     assert code == 1 and trouble == [("gpus", ["n2"]), ("folder", ["n2"]), ("all-reduce", ["n2"])]
     assert "absent0" in at_level("fail", findings)[-1]["summary"] and findings[-1]["nodes"] == ["n1", "n3"]
 
@@ -152,7 +152,9 @@ def test_the_odd_node_is_named_under_srun(job, slurm, fake_gpus):
 @pytest.mark.xdist_group("slurm")
 def test_a_node_that_never_comes_is_named(job, slurm):
     code, findings = under_srun(job, slurm, "--only=shm", "--timeout=15", on_n2="exit")
-    assert code == 1 and [(each["check"], each["nodes"]) for each in at_level("fail", findings)] == [("nodes", ["n2"])]
+    assert code == 1 and [(finding["check"], finding["nodes"]) for finding in at_level("fail", findings)] == [
+        ("nodes", ["n2"])
+    ]
 
 
 def test_a_node_whose_switch_port_drops_large_packets_is_named(job, tmp_path):

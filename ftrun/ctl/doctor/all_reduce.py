@@ -14,8 +14,8 @@ from pathlib import Path
 from msgspec import Struct
 
 from ftrun.agent.generation.rank_specs import public_environment
-from ftrun.ctl.doctor.circle import Line
 from ftrun.ctl.doctor.findings import Finding
+from ftrun.ctl.doctor.peers import Line
 from ftrun.node.ports import PortReservation
 from ftrun.words import plural
 
@@ -101,7 +101,7 @@ def _blame(names: Sequence[str], nodes: list[int], errors: Mapping[int, str], tr
         outcome = trial(pairs)
         for partner, node in pairs:
             if not (error := outcome[node] or outcome[partner]):
-                sound += [each for each in (partner, node) if each not in sound]
+                sound += [proven for proven in (partner, node) if proven not in sound]
             elif partner in sound:
                 guilty[node] = f"cannot take part: it fails with {names[partner]}, which works with others ({error})"
     for node, summary in guilty.items():

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import argparse
 import os
+import shutil
+import socket
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from ftrun.ctl.doctor.findings import CHECKS, render
-from ftrun.ctl.doctor.visit import Visit, Wishes
+from ftrun.ctl.doctor.job import examine
+from ftrun.ctl.doctor.run import Wishes
 from ftrun.errors import EXIT_DONE, UsageError
 from ftrun.launcher.options import values
 from ftrun.launcher.options.cli import option_layers
@@ -26,11 +30,11 @@ _OPTIONS = (*_ETCD_OPTIONS, "config", "checkpoint-dir", "checkpoint-pattern", "o
 
 def run(args: argparse.Namespace, print_json: Callable[[object], None]) -> int:
     wishes = read_wishes(args)
-    if wishes.step and number(os.environ, "SLURM_LOCALID"):
+    if read_step(os.environ) and number(os.environ, "SLURM_LOCALID"):
         return EXIT_DONE  # one task on each node is enough
-    visit = Visit(wishes)
-    findings = visit.run()
-    if wishes.step and visit.told_by_another:
+    result = examine(wishes)
+    findings = result.findings
+    if wishes.step and result.told_by_another:
         return EXIT_DONE  # srun merges the output, and may kill the first task for another's exit code
     passed = all(finding.level != "fail" for finding in findings)
     if args.json:
@@ -51,14 +55,22 @@ def read_wishes(args: argparse.Namespace) -> Wishes:
     if nodes > 1 and not step and not (etcd and "rdzv-id" in options):
         raise UsageError("outside srun, the nodes of --nnodes meet in etcd; give --rdzv-endpoint and --rdzv-id")
     folder = options.read("checkpoint-dir", values.path, None)
+    is_step_used = step is not None and (
+        len(step.nodes) > 1 or not etcd or nodes == 1
+    )  # else several sruns meet in etcd
+    python = shutil.which(os.environ.get("PYTHON_EXEC") or sys.executable)
+    if not python:
+        raise UsageError("PYTHON_EXEC names no program; check it, or unset it")
     return Wishes(
+        python=python,
+        node=step.node if step else socket.gethostname(),
         checks=options.read("only", _checks, CHECKS),
         timeout_s=options.read("timeout", values.positive_duration_s, TIMEOUT_S),
         checkpoint_dir=Path(os.path.abspath(folder)) if folder else None,
         checkpoint_pattern=options.read("checkpoint-pattern", str, None),
         etcd=etcd,
-        step=step,
-        nodes=nodes,
+        step=step if is_step_used else None,
+        nodes=len(step.nodes) if step and is_step_used else nodes,
     )
 
 

@@ -1,4 +1,4 @@
-"""The doctor's dealings with etcd. Its keys are leased, and lie apart from any job's."""
+"""The check of etcd. Its keys are leased, and lie apart from any job's."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import asyncio
 import os
 import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 
 from ftrun.ctl.doctor.findings import Finding
 from ftrun.errors import MachineError
@@ -31,13 +31,12 @@ async def _gateway(rendezvous: Rendezvous, endpoint: Endpoint, timeout_s: float)
         await gateway.close()
 
 
-async def _claim(gateway: Gateway, prefix: str, name: str, value: bytes, ttl_s: int) -> tuple[int, bytes]:
-    """Writes the value unless another is there. Returns our lease, and the value that stands."""
-    key, lease = EtcdJob(gateway, prefix, f"\0doctor-{name}").leader_key, await gateway.grant(ttl_s)  # no job's id
+async def _write_and_revoke(gateway: Gateway, prefix: str) -> None:
+    key = EtcdJob(gateway, prefix, f"\0doctor-{os.urandom(8).hex()}").leader_key  # no job's id
+    lease = await gateway.grant(30)
     vacant = {"key": key, "target": "MOD", "mod_revision": 0}
-    await gateway.transact([vacant], [{"request_put": {"key": key, "value": value, "lease": str(lease.id)}}])
-    found = (await gateway.read({"key": key})).kvs
-    return lease.id, found[0].value if found else value
+    await gateway.transact([vacant], [{"request_put": {"key": key, "value": b"", "lease": str(lease.id)}}])
+    await gateway.revoke(lease.id, _CALL_TIMEOUT_S)
 
 
 def check_etcd(rendezvous: Rendezvous, timeout_s: float) -> Iterator[Finding]:
@@ -47,8 +46,7 @@ def check_etcd(rendezvous: Rendezvous, timeout_s: float) -> Iterator[Finding]:
         async with _gateway(rendezvous, endpoint, timeout_s) as gateway:
             await EtcdJob(gateway, rendezvous.etcd_prefix, rendezvous.job_id).read_plan()  # logs in
             began = time.monotonic()
-            lease, _ = await _claim(gateway, rendezvous.etcd_prefix, os.urandom(8).hex(), b"", 30)
-            await gateway.revoke(lease, _CALL_TIMEOUT_S)
+            await _write_and_revoke(gateway, rendezvous.etcd_prefix)
             return time.monotonic() - began
 
     async def through_all() -> list[float | BaseException]:
@@ -69,27 +67,3 @@ def check_etcd(rendezvous: Rendezvous, timeout_s: float) -> Iterator[Finding]:
             yield Finding("etcd", "warn", summary, "give it a faster disk, or raise --node-timeout")
         else:
             yield Finding("etcd", "ok", f"etcd at {endpoint} takes reads, writes and leases")
-
-
-def claim_first_place(rendezvous: Rendezvous, value: bytes, timeout_s: float) -> tuple[int, bytes]:
-    """Our lease, and the value of the first node to come."""
-
-    async def claim(endpoint: Endpoint) -> tuple[int, bytes]:
-        async with _gateway(rendezvous, endpoint, timeout_s) as gateway:
-            return await _claim(gateway, rendezvous.etcd_prefix, rendezvous.job_id, value, int(timeout_s) + 1)
-
-    for endpoint in rendezvous.endpoints[:-1]:
-        with suppress(MachineError):
-            return asyncio.run(claim(endpoint))
-    return asyncio.run(claim(rendezvous.endpoints[-1]))
-
-
-def release(rendezvous: Rendezvous, lease: int) -> None:
-    async def revoke(endpoint: Endpoint) -> None:
-        async with _gateway(rendezvous, endpoint, _CALL_TIMEOUT_S) as gateway:
-            await gateway.revoke(lease, _CALL_TIMEOUT_S)
-
-    for endpoint in rendezvous.endpoints:
-        with suppress(MachineError):  # it runs out by itself
-            asyncio.run(revoke(endpoint))
-            break

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import threading
-import time
+import asyncio
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future, TimeoutError
+from dataclasses import dataclass
 from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from ftrun.errors import FtrunError
+from ftrun.node.offloop import NoAnswer, OffLoop
 from ftrun.text import printable
 from ftrun.words import plural, some_of
 
@@ -28,27 +28,29 @@ class Finding(Struct, frozen=True):
     nodes: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True)
 class Check:
-    """Runs from now on, on a thread that nobody waits for beyond the deadline."""
+    name: str
+    look: Callable[[], Iterable[Finding]]  # may block for ever
+    fix: str  # if it does, or raises
 
-    def __init__(self, name: str, look: Callable[[], Iterable[Finding]], timeout_s: float, fix: str) -> None:
-        self._name, self._timeout_s, self._fix = name, timeout_s, fix
-        self._deadline = time.monotonic() + timeout_s
-        self._outcome: Future[list[Finding]] = Future()
-        threading.Thread(target=self._run, args=[look], name=name, daemon=True).start()
-
-    def _run(self, look: Callable[[], Iterable[Finding]]) -> None:
+    async def run(self, timeout_s: float) -> list[Finding]:
         try:
-            self._outcome.set_result(list(look()))
+            return await OffLoop(self.name).call(lambda: list(self.look()), timeout_s)
+        except NoAnswer:
+            why = f"no answer in {timeout_s:g} s"
         except Exception as error:  # one check's trouble must not cost the others' findings
             why = str(error) if isinstance(error, FtrunError) else f"the check broke off: {error}"
-            self._outcome.set_result([Finding(self._name, "fail", why, self._fix)])
+        return [Finding(self.name, "fail", why, self.fix)]
 
-    def findings(self) -> list[Finding]:
-        try:
-            return self._outcome.result(max(0.0, self._deadline - time.monotonic()))
-        except TimeoutError:
-            return [Finding(self._name, "fail", f"no answer in {self._timeout_s:g} s", self._fix)]
+
+def run_checks(checks: Iterable[Check], timeout_s: float) -> list[Finding]:
+    """All at once."""
+
+    async def together() -> list[list[Finding]]:
+        return await asyncio.gather(*(check.run(timeout_s) for check in checks))
+
+    return [finding for findings in asyncio.run(together()) for finding in findings]
 
 
 def merge(findings: Iterable[Finding]) -> list[Finding]:
@@ -57,8 +59,8 @@ def merge(findings: Iterable[Finding]) -> list[Finding]:
     for finding in findings:
         alike.setdefault(replace(finding, nodes=()), []).extend(finding.nodes)
     order = {name: index for index, name in enumerate(CHECKS)}
-    merged = (replace(each, nodes=tuple(nodes)) for each, nodes in alike.items())
-    return sorted(merged, key=lambda each: order.get(each.check, 0))
+    merged = (replace(finding, nodes=tuple(nodes)) for finding, nodes in alike.items())
+    return sorted(merged, key=lambda finding: order.get(finding.check, 0))
 
 
 def render(findings: Sequence[Finding], colour: bool) -> str:

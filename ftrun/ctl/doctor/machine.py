@@ -6,7 +6,7 @@ import ctypes
 import os
 import shutil
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 import psutil
@@ -36,10 +36,12 @@ waiting_for_the_doctor()
 """
 
 
-def check_gpus() -> Iterator[Finding]:
+def check_gpus(note_count: Callable[[int], None]) -> Iterator[Finding]:
+    """`note_count` hears how many there are, unless something is wrong with them."""
     try:
         ctypes.CDLL("libnvidia-ml.so.1")
     except OSError:
+        note_count(0)
         yield Finding("gpus", "skip", "there is no NVIDIA driver")
         return
     from ftrun.node.accelerators.nvidia import nvml
@@ -53,6 +55,7 @@ def check_gpus() -> Iterator[Finding]:
     elif trouble := [finding for gpu in gpus for finding in _examine(gpu)]:
         yield from trouble
     else:
+        note_count(len(gpus))
         yield Finding("gpus", "ok", f"{plural(len(gpus), 'GPU')}, sound and free")
 
 

@@ -95,4 +95,4 @@ def check_checkpoints(path: Path, pattern: str | None) -> Iterator[Finding]:
     for torn in survey.torn[:_TORN_LISTED]:
         yield Finding("checkpoints", "warn", f"{torn.name} is not whole: {torn.reason}", _TORN_FIX)
     if rest := survey.torn[_TORN_LISTED:]:
-        yield Finding("checkpoints", "warn", f"not whole either: {some_of(each.name for each in rest)}", _TORN_FIX)
+        yield Finding("checkpoints", "warn", f"not whole either: {some_of(torn.name for torn in rest)}", _TORN_FIX)

@@ -1,0 +1,93 @@
+"""How the doctor's ranks talk: each has a line to rank 0. The lines carry typed JSON, and no commands."""
+
+from __future__ import annotations
+
+import socket
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import msgspec
+
+from ftrun.decoding import MALFORMED
+from ftrun.rendezvous.stores.tcp import sockets
+
+T = TypeVar("T")
+_MAX_MESSAGE_BYTES = 4 << 20
+_HELLO_S = 2.0
+
+
+class Line:
+    """To another process. A message that is late, or is not what was expected, ends it."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.connection, self._pending = connection, bytearray()
+
+    def send(self, message: object) -> None:
+        with suppress(OSError):
+            self.connection.settimeout(5)
+            self.connection.sendall(msgspec.json.encode(message) + b"\n")
+
+    def receive(self, kind: type[T], deadline: float) -> T | None:
+        with suppress(OSError, *MALFORMED):
+            while b"\n" not in self._pending and len(self._pending) < _MAX_MESSAGE_BYTES:
+                self.connection.settimeout(max(0.001, deadline - time.monotonic()))
+                if not (chunk := self.connection.recv(1 << 16)):
+                    break
+                self._pending += chunk
+            row, _, self._pending = self._pending.partition(b"\n")
+            return msgspec.json.decode(row, type=kind)
+        self.connection.close()
+        return None
+
+
+@dataclass(frozen=True)
+class Peer:
+    name: str
+    address: str
+    line: Line
+
+
+@dataclass
+class PeerGroup:
+    name: str  # of this node
+    others: list[Peer] = field(default_factory=list)  # on the first node
+    first: Peer | None = None  # on the others
+
+
+class _Hello(msgspec.Struct):
+    job_id: str
+    node: str
+
+
+def connect_ranks(name: str, environ: Mapping[str, str], timeout_s: float) -> PeerGroup:
+    """Raises OSError if rank 0 cannot be reached."""
+    hello, port = _Hello(environ["TORCHELASTIC_RUN_ID"], name), int(environ["MASTER_PORT"])
+    deadline = time.monotonic() + timeout_s
+    if environ["RANK"] != "0":
+        return PeerGroup(name, first=_join(hello, environ["MASTER_ADDR"], port, deadline))
+    others, count = list[Peer](), int(environ["WORLD_SIZE"]) - 1
+    with sockets.listen("", port) as listener:
+        while len(others) < count and (left_s := deadline - time.monotonic()) > 0:
+            listener.settimeout(left_s)
+            with suppress(OSError):
+                connection, address = listener.accept()
+                line = Line(connection)
+                theirs = line.receive(_Hello, time.monotonic() + _HELLO_S)
+                if theirs and theirs.job_id == hello.job_id:
+                    line.send(hello)
+                    others.append(Peer(theirs.node, address[0].removeprefix("::ffff:"), line))
+    return PeerGroup(name, sorted(others, key=lambda peer: peer.name))
+
+
+def _join(hello: _Hello, host: str, port: int, deadline: float) -> Peer:
+    while time.monotonic() < deadline:
+        with suppress(OSError):
+            line = Line(socket.create_connection((host, port), 5))
+            line.send(hello)
+            if theirs := line.receive(_Hello, deadline):
+                return Peer(theirs.node, host, line)
+        time.sleep(0.1)
+    raise OSError(f"{hello.node} cannot reach port {port} of the first node, {host}")
