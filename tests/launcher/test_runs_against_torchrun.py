@@ -32,7 +32,7 @@ dist.destroy_process_group()
 """
 # Chosen afresh by each run, or different on purpose (docs/torchrun.md).
 UNLIKE = {"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_ERROR_FILE", "TORCHELASTIC_USE_AGENT_STORE"}
-ADDED = {"FTRUN_GENERATION", "_FTRUN_SNAPSHOTS", "_FTRUN_STORE_PORTS"}
+ADDED = {"FTRUN_GENERATION", "_FTRUN_SNAPSHOTS"}
 
 
 class Run:

@@ -13,7 +13,7 @@ import sys
 from collections.abc import Callable
 
 from .agent_socket import AgentSocket
-from .default_store import route_default_store
+from .default_store import note_ports, route_default_store
 from .descriptors import files_being_written
 from .failure import FailureReporter
 from .files import FileWatch
@@ -64,6 +64,7 @@ def _install(agent: AgentSocket, agent_pid: int, stacks_fd: int, recorder: Impor
     global running_probe
     faulthandler.register(DUMP_SIGNAL, stacks_fd, all_threads=True)
     _allow_py_spy(agent_pid)
+    note_ports()
     FileWatch(agent).start()
     # Under a wrapper script this may be any Python that it runs, whose failure the wrapper may well expect.
     is_the_rank = os.getppid() == agent_pid

@@ -15,6 +15,12 @@ _AT_MOST_S = 60.0  # of waiting for the port; then torch's own retries and error
 _PARAMETERS = ("hostname", "port", "rank", "world_size", "timeout")
 
 _done = False
+_ports: list[int] = []  # this generation's, and the agents' or 0
+
+
+def note_ports() -> None:
+    """Before the script runs, as it may change MASTER_PORT."""
+    _ports[:] = map(int, os.environ.pop("_FTRUN_STORE_PORTS", "").split())
 
 
 def route_default_store() -> None:
@@ -41,11 +47,10 @@ def _create_store(
     **options: Any,
 ) -> Any:
     uses_agent_store = module._torchelastic_use_agent_store
-    ports = [int(word) for word in os.environ.get("_FTRUN_STORE_PORTS", "").split()]
-    if ports and port and port == ports[1]:
-        # The agents' port is the same in every generation. Ours is closed once ranks of a later one could be reached.
-        hostname, port = os.environ.get("MASTER_ADDR", hostname), ports[0]
-    is_own_port = bool(ports) and port != ports[0]
+    if _ports and port and port == _ports[1]:
+        # The agents' port is the same in every generation, so a late rank could reach a newer store through it.
+        hostname, port = os.environ.get("MASTER_ADDR", hostname), _ports[0]
+    is_own_port = bool(_ports) and port != _ports[0]
     is_agents = not is_own_port and uses_agent_store()
     with suppress(OSError, ValueError, TypeError, OverflowError, AttributeError):  # torch says what is wrong
         if rank > 0 and not (is_agents and os.environ.get("GROUP_RANK") == "0"):
