@@ -10,13 +10,12 @@ from functools import partial
 from pathlib import Path
 
 from ftrun.agent.context import AgentContext
+from ftrun.agent.reporting.metrics import LastProgress
 from ftrun.journal import control_files
 from ftrun.node.offloop import OffLoop
 from ftrun.rendezvous.protocol.records import BadRecord, Request, decode
 
 _VISITS_PER_S = 20  # of all the job's agents together, since they may share one file server
-
-LastProgress = Callable[[], tuple[float | None, int | None]]
 
 
 async def serve_control_files(

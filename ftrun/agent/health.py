@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Collection
 from contextlib import suppress
 
-from ftrun.agent.generation.rank_specs import public_environment
+from ftrun.agent.rank_specs import public_environment
 from ftrun.agent.reporting.reporter import Reporter
 from ftrun.errors import MachineError
 from ftrun.node.accelerators.detect import detect_accelerators

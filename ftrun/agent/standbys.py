@@ -9,7 +9,7 @@ from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from ftrun.agent.generation.rank_specs import RankSpecs
+from ftrun.agent.rank_specs import RankSpecs
 from ftrun.agent.reporting.reporter import Reporter
 from ftrun.journal.events import StandbyChanged
 from ftrun.node import memory
@@ -203,6 +203,7 @@ class Standbys:
                         pid=standby.child.pid,
                         modules=parked.modules,
                         import_s=parked.import_s,
+                        libraries=parked.libraries,
                     )
                 )
                 return

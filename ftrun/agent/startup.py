@@ -18,16 +18,16 @@ from ftrun.agent.context import AgentContext
 from ftrun.agent.control import serve_control_files
 from ftrun.agent.local_node import LocalNode
 from ftrun.agent.loop import Agent
+from ftrun.agent.notifier import Notifier
 from ftrun.agent.own_member import OwnMember
 from ftrun.agent.rank_store import RankStoreHost
 from ftrun.agent.reporting.announcer import Announcer
-from ftrun.agent.reporting.notifier import Notifier
 from ftrun.agent.reporting.reporter import Reporter
 from ftrun.agent.signals import Signals
 from ftrun.agent.stores import open_store
 from ftrun.errors import EXIT_SIGNAL_BASE, FtrunError, UsageError
 from ftrun.journal import events as journal
-from ftrun.journal.places import make_log_folder
+from ftrun.journal.log_folder import make_log_folder
 from ftrun.node.offloop import OffLoop
 from ftrun.node.processes import identity, tree
 from ftrun.node.processes.children import Children

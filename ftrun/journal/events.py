@@ -103,6 +103,7 @@ class StandbyChanged(_Event, tag="standby", frozen=True, kw_only=True):
     pid: int | UnsetType = UNSET
     modules: int | UnsetType = UNSET
     import_s: float | UnsetType = UNSET
+    libraries: tuple[str, ...] | UnsetType = UNSET
     module: str | UnsetType = UNSET
     reason: str | UnsetType = UNSET
     need_bytes: int | UnsetType = UNSET

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import ipaddress
 
-from ftrun.rendezvous.stores.contract import Endpoint
-
 
 def is_loopback(host: str) -> bool:
     """By its spelling alone: a machine's own name is no loopback, whatever /etc/hosts makes of it."""
@@ -16,6 +14,6 @@ def is_loopback(host: str) -> bool:
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
-def advertised(endpoint: Endpoint, local_address: str) -> str:
+def advertised(host: str, local_address: str) -> str:
     """Debian resolves a machine's own name to 127.0.1.1. Peers reach it by that name, so the name is passed on."""
-    return endpoint.host if is_loopback(local_address) and not is_loopback(endpoint.host) else local_address
+    return host if is_loopback(local_address) and not is_loopback(host) else local_address

@@ -121,7 +121,7 @@ SCRIPT = """
 """
 
 
-class JobSummary:
+class Scenario:
     """How one job saves and loads, what it finds, and where it dies."""
 
     def __init__(self, seed):
@@ -214,7 +214,7 @@ def launch(job, story):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_only_what_died_in_a_save_moves_and_no_work_is_lost_in_silence(job, seed):
-    story, out = JobSummary(seed), job.home / "out"
+    story, out = Scenario(seed), job.home / "out"
     unrelated = story.furnish(job.home)
     before = files(out)
     code, said = launch(job, story)

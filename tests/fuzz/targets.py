@@ -17,8 +17,9 @@ from ftrun.checkpoint.inspect.formats import Reader
 from ftrun.ctl import history, report, status
 from ftrun.errors import UsageError
 from ftrun.launcher.options import cli, config_file
-from ftrun.rendezvous.protocol import decide
-from ftrun.rendezvous.protocol.inputs import Observations, Timing, View, WritePlan
+from ftrun.rendezvous.protocol.actions import WritePlan
+from ftrun.rendezvous.protocol.decide import decide
+from ftrun.rendezvous.protocol.inputs import Observations, Timing, View
 from ftrun.rendezvous.protocol.records import BadRecord, Member, Plan, Seat, decode, encode
 from ftrun.schedulers.slurm.step import MAX_HOSTS, expand_hosts
 
@@ -81,14 +82,13 @@ def decisions(data):
     with suppress(BadRecord):
         me, other = (decode(_record(each), Member) for each in (own, peer))
         plan, seat = decode(_record(plan), Plan), decode(_record(seat), Seat)
-        roster, since = {me.id: seat, other.id: other.seat or seat}, {}
+        roster, timers = {me.id: seat, other.id: other.seat or seat}, {}
         for now in (0, 5, 100, 10_000):
             view = View(7, plan, plan, seat, True, {me.id: me, other.id: other}, {}, roster)
-            decision = decide(view, me, Observations(), Timing(), now, since)
-            since = decision.since
-            for action in decision.actions:
-                if isinstance(action, WritePlan):
-                    plan = _read_back(action.plan)
+            decision = decide(view, me, Observations(), Timing(), now, timers)
+            timers = decision.timers
+            if isinstance(decision.for_plan, WritePlan):
+                plan = _read_back(decision.for_plan.plan)
 
 
 def _read_back(plan):

@@ -96,8 +96,8 @@ async def test_a_loopback_endpoint_listens_on_loopback_alone(endpoint, host):
 def test_a_name_that_is_loopback_only_on_its_own_machine_stays_reachable():
     endpoint = Endpoint("node01", 29400)
     assert sockets.listening_address(endpoint) == ""
-    assert advertised(endpoint, "127.0.1.1") == "node01"
-    assert advertised(endpoint, "10.0.0.7") == "10.0.0.7"
+    assert advertised(endpoint.host, "127.0.1.1") == "node01"
+    assert advertised(endpoint.host, "10.0.0.7") == "10.0.0.7"
 
 
 @pytest.mark.parametrize("is_host", [True, None])

@@ -212,7 +212,7 @@ def test_without_etcd_or_a_shared_home_the_agents_meet_in_a_tcp_store(work, job)
     apart = f"PATH=$PWD/bin XDG_STATE_HOME=$PWD/$SLURMD_NODENAME {sys.executable} -m ftrun {work.script('')}"
     assert work.srun("-N2", "-w", "n[1,3]", "sh", "-c", apart).wait(PATIENCE_S) == 0
     assert work.nodes(0, 2) == ["n1", "n3"]
-    assert work.output.count("a TCPStore on n1, so the job cannot outlive that node") == 1
+    assert work.output.count("a store on n1, so the job cannot outlive that node") == 1
 
 
 def test_one_task_for_each_gpu_and_a_forgotten_srun_are_refused(work, job):

@@ -52,12 +52,13 @@ class Parking:
         return [each["pid"] for each in self.events("parked", count, generation=generation)]
 
     def parked_with_all(self, count=1, patience_s=PATIENCE_S):
-        """On a busy machine, a pause in the imports gets earlier ones parked."""
+        """On a busy machine, a pause in the imports gets earlier ones parked. The scripts import `lib` last."""
 
         def found():
             ready_at = min((note["at"] for note in self.job.notes("ready")), default=float("inf"))
             last = {event["local_rank"]: event for event in self.job.journal("standby", state="parked")}
-            return len(last) == count and min(event["at"] for event in last.values()) > ready_at and last
+            have_all = all(event["at"] > ready_at and "lib" in event["libraries"] for event in last.values())
+            return len(last) == count and have_all and last
 
         return [event["pid"] for event in self.job.until(found, "standbys with every import", patience_s).values()]
 

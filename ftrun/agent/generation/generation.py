@@ -16,10 +16,10 @@ from ftrun.agent.context import AgentContext
 from ftrun.agent.generation.local_ranks import LocalRanks
 from ftrun.agent.generation.progress import Progress
 from ftrun.agent.generation.progress_monitor import ProgressMonitor
-from ftrun.agent.generation.rank_specs import RankSpecs
 from ftrun.agent.generation.resume_watch import ResumeWatch
 from ftrun.agent.generation.save_monitor import SaveMonitor
 from ftrun.agent.health import NodeHealth
+from ftrun.agent.rank_specs import RankSpecs
 from ftrun.agent.standbys import Standbys
 from ftrun.agent.stopwatch import Stopwatch
 from ftrun.checkpoint.follow import Completed

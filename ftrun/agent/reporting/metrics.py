@@ -12,7 +12,6 @@ from typing import get_args
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, Gauge, generate_latest
 
 from ftrun import __version__
-from ftrun.agent.control import LastProgress
 from ftrun.errors import UsageError
 from ftrun.journal import events
 from ftrun.journal.events import STAGES
@@ -21,6 +20,8 @@ from ftrun.rendezvous.protocol import policy
 from ftrun.rendezvous.protocol.records import CauseKind, Phase, Plan
 from ftrun.rendezvous.stores.contract import Endpoint
 from ftrun.text import printable
+
+LastProgress = Callable[[], tuple[float | None, int | None]]  # when, and at which step
 
 
 class Metrics:

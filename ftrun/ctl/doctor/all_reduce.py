@@ -13,7 +13,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from ftrun.agent.generation.rank_specs import public_environment
+from ftrun.agent.rank_specs import public_environment
 from ftrun.ctl.doctor.findings import Finding
 from ftrun.ctl.doctor.peers import Line
 from ftrun.node.ports import PortReservation

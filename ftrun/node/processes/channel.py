@@ -149,6 +149,7 @@ class Wake(msgspec.Struct, frozen=True):
 class Parked(msgspec.Struct, frozen=True, tag="parked"):
     modules: Count
     import_s: float
+    libraries: tuple[Name, ...] = ()
 
 
 class Unfit(msgspec.Struct, frozen=True, tag="unfit"):

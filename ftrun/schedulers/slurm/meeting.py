@@ -1,7 +1,7 @@
 """How the agents of one srun come to share a store, before any of them starts.
 
 The first node decides, and writes the record. It picks etcd if the first three nodes each offer to run a member, which
-also proves that they share the folder. Otherwise it hosts a TCPStore, on a port that the others can work out without
+also proves that they share the folder. Otherwise it hosts the store, on a port that the others can work out without
 any record.
 """
 
@@ -106,7 +106,7 @@ class Meeting:
             outcome = f"{self.folder} cannot be written ({error.strerror})"
         if isinstance(outcome, StepRecord):
             return outcome
-        self._say(f"the agents meet in a TCPStore on {step.node}, so the job cannot outlive that node: {outcome}")
+        self._say(f"the agents meet in a store on {step.node}, so the job cannot outlive that node: {outcome}")
         try:
             PortReservation("", self._port).release()
         except OSError:

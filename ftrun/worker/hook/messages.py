@@ -93,6 +93,7 @@ class Parked(TypedDict):
     type: Literal["parked"]
     modules: int
     import_s: float
+    libraries: list[str]
 
 
 class Unfit(TypedDict):

@@ -158,7 +158,7 @@ class EtcdStore(Store):
         head = await self._gateway.read(self._job.head)
         await self._resume_from(head)
         async with self._gateway.watch(self._job.head, self._revision) as events:
-            self._address = self._address or advertised(self._gateway.endpoint, self._gateway.local_address)
+            self._address = self._address or advertised(self._gateway.endpoint.host, self._gateway.local_address)
             self._changes.notify()
             await race(self._follow_head(events), self._keep_member(), self._take_part(head))
 

@@ -57,7 +57,7 @@ class TcpStore(Store):
         self._server, self.serves = admission.server, admission.server is not None
         self._adopt(admission.connection, admission.welcome)
         self._keeper = asyncio.create_task(self._keep_link(admission.connection, admission.welcome.host_id))
-        return advertised(self._endpoint, admission.local_address)
+        return advertised(self._endpoint.host, admission.local_address)
 
     def publish(self, member: bytes) -> None:
         self._member = member

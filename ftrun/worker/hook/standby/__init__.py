@@ -38,7 +38,8 @@ def serve(
         on_import()
         modules.hide()
         gc.collect()  # or the first full collection would fall into the recovery
-        agent.send({"type": "parked", "modules": len(modules), "import_s": time.monotonic() - began})
+        import_s = time.monotonic() - began
+        agent.send({"type": "parked", "modules": len(modules), "import_s": import_s, "libraries": modules.libraries})
         wake = cast("Wake", _next_order(agent))
     except LeaveOut as refusal:
         agent.send(_unfit(refusal.module, refusal.reason, refusal.lasting))

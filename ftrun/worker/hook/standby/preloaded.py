@@ -15,7 +15,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any, NamedTuple, NoReturn
 
-from ..imports import namespace
+from ..imports import namespace, package_of
 from . import process
 from .effects import Effects
 from .variables import Variables
@@ -38,6 +38,10 @@ class PreloadedModules:
 
     def __len__(self) -> int:
         return len(self._waiting)
+
+    @property
+    def libraries(self) -> list[str]:
+        return list(dict.fromkeys(map(package_of, self._entries)))
 
     def hide(self) -> None:
         places = {name: place for place, name in enumerate(self._waiting)}

@@ -8,7 +8,7 @@ import time
 import msgspec
 
 from ftrun.agent.context import AgentContext
-from ftrun.agent.generation.rank_specs import public_environment
+from ftrun.agent.rank_specs import public_environment
 from ftrun.rendezvous.client import PlanChange
 from ftrun.rendezvous.protocol.records import REQUESTED, Cause, Plan
 
