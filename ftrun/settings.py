@@ -82,6 +82,7 @@ class Deadlines:
     auto_until_first_save_s: float = 600.0  # the first evaluation and save are yet to be seen
     lagging_mount_s: float = 10.0  # for a node to see the newest checkpoint
     stale_mount_s: float = 90.0  # for a node to see any
+    lingering_s: float = 15.0  # for exit handlers, once the main thread has ended with an error
     kill_s: float = 65.0  # for a process to die of SIGKILL
 
 

@@ -17,7 +17,7 @@ def printable(text: str) -> str:
 
 
 def say(text: str) -> None:
-    """A line on stderr from a process that has no narrator. It is dropped if nobody reads."""
+    """A line on stderr from a process that has no reporter. It is dropped if nobody reads."""
     with suppress(OSError):
         if select.select([], [2], [], 1)[1]:
             os.write(2, f"ftrun: {printable(text)}\n".encode())

@@ -71,7 +71,6 @@ class LocalNode:
                 option = rendezvous.endpoint_option
                 raise UsageError(f"port {port} ({option}) cannot be used: {error.strerror}; choose another") from None
         await self._health.open()
-        await self._rank_store.open()
 
     def observe(self, view: View) -> Observations:
         observed, plan = Observations(), view.remembered
@@ -103,11 +102,15 @@ class LocalNode:
         self._checks.shared_memory()
         await self._checks.master_addr(plan.master_addr)
         await self._saves.begin(plan, Activity(0, bytes_written([os.getpid()])))
-        services = NodeServices(self._health, self._saves, self._snapshots, self._standbys, self._stopper)
+        services = NodeServices(
+            self._health, self._rank_store, self._saves, self._snapshots, self._standbys, self._stopper
+        )
         generation = Generation(self._context, services, plan, seat, self._stopwatch)
         specs = await generation.prepare()
         if self._port:
             self._port.release()  # only now, so that nobody else takes it
+        self._rank_store.close()
+        self._checks.given_port(self._context.settings.rendezvous, seat)
         for_store = await self._rank_store.begin(plan, seat)
         generation.start([dataclasses.replace(spec, env={**spec.env, **for_store}) for spec in specs])
         self._generation, self._stopwatch = generation, None
@@ -118,6 +121,7 @@ class LocalNode:
             self._stopwatch = Stopwatch(self._running.time_of(cause))
         self._lap("detect")
         fault = await self._running.end(cause, self._stop) if self._running else None
+        self._rank_store.end()
         self._lap("teardown")
         fault = fault or await self._health.await_gpus(self._me.member.node, self._context.clock.now, self._is_leaving)
         self._lap("gpu_release")

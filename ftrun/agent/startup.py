@@ -36,7 +36,7 @@ from ftrun.rendezvous.protocol import events
 from ftrun.rendezvous.protocol.actions import Decision
 from ftrun.rendezvous.protocol.inputs import Timing, View
 from ftrun.rendezvous.protocol.records import JobConfig, Member, line
-from ftrun.settings import Settings
+from ftrun.settings import Command, Settings
 from ftrun.text import printable
 
 _QUIET_CONNECT_S = 5.0
@@ -214,16 +214,17 @@ def member_of(settings: Settings, member_id: str) -> Member:
         config=config,
         nproc=settings.nproc,
         role=settings.role,
-        script=_describe_script(settings.command.target),
+        script=_describe_script(settings.command),
         folder=f"{zlib.crc32(os.fsencode(settings.checkpoint_dir or '')):08x}",
         node_rank=rendezvous.node_rank,
     )
 
 
-def _describe_script(target: str) -> str:
+def _describe_script(command: Command) -> str:
     """Two people's train.py must differ, and one script in two folders must not."""
-    name = printable(os.path.basename(target))[:100]
-    if os.path.isfile(target):
-        with suppress(OSError), open(target, "rb") as script:
-            return f"{name} [{zlib.crc32(script.read(1 << 20)):08x}]"
-    return name
+    target = command.target
+    files = {"module": [target.replace(".", os.sep) + ".py"], "program": [target, *command.args[:1]]}
+    for path in filter(os.path.isfile, files.get(command.kind, [target])):
+        with suppress(OSError), open(path, "rb") as script:
+            return f"{printable(os.path.basename(path))[:100]} [{zlib.crc32(script.read(1 << 20)):08x}]"
+    return printable(os.path.basename(target))[:100]

@@ -74,6 +74,22 @@ def test_a_save_whose_step_has_not_moved_is_no_progress(job, name):
     assert job.generations() == 4
 
 
+def test_saves_that_are_named_by_the_clock_do_not_earn_restarts_for_ever(job):
+    script = "RESUME and open(RESUME).close(); save(f'out/ckpt_{1767225600 + GENERATION}.pt'); sys.exit(1)"
+    node = job.run("--checkpoint-dir=out", "--restart-delay=0", plain(job, script), code=1)
+    assert job.generations() == 9 and "put the step in its name" in node.output
+
+
+def test_a_barrier_is_no_step(job):
+    script = """
+        import torch.distributed as dist
+        dist.init_process_group("gloo"); dist.barrier()
+        GENERATION or heartbeat()
+        time.sleep(1); sys.exit(1)
+    """
+    job.start(plain(job, script)).says("restarting in 15 s")
+
+
 def test_a_save_without_a_step_before_it_is_no_progress(job):
     script = (
         "GENERATION or heartbeat(); RESUME and open(RESUME).close(); save(f'out/step-{GENERATION}.pt'); sys.exit(1)"

@@ -1,8 +1,13 @@
 """Another job under the same id, and a /proc that is another's."""
 
+from types import SimpleNamespace
+
 from support.jobs import STEADY, alive
 from support.plain_scripts import plain, write
 from support.slurm import need_namespaces
+
+from ftrun.rendezvous.protocol import strangers
+from ftrun.rendezvous.protocol.records import JobConfig, Member, Plan
 
 
 def test_both_sides_say_that_their_scripts_differ_unless_their_roles_do_too(job, etcd):
@@ -26,6 +31,14 @@ def test_a_stranger_with_later_checkpoints_neither_evicts_a_node_nor_chooses_the
     job.touch("crash-0")
     assert {(note["node"], note["resume"][-15:]) for note in job.started(1, 2)} == {(ours.name, "ours/epoch-2.pt")}
     assert len(list((job.home / "theirs").glob("*.pt"))) == 3
+
+
+def test_a_stranger_that_was_seated_has_no_say_in_later_generations_either():
+    config = JobConfig(max_nodes=2)
+    ours, theirs = (Member(id=name, node=name, address="", config=config, script=name) for name in ("ours", "theirs"))
+    cluster = SimpleNamespace(plan=Plan(job="j", config=config, founders=(ours.kind,)), roster={"ours", "theirs"})
+    assert strangers.witnesses([ours, theirs], [ours, theirs], cluster) == [ours]
+    assert strangers.witnesses([theirs], [theirs], cluster) == [theirs]
 
 
 def test_nodes_may_reach_one_folder_by_different_paths(job, etcd):

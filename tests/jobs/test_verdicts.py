@@ -1,5 +1,7 @@
 """A healthy job is never killed, and a dead one never holds its allocation."""
 
+import sys
+
 import pytest
 
 ONCE = "--max-restarts=0"
@@ -30,10 +32,11 @@ def test_only_a_timeout_line_that_can_be_this_ranks_own_ends_the_job(job):
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "2"
     os.write(2, {watchdog()}); time.sleep(1.5)
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "1"
+    os.write(2, {watchdog()}); time.sleep(3); dist.barrier(); time.sleep(1.5)
     note("survived")
     os.write(2, {watchdog()}); time.sleep(600)
     """
-    node = job.run(ONCE, "--no-standby", job.script(script), code=1)
+    node = job.run(ONCE, "--no-standby", job.script(script), code=1, short_deadlines=True)
     assert job.notes("survived") and "timed out: Watchdog caught" in node.output
 
 
@@ -57,10 +60,38 @@ def test_a_second_smaller_world_after_a_rank_has_left(job):
 THREAD = "import threading; threading.Thread(target=wait_for, args=['finish']).start()"
 
 
-@pytest.mark.parametrize("keeps_it_alive", [THREAD, "import atexit; atexit.register(time.sleep, 600)"])
-def test_a_main_thread_that_exits_with_an_error_has_failed(job, keeps_it_alive):
-    node = job.run(ONCE, job.script(f"{keeps_it_alive}\ndef main(): sys.exit('bad config')\nmain()"), code=1)
+@pytest.mark.parametrize(
+    ("keeps_it_alive", "exit"),
+    [
+        (THREAD, "sys.exit('bad config')"),
+        (THREAD, "raise SystemExit(1)"),
+        ("import atexit; atexit.register(time.sleep, 600)", "exit(1)"),
+    ],
+)
+def test_a_main_thread_that_exits_with_an_error_has_failed(job, keeps_it_alive, exit):
+    script = job.script(f"{keeps_it_alive}\ndef main(): {exit}\nmain()")
+    node = job.run(ONCE, script, code=1, short_deadlines=True)
     assert "exited with code 1, but a thread or an exit handler keeps its process alive" in node.output
+
+
+@pytest.mark.parametrize("failure", ["sys.exit(3)", "1 / 0"])
+def test_under_a_wrapper_only_the_python_that_trained_and_lingers_is_killed(job, failure):
+    job.script("import atexit; atexit.register(lambda: (time.sleep(5), note('helped'))); sys.exit(1)", "helper.py")
+    job.script(f"{THREAD}\nimport ftrun.worker; ftrun.worker.heartbeat(); {failure}")
+    wrapper = f"{sys.executable} helper.py; {sys.executable} job.py; echo the wrapper got $?"
+    node = job.run(ONCE, "--no-python", "sh", "-c", wrapper, short_deadlines=True)
+    assert job.notes("helped") and "the wrapper got 137" in node.output
+
+
+def test_a_lone_rank_that_hangs_shows_the_exception_that_it_is_handling(job):
+    script = """
+        import ftrun.worker; ftrun.worker.heartbeat()
+        try:
+            raise ValueError("bad batch")
+        finally:
+            time.sleep(600)
+    """
+    assert "is handling ValueError: bad batch" in job.run(ONCE, "--hang-timeout=3", job.script(script), code=1).output
 
 
 def test_an_exit_that_is_caught_or_with_0_leaves_the_threads_to_work(job):
@@ -73,7 +104,7 @@ def test_an_exit_that_is_caught_or_with_0_leaves_the_threads_to_work(job):
             if RANK:
                 sys.exit(0)
     """
-    job.run(ONCE, "--nproc-per-node=2", job.script(script))
+    job.run(ONCE, "--nproc-per-node=2", job.script(script), short_deadlines=True)
 
 
 def test_the_hang_timeout_fires_when_all_ranks_hang_on_their_way_out(job):

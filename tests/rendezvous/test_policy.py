@@ -82,6 +82,19 @@ def test_a_rank_that_waits_in_another_group_is_not_the_culprit():
     assert root_cause.find(Cause(kind="hang", summary=""), [member("n", stall=stall)], []).rank == 2
 
 
+def test_worlds_that_use_the_same_names_prove_no_hang():
+    def finding(*ranks):
+        states = (
+            RankState(rank=rank, condition=condition, positions=(Position(group="0", size=2, **where),))
+            for rank, (condition, where) in enumerate(ranks)
+        )
+        return hangs.judge([member("a", stall=Stall(ranks=tuple(states), long=True))])
+
+    left, waiting = ("left", {"entered": 3}), ("running", {"entered": 9, "waiting_in": "barrier"})
+    assert finding(left, waiting).rank == 0
+    assert not isinstance(finding(left, left, waiting, ("running", {"entered": 8})), Cause)
+
+
 def test_nodes_are_ordered_as_people_count():
     assert [each.node for each in seating.choose([member("n10"), member("n2")], 2, {})] == ["n2", "n10"]
 

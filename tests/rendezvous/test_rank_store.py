@@ -19,7 +19,7 @@ from ftrun.rendezvous.stores.ranks.server import RankStore
 from ftrun.rendezvous.stores.tcp.store import TcpStore
 
 dist = pytest.importorskip("torch.distributed")
-pytestmark = pytest.mark.skipif(not queries.installed_torch_is_known(), reason="rank 0 serves with this torch")
+pytestmark = pytest.mark.skipif(not queries.torch_is_known(None), reason="rank 0 serves with this torch")
 
 GREETING = struct.pack("=BI", Query.VALIDATE, MAGIC)
 PING = bytes([Query.PING]) + b"ping"
@@ -49,6 +49,7 @@ CALLS = [
 def outcomes(port):
     first, second = (dist.TCPStore("127.0.0.1", port, timeout=timedelta(seconds=60)) for _ in range(2))
     found = []
+    first.set("ftrun/agent", "")  # which ours begins with
     for name, *args in CALLS:
         try:
             found.append(getattr(first, name)(*args))
@@ -134,6 +135,24 @@ def test_the_store_outlives_rank_0_and_a_second_world_or_another_port_works(job)
             assert store.add("after", 1) == 1
     """
     job.run("--nproc-per-node=2", "--max-restarts=0", job.script(script), *free_ports(1))
+
+
+def test_a_script_that_does_not_meet_through_torch_has_the_master_port_to_itself(job):
+    script = """
+        import socket
+        assert os.environ["TORCHELASTIC_USE_AGENT_STORE"] == "False"
+        socket.create_server(("", int(os.environ["MASTER_PORT"])))
+    """
+    job.run("--max-restarts=0", job.script(script))
+
+
+def test_a_given_port_that_was_taken_between_generations_is_named(job):
+    [port] = free_ports(1)
+    node = job.start(f"--master-port={port}", job.script("GENERATION or (wait_for('taken'), sys.exit(1))"))
+    job.started(0, 1)
+    with socket.create_server(("127.0.0.1", port)):
+        job.touch("taken")
+        node.says(f"another process has taken port {port} (--master-port)")
 
 
 @pytest.mark.parametrize(

@@ -199,15 +199,26 @@ def test_a_change_of_packages_discards_the_standbys(job, parking, change):
     node.says({"upgraded": "lib.py has", "installed": "site-packages has", "shadowed": "a lib of its own"}[change])
 
 
-def test_a_variable_that_only_a_later_generation_sets_still_takes_effect(job, parking):
+@pytest.mark.parametrize(("first", "generation"), [("pass", 1), ("os.mkdir(f'run-{GENERATION}')", 2)])
+def test_a_variable_that_only_a_later_generation_sets_still_takes_effect(job, parking, first, generation):
+    """A script that has left a trace by then is not run twice in one generation."""
     parking.install("lib", "MODE = os.getenv('MODE')")
-    node = parking.start(
-        "if GENERATION: os.environ['MODE'] = 'resumed'\nimport lib\nseen = lib.MODE", "--max-restarts=1"
-    )
+    script = f"""
+        import os, time, ftrun.worker
+        GENERATION = int(os.environ["FTRUN_GENERATION"])
+        {first}
+        if GENERATION: os.environ["MODE"] = "resumed"
+        import lib
+        ftrun.worker.heartbeat()
+        while not (GENERATION or os.path.exists("crash")): time.sleep(0.05)
+        print("generation", GENERATION, lib.MODE)
+        os._exit(not GENERATION)
+    """
+    node = job.start("--max-restarts=1", job.script(script, prelude=""))
     parking.parked()
-    rank = parking.restart()
-    assert (rank["warm"], rank["seen"]) == ([], "resumed")
-    node.says("a rank starts cold: the script set MODE otherwise than last time before it imported lib")
+    job.touch("crash")
+    assert node.exit_code() == 0 and f"generation {generation} resumed" in node.output
+    assert "a rank starts cold: the script set MODE otherwise than last time before it imported lib" in node.output
 
 
 def test_a_library_that_was_never_asked_for_does_not_run_the_script_again_at_exit(job, parking):
@@ -307,7 +318,7 @@ def test_ftctl_shows_which_restarts_were_warm(job, parking):
         parking.parked(generation=generation)
         parking.restart(generation)
     job.until(lambda: job.journal("standby", state="cold"))
-    assert [generation["warm_ranks"] for generation in status(job)["generations"]] == [0, 1, 0]
+    assert [generation["warm_ranks"] for generation in status(job)["generations"][:3]] == [0, 1, 0]
 
 
 def test_a_rank_that_has_met_its_peers_never_starts_again_alone(job, parking):

@@ -11,7 +11,7 @@ from ftrun.settings import Deadlines
 from ftrun.text import say
 
 # In the same order as the real ones, and still several pulses long, so that a busy machine passes for healthy.
-SHORT = Deadlines(suspicious_s=4, proof_s=12, lagging_mount_s=2, stale_mount_s=6, kill_s=8)
+SHORT = Deadlines(suspicious_s=4, proof_s=12, lagging_mount_s=2, stale_mount_s=6, lingering_s=3, kill_s=8)
 
 if __name__ == "__main__":
     try:

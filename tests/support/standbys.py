@@ -66,10 +66,14 @@ class Parking:
         return self.job.until(lambda: self.job.notes("ready", generation=generation, rank=rank), "the rank")[0]
 
     def restart(self, generation=0):
-        """Crash that generation, and return what rank 0 of the next one noted."""
+        """Crash that generation, and return what rank 0 noted when it next got going."""
         self.ready(generation)
         self.job.touch(f"crash-{generation}")
-        return self.ready(generation + 1)
+
+        def later():
+            return [note for note in self.job.notes("ready", rank=0) if note["generation"] > generation]
+
+        return self.job.until(later, "the rank")[0]
 
 
 @pytest.fixture

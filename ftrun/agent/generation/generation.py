@@ -20,6 +20,7 @@ from ftrun.agent.generation.resume_watch import ResumeWatch
 from ftrun.agent.generation.save_monitor import SaveMonitor
 from ftrun.agent.health import NodeHealth
 from ftrun.agent.rank_specs import RankSpecs
+from ftrun.agent.rank_store import RankStoreHost
 from ftrun.agent.standbys import Standbys
 from ftrun.agent.stopwatch import Stopwatch
 from ftrun.checkpoint.follow import Completed
@@ -39,6 +40,7 @@ class NodeServices:
     """The parts that outlive a generation."""
 
     health: NodeHealth
+    rank_store: RankStoreHost
     saves: Saves
     snapshots: Snapshots
     standbys: Standbys
@@ -157,10 +159,14 @@ class Generation:
         match message:
             case channel.Pulse():
                 self._progress.hear(rank, message)
-                if message.first_step_at or message.under_way:
+                if message.under_way:
                     self._context.me.report(events.Stepped())
             case channel.Stepped():
                 self._context.me.report(events.Stepped())
+            case channel.Exiting():
+                self._local.await_exit(rank, message)
+            case channel.WantsStore():
+                self._services.rank_store.answer(message)
             case channel.Intent():
                 self._resume.answer(rank, message)
             case channel.Loaded():

@@ -17,7 +17,7 @@ from ftrun.agent.standbys import Standbys
 from ftrun.journal.events import Failed
 from ftrun.node.memory import OomWatch
 from ftrun.node.processes import error_files, tree
-from ftrun.node.processes.channel import Message
+from ftrun.node.processes.channel import Exiting, Message, Pulse
 from ftrun.node.processes.rank import Rank, RankSpec
 from ftrun.node.processes.watchdog import WatchdogLine
 from ftrun.rendezvous.protocol import events
@@ -72,6 +72,23 @@ class LocalRanks:
             self._fail(rank, replace(who.cause("restart", ""), summary=summary, rehearsal=True))
             self._inquests[rank.spec.rank] = asyncio.create_task(asyncio.sleep(0))
             rank.child.send(signal.SIGKILL)
+
+    def await_exit(self, rank: Rank, exiting: Exiting) -> None:
+        """Exit handlers get some time. Under a wrapper script only its Python is ended, and the wrapper decides."""
+
+        def give_up() -> None:
+            if rank.status is not None or self._spared is not None:
+                return
+            if exiting.pid == rank.child.pid:
+                rank.lingers_with = exiting.code
+                self._on_news(rank)
+            elif tree.PROC_IS_OURS and exiting.pid in tree.with_descendants([rank.child.pid]):
+                who = self._suspect(rank).name
+                self._context.reporter.say(f"killing the Python of {who}, which failed but does not exit")
+                with suppress(ProcessLookupError):
+                    os.kill(exiting.pid, signal.SIGKILL)
+
+        asyncio.get_running_loop().call_later(self._context.settings.deadlines.lingering_s, give_up)
 
     def note_memory(self) -> None:
         """A rank that is killed leaves no figure behind."""
@@ -139,14 +156,25 @@ class LocalRanks:
     async def _watchdog_is_fatal(self, rank: Rank, watchdog: WatchdogLine) -> bool:
         """Not for a line from an old log, nor if the script has told NCCL to live on, nor if it goes on regardless.
 
-        Without the hook there is no telling. The real watchdog ends the process by itself in the end.
+        Unless the rank is seen to wait for NCCL, it must stand still for a while in the middle of training. Without
+        the hook there is no telling. The real watchdog ends the process by itself in the end.
         """
         before = await rank.ask(_WATCHDOG_CHECK_S)
         if rank.pulse is None or not rank.pulse.nccl_aborts or not watchdog.may_be_of(rank.spec.rank, rank.pulse):
             return False
-        await asyncio.wait([rank.child.exited], timeout=_WATCHDOG_CHECK_S)
-        after = await rank.ask(_WATCHDOG_CHECK_S)
-        return not (before and after and (after.completed, after.steps) != (before.completed, before.steps))
+        if not (rank.pulse.nccl_pending or rank.pulse.under_way):
+            return False
+        clock, before = self._context.clock, before or rank.pulse
+        patience_s = 0 if rank.pulse.nccl_pending else 2 * self._context.settings.deadlines.suspicious_s
+        deadline = clock.now() + patience_s
+        while True:
+            await asyncio.wait([rank.child.exited], timeout=_WATCHDOG_CHECK_S)
+            if _place(await rank.ask(_WATCHDOG_CHECK_S) or before) != _place(before):
+                return False
+            if rank.status is not None or rank.raised or self._spared is not None:
+                return rank.status != 0 and (not patience_s or rank.status == -signal.SIGABRT)
+            if clock.now() >= deadline:
+                return True
 
     async def _evidence(self, rank: Rank) -> Evidence:
         raised, file, logs = rank.raised, rank.spec.error_file, self._context.logs
@@ -183,3 +211,7 @@ class LocalRanks:
         if rank.spec.rank not in self.failed:
             self.failed.add(rank.spec.rank)
             self._me.report(events.RankFailed(cause))
+
+
+def _place(pulse: Pulse) -> tuple[int, int]:
+    return pulse.completed, pulse.steps

@@ -46,6 +46,8 @@ def examine(wishes: Wishes) -> Result:
         if error.exit_code > EXIT_SIGNAL_BASE:
             raise SystemExit(error.exit_code) from None
         results, why = [], str(error)
+    except OSError as error:  # no temporary folder
+        results, why = [], f"cannot start the checks: {error}"
     return results[0] if results else _alone(wishes, known, Finding("nodes", "fail", why, NODES_FIX, (wishes.node,)))
 
 
@@ -103,7 +105,11 @@ def _set_variables(values: Mapping[str, str | None]) -> None:
 def _as_rank(wishes: Wishes, known: list[Finding], cwd: str, variables: Mapping[str, str | None]) -> Result:
     os.chdir(cwd)
     _set_variables(variables)
-    group = connect_ranks(wishes.node, os.environ, wishes.timeout_s)
+    try:
+        group = connect_ranks(wishes.node, os.environ, wishes.timeout_s)
+    except OSError as error:
+        summary = f"cannot connect to the other nodes: {error}"
+        return _alone(wishes, known, Finding("nodes", "fail", summary, NODES_FIX, (wishes.node,)))
     present = [group.name, *(peer.name for peer in group.others)]
     if wishes.step:
         absent = [node for node in wishes.step.nodes if node not in present]

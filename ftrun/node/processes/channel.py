@@ -40,6 +40,7 @@ class Pulse(msgspec.Struct, frozen=True, tag="pulse"):
     groups: Annotated[tuple[Group, ...], Meta(max_length=64)] = ()
     completed: int = 0
     pending: bool = False
+    nccl_pending: bool = False
     beats: int = 0  # calls of heartbeat()
     step: int | None = None
     steps: int = 0  # of any optimizer, and those calls
@@ -52,7 +53,6 @@ class Pulse(msgspec.Struct, frozen=True, tag="pulse"):
     joining: bool = False  # inside init_process_group
     debugged: bool = False
     left: bool = False  # the script has ended, and only exit handlers run
-    lingers_with: Annotated[int, Meta(ge=0, le=255)] = 0  # the code of a sys.exit that ended it seconds ago
     in_flight: str = ""  # the exception that the main thread is handling
     hung_up: bool = False  # it has destroyed its process groups
     handling_signal: bool = False  # the main thread is inside the script's SIGTERM handler
@@ -85,6 +85,20 @@ class Raised(msgspec.Struct, frozen=True, tag="raised"):
     files: tuple[str, ...] = ()  # that the code which raised it was working on
 
 
+class Exiting(msgspec.Struct, frozen=True, tag="exiting"):
+    """The main thread has ended with a code other than 0. A thread or an exit handler may keep the process alive."""
+
+    code: Annotated[int, Meta(ge=1, le=255)]
+    pid: Count  # not the rank's own under a wrapper script
+
+
+class WantsStore(msgspec.Struct, frozen=True, tag="wants_store"):
+    """The rank is about to meet its peers at MASTER_PORT, and waits for an Answer on who serves there."""
+
+    torch_folder: Annotated[str, Meta(max_length=4096)]
+    answer_fd: int = -1  # set by the channel
+
+
 class Loaded(msgspec.Struct, frozen=True, tag="loaded"):
     """The rank reads what may be training state."""
 
@@ -106,11 +120,12 @@ class Answer(msgspec.Struct, frozen=True, omit_defaults=True):
     inode: int | None = None  # the file has been linked to a safe place, so the rank should give the name a new one
     ignore: Literal["", "name", "folder"] = ""  # do not ask again about the like
     watch: str = ""  # ask about everything in this folder
+    is_served: bool = False  # the agent serves the store
 
 
-def answer(intent: Intent, reply: Answer | None = None) -> None:
-    with suppress(OSError), open(intent.answer_fd, "wb", buffering=0) as pipe:
-        os.set_blocking(intent.answer_fd, False)
+def answer(request: Intent | WantsStore, reply: Answer | None = None) -> None:
+    with suppress(OSError), open(request.answer_fd, "wb", buffering=0) as pipe:
+        os.set_blocking(request.answer_fd, False)
         pipe.write(msgspec.json.encode(reply or Answer()))
 
 
@@ -161,7 +176,7 @@ class Unfit(msgspec.Struct, frozen=True, tag="unfit"):
     entangled: bool = False  # it has met its peers, so it cannot start again alone, and waits
 
 
-Message = Pulse | Raised | Loaded | Intent | Stepped | Spent | Recipe | Parked | Unfit
+Message = Pulse | Raised | Exiting | Loaded | Intent | WantsStore | Stepped | Spent | Recipe | Parked | Unfit
 _decoder: msgspec.json.Decoder[Message] = msgspec.json.Decoder(Message)
 
 
@@ -193,7 +208,7 @@ class Channel:
             except MALFORMED as error:
                 self._on_refused(str(error)[:200])
             else:
-                if not isinstance(message, Intent):
+                if not isinstance(message, Intent | WantsStore):
                     self._on_message(message)
                 elif fds:
                     os.set_inheritable(fds[0], False)

@@ -133,7 +133,7 @@ class Rank:
 
     def _hear(self, message: Message) -> None:
         if isinstance(message, Pulse):
-            self.pulse, self.lingers_with = message, self.lingers_with or message.lingers_with
+            self.pulse = message
         elif isinstance(message, Raised):
             self.raised = self.raised or message
         elif isinstance(message, Recipe):

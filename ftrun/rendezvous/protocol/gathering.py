@@ -15,7 +15,17 @@ from ftrun.rendezvous.protocol import agreement, plans, policy, strangers
 from ftrun.rendezvous.protocol.actions import Idle, PlanAction, WritePlan
 from ftrun.rendezvous.protocol.agreement import Comparison
 from ftrun.rendezvous.protocol.cluster import ClusterView
-from ftrun.rendezvous.protocol.records import Checkpoint, Departure, Listing, Member, Plan, Settlement, detail, line
+from ftrun.rendezvous.protocol.records import (
+    MAX_LISTED,
+    Checkpoint,
+    Departure,
+    Listing,
+    Member,
+    Plan,
+    Settlement,
+    detail,
+    line,
+)
 from ftrun.rendezvous.protocol.seating import choose, seats_of, usable_count
 from ftrun.rendezvous.protocol.states import advance
 from ftrun.rendezvous.protocol.timers import Timer
@@ -122,9 +132,7 @@ def _await_ledger(cluster: ClusterView, chosen: Sequence[Member]) -> Idle | None
 
 def _agree(cluster: ClusterView, chosen: Sequence[Member], ready: Sequence[Member]) -> PlanAction:
     plan, order = cluster.plan, cluster.plan.settlement
-    veterans = [member for member in chosen if member.id in cluster.roster] or chosen
-    kinds = list({(member.script, member.folder): member for member in veterans}.values())
-    found = agreement.compare(chosen, [member for member in ready if strangers.is_like(member, kinds)], plan)
+    found = agreement.compare(chosen, strangers.witnesses(ready, chosen, cluster), plan)
     if found.only_torn:
         reason = f"no whole checkpoint is left, though there was one ({found.only_torn})"
         advice = "restore one, or train from the start with --checkpoint-dir and --resume-from=none"
@@ -193,6 +201,7 @@ def _start(cluster: ClusterView, chosen: Sequence[Member], found: Comparison) ->
     next_plan = replace(
         plan,
         roster=plan.roster if has_same_seats else f"{cluster.known.me.id}.{view.version}.{view.writes}",
+        founders=plan.founders or tuple(sorted({member.kind for member in chosen})[:MAX_LISTED]),
         nodes=len(seats),
         world_size=sum(seat.nproc for seat in seats),
         master_addr=chosen[0].address,

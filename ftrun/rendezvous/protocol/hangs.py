@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -59,6 +59,9 @@ class Standstill:
         for rank in self.ranks:
             for position in rank.waits:
                 self.waiting[position.group].append((rank, position))
+        claims = Counter((at.group, at.size, rank.world_size) for rank in self.ranks for at in rank.state.positions)
+        # Ranks that have split into several worlds use the same names in each, so nothing shows who is whose peer.
+        self.is_ambiguous = any(count > size for (_, size, _), count in claims.items())
 
     def awaited(self, rank: _Rank) -> list[tuple[_Rank, Position, Position]]:
         """For each of its groups that it holds up: a rank that waits, where that one is, and where it is itself."""
@@ -103,7 +106,7 @@ def judge(members: Sequence[Member]) -> Cause | str | None:
     if still.everywhere and awaiting and all(stall.overdue or stall.blank for stall in still.stalls):
         quiet_s = min((rank.stall.quiet_s for rank in still.ranks if rank.is_live), default=0)
         return Cause(kind="hang", summary=f"no rank has made progress for {quiet_s:.0f} s (--hang-timeout)")
-    if cause := _proof(still):
+    if not still.is_ambiguous and (cause := _proof(still)):
         return cause
     looked = all(rank.stack or rank.state.condition != "running" or rank.stall.stacks for rank in still.ranks)
     if still.everywhere and still.waiting and looked:

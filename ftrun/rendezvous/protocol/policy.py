@@ -42,17 +42,24 @@ def progress_of(plan: Plan, members: Sequence[Member]) -> Gain:
         timely = []  # this script shows its steps, and has made none
     if budget.best and budget.best.reached:
         timely = [(it, is_ours) for it, is_ours in timely if it.reached != budget.best.reached]
-    if any(checkpoint.order and _surpasses(checkpoint, is_ours, budget) for checkpoint, is_ours in timely):
+    newer = [it for it, is_ours in timely if it.order and _surpasses(it, is_ours, budget)]
+    if (newer and any(member.has_stepped for member in members)) or not all(map(_is_only_dated, newer)):
         return "newer"
     snapshot = common_snapshot(members) if len(members) == plan.nodes else None
     if snapshot is not None and snapshot > _best_step(budget) and not any(member.late_snapshot for member in members):
         return "newer"
     best = budget.best
     is_level = best is None or not budget.best_is_ours or best.stamp
-    if is_level and any(it.stamp and (best is None or it.order >= best.order) for it, _ in timely):
+    if newer or (is_level and any(it.stamp and (best is None or it.order >= best.order) for it, _ in timely)):
         credit = _drained_credit(budget, members)
         return "overwritten" if credit + 1 <= MAX_OVERWRITE_RESTARTS_PER_HOUR else "none"
     return "none"
+
+
+def _is_only_dated(checkpoint: Checkpoint) -> bool:
+    """A name that is the time of day is new at every save, and so says no more than one that is overwritten."""
+    first, *rest = checkpoint.order
+    return not checkpoint.reached and (first >= 20_000_101 or (2000 <= first < 2200 and len(rest) >= 2))
 
 
 def _timely(listing: Listing, late: Collection[Checkpoint]) -> list[tuple[Checkpoint, bool]]:

@@ -204,6 +204,10 @@ class Member(Record, frozen=True, kw_only=True):
     longest_pause_s: Seconds = 0.0
 
     @property
+    def kind(self) -> str:
+        return f"{self.script[:200]} {self.folder[:50]}"
+
+    @property
     def has_no_ranks(self) -> bool:
         return self.stage in ("new", "ready")
 
@@ -288,6 +292,7 @@ class Plan(Record, frozen=True, kw_only=True):
     stalled: bool = False  # all ranks stand still, and `note` has the diagnosis
     has_saved: bool = False  # this job, on any node
     pause_s: Seconds = 0.0  # before the next generation
+    founders: Annotated[tuple[Word, ...], Meta(max_length=MAX_LISTED)] = ()  # Member.kind, of the first generation
     mixed_scripts: Line = ""  # nodes of one role that run different scripts
     named_stragglers: bool = False
     named_slow_rank: bool = False

@@ -19,7 +19,15 @@ from ftrun.words import some_of
 
 
 def is_like(member: Member, others: Sequence[Member]) -> bool:
-    return any((member.script, member.folder) == (other.script, other.folder) for other in others)
+    return any(member.kind == other.kind for other in others)
+
+
+def witnesses(ready: Sequence[Member], chosen: Sequence[Member], cluster: ClusterView) -> list[Member]:
+    """Those with a say in the checkpoint: like the first generation's nodes, or failing that like the last one's."""
+    founders = [member for member in chosen if member.kind in cluster.plan.founders]
+    veterans = founders or [member for member in chosen if member.id in cluster.roster] or chosen
+    kinds = {member.kind for member in veterans}
+    return [member for member in ready if member.kind in kinds]
 
 
 def sees_the_same(member: Member, cluster: ClusterView) -> bool:

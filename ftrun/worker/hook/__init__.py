@@ -11,11 +11,13 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 
 from .agent_socket import AgentSocket
-from .default_store import note_ports, route_default_store
+from .default_store import note_launch, route_default_store
 from .descriptors import files_being_written
-from .failure import FailureReporter
+from .exits import watch_exit
+from .failure import FailureReporter, has_raised
 from .files import FileWatch
 from .imports import ImportRecorder, listed_packages
 from .libraries import watch_libraries
@@ -64,13 +66,18 @@ def _install(agent: AgentSocket, agent_pid: int, stacks_fd: int, recorder: Impor
     global running_probe
     faulthandler.register(DUMP_SIGNAL, stacks_fd, all_threads=True)
     _allow_py_spy(agent_pid)
-    note_ports()
+    note_launch(agent)
     FileWatch(agent).start()
     # Under a wrapper script this may be any Python that it runs, whose failure the wrapper may well expect.
     is_the_rank = os.getppid() == agent_pid
     can_have_standby = is_the_rank and sys.version_info >= (3, 10)
-    running_probe = Probe(agent, stacks_fd, recorder if can_have_standby else None, is_the_rank)
-    running_probe.start(FailureReporter(agent, running_probe).check if is_the_rank else lambda: None)
+    probe = running_probe = Probe(agent, stacks_fd, recorder if can_have_standby else None, is_the_rank)
+    with suppress(Exception):  # another Python may keep its types otherwise
+        watch_exit(probe.report_exit)
+    if is_the_rank:
+        probe.start(FailureReporter(agent, probe).check)
+    else:
+        probe.start(lambda: probe.report_exit(1) if has_raised() else None)
 
 
 def _allow_py_spy(agent_pid: int) -> None:

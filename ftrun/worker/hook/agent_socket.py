@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import array
 import json
 import os
 import select
 import socket
 import struct
-from typing import TYPE_CHECKING, Any
+import time
+from typing import TYPE_CHECKING, Any, cast
 
 if TYPE_CHECKING:
-    from .messages import Message
+    from .messages import Answer, Intent, Message, WantsStore
+
+_ANSWER_S, _DEAF_S = 30.0, 300.0
 
 
 class AgentSocket:
@@ -18,6 +22,7 @@ class AgentSocket:
         self.fd = fd
         self._pid = os.getpid()
         self._inode = os.fstat(fd).st_ino
+        self._deaf_until = 0.0
         self._readable = select.poll()
         self._readable.register(fd, select.POLLIN)
         os.set_inheritable(fd, False)
@@ -55,6 +60,27 @@ class AgentSocket:
                 os.write(self.fd, json.dumps(message, ensure_ascii=False).encode(errors="replace"))
             except OSError:
                 return  # the agent is not reading, and the rank must not wait for it
+
+    def ask(self, request: Intent | WantsStore) -> Answer:
+        """The answer comes through a pipe of its own, so that threads, forks and signal handlers may all ask."""
+        if not self.is_open or time.monotonic() < self._deaf_until:
+            return {}
+        ours, theirs = os.pipe()
+        try:
+            with socket.socket(fileno=os.dup(self.fd)) as link:
+                rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [theirs]))]
+                try:
+                    link.sendmsg([json.dumps(request).encode()], rights, socket.MSG_NOSIGNAL)
+                finally:
+                    os.close(theirs)
+            answered = select.poll()
+            answered.register(ours, select.POLLIN)
+            if answered.poll(_ANSWER_S * 1000):
+                return cast("Answer", json.loads(os.read(ours, 1 << 16) or b"{}"))
+            self._deaf_until = time.monotonic() + _DEAF_S
+            return {}
+        finally:
+            os.close(ours)
 
     def receive(self, timeout_s: float) -> dict[str, Any] | None:
         """The agent's next message, if one comes in time. Raises EOFError when none ever will."""

@@ -39,15 +39,17 @@ class Collectives:
             self.blind = "its process groups"
             return []
 
-    def totals(self) -> tuple[int, bool]:
-        """How many collectives have completed, and whether one may be unfinished."""
-        completed, pending = 0, False
+    def totals(self) -> tuple[int, bool, bool]:
+        """How many collectives have completed, whether one may be unfinished, and whether one of NCCL's may."""
+        completed, pending, nccl_pending = 0, False, False
         for record in self.records(entries=False):
+            is_nccl = record["recorder"] == _RECORDERS[1]
             for status in record.get("pg_status", {}).values():
                 done = int(status["last_completed_collective"])
                 completed += max(done, 0)
-                pending |= int(status["last_enqueued_collective"]) > done
-        return completed, pending
+                is_behind = int(status["last_enqueued_collective"]) > done
+                pending, nccl_pending = pending or is_behind, nccl_pending or (is_behind and is_nccl)
+        return completed, pending, nccl_pending
 
     def entries(self) -> list[dict[str, Any]]:
         """The last few thousand collectives, oldest first. This takes up to 0.1 s, so it is not for every pulse."""
@@ -55,9 +57,9 @@ class Collectives:
 
     def records(self, entries: bool) -> list[dict[str, Any]]:
         module = sys.modules.get("torch._C._distributed_c10d")
-        dumps = [getattr(module, name) for name in _RECORDERS if hasattr(module, name)]
+        names = [name for name in _RECORDERS if hasattr(module, name)]
         try:
-            records = [json.loads(dump(entries, False)) for dump in dumps]
+            records = [{**json.loads(getattr(module, name)(entries, False)), "recorder": name} for name in names]
         except Exception:
             records = []
         if not records:
@@ -88,7 +90,8 @@ def blocked_in(entries: list[dict[str, Any]], failed: bool) -> list[Blocked]:
 
 def reduction_times(entries: list[dict[str, Any]]) -> list[float]:
     """When gradients were reduced, which is the nearest thing to a step that shows from outside."""
-    return [entry["time_created_ns"] / 1e9 for entry in entries if "reduce" in entry["profiling_name"]]
+    names = ((entry["time_created_ns"], entry["profiling_name"]) for entry in entries)
+    return [at_ns / 1e9 for at_ns, name in names if "reduce" in name and "barrier" not in name]
 
 
 def nccl_aborts_on_timeout() -> bool:

@@ -9,18 +9,34 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
+
+from .agent_socket import AgentSocket
 
 _AT_MOST_S = 60.0  # of waiting for the port; then torch's own retries and errors take over
 _PARAMETERS = ("hostname", "port", "rank", "world_size", "timeout")
+_AGENTS_KEY = "ftrun/agent"  # is in a store that an agent serves
+
+
+class _Launch(NamedTuple):
+    agent: AgentSocket
+    master_addr: str
+    is_first_node: bool
+    master_port: int
+    agents_port: int  # or 0
+    can_be_served: bool
+
 
 _done = False
-_ports: list[int] = []  # this generation's, and the agents' or 0
+_launch: _Launch | None = None
 
 
-def note_ports() -> None:
-    """Before the script runs, as it may change MASTER_PORT."""
-    _ports[:] = map(int, os.environ.pop("_FTRUN_STORE_PORTS", "").split())
+def note_launch(agent: AgentSocket) -> None:
+    """Before the script runs, as it may change the variables."""
+    global _launch
+    if numbers := [int(word) for word in os.environ.pop("_FTRUN_STORE", "").split()]:
+        address, is_first_node = os.environ.get("MASTER_ADDR", ""), os.environ.get("GROUP_RANK") == "0"
+        _launch = _Launch(agent, address, is_first_node, numbers[0], numbers[1], bool(numbers[2]))
 
 
 def route_default_store() -> None:
@@ -46,18 +62,18 @@ def _create_store(
     *arguments: Any,
     **options: Any,
 ) -> Any:
-    uses_agent_store = module._torchelastic_use_agent_store
-    if _ports and port and port == _ports[1]:
-        # The agents' port is the same in every generation, so a late rank could reach a newer store through it.
-        hostname, port = os.environ.get("MASTER_ADDR", hostname), _ports[0]
-    is_own_port = bool(_ports) and port != _ports[0]
-    is_agents = not is_own_port and uses_agent_store()
+    uses_agent_store, is_client = module._torchelastic_use_agent_store, False
     with suppress(OSError, ValueError, TypeError, OverflowError, AttributeError):  # torch says what is wrong
-        if rank > 0 and not (is_agents and os.environ.get("GROUP_RANK") == "0"):
+        if _launch and port and port == _launch.agents_port:
+            # The agents' port is the same in every generation, so a late rank could reach a newer store through it.
+            hostname, port = _launch.master_addr, _launch.master_port
+        if _launch and port == _launch.master_port:
+            is_client = _is_served(_launch) if _launch.is_first_node else _is_elsewhere(_launch, hostname, rank)
+        if rank > 0 or is_client:
             _await_port(hostname, port, min(_AT_MOST_S, timeout.total_seconds() / 10))
     try:
-        if is_own_port:  # no agent listens there, so rank 0 must
-            module._torchelastic_use_agent_store = lambda: False
+        if is_client:
+            module._torchelastic_use_agent_store = lambda: True
         store = create(hostname, port, rank, world_size, timeout, *arguments, **options)
     except BaseException as error:
         error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # without this frame
@@ -65,7 +81,20 @@ def _create_store(
     finally:
         module._torchelastic_use_agent_store = uses_agent_store
     is_for_a_world = sys._getframe(2).f_code.co_name == "init_process_group"
-    return _apart_from_earlier_worlds(store, rank, world_size) if is_agents and is_for_a_world else store
+    if is_for_a_world and hasattr(store, "check") and store.check([_AGENTS_KEY]):
+        return _apart_from_earlier_worlds(store, rank, world_size)
+    return store
+
+
+def _is_elsewhere(launch: _Launch, hostname: str, rank: int) -> bool:
+    """A script that numbers the ranks by itself may have its rank 0 where it cannot serve."""
+    return rank == 0 and hostname == launch.master_addr and launch.can_be_served
+
+
+def _is_served(launch: _Launch) -> bool:
+    """The agent takes the port only now, since a script that does not meet through torch may want it for itself."""
+    folder = os.path.dirname(sys.modules["torch"].__file__ or "")
+    return launch.agent.ask({"type": "wants_store", "torch_folder": folder}).get("is_served", False)
 
 
 def _apart_from_earlier_worlds(store: Any, rank: int, world_size: int) -> Any:

@@ -1,57 +1,38 @@
-"""Telling that the main thread has ended by `sys.exit`, and with what code. Python keeps neither."""
+"""Telling that the script has ended by SystemExit, and with what code. Python has no hook for that."""
 
 from __future__ import annotations
 
-import _thread
 import functools
-import opcode
+import gc
 import sys
-import time
-from types import FrameType
-from typing import NoReturn
-
-_LINGERS_AFTER_S = 5.0  # exit handlers that merely take a moment get to finish
-_RETURNS = {opcode.opmap.get(name) for name in ("RETURN_VALUE", "RETURN_CONST")}
-_SCRIPT_ROOTS = ("<module>", "_run_module_as_main")
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 
-class MainExit:
-    def __init__(self) -> None:
-        self._main_thread = _thread.get_ident()
-        self._root: FrameType | None = None  # the script's outermost frame, which shows afterwards how it ended
-        self._code = 0
-        self._ended_at: float | None = None
-        real_exit = sys.exit
+def watch_exit(on_exit: Callable[[int], None]) -> None:
+    """Python reads the `code` of a SystemExit that nobody caught when no frame is left, and before it joins threads."""
+    attributes = gc.get_referents(vars(SystemExit))[0]
+    slot, current_frame = attributes["code"], sys._getframe
 
-        @functools.wraps(real_exit)
-        def exit(status: object = None, /) -> NoReturn:
-            if _thread.get_ident() == self._main_thread and self._ended_at is None:
-                self._code = status & 0xFF if isinstance(status, int) else int(status is not None)
-                self.look(sys._getframe())
-            real_exit(status)  # type: ignore[arg-type]
+    def read(error: SystemExit) -> Any:
+        code = slot.__get__(error)
+        if current_frame().f_back is None:
+            on_exit(code & 0xFF if isinstance(code, int) else int(code is not None))
+        return code
 
-        sys.exit = exit
+    attributes["code"] = property(read, slot.__set__, slot.__delete__, slot.__doc__)
+    if sys.version_info < (3, 12):
+        sys.exit = _raising_an_instance(sys.exit)
 
-    def look(self, frame: FrameType | None) -> None:
-        """At the main thread's innermost frame."""
-        while frame and frame.f_back:
-            frame = frame.f_back
-        if frame and frame.f_code.co_name in _SCRIPT_ROOTS and frame.f_globals.get("__name__") in ("__main__", "runpy"):
-            self._root = frame
-        elif self._root and self._ended_at is None:
-            self._ended_at = time.monotonic()
 
-    def close(self) -> None:
-        """The frame holds the script's globals, whose files Python flushes only once nothing does."""
-        self._root = None
+def _raising_an_instance(real_exit: Callable[..., NoReturn]) -> Callable[..., NoReturn]:
+    """An older Python makes the exception only once something catches it."""
 
-    @property
-    def has_exited(self) -> bool:
-        """And not just returned, which leaves any threads to train on. A `sys.exit` that was caught does not count."""
-        root = self._root
-        return bool(root and self._ended_at and root.f_code.co_code[root.f_lasti] not in _RETURNS)
+    @functools.wraps(real_exit)
+    def exit(*status: object) -> NoReturn:
+        try:
+            real_exit(*status)
+        except SystemExit:
+            raise
 
-    @property
-    def lingers_with(self) -> int:
-        has_lingered = self._ended_at is not None and time.monotonic() - self._ended_at > _LINGERS_AFTER_S
-        return self._code if has_lingered and self.has_exited else 0
+    return exit

@@ -41,7 +41,7 @@ class FailureReporter:
     def check(self, at: float | None = None) -> None:
         """Python notes the exception before it calls any hook, so this works even if the script replaced ours."""
         error, trace = getattr(sys, "last_value", None), getattr(sys, "last_traceback", None)
-        if error is None or not _ended_the_script(error, trace) or not self._agent.is_ours:
+        if error is None or not has_raised() or not self._agent.is_ours:
             return
         with self._reporting:  # the main thread must not exit while the probe's is still at it
             if not self._reported:
@@ -68,15 +68,16 @@ class FailureReporter:
         self._agent.send(raised)
 
 
-def _ended_the_script(error: BaseException, trace: TracebackType | None) -> bool:
+def has_raised() -> bool:
     """Consoles, test runners and C extensions note the exceptions that they survive in the same place."""
+    error, trace = getattr(sys, "last_value", None), getattr(sys, "last_traceback", None)
     if trace is None:  # the script did not compile
         return isinstance(error, SyntaxError) and error.filename in (
             sys.argv[0],
             os.path.join(os.getcwd(), sys.argv[0]),
         )
     frame = trace.tb_frame
-    return frame.f_back is None and frame.f_code.co_name in ("<module>", "_run_module_as_main")
+    return error is not None and frame.f_back is None and frame.f_code.co_name in ("<module>", "_run_module_as_main")
 
 
 def _files_at_hand(error: BaseException) -> list[str]:

@@ -2,26 +2,21 @@
 
 from __future__ import annotations
 
-import array
-import json
 import os
 import re
-import select
 import socket
 import sys
-import time
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from . import libraries
 from .agent_socket import AgentSocket
 from .descriptors import is_open_here
 
 if TYPE_CHECKING:
-    from .messages import Answer, FileAction, Intent
+    from .messages import FileAction
 
 WATCH_VARIABLE = "_FTRUN_WATCH"  # --checkpoint-dir
-_ANSWER_S, _DEAF_S = 30.0, 300.0
 _MAX_REMEMBERED, _MAX_LOADS = 4096, 64
 _TENSORS = (".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".pkl", ".tar", ".distcp", ".metadata")
 _CODE = (".py", ".pyc", ".so", ".yaml", ".yml", ".toml", ".log", ".lock")
@@ -38,7 +33,6 @@ class FileWatch:
         self._expected = os.environ.get("FTRUN_RESUME_FROM", "")
         self._ignored: set[tuple[str, str]] = set()
         self._loads: set[str] = set()
-        self._deaf_until = 0.0
         self._has_fetched = False
 
     def start(self) -> None:
@@ -135,11 +129,11 @@ class FileWatch:
             return
         pattern = re.sub(_VARYING, "#", path)
         keys = {"name": (action, pattern), "folder": ("", os.path.dirname(pattern))}
-        if not self._ignored.isdisjoint(keys.values()) or time.monotonic() < self._deaf_until:
+        if not self._ignored.isdisjoint(keys.values()):
             return
         if action == "truncate" and is_open_here(path):
             action = "modify"  # the script expects to read the new bytes through that handle, so the file must stay
-        answer = self._ask(
+        answer = self._agent.ask(
             {
                 "type": "intent",
                 "action": action,
@@ -155,27 +149,6 @@ class FileWatch:
             self._watched = (*self._watched[-7:], answer["watch"])
         if answer.get("inode"):
             _make_anew(path, answer["inode"])
-
-    def _ask(self, intent: Intent) -> Answer:
-        """The answer comes through a pipe of its own, so that threads, forks and signal handlers may all ask."""
-        if not self._agent.is_open:
-            return {}
-        ours, theirs = os.pipe()
-        try:
-            with socket.socket(fileno=os.dup(self._agent.fd)) as link:
-                rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [theirs]))]
-                try:
-                    link.sendmsg([json.dumps(intent).encode()], rights, socket.MSG_NOSIGNAL)
-                finally:
-                    os.close(theirs)
-            answered = select.poll()
-            answered.register(ours, select.POLLIN)
-            if answered.poll(_ANSWER_S * 1000):
-                return cast("Answer", json.loads(os.read(ours, 1 << 16) or b"{}"))
-            self._deaf_until = time.monotonic() + _DEAF_S
-            return {}
-        finally:
-            os.close(ours)
 
 
 def _make_anew(path: str, inode: int) -> None:

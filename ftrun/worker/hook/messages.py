@@ -25,6 +25,7 @@ class Pulse(TypedDict, total=False):
     groups: list[Group]
     completed: int
     pending: bool
+    nccl_pending: bool
     beats: int
     step: int | None
     steps: int
@@ -37,7 +38,6 @@ class Pulse(TypedDict, total=False):
     joining: bool
     debugged: bool
     left: bool
-    lingers_with: int
     in_flight: str
     hung_up: bool
     handling_signal: bool
@@ -56,6 +56,17 @@ class Raised(TypedDict):
     failed_import: bool
     interrupted: bool
     files: list[str]
+
+
+class Exiting(TypedDict):
+    type: Literal["exiting"]
+    code: int
+    pid: int
+
+
+class WantsStore(TypedDict):
+    type: Literal["wants_store"]
+    torch_folder: str
 
 
 class Loaded(TypedDict):
@@ -104,7 +115,7 @@ class Unfit(TypedDict):
     entangled: bool
 
 
-Message = Pulse | Raised | Loaded | Stepped | Spent | Recipe | Parked | Unfit
+Message = Pulse | Raised | Exiting | Loaded | Stepped | Spent | Recipe | Parked | Unfit
 
 
 class Orders(TypedDict):
@@ -133,3 +144,4 @@ class Answer(TypedDict, total=False):
     inode: int
     ignore: Literal["name", "folder"]
     watch: str
+    is_served: bool

@@ -6,6 +6,7 @@ import _thread
 import atexit
 import faulthandler
 import json
+import os
 import signal
 import sys
 import time
@@ -16,7 +17,6 @@ from typing import TYPE_CHECKING, Any, cast
 from . import libraries
 from .agent_socket import AgentSocket
 from .collectives import Collectives, blocked_in, nccl_aborts_on_timeout, reduction_times
-from .exits import MainExit
 from .imports import ImportRecorder
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ _DEBUGGERS = ("bdb", "pydevd", "_pydevd_bundle.pydevd_frame")
 
 class Probe:
     def __init__(self, agent: AgentSocket, stacks_fd: int, recorder: ImportRecorder | None, is_the_rank: bool) -> None:
-        self._exit, self._is_the_rank = MainExit(), is_the_rank
+        self._is_the_rank, self._has_exited = is_the_rank, False
         self._agent, self._stacks_fd, self._recorder = agent, stacks_fd, recorder
         self._main_thread = _thread.get_ident()
         self._torch = Collectives()
@@ -62,6 +62,12 @@ class Probe:
             self._step = step
             self._first_step_at = self._first_step_at or time.time()
         self._under_way |= not quiet_s
+
+    def report_exit(self, code: int) -> None:
+        """Under a wrapper script, a Python that has not trained may be any helper, which is left to take its time."""
+        if code and not self._has_exited and (self._is_the_rank or self._groups or libraries.steps):
+            self._agent.send({"type": "exiting", "code": code, "pid": os.getpid()})
+        self._has_exited = True
 
     def report_failure(self) -> None:
         """If the script died after standing still, the collective that it stood in is evidence."""
@@ -92,7 +98,6 @@ class Probe:
             if self._in_torch.acquire(timeout=5):
                 self._ended = True
                 self._in_torch.release()
-        self._exit.close()
 
     def _report(self, question: Question, has_failed: bool = False, is_last: bool = False) -> None:
         with self._in_torch:
@@ -126,7 +131,7 @@ class Probe:
             self._groups, self._moved_at, self._stuck_at = groups, time.monotonic(), float("-inf")
         seen: Pulse = {"groups": self._groups, "nccl_aborts": nccl_aborts_on_timeout()}
         if groups:
-            seen["completed"], seen["pending"] = self._torch.totals()
+            seen["completed"], seen["pending"], seen["nccl_pending"] = self._torch.totals()
         if self._stands_still() and (seen.get("pending") or has_failed):
             self._stuck_at = time.monotonic()
         # All of a short generation may fall between two pulses, but the record outlives the groups.
@@ -159,16 +164,14 @@ class Probe:
         handler_code = getattr(handler, "__code__", None) or getattr(type(handler).__call__, "__code__", None)
         state: Pulse = {"joining": False, "debugged": False, "handling_signal": False}
         frame, outermost = sys._current_frames().get(self._main_thread), ""
-        self._exit.look(frame)
         while frame:
             module, outermost = frame.f_globals.get("__name__", ""), frame.f_code.co_name
             state["joining"] |= frame.f_code.co_name == "init_process_group"
             state["debugged"] |= module in _DEBUGGERS and frame.f_code.co_name not in ("run", "_exec", "main")
             state["handling_signal"] |= frame.f_code is handler_code
             frame = frame.f_back
-        has_ended = outermost not in _LIVE_ROOTS or self._exit.has_exited
+        has_ended = outermost not in _LIVE_ROOTS or self._has_exited
         state["left"] = bool(self._groups or self._joined_at) and has_ended
-        state["lingers_with"] = self._exit.lingers_with if self._is_the_rank else 0
         state["in_flight"] = self._exception_in_flight()
         return state
 

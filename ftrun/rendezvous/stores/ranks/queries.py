@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import os
 import re
 from enum import IntEnum
 from pathlib import Path
@@ -33,11 +34,15 @@ class Query(IntEnum):
     BARRIER = 18
 
 
-def installed_torch_is_known() -> bool:
-    """The protocol is private, but torch ships the header that declares it. Blocks, and does not import torch."""
+def torch_is_known(folder: str | None) -> bool:
+    """The torch in that folder, or else the one beside ftrun. Blocks, and does not import it.
+
+    The protocol is private, but torch ships the header that declares it.
+    """
     try:
-        spec = importlib.util.find_spec("torch")
-        return bool(spec and spec.origin and is_known(Path(spec.origin).parent / _HEADER))
+        if folder is None and (spec := importlib.util.find_spec("torch")) and spec.origin:
+            folder = os.path.dirname(spec.origin)
+        return folder is not None and is_known(Path(folder, _HEADER))
     except (OSError, ValueError, ImportError):
         return False
 

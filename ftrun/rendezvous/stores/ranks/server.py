@@ -14,6 +14,7 @@ from ftrun.rendezvous.stores.tcp.sockets import BACKLOG
 _MAX_STRING_BYTES, _MAX_KEYS = 8 << 20, 128 << 10  # torch's own limits
 _GREETING = struct.pack("=BI", Query.VALIDATE, MAGIC)
 _GREETING_TIMEOUT_S = 30.0
+_AGENTS_KEY = b"/ftrun/agent"  # by which the hook knows this store from rank 0's
 _NUMBER = struct.Struct("=q")
 _YES, _NO = b"\0", b"\1"  # to CHECK
 _WAIT_OVER, _WAIT_CANCELLED = b"\0", b"\1"
@@ -22,6 +23,7 @@ _WAIT_OVER, _WAIT_CANCELLED = b"\0", b"\1"
 class RankStore:
     def __init__(self) -> None:
         self._table = Table()
+        self._table.set(_AGENTS_KEY, b"")
         self._listener: asyncio.Server | None = None
         self._writers: set[asyncio.StreamWriter] = set()
         self._tasks: set[asyncio.Task[None]] = set()

@@ -86,7 +86,7 @@ class HostSearch:
             except NotYet as reason:
                 stranger_since = (stranger_since or tried_at) if isinstance(reason, Stranger) else None
                 if stranger_since and time.monotonic() >= min(deadline, stranger_since + patience_s):
-                    raise self._taken("something that is not an ftrun agent") from None
+                    raise self._taken("something that is not an ftrun agent, or is an older one") from None
                 if time.monotonic() >= deadline:
                     raise MachineError(
                         f"no host appeared at {self.endpoint} in {self.timeout_s:g} s ({reason}); "

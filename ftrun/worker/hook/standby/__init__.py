@@ -60,6 +60,7 @@ def serve(
     sys.argv[1:], sys.orig_argv[:] = wake["argv"][len(sys.orig_argv) - len(sys.argv) + 1 :], wake["argv"]
     process.present(wake["argv"], env)
     importlib.invalidate_caches()
+    process.watch_for_traces()
     return modules, start_cold
 
 
@@ -79,7 +80,7 @@ def _start_cold(
     """`module` is empty before the script's first line."""
     entangled = bool(module) and process.is_entangled()
     agent.send(_unfit(module, reason, lasting=bool(module), entangled=entangled))
-    if entangled:  # its peers would wait for ever for the rank that they had met, so the agent restarts them all
+    if entangled:  # the script expects to run twice only in two generations, so the agent restarts all ranks
         time.sleep(_RESTART_WAIT_S)
         os._exit(1)
     for fd in env["_FTRUN_HOOK"].split(":")[1:]:

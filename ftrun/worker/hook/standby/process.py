@@ -10,8 +10,11 @@ import struct
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 
 _PR_SET_MM, _PR_SET_MM_MAP = 35, 14
+_LEAVING_TRACES = frozenset(["open", "os.mkdir", "os.rename", "os.remove", "os.system", "subprocess.Popen"])
+_has_left_traces = False
 _shown: list[object] = []  # the kernel reads these for as long as we live
 
 
@@ -48,13 +51,23 @@ def present(argv: Sequence[str], env: Mapping[str, str]) -> None:
     prctl(_PR_SET_MM, _PR_SET_MM_MAP, ctypes.addressof(layout), len(layout), 0)
 
 
+def watch_for_traces() -> None:
+    def audit(event: str, arguments: tuple[Any, ...]) -> None:
+        global _has_left_traces
+        if event in _LEAVING_TRACES and not _has_left_traces:
+            is_write = event != "open" or arguments[2] & os.O_ACCMODE != os.O_RDONLY
+            _has_left_traces = is_write and not any(part in str(arguments[0]) for part in ("__pycache__", "/dev/"))
+
+    sys.addaudithook(audit)
+
+
 def is_entangled() -> bool:
-    """With other processes, through children or any socket but the one to the agent."""
+    """With the world outside: by files that it wrote, by children, or by any socket but the one to the agent."""
     sockets = 0
     for fd in set(os.listdir("/proc/self/fd")) - {"0", "1", "2"}:
         with suppress(OSError):
             sockets += os.readlink(f"/proc/self/fd/{fd}").startswith("socket:")
-    return sockets > 1 or _has_children()
+    return _has_left_traces or sockets > 1 or _has_children()
 
 
 def _has_children() -> bool:

@@ -12,10 +12,10 @@ from typing import Any
 from ..imports import package_of
 
 # What compiled code reads cannot be seen. It is taken to read these, and whatever begins with its package's name.
-_READ_BY_COMPILED_CODE = (
+_FOR_CPUS = (
     *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "BLIS_", "DNNL_", "ONEDNN_", "NPY_", "ARROW_", "RAYON_", "MALLOC_"),
-    *("TORCH", "PYTORCH", "ATEN_", "C10", "CUDA", "CUBLAS", "CUDNN", "NCCL_", "GLOO_", "HIP_", "HSA_", "ROCR_"),
 )
+_FOR_TORCH = ("TORCH", "PYTORCH", "ATEN_", "C10", "CUDA", "CUBLAS", "CUDNN", "NCCL_", "GLOO_", "HIP_", "HSA_", "ROCR_")
 _ONLY_FOR_RANKS = "TORCHELASTIC_"
 
 
@@ -62,7 +62,8 @@ class Variables:
             kind.__getitem__, kind.__setitem__, kind.__delitem__, kind.__iter__ = get, put, delete, iterate
 
     def note_compiled(self, module: str) -> None:
-        self._unseen[module] = (*_READ_BY_COMPILED_CODE, package_of(module).upper()), _snapshot()
+        for_torch = _FOR_TORCH if "torch" in sys.modules else ()  # what is loaded before it knows nothing of it
+        self._unseen[module] = (*_FOR_CPUS, *for_torch, package_of(module).upper()), _snapshot()
 
     def _note_write(self, name: str, value: str | None) -> None:
         self.writes[_importing()][name] = value
