@@ -32,7 +32,9 @@ def _is_in_slow_path(path, config):
 
 
 def pytest_ignore_collect(collection_path, config):
-    """Spares the quick loop their imports."""
+    """Spares the quick loop the slow tests' imports."""
+    if collection_path == config.rootpath / "tests/nccl":  # `scripts/test --nccl` names it, which overrides this
+        return True
     if config.option.markexpr == "not slow" and _is_in_slow_path(collection_path, config):
         return True
     return None

@@ -1,4 +1,4 @@
-"""GPUs without hardware: the real NVML binding on the library in fake_nvml.c."""
+"""GPUs without hardware: the real NVML binding on the stand-in library in fake_machine/."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import pytest
 
 DRIVER = -1
 GPU_IS_LOST = 15
+SOURCES = Path(__file__).with_name("fake_machine")
 
 
 class FakeGpus:
@@ -20,8 +21,9 @@ class FakeGpus:
         folder.mkdir(parents=True, exist_ok=True)
         self._library = folder / "libnvidia-ml.so.1"
         self._file = folder / "state"
+        (folder / "state.use").mkdir(exist_ok=True)
         self._state: dict[tuple[int, str, int], int] = {}
-        source = Path(__file__).with_name("fake_nvml.c")
+        source = SOURCES / "nvml.c"
         flags = ["-DOLD_DRIVER"] if old_driver else []
         subprocess.run(["cc", "-shared", "-fPIC", *flags, "-o", self._library, source], check=True)
         search_path = os.pathsep.join(filter(None, [str(folder), os.environ.get("LD_LIBRARY_PATH")]))
@@ -56,13 +58,19 @@ class FakeGpus:
         self._state[gpu, "xid_instance", index] = -1 if slot is None else slot + 1
         self.set(gpu, xids=index + 1)
 
+    def events(self, what: str) -> list[int]:
+        """The pid of each process, each time that the stand-in for CUDA has logged that."""
+        log = self._file.with_suffix(".log")
+        rows = [row.partition(" ") for row in log.read_text().splitlines()] if log.exists() else []
+        return [int(pid) for pid, _, text in rows if text.startswith(what)]
+
     def order_for_cuda(self, *gpus: int) -> None:
         self._library.with_name("libcuda.so.1").symlink_to(self._library)
         self._state.update({(DRIVER, "cuda_order", ordinal): gpu for ordinal, gpu in enumerate(gpus)})
         self.set(DRIVER)
 
     def set(self, device: int, **values: int) -> None:
-        """Keys: error, model, instances, uncorrectable, remap_failed; for DRIVER, count and error."""
+        """The keys are those that the sources in fake_machine/ `get`."""
         self._state.update({(device, key, 0): value for key, value in values.items()})
         staged = self._file.with_suffix(".new")
         staged.write_text("".join(f"{d} {key} {index} {value}\n" for (d, key, index), value in self._state.items()))

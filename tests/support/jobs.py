@@ -83,7 +83,7 @@ class Node:
         with open(self._path, "wb") as output:
             streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output, **popen}
             self.process = subprocess.Popen(
-                [*wrapper, sys.executable, *program, *map(str, args)],
+                [*wrapper, job.python, *program, *map(str, args)],
                 cwd=job.home,
                 env={name: value for name, value in env.items() if value is not None},
                 start_new_session=True,
@@ -136,7 +136,7 @@ def _is_ftrun(pid):
 
 class Job:
     def __init__(self, home):
-        self.home, self.nodes = home, []
+        self.home, self.nodes, self.python = home, [], sys.executable
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("FTRUN_", "PET_", "SLURM_"))}
         self.env = {**inherited, "XDG_STATE_HOME": str(home / "state"), "GLOO_SOCKET_IFNAME": "lo"}
 

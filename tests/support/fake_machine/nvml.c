@@ -1,17 +1,15 @@
 /* Stands in for libnvidia-ml.so.1 (and for the few calls of libcuda.so.1 that tell CUDA's device order).
- *
- * The state is the file named by FTRUN_TEST_GPUS, read afresh by each call: lines of "DEVICE KEY INDEX VALUE".
- * GPU n is device n, its MIG instance m is device 100 * (n + 1) + m, and the driver is device -1.
  * With -DOLD_DRIVER the newer calls are missing. */
+#include <dirent.h>
+#include <signal.h>
 #include <stdint.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
+
+#include "state.h"
 
 enum { SUCCESS, UNINITIALIZED, NOT_SUPPORTED = 3, NO_PERMISSION, NOT_FOUND = 6, INSUFFICIENT_SIZE, TIMEOUT = 10 };
-enum { DRIVER = -1, ABSENT = -2 };
 typedef unsigned long long u64;
 struct process { unsigned pid; u64 bytes; unsigned gpu_instance, compute_instance; };
+struct field { unsigned id, scope; long long at, latency; int type, status; u64 value; };
 struct pci { char old_name[16]; unsigned domain, bus, device; };
 struct event { void *device; u64 type, data; unsigned gpu_instance, compute_instance; };
 
@@ -19,24 +17,14 @@ static int sessions;
 static char registered[100];
 static long long events_read[100];
 
-static long long at(int device, const char *key, long long index) {
-  FILE *state = fopen(getenv("FTRUN_TEST_GPUS"), "r");
-  long long line_index, value, found = ABSENT;
-  int line_device;
-  char line_key[32];
-  if (!state) return ABSENT;
-  while (fscanf(state, "%d %31s %lld %lld", &line_device, line_key, &line_index, &value) == 4)
-    if (line_device == device && line_index == index && !strcmp(line_key, key)) found = value;
-  fclose(state);
-  return found;
-}
-static long long get(int device, const char *key) { long long value = at(device, key, 0); return value == ABSENT ? 0 : value; }
 static void *handle_of(int device) { return (void *)(intptr_t)(device + 1); }
 static int device_of(void *handle) { return (int)(intptr_t)handle - 1; }
 static int status(void *handle) { return sessions ? get(device_of(handle), "error") : UNINITIALIZED; }
 
 int fake_sessions(void) { return sessions; }
 int nvmlInitWithFlags(unsigned flags) { int error = get(DRIVER, "error"); sessions += !error; return error; }
+int nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
+int nvmlInit(void) { return nvmlInitWithFlags(0); }
 int nvmlShutdown(void) { sessions--; return SUCCESS; }
 const char *nvmlErrorString(int error) { return "stand-in error"; }
 int nvmlDeviceGetCount_v2(unsigned *count) { *count = get(DRIVER, "count"); return SUCCESS; }
@@ -58,8 +46,32 @@ int nvmlDeviceGetPciInfo_v3(void *handle, struct pci *pci) {
   return status(handle);
 }
 
+/* The contexts that processes on the stand-in for CUDA have. A GPU that `keeps_memory` does so after their end. */
+enum { MAX_CONTEXTS = 64 };
+static unsigned contexts(int device, struct process *found) {
+  char path[4096];
+  unsigned count = 0;
+  snprintf(path, sizeof path, "%s.use", state_file());
+  DIR *folder = opendir(path);
+  for (struct dirent *entry; folder && count < MAX_CONTEXTS && (entry = readdir(folder));) {
+    int gpu, pid;
+    if (sscanf(entry->d_name, "%d-%d", &gpu, &pid) != 2 || gpu != device) continue;
+    snprintf(path, sizeof path, "%s.use/%s", state_file(), entry->d_name);
+    if (kill(pid, 0) && !get(device, "keeps_memory")) remove(path);
+    FILE *use = fopen(path, "re");
+    if (!use) continue;
+    found[count] = (struct process){pid};
+    count += fscanf(use, "%llu", &found[count].bytes) == 1;
+    fclose(use);
+  }
+  if (folder) closedir(folder);
+  return count;
+}
+
 static int memory(void *handle, u64 *used) {
+  struct process running[MAX_CONTEXTS];
   *used = get(device_of(handle), "used");
+  for (unsigned i = contexts(device_of(handle), running); i--;) *used += running[i].bytes;
   return get(device_of(handle), "instances") ? NO_PERMISSION : status(handle);
 }
 int nvmlDeviceGetMemoryInfo(void *handle, u64 *total_free_used) {
@@ -71,9 +83,12 @@ int nvmlDeviceGetComputeRunningProcesses_v2(void *handle, unsigned *count, struc
   int device = device_of(handle);
   unsigned room = *count;
   if (status(handle)) return status(handle);
-  *count = get(device, "processes");
+  struct process running[MAX_CONTEXTS];
+  unsigned given = get(device, "processes");
+  *count = given + contexts(device, running);
   if (*count > room) return INSUFFICIENT_SIZE;
-  for (unsigned i = 0; i < *count; i++) list[i] = (struct process){at(device, "pid", i), at(device, "bytes", i)};
+  for (unsigned i = 0; i < *count; i++)
+    list[i] = i < given ? (struct process){at(device, "pid", i), at(device, "bytes", i)} : running[i - given];
   return SUCCESS;
 }
 
@@ -89,6 +104,16 @@ int nvmlDeviceGetTotalEccErrors(void *handle, int uncorrected, int aggregate, u6
 int nvmlDeviceGetRemappedRows(void *handle, unsigned *corrected, unsigned *uncorrected, unsigned *pending, unsigned *failed) {
   *failed = get(device_of(handle), "remap_failed");
   return status(handle);
+}
+
+int nvmlDeviceGetFieldValues(void *handle, int count, struct field *field) {
+  long long action = field->id == 230 ? at(device_of(handle), "recovery_action", 0) : ABSENT;
+  *field = (struct field){field->id, .type = 1, .status = action == ABSENT ? NOT_SUPPORTED : SUCCESS, .value = action};
+  return status(handle);
+}
+int nvmlDeviceGetNumaNodeId(void *handle, unsigned *node) {
+  *node = get(device_of(handle), "numa_node");
+  return *node ? status(handle) : NOT_SUPPORTED;
 }
 
 int nvmlDeviceGetMigMode(void *handle, unsigned *current, unsigned *pending) {
