@@ -33,9 +33,13 @@ class NodeHealth:
         try:
             self._gpus = await self._driver.call(lambda: detect_accelerators(os.environ).watch(nproc), DRIVER_TIMEOUT_S)
         except NoAnswer as error:
-            raise MachineError(f"{error}; check nvidia-smi on this node") from None
-        if 0 < self._gpus.visible < nproc:
+            raise MachineError(f"{error}; check nvidia-smi or amd-smi on this node") from None
+        if 0 < self._gpus.visible < nproc and self._gpus.label(0):
             self._reporter.say(f"there are more ranks on this node ({nproc}) than GPUs ({self._gpus.visible})")
+
+    def note_gpu_use(self) -> None:
+        if not self._gpus.visible:
+            self._reporter.say_once("cannot watch this node's GPUs, so a restart does not wait for their memory")
 
     def gpu_label(self, local_rank: int) -> str | None:
         return self._gpus.label(local_rank)

@@ -107,9 +107,10 @@ class RankSpecs:
             "TORCHELASTIC_ERROR_FILE": str(self._error_file(local_rank) or ""),
         }
         if self.settings.virtual_local_rank:
-            visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+            variable = "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in os.environ else "CUDA_VISIBLE_DEVICES"
+            visible = os.environ.get(variable)
             device = str(local_rank) if visible is None else visible.split(",")[local_rank].strip()
-            env |= {"LOCAL_RANK": "0", "CUDA_VISIBLE_DEVICES": device}
+            env |= {"LOCAL_RANK": "0", variable: device}
         return env
 
     def _error_file(self, local_rank: int) -> Path | None:

@@ -198,6 +198,20 @@ def test_a_torch_without_the_private_calls_is_said_once(job):
     assert node.output.count("does not show its flight recorder") == 1 and "no rank has made progress" in node.output
 
 
+@pytest.mark.parametrize(
+    ("version", "variable"),
+    [("2.7.1", "TORCH_NCCL_TRACE_BUFFER_SIZE"), ("2.10.0+rocm7.0", "TORCH_FR_BUFFER_SIZE"), ("2.11.0", None)],
+)
+def test_the_flight_recorder_is_turned_on_where_torch_has_it_off(job, version, variable):
+    (job.home / "torch").mkdir()
+    job.script(f"__version__ = {version!r}", "torch/version.py", prelude="")
+    job.script("", "torch/cuda.py", prelude="")
+    job.script("import torch.version, torch.cuda", "torch/__init__.py", prelude="")
+    job.run(job.script("import torch; note('env', text=subprocess.check_output('env', text=True))"))
+    sizes = [row for row in job.notes("env")[0]["text"].splitlines() if "_BUFFER_SIZE" in row]
+    assert sizes == ([f"{variable}=2000"] if variable else [])
+
+
 def test_a_slow_rank_is_named_and_left_alone(job):
     node = job.start("--nproc-per-node=3", training(job, "def before(step): time.sleep(0.23 * (RANK == 1))"))
     node.says(f"rank 1 ({os.uname().nodename}): steadily slower")

@@ -57,6 +57,28 @@ def test_a_second_smaller_world_after_a_rank_has_left(job):
     assert node.exit_code() == 0
 
 
+def test_a_rank_that_has_done_its_part_of_a_gather_may_leave(job):
+    script = f"""{WITH_GROUP}
+    time.sleep(1)
+    RANK == 2 and wait_for("evaluated")
+    dist.gather(torch.ones(1), None if RANK else [torch.ones(1) for _ in range(3)])
+    dist.destroy_process_group()
+    """
+    node = job.start(ONCE, "--no-standby", "--nproc-per-node=3", job.script(script), short_deadlines=True)
+    node.says("waiting in gather")
+    job.touch("evaluated")
+    assert node.exit_code() == 0
+
+
+def test_an_excepthook_that_exits_with_0_has_the_last_word(job):
+    job.run(ONCE, job.script("sys.excepthook = lambda *_: sys.exit(0); raise StopIteration"))
+
+
+def test_exit_handlers_get_their_time_when_no_restart_follows(job):
+    job.run(ONCE, job.script("import atexit; atexit.register(lambda: (time.sleep(4), note('sent'))); 1 / 0"), code=1)
+    assert job.notes("sent")
+
+
 THREAD = "import threading; threading.Thread(target=wait_for, args=['finish']).start()"
 
 

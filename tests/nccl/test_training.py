@@ -21,6 +21,16 @@ def backward(): model(batch).sum().backward()
 """,
     "pipelining": """
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+
+class IntegersOnTheCpu(torch.overrides.TorchFunctionMode):
+    '''The stages agree on their shapes by arithmetic, which no kernel does here.'''
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function.__name__ in ("mul", "sum", "add", "add_", "__radd__") and args[0].dtype in (torch.int, torch.long):
+            result = function(*(it.cpu() if torch.is_tensor(it) else it for it in args)).to(args[0].device)
+            return args[0].copy_(result) if function.__name__ == "add_" else result
+        return function(*args, **kwargs or {})
+
+IntegersOnTheCpu().__enter__()
 model = layers[RANK]
 schedule = ScheduleGPipe(PipelineStage(model, RANK, 2, device), 2, loss_fn=lambda output, target: output.sum())
 def backward(): schedule.step(target=batch) if RANK else schedule.step(batch)
@@ -58,7 +68,7 @@ def test_the_watchdogs_timeout_names_the_absent_rank_without_torchs_minute_of_sl
     script = on_nccl(job, "steps(12); time.sleep(600 * RANK); steps(1)", "timeout=datetime.timedelta(seconds=8)")
     node = job.run(TWO, "--max-restarts=0", script, code=1)
     assert "never arrived at all_reduce; rank 0 timed out waiting" in summary(node)
-    assert job.journal("ranks_ended")[0]["statuses"]["0"] in (-9, -15)
+    assert job.journal("ended")[0]["statuses"]["0"] in (-9, -15)
 
 
 def test_a_warm_restart_waits_for_memory_that_stays_held(job, fake_gpus):

@@ -133,7 +133,7 @@ def test_a_dead_rank_holds_its_gpu_until_the_memory_is_back(spawn, tmp_path, old
     fake_gpus.use(1, 74318, {pid: 73318})
     assert agent.held() == [f"GPU 1: 71.6 GiB still held by pid {pid} (exited)"]
     fake_gpus.use(1, 1257)
-    assert agent.held() == ["GPU 1: 257 MiB still held by a process that NVML does not list"]
+    assert agent.held() == ["GPU 1: 257 MiB still held by a process that the driver does not list"]
     fake_gpus.use(1, 1256)
     assert (agent.held(), agent.fault()) == ([], None)
 
@@ -175,7 +175,7 @@ def test_a_stranger_from_before_may_grow_or_go(agent, fake_gpus, stranger):
     assert agent.held() == []
     for used_mib, listed in ((32048, {stranger: 30000}), (2048, {})):
         fake_gpus.use(0, used_mib, listed)
-        assert agent.held() == ["GPU 0: 2.0 GiB still held by a process that NVML does not list"]
+        assert agent.held() == ["GPU 0: 2.0 GiB still held by a process that the driver does not list"]
 
 
 def test_an_unlisted_stranger_that_left_does_not_hide_a_dead_rank(agent, fake_gpus, spawn):
@@ -245,3 +245,42 @@ def test_new_uncorrectable_errors_and_failed_remapping_are_faults(agent, fake_gp
     assert agent.fault() == "GPU 0 has uncorrectable memory errors (2 since the job started)"
     fake_gpus.set(1, remap_failed=1)
     assert agent.watch().fault() == "GPU 1 has uncorrectable memory errors in rows that it could not remap"
+
+
+@pytest.mark.parametrize("xid", [46, 109, 110, 136, 143, 144, 150, 156, 158])
+def test_the_newer_hardware_xids_are_faults_where_the_driver_gives_no_verdict(agent, fake_gpus, xid):
+    agent.watch()
+    fake_gpus.xid(1, xid)
+    assert agent.fault().startswith(f"GPU 1 reported Xid {xid} (")
+
+
+def test_the_drivers_verdict_outranks_the_list_of_xids(agent, fake_gpus):
+    fake_gpus.set(0, recovery_action=0)
+    agent.watch()
+    fake_gpus.xid(0, 145)
+    for harmless in (0, 3, 4):
+        fake_gpus.set(0, recovery_action=harmless, uncorrectable=harmless)
+        assert agent.fault() is None
+    fake_gpus.set(0, recovery_action=1)
+    assert agent.fault() == "GPU 0 reported Xid 145 (NVLink error) and needs a reset, its driver says"
+
+
+def test_a_contained_error_keeps_the_node_and_a_later_one_that_is_not_does_not(agent, fake_gpus):
+    agent.watch()
+    fake_gpus.set(0, uncorrectable=1)
+    fake_gpus.xid(0, 48)
+    fake_gpus.xid(0, 94)
+    assert (agent.fault(), agent.fault()) == (None, None)
+    fake_gpus.set(0, uncorrectable=2)
+    assert "uncorrectable memory errors (1 " in agent.fault()
+
+
+def test_pages_that_the_os_keeps_on_a_numa_gpu_are_not_held(agent, fake_gpus, spawn):
+    fake_gpus.set(0, numa_node=2)
+    agent.watch()
+    rank = spawn()
+    fake_gpus.use(0, 9000, {rank.pid: 4096})
+    agent(f"gpus.note_users([{rank.pid}])")
+    assert agent.held() == [f"GPU 0: 4.0 GiB still held by pid {rank.pid} (still running)"]
+    fake_gpus.use(0, 9000)
+    assert agent.held() == []

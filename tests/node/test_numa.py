@@ -106,7 +106,7 @@ def test_each_rank_runs_near_the_gpu_that_it_sees(job, fake_gpus):
 
 def test_without_gpus_the_ranks_run_unbound(job):
     node = job.run("--numa-binding=exclusive", job.script(SHOW_CPUS), env={"CUDA_VISIBLE_DEVICES": ""})
-    assert "--numa-binding=exclusive has no effect, and the ranks run unbound: it needs an NVIDIA GPU" in node.output
+    assert "--numa-binding=exclusive has no effect, and the ranks run unbound: it needs a GPU" in node.output
     assert job.notes("cpus")[0]["cpus"] == sorted(os.sched_getaffinity(0))
 
 

@@ -146,6 +146,22 @@ def test_a_script_that_does_not_meet_through_torch_has_the_master_port_to_itself
     job.run("--max-restarts=0", job.script(script))
 
 
+def test_a_script_may_open_the_store_by_itself_and_a_child_may_form_a_world_there(job):
+    script = """
+        import torch.distributed as dist
+        where = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        before = dist.TCPStore(*where, is_master=False)
+        dist.init_process_group("gloo")
+        after = dist.TCPStore(*where, 2, RANK == 0)
+        before.set(f"from {RANK}", "here")
+        assert after.get(f"from {1 - RANK}") == b"here"
+        dist.destroy_process_group()
+        alone = "import torch.distributed as d; d.init_process_group('gloo', rank=0, world_size=1)"
+        RANK or subprocess.run([sys.executable, "-c", alone], check=True)
+    """
+    job.run("--nproc-per-node=2", "--max-restarts=0", job.script(script))
+
+
 def test_a_given_port_that_was_taken_between_generations_is_named(job):
     [port] = free_ports(1)
     node = job.start(f"--master-port={port}", job.script("GENERATION or (wait_for('taken'), sys.exit(1))"))

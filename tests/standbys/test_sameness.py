@@ -221,6 +221,20 @@ def test_a_variable_that_only_a_later_generation_sets_still_takes_effect(job, pa
     assert "a rank starts cold: the script set MODE otherwise than last time before it imported lib" in node.output
 
 
+def test_a_standby_that_was_planned_in_the_middle_of_a_slow_import_has_the_whole_library(job, parking):
+    (parking.site / "later").mkdir()
+    (parking.site / "later/part.py").touch()
+    (parking.site / "later/__init__.py").write_text(
+        "import os, sys, time, later.part\n"
+        "while 'standby' not in open('/proc/self/cmdline').read() and not os.path.exists('go'): time.sleep(0.05)"
+    )
+    parking.start("import lib, later\nseen = hasattr(later, 'part')")
+    parking.parked()
+    job.touch("go")
+    rank = parking.restart()
+    assert (rank["warm"], rank["seen"]) == (["lib"], True)
+
+
 def test_a_library_that_was_never_asked_for_does_not_run_the_script_again_at_exit(job, parking):
     parking.install("lib", "import atexit; atexit.register(__import__, 'lib')")
     node = parking.start("if GENERATION: os.chdir('/'); sys.exit()\nimport lib")

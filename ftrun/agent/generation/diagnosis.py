@@ -56,7 +56,8 @@ async def _examine(rank: Rank, state: RankState, reader: StackReader, logs: OffL
         with suppress(OSError):
             await logs.call(partial(_keep, folder / "stacks.txt", dumps), 1)
         if state.condition != "stopped" and state.positions:
-            await rank.ask(0.5, Question(record=str(folder / "flight_record.json")))
+            paths = folder / "flight_record.json", folder.parent / "flight_records" / f"rank_{rank.spec.rank}"
+            await rank.ask(2, Question(record=str(paths[0]), record_for_analyser=str(paths[1])))
     return detail(printable(_condense(dumps))) if dumps else ""
 
 

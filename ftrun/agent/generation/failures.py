@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from ftrun.checkpoint.inspect.decode_errors import failed_to_decode
 from ftrun.node.memory import OomWatch
+from ftrun.node.processes.watchdog import WatchdogLine
 from ftrun.rendezvous.protocol.records import Cause, CauseKind, detail, line
 from ftrun.text import printable
 from ftrun.words import mebibytes
@@ -20,7 +21,9 @@ _TRANSPORT = re.compile(r"gloo|nccl|NCCL|c10d|Dist(Network|Store|Backend)Error|T
 _PEER_GONE = re.compile(
     r"Connection (closed|reset) by peer|Broken pipe|Connection refused|Socket (unexpectedly )?closed|ncclRemoteError"
     r"|remote process exited|[Ff]ailed to recv, got 0 bytes|Connection was likely closed|connectFullMesh failed"
+    r"|NCCL communicator was aborted|Software caused connection abort"
 )
+_PEER_GPU = re.compile("Invalid access of peer GPU memory")
 _TIMED_OUT = re.compile(
     r"Timed out waiting \d+ms|Application timeout caused pair closure|wait timeout after \d+ms|Timed out after \d+ sec"
     r"|collective operation timeout|failed to pass monitoredBarrier"
@@ -75,7 +78,7 @@ class Evidence:
     cannot_start: bool = False
     failed_import: bool = False
     was_reading_checkpoint: bool = False  # the agreed one, and no other file
-    watchdog: str = ""
+    watchdog: WatchdogLine | None = None
     output: str = ""
     lingers: bool = False  # its main thread has ended with `status`, but its process has not
     memory_bytes: int = 0  # when it was last seen
@@ -89,14 +92,18 @@ def describe(evidence: Evidence, who: Suspect, oom: OomWatch) -> Cause:
         exception, traceback = _traceback_in(above_frames)
     if not exception and evidence.status == -signal.SIGABRT:
         exception = _uncaught_in_cpp(output)
+    if evidence.watchdog:
+        exception = evidence.watchdog.text
     # A dying process's last words count only when there is nothing better.
-    words = evidence.watchdog or exception or output[-2000:]
+    words = exception or output[-2000:]
     from_transport = bool(_TRANSPORT.search(words) or (exception and "torch/distributed/" in traceback))
-    from_transport &= bool(exception or evidence.watchdog) or evidence.status == -signal.SIGABRT
-    timed_out = bool(evidence.watchdog or (from_transport and _TIMED_OUT.search(words)))
+    from_transport &= bool(exception) or evidence.status == -signal.SIGABRT
+    timed_out = bool(
+        (evidence.watchdog and evidence.watchdog.is_timeout) or (from_transport and _TIMED_OUT.search(words))
+    )
     kind: CauseKind = "timeout" if timed_out else "crash"
-    if evidence.watchdog or exception:
-        what = f"{'timed out' if timed_out else 'failed'}: {_first_line(evidence.watchdog or exception)}"
+    if exception:
+        what = f"{'timed out' if timed_out else 'failed'}: {_first_line(exception)}"
     else:
         what = _exit_in_words(evidence, oom)
     unusable = (evidence.status == 2 and _USAGE.search(output)) or (evidence.status and _NO_MODULE.search(output))
@@ -105,7 +112,7 @@ def describe(evidence: Evidence, who: Suspect, oom: OomWatch) -> Cause:
         exception="" if timed_out else line(_first_line(exception)),
         detail=detail(traceback or output),
         status=evidence.status,
-        secondary=not timed_out and from_transport and bool(_PEER_GONE.search(words)),
+        secondary=not timed_out and bool((from_transport and _PEER_GONE.search(words)) or _PEER_GPU.search(exception)),
         permanent=evidence.cannot_start or bool(unusable),
         out_of_space=bool(_NO_SPACE.search(f"{exception}\n{traceback or output}")),
         failed_import=evidence.failed_import,

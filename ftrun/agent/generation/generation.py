@@ -29,7 +29,7 @@ from ftrun.journal import events as journal
 from ftrun.node.processes import channel, tree
 from ftrun.node.processes.rank import Rank, RankSpec
 from ftrun.node.processes.teardown import RankStopper, StopMode
-from ftrun.rendezvous.protocol import events
+from ftrun.rendezvous.protocol import events, policy
 from ftrun.rendezvous.protocol.inputs import Observations
 from ftrun.rendezvous.protocol.records import SCRIPT_FAULTS, Cause, Plan, Seat
 from ftrun.settings import STDERR, STDOUT
@@ -136,7 +136,10 @@ class Generation:
         has_failed = cause is not None and (
             cause.kind in (*SCRIPT_FAULTS, "node_lost", "node_unfit") or cause.rehearsal
         )
-        survivors = await services.stopper.run(self._local.ranks, stop or StopMode(graceful=not has_failed))
+        mode = StopMode(graceful=not has_failed)
+        if plan and policy.restarts_left(plan) == 0:  # nothing waits, so let a tracker send its last logs
+            mode = dataclasses.replace(mode, exit_handlers_s=context.settings.deadlines.lingering_s)
+        survivors = await services.stopper.run(self._local.ranks, stop or mode)
         await self._local.conclude()
         statuses = {rank.spec.rank: rank.status for rank in self._local.ranks}
         context.reporter.record(journal.RanksEnded(generation=self._plan.generation, statuses=statuses))
@@ -159,6 +162,8 @@ class Generation:
         match message:
             case channel.Pulse():
                 self._progress.hear(rank, message)
+                if message.uses_gpu:
+                    self._services.health.note_gpu_use()
                 if message.under_way:
                     self._context.me.report(events.Stepped())
             case channel.Stepped():

@@ -197,7 +197,7 @@ class LocalRanks:
             rank.lingers_with if lingers else rank.status,
             exception,
             traceback,
-            watchdog=rank.watchdog.text if rank.watchdog and (rank.status or 0) <= 0 else "",
+            watchdog=rank.watchdog if (rank.status or 0) <= 0 else None,
             output=rank.last_output,
             lingers=lingers,
             memory_bytes=self._memory_bytes.get(rank.spec.rank, 0),

@@ -9,9 +9,11 @@ from collections import deque
 from collections.abc import Collection, Sequence
 from typing import Literal
 
+from msgspec.structs import replace
+
 from ftrun.agent.context import AgentContext
 from ftrun.node.processes import tree
-from ftrun.node.processes.channel import Blocked, Pulse, Question
+from ftrun.node.processes.channel import Blocked, Group, Pulse, Question
 from ftrun.node.processes.rank import Rank
 from ftrun.rendezvous.protocol.records import Plan, Position, RankState, Stall, line
 from ftrun.text import printable
@@ -19,14 +21,15 @@ from ftrun.text import printable
 START_UP_FACTOR = 5
 AUTO_MARGIN = 10
 PACE_SAMPLES = 40
-_SILENT_PROBE_S = 2.0
+_SILENT_PROBE_S = _INSPECT_EVERY_S = 2.0
 
 
 class _Track:
     def __init__(self, rank: Rank) -> None:
         self.rank = rank
-        self.place: object = ((), 0, 0)
+        self.place: object = ((), 0, 0, 0)
         self.blocked: tuple[Blocked, ...] = ()
+        self.inspected_at: float | None = None  # since it last moved
         self.world_entered = 0
         self.quiet_until = self.heard_at = 0.0
         self.held = False  # by a stop signal or a debugger
@@ -60,12 +63,12 @@ class Progress:
         track = self._tracks[rank.spec.local_rank]
         now = track.heard_at = self._now()
         track.quiet_until = now + pulse.quiet_s if pulse.quiet_s else track.quiet_until
-        place = (pulse.groups, pulse.completed, pulse.beats)
+        place = (pulse.groups, pulse.completed, pulse.beats, pulse.steps)
         if place != track.place:
             if self.under_way and not track.quiet_until:
                 self.longest_pause_s = max(self.longest_pause_s, now - self._moved_at)
             track.place, track.blocked, track.quiet_until = place, (), track.quiet_until if pulse.quiet_s else 0.0
-            self._moved_at, self.moved_at_wall = now, time.time()
+            self._moved_at, self.moved_at_wall, track.inspected_at = now, time.time(), None
             self.under_way |= pulse.under_way
             self._note_world(track, pulse, now)
         if pulse.blocked is not None and (pulse.blocked or not track.rank.raised):
@@ -83,7 +86,7 @@ class Progress:
 
     def _note_pace(self, track: _Track, pulse: Pulse) -> None:
         track.samples += 1
-        track.samples_waiting += pulse.pending
+        track.samples_waiting += pulse.waiting
         if all(track.samples >= self._pace_window for track in self._tracks):
             self.waiting_percent = tuple(100 * track.samples_waiting // track.samples for track in self._tracks)
             self._pace_window *= 4  # ever rarer, so that a healthy job's traffic dies away
@@ -147,6 +150,34 @@ class Progress:
             *(track.rank.ask(timeout_s, Question(inspect=True, peer_failed=peer_failed)) for track in unknown)
         )
 
+    async def keep_inspecting(self) -> None:
+        """During a standstill. The counters may miss a wait or its end, but a look costs the rank up to 0.1 s."""
+
+        def is_due(track: _Track) -> bool:
+            pulse = track.rank.pulse
+            if pulse is None or track.rank.raised or track.inspected_at is None:
+                return pulse is not None and not track.rank.raised
+            may_have_changed = pulse.pending != bool(track.blocked)
+            return may_have_changed and self._now() - track.inspected_at >= _INSPECT_EVERY_S
+
+        async def inspect(track: _Track) -> None:
+            if await track.rank.ask(0.5, Question(inspect=True)):
+                track.inspected_at = self._now()
+
+        await asyncio.gather(*map(inspect, filter(is_due, self._tracks)))
+
+    def failing_ranks(self) -> list[Rank]:
+        """Those in destroy_process_group with an exception on its way out."""
+        ranks = (track.rank for track in self._tracks if not track.rank.raised)
+        return [rank for rank in ranks if rank.pulse and rank.pulse.closing and rank.pulse.in_flight]
+
+    def is_awaited(self, rank: Rank) -> bool:
+        """By a rank of this node: in a collective that it has not entered, or for long in a send or a receive."""
+        entered = {group.name: group.entered for group in (rank.pulse.groups if rank.pulse else ())}
+        waits = [wait for track in self._tracks if track.rank is not rank for wait in track.blocked]
+        is_long = self.quiet_s >= self._deadlines.suspicious_s
+        return any(is_long if it.is_p2p else entered[it.group] < it.sequence for it in waits if it.group in entered)
+
     def stall(self, failed: Collection[int] = ()) -> Stall:
         done = all(track.rank.status == 0 for track in self._tracks)
         return Stall(
@@ -163,9 +194,10 @@ class Progress:
         stopped = status.get("State", "").startswith("T")
         track.stopped_since = (track.stopped_since or now) if stopped else None
         condition: Literal["running", "stopped", "debugged", "left", "failed"] = "running"
+        is_on_its_way_out = rank.pulse and (rank.pulse.left or rank.pulse.closing)
         if failed or rank.raised or rank.status:
             condition = "failed"
-        elif rank.status == 0 or (rank.pulse and rank.pulse.left and self.quiet_s >= self._deadlines.proof_s):
+        elif rank.status == 0 or (is_on_its_way_out and self.quiet_s >= self._deadlines.proof_s):
             condition = "left"
         elif status.get("TracerPid", "0") != "0" or (rank.pulse and rank.pulse.debugged):
             condition = "debugged"
@@ -177,16 +209,8 @@ class Progress:
         # Waiting in a collective releases the GIL, so a probe that has fallen silent is in something else.
         current = condition == "failed" or now - track.heard_at < _SILENT_PROBE_S
         blocked = {wait.group: wait for wait in track.blocked if current}
-        positions = tuple(
-            Position(
-                group=group.name,
-                size=group.size,
-                entered=group.entered,
-                waiting_in=blocked[group.name].operation if group.name in blocked else "",
-                sequence=blocked[group.name].sequence if group.name in blocked else 0,
-            )
-            for group in (rank.pulse.groups if rank.pulse else ())
-        )
+        groups = rank.pulse.groups if rank.pulse else ()
+        positions = tuple(_position(group, blocked.get(group.name)) for group in groups)
         long_s = self._deadlines.proof_s - self._deadlines.suspicious_s  # it is not looked at any sooner
         stopped_long = track.stopped_since is not None and now - track.stopped_since >= long_s
         return RankState(
@@ -198,3 +222,10 @@ class Progress:
             positions=positions,
             in_flight=line(printable(rank.pulse.in_flight)) if rank.pulse and not rank.raised else "",
         )
+
+
+def _position(group: Group, wait: Blocked | None) -> Position:
+    position = Position(group=group.name, size=group.size, entered=group.entered)
+    if wait is None:
+        return position
+    return replace(position, waiting_in=wait.operation, sequence=wait.sequence, is_p2p=wait.is_p2p, on_gpu=wait.on_gpu)

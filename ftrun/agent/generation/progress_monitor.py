@@ -12,6 +12,7 @@ from ftrun.agent.generation.local_ranks import LocalRanks
 from ftrun.agent.generation.progress import Progress
 from ftrun.agent.stopwatch import Stopwatch
 from ftrun.journal import events as journal
+from ftrun.node.processes.channel import Question
 from ftrun.node.processes.stacks import StackReader
 from ftrun.rendezvous.protocol import events
 from ftrun.rendezvous.protocol.records import Cause, Stall
@@ -38,6 +39,7 @@ class ProgressMonitor:
         self._me.report(events.PaceMeasured(progress.waiting_percent))
         self._warn_if_blind()
         self._name_stragglers()
+        await self._fail_deadlocked_exits()
         if self._me.member.stage == "finished" or progress.overdue() or progress.blank() or progress.suspicious():
             await self._report_stall()
         else:
@@ -54,6 +56,14 @@ class ProgressMonitor:
             await progress.inspect(0.5, peer_failed=cause.kind != "hang")
         stall = progress.stall(failed=self._local.failed)
         self._me.report(events.StallChanged(await self._with_stacks(stall) if has_stood_still else stall))
+
+    async def _fail_deadlocked_exits(self) -> None:
+        """NCCL's destroy_process_group waits for the node's other ranks, so a `finally` can hide an error for ever."""
+        progress = self._progress
+        if progress.quiet_s > _STALLED_S and progress.failing_ranks():
+            await progress.keep_inspecting()
+            for rank in filter(progress.is_awaited, progress.failing_ranks()):
+                await rank.ask(0.5, Question(give_up=True))
 
     def _name_stragglers(self) -> None:
         ranks, now, after_s = self._local.ranks, self._context.clock.now(), self._context.settings.deadlines.proof_s
@@ -78,8 +88,8 @@ class ProgressMonitor:
 
     async def _report_stall(self) -> None:
         progress = self._progress
-        if not progress.overdue() and any(pulse.pending for pulse in progress.pulses):
-            await progress.inspect(0.5)
+        if not progress.overdue():
+            await progress.keep_inspecting()
         stall, reported = progress.stall(), self._me.member.stall
         is_notable = any(it.condition != "running" or any(at.waiting_in for at in it.positions) for it in stall.ranks)
         if not (is_notable or stall.long or stall.overdue):

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from ftrun.errors import UsageError
 from ftrun.launcher.options import table
 from ftrun.launcher.options.sources import OptionValues
+from ftrun.launcher.options.torch_plugins import accelerator_count, device_count
 from ftrun.node.accelerators import numa
 from ftrun.node.accelerators.detect import detect_accelerators
 from ftrun.rendezvous.protocol.records import MAX_RANKS_PER_NODE
@@ -21,7 +22,11 @@ def read_nproc(options: OptionValues, environ: Mapping[str, str], granted_gpus: 
 def _nproc(text: str, environ: Mapping[str, str]) -> int:
     if text in ("gpu", "auto"):
         gpus = detect_accelerators(environ)
-        if count := gpus.count():
+        count = gpus.count()
+        if not count or gpus.may_be_for_graphics:
+            by_torch = accelerator_count(text, environ)
+            count = count if by_torch is None else by_torch
+        if count:
             return count
         if text == "gpu":
             advice = f"check {gpus.tool} and {gpus.visible_variable}"
@@ -29,8 +34,6 @@ def _nproc(text: str, environ: Mapping[str, str]) -> int:
     if text in ("cpu", "auto"):
         return len(os.sched_getaffinity(0))
     if text.isidentifier():
-        from ftrun.launcher.options.torch_plugins import device_count
-
         ranks = device_count(text)
     else:
         ranks = int(text) if text.strip().isdecimal() and len(text) < 20 else 0

@@ -1,13 +1,33 @@
-"""The two options whose answer only torch has. Imported only when one of them is used."""
+"""The options whose answer only torch has."""
 
 from __future__ import annotations
 
+import subprocess
+import sys
 from collections.abc import Mapping
 from dataclasses import replace
-from importlib import metadata
 from pathlib import Path
 
 from ftrun.settings import Logs
+
+_COUNT = """
+import sys, torch
+kind = getattr(torch, "accelerator", torch.cuda) if sys.argv[1] == "auto" else torch.cuda
+print(kind.device_count() if kind.is_available() else 0)
+"""
+_COUNT_TIMEOUT_S = 300
+
+
+def accelerator_count(word: str, environ: Mapping[str, str]) -> int | None:
+    """What torchrun makes of `gpu` or `auto`; None without torch. In a child, since a driver cannot be unloaded."""
+    command = [environ.get("PYTHON_EXEC", sys.executable), "-c", _COUNT, word]
+    try:
+        asked = subprocess.run(
+            command, env=environ, stdin=subprocess.DEVNULL, capture_output=True, timeout=_COUNT_TIMEOUT_S
+        )
+        return int(asked.stdout.split()[-1])
+    except (OSError, ValueError, IndexError, subprocess.TimeoutExpired):
+        return None
 
 
 def device_count(kind: str) -> int:
@@ -24,6 +44,8 @@ def device_count(kind: str) -> int:
 
 def apply_logs_specs(name: str, logs: Logs) -> Logs:
     """Lets a `torchrun.logs_specs` plug-in choose the log folder."""
+    from importlib import metadata
+
     plugins = metadata.entry_points(group="torchrun.logs_specs")
     if name not in plugins.names:
         raise ValueError(f"an installed torchrun.logs_specs plug-in: {', '.join(sorted({'default', *plugins.names}))}")

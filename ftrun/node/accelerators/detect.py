@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Mapping
+from pathlib import Path
 
+from ftrun.node.accelerators.amd.gpus import AmdGpus
+from ftrun.node.accelerators.amd.kfd import DRIVER_FOLDER
 from ftrun.node.accelerators.interface import Accelerators
 
 
-def detect_accelerators(environ: Mapping[str, str]) -> Accelerators:
+def detect_accelerators(environ: Mapping[str, str], root: Path = Path("/")) -> Accelerators:
     """A maker's binding is imported only where its driver is."""
     if _has_library("libnvidia-ml.so.1"):
         from ftrun.node.accelerators.nvidia.gpus import NvidiaGpus
 
         return NvidiaGpus(environ)
-    return Accelerators(environ)
+    return AmdGpus(environ, root) if (root / DRIVER_FOLDER).exists() else Accelerators(environ)
 
 
 def _has_library(name: str) -> bool:

@@ -47,7 +47,9 @@ class MemoryLedger:
         if held_bytes <= TOLERANCE_BYTES or (None in stranger_sizes and not holders):
             return None
         by = ", ".join(f"pid {pid} ({_state(pid, job)})" for pid in sorted(holders))
-        return Held(self._gpu, f"{size_in_words(held_bytes)} still held by {by or 'a process that NVML does not list'}")
+        return Held(
+            self._gpu, f"{size_in_words(held_bytes)} still held by {by or 'a process that the driver does not list'}"
+        )
 
     def note_released(self) -> None:
         self._since_teardown = None
@@ -67,6 +69,13 @@ class MemoryLedger:
         if pid in job and pid not in self._baseline.bytes_by_pid and started in (None, job[pid]):
             return False
         return started is not None or pid in self._strangers
+
+
+def job_on_gpus(
+    known: Mapping[int, int | None], alive: Collection[int], listed: Collection[int]
+) -> dict[int, int | None]:
+    """The job's pids and their start times. Short-lived workers are forgotten, or it would come to claim every pid."""
+    return {pid: started for pid, started in known.items() if pid in listed} | {pid: start_time(pid) for pid in alive}
 
 
 def start_time(pid: int) -> int | None:

@@ -45,6 +45,8 @@ class Accelerators:
     tool = "nvidia-smi"
     visible_variable = "CUDA_VISIBLE_DEVICES"
 
+    may_be_for_graphics = False  # the driver is there on many machines whose torch cannot use it
+
     def __init__(self, environ: Mapping[str, str]) -> None:
         self._environ = environ
 

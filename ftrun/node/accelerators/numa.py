@@ -15,7 +15,7 @@ def cpus_by_gpu(
 ) -> tuple[frozenset[int], ...]:
     """For the first `ranks` of the visible GPUs. Idle GPUs count too when a NUMA node is shared out."""
     if len(pci_addresses) < ranks:
-        raise CannotBind(f"it needs an NVIDIA GPU for each of {ranks} rank(s), and {len(pci_addresses)} are visible")
+        raise CannotBind(f"it needs a GPU for each of {ranks} rank(s), and {len(pci_addresses)} are visible")
     topology = _Topology(sysfs, frozenset(allowed))
     try:
         homes = [topology.node_of(address) for address in pci_addresses]

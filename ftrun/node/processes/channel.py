@@ -32,15 +32,19 @@ class Blocked(msgspec.Struct, frozen=True):
     group: Name
     sequence: Count
     operation: Name
+    is_p2p: bool = False
+    on_gpu: Literal["", "queued", "started"] = ""  # torch knows of the start only where its timing is on
 
 
 class Pulse(msgspec.Struct, frozen=True, tag="pulse"):
     """The probe's regular report."""
 
     groups: Annotated[tuple[Group, ...], Meta(max_length=64)] = ()
-    completed: int = 0
+    completed: int = 0  # changes whenever a collective completes or a CUDA graph is replayed
     pending: bool = False
     nccl_pending: bool = False
+    waiting: bool = False  # for its peers, and not for its own GPU as far as that shows
+    uses_gpu: bool = False
     beats: int = 0  # calls of heartbeat()
     step: int | None = None
     steps: int = 0  # of any optimizer, and those calls
@@ -51,6 +55,7 @@ class Pulse(msgspec.Struct, frozen=True, tag="pulse"):
     under_way: bool = False
     imported_at: float | None = None  # its latest import
     joining: bool = False  # inside init_process_group
+    closing: bool = False  # inside destroy_process_group, for the whole world
     debugged: bool = False
     left: bool = False  # the script has ended, and only exit handlers run
     in_flight: str = ""  # the exception that the main thread is handling
@@ -70,6 +75,8 @@ class Question(msgspec.Struct, frozen=True, omit_defaults=True):
     peer_failed: bool = False
     stacks: bool = False  # dump them
     record: str = ""  # write the flight record there
+    record_for_analyser: str = ""  # and there, for torchfrtrace
+    give_up: bool = False  # report the exception in flight as Raised
     recipe: bool = False
 
 

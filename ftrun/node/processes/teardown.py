@@ -18,7 +18,6 @@ from ftrun.words import rank_ranges
 
 BRIEF_S = 3.0  # for ranks of a failed world to obey SIGTERM
 LEFTOVERS_S = 0.5  # for what the ranks started, once they themselves are gone
-EXIT_HANDLERS_S = 0.5  # for a rank that raised to end by itself
 BETWEEN_FILES_S = 0.3  # a checkpoint may be several files
 _QUIET_KILL_S = 5.0
 _POLL_S = 0.05
@@ -31,6 +30,7 @@ class StopMode:
     number: int = signal.SIGTERM
     graceful: bool = False  # a stop and not a failure: ranks get the whole shutdown timeout
     delivered: bool = False  # the scheduler has signalled the ranks already
+    exit_handlers_s: float = 0.5  # for a rank that raised to end by itself
 
 
 class RankStopper:
@@ -108,7 +108,7 @@ class RankStopper:
             if exiting and exiting.spent:
                 exiting.child.send(mode.number)
                 exiting = None
-            if exiting and now > asked_at + EXIT_HANDLERS_S and not await self._saving():
+            if exiting and now > asked_at + mode.exit_handlers_s and not await self._saving():
                 exiting.child.send(mode.number)
                 exiting = None
             if loaders and not alive:
@@ -121,7 +121,7 @@ class RankStopper:
                 continue
             if await self._saving():
                 continue
-            if not alive or now > asked_at + BRIEF_S:
+            if not alive or (now > asked_at + BRIEF_S and exiting not in alive):
                 return
             await _kill_blocked([other for other in alive if other is not exiting], blocked)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -14,6 +14,7 @@ from ftrun.words import rank_ranges, some_of
 MAX_STACKS_SHOWN = 4
 MAX_WAITS_SHOWN = 6
 RARELY_PERCENT, MOSTLY_PERCENT = 15, 45
+_ENDS_FOR_ALL_AT_ONCE = ("all", "_all", "barrier", "reduce_scatter", "_reduce_scatter")
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class _Rank:
     state: RankState
     member: Member
     stall: Stall
+    is_gpu_behind: bool = False  # it has queued a collective that only the others' GPUs have started
 
     @property
     def number(self) -> int:
@@ -28,7 +30,9 @@ class _Rank:
 
     @property
     def waits(self) -> list[Position]:
-        return [] if self.state.condition in ("stopped", "left") else [p for p in self.state.positions if p.waiting_in]
+        if self.state.condition in ("stopped", "left") or self.is_gpu_behind:
+            return []
+        return [position for position in self.state.positions if position.waiting_in]
 
     @property
     def is_live(self) -> bool:
@@ -45,14 +49,23 @@ class _Rank:
         return stacks[index] if index is not None and index < len(stacks) else ""
 
 
+def _has_started(position: Position) -> bool:
+    return position.on_gpu == "started"
+
+
+def _is_gpu_behind(state: RankState, started: Collection[tuple[str, int]]) -> bool:
+    is_missed = any(at.on_gpu and not at.is_p2p and (at.group, at.sequence) in started for at in state.positions)
+    return is_missed and not any(map(_has_started, state.positions))
+
+
 class Standstill:
     """Who waits for whom, from the nodes' reports of their stalls."""
 
     def __init__(self, members: Sequence[Member]) -> None:
         self.stalls = [member.stall for member in members if member.stall]
-        self.ranks = [
-            _Rank(state, member, member.stall) for member in members if member.stall for state in member.stall.ranks
-        ]
+        reports = [(state, member, member.stall) for member in members if member.stall for state in member.stall.ranks]
+        started = {(at.group, at.sequence) for state, _, _ in reports for at in state.positions if _has_started(at)}
+        self.ranks = [_Rank(*report, _is_gpu_behind(report[0], started)) for report in reports]
         self.everywhere = len(self.stalls) == len(members)
         self.joining = any(rank.state.joining for rank in self.ranks)
         self.waiting: dict[str, list[tuple[_Rank, Position]]] = defaultdict(list)  # by group
@@ -89,7 +102,7 @@ class Standstill:
             for rank, position in waiters:
                 by_operation[position.waiting_in].append(rank)
             whole = len(waiters) == waiters[0][1].size and len({position.sequence for _, position in waiters}) == 1
-            if whole and len(by_operation) > 1:
+            if whole and len(by_operation) > 1 and not any(position.is_p2p for _, position in waiters):
                 return min(by_operation.values(), key=lambda ranks: (len(ranks), min(rank.number for rank in ranks)))
         return []
 
@@ -109,7 +122,7 @@ def judge(members: Sequence[Member]) -> Cause | str | None:
     if not still.is_ambiguous and (cause := _proof(still)):
         return cause
     looked = all(rank.stack or rank.state.condition != "running" or rank.stall.stacks for rank in still.ranks)
-    if still.everywhere and still.waiting and looked:
+    if still.everywhere and looked and (still.waiting or any(stall.stacks for stall in still.stalls)):
         advice = "this may be healthy, so ftrun waits; --hang-timeout would restart the job instead"
         return detail("\n".join(["no rank has made progress for over a minute", *_diagnosis(still), advice]))
     return None
@@ -120,11 +133,19 @@ def _proof(still: Standstill) -> Cause | None:
         for waiter, theirs, own in still.awaited(rank):
             if rank.state.stopped_long and waiter.stall.long:
                 return _blaming(rank, "has been stopped for a minute while the others wait for it")
+            # A leaver's count may be a moment old, and it may have done its part of a gather or a broadcast.
+            is_behind = own.entered < theirs.entered and not theirs.is_p2p
+            only_leavers = still.everywhere and all(rank.state.condition == "left" for rank in still.absent())
+            is_missed = is_behind and (only_leavers or theirs.waiting_in.startswith(_ENDS_FOR_ALL_AT_ONCE))
             # Sends and receives skew the counts. Then it takes a minute, with nobody else to wait for.
-            only_leavers = all(rank.state.condition == "left" for rank in still.absent())
-            certain = own.entered < theirs.entered or (waiter.stall.long and still.everywhere and only_leavers)
+            certain = is_missed or (waiter.stall.long and only_leavers)
             if rank.state.condition == "left" and certain:
                 return _blaming(rank, f"has left while the others wait for it in {theirs.waiting_in}")
+    leavers = [rank for rank in still.ranks if rank.state.condition == "left"]
+    others = [rank for rank in still.ranks if rank.state.condition != "left"]
+    all_join = others and all(rank.state.joining and not rank.state.positions and rank.stall.long for rank in others)
+    if leavers and all_join and still.everywhere and not leavers[0].state.positions:
+        return _blaming(leavers[0], "has left while the others wait for it in init_process_group")
     if (odd := still.mismatch()) and all(rank.stall.long for rank in still.ranks if rank.waits):
         return _blaming(odd[0], f"is in {odd[0].waits[0].waiting_in} while the others are in another collective")
     return None
@@ -157,6 +178,8 @@ def blame_absentee(cause: Cause, still: Standstill) -> Cause:
     awaited = still.awaited(culprits[0])
     place = awaited[0][1].waiting_in if awaited else "init_process_group" if still.joining and absent else ""
     what = f"never arrived at {place}" if place else "is stuck" if absent else "took another path"
+    if culprits[0].is_gpu_behind:
+        what = f"has a stuck GPU, which never started {place}"
     guilty = _blaming(culprits[0], what)
     effect = cause.summary if cause.kind == "hang" else f"rank {cause.rank} timed out waiting"
     summary = line(f"{guilty.summary}; {effect}")
@@ -167,14 +190,17 @@ def _diagnosis(still: Standstill) -> list[str]:
     waits: dict[tuple[str, int, str], list[int]] = defaultdict(list)
     for group, waiters in still.waiting.items():
         for rank, position in waiters:
-            waits[group, position.sequence, position.waiting_in].append(rank.number)
+            waits[group, 0 if position.is_p2p else position.sequence, position.waiting_in].append(rank.number)
     lines = [
-        f"{rank_ranges(ranks)}: waiting in {operation}, collective {sequence} of group {group}"
+        f"{rank_ranges(ranks)}: waiting in {operation}, {f'collective {sequence} of ' * bool(sequence)}group {group}"
         for (group, sequence, operation), ranks in sorted(waits.items())[:MAX_WAITS_SHOWN]
     ]
     if len(waits) > MAX_WAITS_SHOWN:
         lines.append(f"other ranks wait in {len(waits) - MAX_WAITS_SHOWN} more collectives")
     absent = still.absent()
+    waiting_on_gpus = [position.on_gpu for rank in still.ranks for position in rank.waits if position.on_gpu]
+    if waiting_on_gpus and "started" not in waiting_on_gpus and not absent and not still.mismatch():
+        lines.append("no rank is missing, so a GPU or a link may be stuck; TORCH_NCCL_ENABLE_TIMING=1 shows which GPU")
     alike: dict[tuple[str, str], list[_Rank]] = defaultdict(list)
     for rank in absent or still.ranks:
         alike[rank.state.condition, rank.stack].append(rank)

@@ -120,9 +120,11 @@ class Position(Record, frozen=True, kw_only=True):
 
     group: Word
     size: Count = 0
-    entered: Count = 0  # operations, sends and receives among them
+    entered: Count = 0  # collectives; gloo counts sends and receives among them
     waiting_in: Word = ""  # the collective that has not returned
     sequence: Count = 0  # its number among the group's collectives
+    is_p2p: bool = False  # it is a send or a receive instead
+    on_gpu: Literal["", "queued", "started"] = ""  # torch knows of the start only where its timing is on
 
 
 class RankState(Record, frozen=True, kw_only=True):

@@ -64,6 +64,7 @@ class Checkpointer:
         self._join(directory)
         self._layout = layout.Layout()
         self._has_room = True
+        self._gpus: list[torch.device] = []
         self._step: int | None = None
         self._pace = Pace(0)
         self._written_at = self._durable_at = time.monotonic()  # when the last write began, and the last that ended
@@ -234,14 +235,15 @@ class Checkpointer:
         source.fill(targets)
         self._state.apply(states)
         if self._peers.rank < own["world_size"]:  # a new rank keeps its own seed
-            set_random_state(own["random"])
+            set_random_state(own["random"], self._state.gpus())
         return int(own["step"])
 
     @torch.no_grad()
     def _snapshot(self, to_disk: bool, is_failing: bool = False) -> Header:
         peers, step = self._peers, self._current_step()
-        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-            torch.cuda.synchronize()  # work on any stream may still be changing the state
+        self._gpus = self._gpus or self._state.gpus()
+        for gpu in self._gpus:
+            torch.cuda.synchronize(gpu)  # work on any stream may still be changing the state
         self._pace.begin()
         flat = self._state.flatten(step, peers.size)
         objects = {key: layout.pickled(value) for key, value in flat.objects.items()}
@@ -321,8 +323,8 @@ class Checkpointer:
         image, failed = self._images[index], False
         try:
             with self._pace.setting_up():
-                image.prepare(self._layout)
-            image.fill(self._layout, flat.tensors, objects)
+                image.prepare(self._layout, flat.gpus)
+            image.fill(self._layout, flat, objects)
             image.slot.seal(header)
         except OSError:
             failed = True

@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 from ftrun.errors import UsageError
 from ftrun.snapshots.slot import AGENT_VARIABLE, OPTIONAL, SLOTS_PER_RANK, Hello, Slot, Welcome
+from ftrun.worker.checkpointer.interfaces import reachable_gloo
 
 T = TypeVar("T")
 _AGENT_TIMEOUT_S = 120.0
@@ -41,7 +42,8 @@ class Peers:
         if not joined and int(os.environ.get("WORLD_SIZE", "1")) > 1:
             raise UsageError("make the Checkpointer after torch.distributed.init_process_group()")
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
-        self._group: Any = dist.new_group(backend="gloo", timeout=_timeout()) if self.size > 1 else None
+        with reachable_gloo():
+            self._group: Any = dist.new_group(backend="gloo", timeout=_timeout()) if self.size > 1 else None
 
     def greatest(self, *values: float) -> list[float]:
         numbers = torch.tensor(values, dtype=torch.float64, device="cpu")

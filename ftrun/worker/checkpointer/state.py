@@ -11,7 +11,7 @@ import random
 import sys
 import zlib
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,6 +39,15 @@ class Flat:
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
     objects: dict[str, Any] = field(default_factory=dict)
     buffers: set[str] = field(default_factory=set)  # of modules: ranks may differ, and DDP goes by rank 0's
+
+    @property
+    def gpus(self) -> list[torch.device]:
+        return _gpus_of(self.tensors.values())
+
+
+def _gpus_of(values: Iterable[Any]) -> list[torch.device]:
+    """A script need not have made its GPU the current one."""
+    return list(dict.fromkeys(value.device for value in values if isinstance(value, torch.Tensor) and value.is_cuda))
 
 
 class State:
@@ -76,7 +85,7 @@ class State:
             return _REFERENCE, key, tuple(value.shape), value.dtype, value.device.type, placements
 
         outline = {name: _mapped(state, (name,), visit) for name, state in self._states().items()}
-        own = {"state": outline, "random": _random_state(), "step": step, "world_size": world_size}
+        own = {"state": outline, "random": _random_state(flat.gpus), "step": step, "world_size": world_size}
         flat.objects[outline_key(self._rank)] = own
         if self._rank == 0:
             flat.objects["step"] = step
@@ -92,6 +101,7 @@ class State:
         names = self._parameter_names(states)
         parameters = {name: _named(each, names) for name, each in self._objects.items() if isinstance(each, Optimizer)}
         targets: dict[str, torch.Tensor] = {}
+        gpus = _gpus_of(live.values())
 
         def visit(where: Where, value: Any) -> Any:
             if not _is_reference(value):
@@ -99,10 +109,19 @@ class State:
             is_optimizer_state = where[0] in parameters and len(where) > 2 and where[1] == "state"
             parameter = parameters[where[0]].get(where[2]) if is_optimizer_state else None
             in_place = isinstance(self._objects[where[0]], nn.Module | torch.Tensor)
-            targets[value[1]] = _target(value, live.get(where), parameter, in_place)
+            targets[value[1]] = _target(value, live.get(where), parameter, in_place, gpus)
             return targets[value[1]]
 
         return {name: _mapped(own["state"][name], (name,), visit) for name in self._objects}, targets
+
+    def gpus(self) -> list[torch.device]:
+        """Those that hold any of the state."""
+        if not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+            return []
+        values: dict[Where, Any] = {}
+        for name, each in self._objects.items():
+            _mapped(_state_of(each), (name,), values.setdefault)
+        return _gpus_of(values.values())
 
     def apply(self, states: dict[str, Any]) -> None:
         names = self._parameter_names(self._states())
@@ -234,7 +253,9 @@ def _mapped(value: Any, where: Where, visit: Callable[[Where, Any], Any]) -> Any
     return mapped
 
 
-def _target(reference: tuple[Any, ...], live: Any, parameter: torch.Tensor | None, in_place: bool) -> torch.Tensor:
+def _target(
+    reference: tuple[Any, ...], live: Any, parameter: torch.Tensor | None, in_place: bool, gpus: list[torch.device]
+) -> torch.Tensor:
     _, key, shape, dtype, device, placements = reference
     if isinstance(live, torch.Tensor) and not nn.parameter.is_lazy(live):
         if live.shape == shape and (in_place or isinstance(live, DTensor)):
@@ -245,28 +266,31 @@ def _target(reference: tuple[Any, ...], live: Any, parameter: torch.Tensor | Non
         return torch.empty_like(parameter, dtype=dtype)
     if isinstance(parameter, DTensor) and placements:
         return dtensor.empty(shape, dtype=dtype, device_mesh=parameter.device_mesh, placements=placements)
-    on_gpu = device == "cuda" and torch.cuda.is_available()
-    return torch.empty(shape, dtype=dtype, device="cuda" if on_gpu else "cpu")
+    if device != "cuda" or not torch.cuda.is_available():
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    return torch.empty(shape, dtype=dtype, device=next(iter(_gpus_of([live, parameter]) + gpus), "cuda"))
 
 
-def _random_state() -> dict[str, Any]:
+def _random_state(gpus: list[torch.device]) -> dict[str, Any]:
     # As bytes and lists: they are quick to pickle, and need neither numpy nor a GPU to load.
     state: dict[str, Any] = {"python": random.getstate(), "torch": _as_bytes(torch.get_rng_state())}
     if numpy := sys.modules.get("numpy"):
         kind, words, *rest = numpy.random.get_state()
         state["numpy"] = (kind, words.tolist(), *rest)
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-        state["cuda"] = _as_bytes(torch.cuda.get_rng_state())
+        state["cuda"] = _as_bytes(torch.cuda.get_rng_state(gpus[0] if gpus else "cuda"))
     return state
 
 
-def set_random_state(state: dict[str, Any]) -> None:
+def set_random_state(state: dict[str, Any], gpus: list[torch.device]) -> None:
     random.setstate(state["python"])
     torch.set_rng_state(torch.frombuffer(bytearray(state["torch"]), dtype=torch.uint8))
     if "numpy" in state and (numpy := sys.modules.get("numpy")):
         numpy.random.set_state(state["numpy"])
     if "cuda" in state and torch.cuda.is_available():
-        torch.cuda.set_rng_state(torch.frombuffer(bytearray(state["cuda"]), dtype=torch.uint8))
+        torch.cuda.set_rng_state(
+            torch.frombuffer(bytearray(state["cuda"]), dtype=torch.uint8), gpus[0] if gpus else "cuda"
+        )
 
 
 def _as_bytes(state: torch.Tensor) -> bytes:

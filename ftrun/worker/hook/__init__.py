@@ -14,10 +14,11 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from .agent_socket import AgentSocket
+from .collectives import turn_recorder_on
 from .default_store import note_launch, route_default_store
 from .descriptors import files_being_written
 from .exits import watch_exit
-from .failure import FailureReporter, has_raised
+from .failure import FailureReporter, describe, has_raised
 from .files import FileWatch
 from .imports import ImportRecorder, listed_packages
 from .libraries import watch_libraries
@@ -54,6 +55,7 @@ def prepare(wiring: str) -> Callable[[], None] | None:
 def _on_import() -> None:
     route_default_store()
     watch_libraries()
+    turn_recorder_on()
 
 
 def _after_exit_handlers(agent: AgentSocket) -> None:
@@ -74,10 +76,13 @@ def _install(agent: AgentSocket, agent_pid: int, stacks_fd: int, recorder: Impor
     probe = running_probe = Probe(agent, stacks_fd, recorder if can_have_standby else None, is_the_rank)
     with suppress(Exception):  # another Python may keep its types otherwise
         watch_exit(probe.report_exit)
-    if is_the_rank:
-        probe.start(FailureReporter(agent, probe).check)
-    else:
-        probe.start(lambda: probe.report_exit(1) if has_raised() else None)
+
+    def report_under_wrapper() -> None:
+        if has_raised():
+            probe.report_exit(1)
+
+    on_exception_noted = FailureReporter(agent, probe).check if is_the_rank else report_under_wrapper
+    probe.start(on_exception_noted, on_give_up=lambda error: agent.send(describe(error, error.__traceback__)))
 
 
 def _allow_py_spy(agent_pid: int) -> None:

@@ -2,17 +2,32 @@
 
 from __future__ import annotations
 
+import _thread
 import json
 import os
+import re
 import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .messages import Blocked, Group
+    from .messages import Blocked, Group, Pulse
 
-_RECORDERS = ("_dump_fr_trace_json", "_dump_nccl_trace_json")  # NCCL keeps a record of its own
-_C10D = "torch.distributed.distributed_c10d"
+_GENERAL, _NCCL = "_dump_fr_trace", "_dump_nccl_trace"  # NCCL keeps a record of its own
+_C10D, _NATIVE = "torch.distributed.distributed_c10d", "torch._C._distributed_c10d"
+_SIZE_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")  # from torch 2.8, and before
 _MAX_GROUPS = 64
+
+_has_seen_version = False
+
+
+def turn_recorder_on() -> None:
+    """Up to torch 2.10 it is off by default. Only native code sees the variable."""
+    global _has_seen_version
+    version = "" if _has_seen_version else getattr(sys.modules.get("torch.version"), "__version__", "")
+    if numbers := tuple(map(int, re.findall(r"\d+", version)[:2])):
+        _has_seen_version = True
+        if numbers <= (2, 10) and not any(name in os.environ for name in _SIZE_VARIABLES):
+            os.putenv(_SIZE_VARIABLES[numbers < (2, 8)], "2000")
 
 
 class Collectives:
@@ -20,6 +35,8 @@ class Collectives:
 
     def __init__(self) -> None:
         self.blind = ""
+        self._main_thread = _thread.get_ident()
+        self._may_query_events = False
 
     @property
     def loaded(self) -> bool:
@@ -39,32 +56,72 @@ class Collectives:
             self.blind = "its process groups"
             return []
 
-    def totals(self) -> tuple[int, bool, bool]:
-        """How many collectives have completed, whether one may be unfinished, and whether one of NCCL's may."""
-        completed, pending, nccl_pending = 0, False, False
-        for record in self.records(entries=False):
-            is_nccl = record["recorder"] == _RECORDERS[1]
+    def totals(self) -> Pulse:
+        """Sends and receives are numbered apart from collectives but share these counters, so only equality tells."""
+        totals: Pulse = {"completed": 0, "pending": False, "nccl_pending": False, "waiting": False}
+        for recorder, record in self._records(entries=False).items():
             for status in record.get("pg_status", {}).values():
-                done = int(status["last_completed_collective"])
-                completed += max(done, 0)
-                is_behind = int(status["last_enqueued_collective"]) > done
-                pending, nccl_pending = pending or is_behind, nccl_pending or (is_behind and is_nccl)
-        return completed, pending, nccl_pending
+                enqueued, started, done = (
+                    int(status.get(f"last_{stage}_collective", -1)) for stage in ("enqueued", "started", "completed")
+                )
+                is_timed = recorder == _NCCL and started >= 0
+                totals["completed"] += max(done, 0)
+                totals["pending"] |= enqueued != done
+                totals["nccl_pending"] |= enqueued != done and recorder == _NCCL
+                totals["waiting"] |= started > done if is_timed else enqueued != done
+        return totals
 
     def entries(self) -> list[dict[str, Any]]:
         """The last few thousand collectives, oldest first. This takes up to 0.1 s, so it is not for every pulse."""
-        return [entry for record in self.records(entries=True) for entry in record.get("entries", ())]
+        return [entry for record in self._records(entries=True).values() for entry in record.get("entries", ())]
 
-    def records(self, entries: bool) -> list[dict[str, Any]]:
-        module = sys.modules.get("torch._C._distributed_c10d")
-        names = [name for name in _RECORDERS if hasattr(module, name)]
+    def awaiting_communicator(self, entries: list[dict[str, Any]]) -> list[Blocked]:
+        """NCCL makes it within a group's first collective, which is counted by then, but not yet recorded."""
+        recorded = {entry["process_group"][0] for entry in entries}
+        return [
+            {"group": str(group.group_name)[:200], "sequence": 1, "operation": "its first collective"}
+            for group, (backend, _) in list(sys.modules[_C10D]._world.pg_map.items())[:_MAX_GROUPS]
+            if "gloo" not in str(backend) and _entered(group) == 1 and group.group_name not in recorded
+        ]
+
+    def save(self, path: str, analysers_path: str) -> None:
+        """As JSON, and as the pickle that torchfrtrace reads."""
+        records = self._records(entries=True)
+        with open(path, "w") as file:
+            json.dump(list(records.values()), file)
+        if records:
+            recorder = _NCCL if records.get(_NCCL, {}).get("entries") else next(iter(records))
+            os.makedirs(os.path.dirname(analysers_path), exist_ok=True)
+            with open(analysers_path, "wb") as pickled:
+                pickled.write(getattr(sys.modules[_NATIVE], recorder)(True, False, False))  # stacks would import much
+
+    def _records(self, entries: bool) -> dict[str, dict[str, Any]]:
+        module = sys.modules.get(_NATIVE)
         try:
-            records = [{**json.loads(getattr(module, name)(entries, False)), "recorder": name} for name in names]
+            records = {
+                name: json.loads(dump(entries and (name != _NCCL or self._is_safe_to_query()), False))
+                for name in (_GENERAL, _NCCL)
+                if (dump := getattr(module, f"{name}_json", None))
+            }
         except Exception:
-            records = []
+            records = {}
         if not records:
             self.blind = self.blind or "its flight recorder"
         return records
+
+    def _is_safe_to_query(self) -> bool:
+        """Listing NCCL's entries queries their CUDA events. The main thread does it only once the script has ended."""
+        if _thread.get_ident() == self._main_thread:
+            return True
+        if not self._may_query_events and uses_gpu():
+            from .cuda import allow_event_queries
+
+            self._may_query_events = allow_event_queries()
+        return self._may_query_events
+
+
+def uses_gpu() -> bool:
+    return any(getattr(sys.modules.get(name), "_initialized", False) for name in ("torch.cuda", "torch.xpu"))
 
 
 def _entered(group: Any) -> int:
@@ -75,23 +132,50 @@ def _entered(group: Any) -> int:
 
 
 def blocked_in(entries: list[dict[str, Any]], failed: bool) -> list[Blocked]:
-    """The oldest unfinished collective of each group. One that failed counts as finished, so then it is the last."""
-    unfinished = [entry for entry in entries if not entry.get("retired", True) and entry.get("state") != "completed"]
-    oldest = {entry["process_group"][0]: entry for entry in reversed(unfinished or (entries[-1:] if failed else []))}
-    return [
-        {
-            "group": str(group)[:200],
-            "sequence": entry["collective_seq_id"] % 2**31,
-            "operation": entry["profiling_name"].rpartition(":")[2][:200],
-        }
-        for group, entry in list(oldest.items())[:_MAX_GROUPS]
+    """For each group its oldest unfinished collective, or else such a send or receive.
+
+    One that failed counts as finished, so then it is the last.
+    """
+    batches = {_place(entry) for entry in entries if _operation(entry) == "coalesced"}
+    with_sends = {_place(entry) for entry in entries if _is_send_or_receive(entry)}
+    unfinished = [
+        entry
+        for entry in entries
+        if not entry.get("retired", True) and entry.get("state") != "completed"
+        # The parts of a batch are never retired. Its closing entry stands for them.
+        if _operation(entry) == "coalesced" or _place(entry) not in batches
     ]
+    oldest: dict[str, Blocked] = {}
+    for entry in unfinished or (entries[-1:] if failed else []):
+        is_batch_of_sends = _operation(entry) == "coalesced" and _place(entry) in with_sends
+        wait: Blocked = {
+            "group": str(entry["process_group"][0])[:200],
+            "sequence": entry["collective_seq_id"] % 2**31,
+            "operation": "a batch of sends and receives" if is_batch_of_sends else _operation(entry),
+            "is_p2p": is_batch_of_sends or _is_send_or_receive(entry),
+        }
+        if entry["profiling_name"].startswith("nccl"):
+            wait["on_gpu"] = "started" if entry.get("state") == "started" else "queued"
+        if wait["group"] not in oldest or (oldest[wait["group"]]["is_p2p"] and not wait["is_p2p"]):
+            oldest[wait["group"]] = wait
+    return list(oldest.values())[:_MAX_GROUPS]
+
+
+def _place(entry: dict[str, Any]) -> tuple[object, ...]:
+    return entry.get("pg_id"), entry["collective_seq_id"], entry.get("p2p_seq_id")
+
+
+def _operation(entry: dict[str, Any]) -> str:
+    return str(entry["profiling_name"]).rpartition(":")[2][:200].replace("all_reduce_barrier", "barrier")
+
+
+def _is_send_or_receive(entry: dict[str, Any]) -> bool:
+    return bool(entry.get("is_p2p")) or _operation(entry).startswith(("send", "recv"))
 
 
 def reduction_times(entries: list[dict[str, Any]]) -> list[float]:
     """When gradients were reduced, which is the nearest thing to a step that shows from outside."""
-    names = ((entry["time_created_ns"], entry["profiling_name"]) for entry in entries)
-    return [at_ns / 1e9 for at_ns, name in names if "reduce" in name and "barrier" not in name]
+    return [entry["time_created_ns"] / 1e9 for entry in entries if "reduce" in _operation(entry)]
 
 
 def nccl_aborts_on_timeout() -> bool:

@@ -27,7 +27,7 @@ class _Launch(NamedTuple):
     can_be_served: bool
 
 
-_done = False
+_done = _has_told_children = False
 _launch: _Launch | None = None
 
 
@@ -48,6 +48,8 @@ def route_default_store() -> None:
         names = getattr(getattr(create, "__code__", None), "co_varnames", ())
         if names[: len(_PARAMETERS)] == _PARAMETERS and hasattr(module, "_torchelastic_use_agent_store"):
             module._create_c10d_store = partial(_create_store, module, create)
+            with suppress(AttributeError, TypeError):
+                module.TCPStore.__init__ = _joining_the_agents(module.TCPStore.__init__)
 
 
 def _create_store(
@@ -72,18 +74,44 @@ def _create_store(
         if rank > 0 or is_client:
             _await_port(hostname, port, min(_AT_MOST_S, timeout.total_seconds() / 10))
     try:
-        if is_client:
-            module._torchelastic_use_agent_store = lambda: True
+        if is_client or _has_told_children:
+            module._torchelastic_use_agent_store = lambda: is_client
         store = create(hostname, port, rank, world_size, timeout, *arguments, **options)
     except BaseException as error:
         error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # without this frame
         raise
     finally:
         module._torchelastic_use_agent_store = uses_agent_store
+    if not (hasattr(store, "check") and store.check([_AGENTS_KEY])):
+        return store
+    _tell_children()
     is_for_a_world = sys._getframe(2).f_code.co_name == "init_process_group"
-    if is_for_a_world and hasattr(store, "check") and store.check([_AGENTS_KEY]):
-        return _apart_from_earlier_worlds(store, rank, world_size)
-    return store
+    return _apart_from_earlier_worlds(store, rank, world_size) if is_for_a_world else store
+
+
+def _tell_children() -> None:
+    """A process that the rank starts has no hook, and would find the port taken."""
+    global _has_told_children
+    _has_told_children, os.environ["TORCHELASTIC_USE_AGENT_STORE"] = True, "True"
+
+
+def _joining_the_agents(make: Callable[..., None]) -> Callable[..., None]:
+    """For a script that opens a TCPStore on MASTER_PORT by itself, where torchrun's agent would be serving."""
+
+    def __init__(store: Any, /, *arguments: Any, **options: Any) -> None:
+        port = options.get("port", arguments[1] if len(arguments) > 1 else None)
+        if _launch and _launch.is_first_node and port == _launch.master_port and _is_served(_launch):
+            if len(arguments) > 3:
+                arguments = (*arguments[:3], False, *arguments[4:])
+            else:
+                options["is_master"] = False
+        try:
+            make(store, *arguments, **options)
+        except BaseException as error:
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # without this frame
+            raise
+
+    return __init__
 
 
 def _is_elsewhere(launch: _Launch, hostname: str, rank: int) -> bool:

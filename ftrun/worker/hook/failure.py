@@ -41,31 +41,31 @@ class FailureReporter:
     def check(self, at: float | None = None) -> None:
         """Python notes the exception before it calls any hook, so this works even if the script replaced ours."""
         error, trace = getattr(sys, "last_value", None), getattr(sys, "last_traceback", None)
-        if error is None or not has_raised() or not self._agent.is_ours:
+        if error is None or not has_raised() or self._probe.has_succeeded or not self._agent.is_ours:
             return
         with self._reporting:  # the main thread must not exit while the probe's is still at it
             if not self._reported:
                 self._reported = True
-                self._report(error, trace, at)
+                self._probe.report_failure()
+                self._agent.send(describe(error, trace, at))
 
-    def _report(self, error: BaseException, trace: TracebackType | None, at: float | None) -> None:
-        import traceback
 
-        self._probe.report_failure()
-        summary = traceback.format_exception_only(type(error), error)
-        text = "".join(traceback.format_exception(type(error), error, trace))
-        in_source = isinstance(error, SyntaxError) and not str(error.filename).startswith("<")
-        raised: Raised = {
-            "type": "raised",
-            "summary": _plain(next((row for row in summary if not row.startswith(" ")), summary[-1])),
-            "traceback": _plain(text),
-            "at": at or time.time(),
-            "cannot_start": in_source or isinstance(error, ImportError) or _is_misuse_of_ftrun(error),
-            "failed_import": isinstance(error, ImportError),
-            "files": _files_at_hand(error),
-            "interrupted": isinstance(error, KeyboardInterrupt),
-        }
-        self._agent.send(raised)
+def describe(error: BaseException, trace: TracebackType | None, at: float | None = None) -> Raised:
+    import traceback
+
+    summary = traceback.format_exception_only(type(error), error)
+    text = "".join(traceback.format_exception(type(error), error, trace))
+    in_source = isinstance(error, SyntaxError) and not str(error.filename).startswith("<")
+    return {
+        "type": "raised",
+        "summary": _plain(next((row for row in summary if not row.startswith(" ")), summary[-1])),
+        "traceback": _plain(text),
+        "at": at or time.time(),
+        "cannot_start": in_source or isinstance(error, ImportError) or _is_misuse_of_ftrun(error),
+        "failed_import": isinstance(error, ImportError),
+        "files": _files_at_hand(error),
+        "interrupted": isinstance(error, KeyboardInterrupt),
+    }
 
 
 def has_raised() -> bool:

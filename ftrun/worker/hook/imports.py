@@ -37,6 +37,10 @@ def namespace(module: object) -> dict[str, Any]:
         return {}
 
 
+def _is_being_imported(module: object) -> bool:
+    return getattr(namespace(module).get("__spec__"), "_initializing", False) is True
+
+
 def changes(before: dict[str, str], after: dict[str, str]) -> dict[str, str | None]:
     return {name: after.get(name) for name in sorted({*before, *after}) if before.get(name) != after.get(name)}
 
@@ -59,6 +63,7 @@ class ImportRecorder:
         self._listed, self._on_import = listed, on_import
         self._entries: dict[str, dict[str, Any]] = {}  # each with what the script had arranged by then
         self._launch_env = dict(os.environ)
+        self._has_context = False
         self.imported_at = time.time()
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
@@ -66,6 +71,7 @@ class ImportRecorder:
             self.imported_at = time.time()
             self._on_import()
             caller = sys._getframe(2)
+            self._watch_for_context(caller)
             is_import = caller.f_code.co_name == "_find_and_load_unlocked"  # and not just a look
             if package_of(name) in self._listed and is_import and not self._is_inside_listed(caller):
                 self.note(name)
@@ -81,6 +87,16 @@ class ImportRecorder:
                 "log_level": root.level if root and root.handlers else None,
             }
 
+    def _watch_for_context(self, caller: FrameType) -> None:
+        """So that no standby repeats an import that makes one, and takes GPU memory from the live job."""
+        if not self._has_context and getattr(sys.modules.get("torch.cuda"), "_initialized", False):
+            self._has_context = True  # for the imports below
+            from .cuda import has_context
+
+            self._has_context = has_context()
+            if self._has_context and self._entries and self._is_inside_listed(caller):
+                self._entries[next(reversed(self._entries))]["makes_context"] = True
+
     def _is_inside_listed(self, frame: FrameType | None) -> bool:
         while frame:
             if frame.f_code.co_name == "<module>" and package_of(frame.f_globals.get("__name__", "")) in self._listed:
@@ -89,7 +105,10 @@ class ImportRecorder:
         return False
 
     def recipe(self) -> Recipe:
-        order = list(sys.modules)  # a module moves to the end when its import is complete
+        # A module moves to the end when its import is complete. Those still under way will, the innermost first.
+        modules = sys.modules.copy()
+        under_way = [name for name, module in modules.items() if _is_being_imported(module)]
+        order = [name for name in modules if name not in under_way] + under_way[::-1]
         entries = [[name, context] for name, context in self._entries.copy().items() if sys.modules.get(name)]
         packed = _pack({"entries": entries, "order": order})
         if len(packed) > _MAX_PACKED_CHARS:

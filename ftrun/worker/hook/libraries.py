@@ -1,6 +1,6 @@
-"""Making visible what torch and safetensors do in native code: their writes and loads, and the optimizer's steps.
+"""Making visible what torch and safetensors do natively: writes and loads, the optimizer's steps, and graphs.
 
-Each wrapper raises an audit event and calls on. A library that has changed its form is left as it is.
+Each wrapper takes note and calls on. A library that has changed its form is left as it is.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from .imports import namespace
 WRITE_EVENT, LOAD_EVENT, FIRST_STEP_EVENT = "ftrun.write", "ftrun.load", "ftrun.first_step"
 
 steps = 0  # of any optimizer, and heartbeats
+replays = 0  # of CUDA graphs
 
 
 def _writes_first(arguments: tuple[Any, ...], _options: dict[str, Any]) -> None:
@@ -37,12 +38,18 @@ def _loads(_arguments: tuple[Any, ...], _options: dict[str, Any]) -> None:
     sys.audit(LOAD_EVENT, None)
 
 
+def _replays(_arguments: tuple[Any, ...], _options: dict[str, Any]) -> None:
+    global replays
+    replays += 1
+
+
 _TORCH_LOAD = ("torch.serialization", "_open_file_like", _opens)
 _pending: list[tuple[str, str, Callable[[tuple[Any, ...], dict[str, Any]], None] | None]] = [
     _TORCH_LOAD,
     ("torch.serialization", "_open_zipfile_writer", _writes_first),
     ("torch.nn.modules.module", "Module.load_state_dict", _loads),
     ("torch.optim.optimizer", "register_optimizer_step_post_hook", None),
+    ("torch.cuda.graphs", "CUDAGraph.replay", _replays),
     ("safetensors", "serialize_file", _writes_second),
     ("safetensors", "deserialize", _loads),
     ("safetensors", "safe_open.get_tensor", _loads),

@@ -14,10 +14,12 @@ class Group(TypedDict):
     entered: int
 
 
-class Blocked(TypedDict):
+class Blocked(TypedDict, total=False):
     group: str
     sequence: int
     operation: str
+    is_p2p: bool
+    on_gpu: Literal["queued", "started"]
 
 
 class Pulse(TypedDict, total=False):
@@ -26,6 +28,8 @@ class Pulse(TypedDict, total=False):
     completed: int
     pending: bool
     nccl_pending: bool
+    waiting: bool
+    uses_gpu: bool
     beats: int
     step: int | None
     steps: int
@@ -36,6 +40,7 @@ class Pulse(TypedDict, total=False):
     under_way: bool
     imported_at: float | None
     joining: bool
+    closing: bool
     debugged: bool
     left: bool
     in_flight: str
@@ -137,6 +142,8 @@ class Question(TypedDict, total=False):
     peer_failed: bool
     stacks: bool
     record: str
+    record_for_analyser: str
+    give_up: bool
     recipe: bool
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import _thread
 import atexit
 import faulthandler
-import json
 import os
 import signal
 import sys
@@ -16,29 +15,27 @@ from typing import TYPE_CHECKING, Any, cast
 
 from . import libraries
 from .agent_socket import AgentSocket
-from .collectives import Collectives, blocked_in, nccl_aborts_on_timeout, reduction_times
+from .collectives import Collectives, blocked_in, nccl_aborts_on_timeout, reduction_times, uses_gpu
 from .imports import ImportRecorder
+from .main_thread import MainThread
 
 if TYPE_CHECKING:
-    from .messages import Group, Pulse, Question
+    from .messages import Blocked, Group, Pulse, Question
 
 INTERVAL_S = 0.5
 _JUST_NOW_S = 2.5
 _UNDER_WAY_REDUCTIONS = 3
 _UNDER_WAY_COLLECTIVES = 10
 _UNDER_WAY_BROADCASTS = 500
-_LIVE_ROOTS = ("<module>", "_run_module_as_main", "_shutdown")  # the last waits for threads that may be training
-_DEBUGGERS = ("bdb", "pydevd", "_pydevd_bundle.pydevd_frame")
 
 
 class Probe:
     def __init__(self, agent: AgentSocket, stacks_fd: int, recorder: ImportRecorder | None, is_the_rank: bool) -> None:
-        self._is_the_rank, self._has_exited = is_the_rank, False
+        self._is_the_rank, self._main = is_the_rank, MainThread()
         self._agent, self._stacks_fd, self._recorder = agent, stacks_fd, recorder
-        self._main_thread = _thread.get_ident()
         self._torch = Collectives()
         self._in_torch = _thread.allocate_lock()  # a thread that is inside torch when Python ends aborts the process
-        self._ended = False
+        self._ended = self.has_succeeded = False
         self._beats, self._quiet_until = 0, 0.0
         self._step: int | None = None
         self._first_step_at: float | None = None
@@ -49,10 +46,10 @@ class Probe:
         self._stuck_at = float("-inf")  # when it was last seen standing still in its latest collective
         self._answers = 0
 
-    def start(self, on_exception_noted: Callable[[], None]) -> None:
+    def start(self, on_exception_noted: Callable[[], None], on_give_up: Callable[[BaseException], None]) -> None:
         atexit.register(self._end)
         # Unlike a threading.Thread, it is in nobody's list of threads.
-        _thread.start_new_thread(self._run, (on_exception_noted,))
+        _thread.start_new_thread(self._run, (on_exception_noted, on_give_up))
 
     def beat(self, step: int | None, quiet_s: float) -> None:
         self._beats += 1
@@ -65,9 +62,9 @@ class Probe:
 
     def report_exit(self, code: int) -> None:
         """Under a wrapper script, a Python that has not trained may be any helper, which is left to take its time."""
-        if code and not self._has_exited and (self._is_the_rank or self._groups or libraries.steps):
+        if code and not self._main.has_exited and (self._is_the_rank or self._groups or libraries.steps):
             self._agent.send({"type": "exiting", "code": code, "pid": os.getpid()})
-        self._has_exited = True
+        self._main.has_exited, self.has_succeeded = True, code == 0
 
     def report_failure(self) -> None:
         """If the script died after standing still, the collective that it stood in is evidence."""
@@ -77,13 +74,15 @@ class Probe:
     def _stands_still(self) -> bool:
         return bool(self._groups) and time.monotonic() - self._moved_at > 2 * INTERVAL_S
 
-    def _run(self, on_exception_noted: Callable[[], None]) -> None:
+    def _run(self, on_exception_noted: Callable[[], None], on_give_up: Callable[[BaseException], None]) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they must interrupt the script, not us
         question: Question = {}
         try:
             while not self._ended:
-                if hasattr(sys, "last_value") and not self._main_thread_state()["debugged"]:
+                if hasattr(sys, "last_value") and not self._main.state()["debugged"]:
                     on_exception_noted()
+                if question.get("give_up") and (error := self._main.exception()):
+                    on_give_up(error)
                 if question.get("recipe") and self._recorder:
                     with suppress(Exception):  # whatever the script has done to its modules, the pulse goes on
                         self._agent.send(self._recorder.recipe())
@@ -119,6 +118,7 @@ class Probe:
             "joined_at": self._joined_at,
             "first_step_at": self._first_step_at,
             "under_way": self._under_way,
+            "uses_gpu": uses_gpu(),
             "imported_at": self._recorder.imported_at if self._recorder else None,
         }
         pulse.update(seen)
@@ -131,7 +131,8 @@ class Probe:
             self._groups, self._moved_at, self._stuck_at = groups, time.monotonic(), float("-inf")
         seen: Pulse = {"groups": self._groups, "nccl_aborts": nccl_aborts_on_timeout()}
         if groups:
-            seen["completed"], seen["pending"], seen["nccl_pending"] = self._torch.totals()
+            seen.update(self._torch.totals())
+        seen["completed"] = seen.get("completed", 0) + libraries.replays  # a graph's collectives are not counted
         if self._stands_still() and (seen.get("pending") or has_failed):
             self._stuck_at = time.monotonic()
         # All of a short generation may fall between two pulses, but the record outlives the groups.
@@ -140,18 +141,21 @@ class Probe:
         if question.get("inspect"):
             # When a peer has timed out, so may we have, with the exception still on its way up.
             has_failed |= question.get("peer_failed", False) and time.monotonic() - self._stuck_at < _JUST_NOW_S
-            may_be_blocked = self._groups and (has_failed or seen.get("pending"))
-            seen["blocked"] = blocked_in(self._torch.entries(), has_failed) if may_be_blocked else []
+            seen["blocked"] = self._blocked(has_failed) if self._groups else []
         if question.get("stacks"):
             faulthandler.dump_traceback(self._stacks_fd)
         if question.get("record") and groups:
-            self._save_record(question["record"])
+            with suppress(OSError):  # the diagnosis does not depend on it
+                self._torch.save(question["record"], question["record_for_analyser"])
         if question or is_last or not moved:
-            seen.update(self._main_thread_state())
+            seen.update(self._main.state())
+            seen["left"] &= bool(self._groups or self._joined_at)
         seen["hung_up"], seen["blind"] = bool(self._groups) and not groups, self._torch.blind
         return seen
 
     def _note_beginning(self, entries: list[dict[str, Any]], entered: int) -> None:
+        if entered >= _UNDER_WAY_COLLECTIVES and not entries:
+            self._torch.blind = self._torch.blind or "any collective in its flight recorder (see TORCH_FR_BUFFER_SIZE)"
         reductions = reduction_times(entries)
         self._joined_at = self._joined_at or min((entry["time_created_ns"] / 1e9 for entry in entries), default=None)
         self._first_step_at = self._first_step_at or min(reductions, default=None)
@@ -159,34 +163,9 @@ class Probe:
         many = entered - broadcasts >= _UNDER_WAY_COLLECTIVES or entered >= _UNDER_WAY_BROADCASTS
         self._under_way |= many or len(reductions) >= _UNDER_WAY_REDUCTIONS
 
-    def _main_thread_state(self) -> Pulse:
-        handler = signal.getsignal(signal.SIGTERM)
-        handler_code = getattr(handler, "__code__", None) or getattr(type(handler).__call__, "__code__", None)
-        state: Pulse = {"joining": False, "debugged": False, "handling_signal": False}
-        frame, outermost = sys._current_frames().get(self._main_thread), ""
-        while frame:
-            module, outermost = frame.f_globals.get("__name__", ""), frame.f_code.co_name
-            state["joining"] |= frame.f_code.co_name == "init_process_group"
-            state["debugged"] |= module in _DEBUGGERS and frame.f_code.co_name not in ("run", "_exec", "main")
-            state["handling_signal"] |= frame.f_code is handler_code
-            frame = frame.f_back
-        has_ended = outermost not in _LIVE_ROOTS or self._has_exited
-        state["left"] = bool(self._groups or self._joined_at) and has_ended
-        state["in_flight"] = self._exception_in_flight()
-        return state
-
-    def _exception_in_flight(self) -> str:
-        """Only its own arguments are shown: `str` would run the user's code in this thread."""
-        handled: Any = sys._current_exceptions().get(self._main_thread) if sys.version_info >= (3, 10) else None
-        error = handled[1] if isinstance(handled, tuple) else handled  # a triple before Python 3.12
-        if not isinstance(error, Exception):
-            return ""
-        text = next((argument for argument in error.args if isinstance(argument, str)), "")
-        return f"{type(error).__name__}: {text.strip().partition(chr(10))[0][:300]}".removesuffix(": ")
-
-    def _save_record(self, path: str) -> None:
-        try:
-            with open(path, "w") as file:
-                json.dump(self._torch.records(entries=True), file)
-        except OSError:
-            return  # the diagnosis does not depend on it
+    def _blocked(self, has_failed: bool) -> list[Blocked]:
+        entries = self._torch.entries()
+        blocked = blocked_in(entries, has_failed)
+        if not blocked and not self._torch.blind and self._main.is_in_a_collective():
+            return self._torch.awaiting_communicator(entries)
+        return blocked

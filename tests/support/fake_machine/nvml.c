@@ -30,6 +30,16 @@ const char *nvmlErrorString(int error) { return "stand-in error"; }
 int nvmlDeviceGetCount_v2(unsigned *count) { *count = get(DRIVER, "count"); return SUCCESS; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, void **handle) { return status(*handle = handle_of(index)); }
 
+int nvmlDeviceGetHandleByPciBusId_v2(const char *address, void **handle) {
+  return status(*handle = handle_of(strtol(strchr(address, ':') + 1, NULL, 16)));
+}
+
+/* torch insists on these. */
+int nvmlDeviceGetNvLinkRemoteDeviceType(void) { return NOT_SUPPORTED; }
+int nvmlDeviceGetNvLinkRemotePciInfo_v2(void) { return NOT_SUPPORTED; }
+int nvmlDeviceGetComputeRunningProcesses(void *handle, unsigned *count) { *count = 0; return SUCCESS; }
+int nvmlSystemGetCudaDriverVersion_v2(int *version) { *version = 13000; return SUCCESS; }
+
 int nvmlDeviceGetUUID(void *handle, char *text, unsigned room) {
   int device = device_of(handle);
   snprintf(text, room, "%s-ab%06x-0000-0000-0000-000000000000", device < 100 ? "GPU" : "MIG", device);

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pynvml
@@ -15,6 +16,8 @@ Error: type[Exception] = pynvml.NVMLError
 
 _LOST = (15, 16)  # GPU_IS_LOST, RESET_REQUIRED
 _UNAVAILABLE = (3, 4, 13, 25)  # NOT_SUPPORTED, NO_PERMISSION, FUNCTION_NOT_FOUND, ARGUMENT_VERSION_MISMATCH
+_GRACE = re.compile(r"\bG[HB]\d00\b")  # for a driver that does not tell of NUMA nodes
+_RECOVERY_ACTION = 230  # a field, from driver R565
 _WHOLE_GPU = 0xFFFFFFFF
 _MAX_EVENTS_PER_POLL = 1000
 
@@ -30,6 +33,7 @@ class Device:
     model: str = ""
     instances: tuple[Device, ...] = ()
     instance_ids: tuple[int, int] | None = None  # GPU instance, compute instance
+    is_numa_node: bool = False  # the OS manages its memory, and keeps pages after a process has ended
 
 
 def start() -> bool:
@@ -59,7 +63,9 @@ def list_gpus() -> list[Device]:
                 gpus.append(Device(str(index), None, None))
             continue
         model = _optional(pynvml.nvmlDeviceGetName, handle) or ""
-        gpus.append(Device(str(index), handle, handle, _uuid(handle), model, tuple(_instances(index, handle))))
+        is_numa_node = _optional(pynvml.nvmlDeviceGetNumaNodeId, handle) is not None or bool(_GRACE.search(model))
+        instances = tuple(replace(it, is_numa_node=is_numa_node) for it in _instances(index, handle))
+        gpus.append(Device(str(index), handle, handle, _uuid(handle), model, instances, is_numa_node=is_numa_node))
     return gpus
 
 
@@ -99,7 +105,7 @@ def usage(device: Device) -> Usage:
     after = processes(device)
     # The readings are not atomic. The lesser size never explains memory that a process did not yet hold.
     sizes = {pid: size and min(size, before.get(pid) or 0) for pid, size in after.items()}
-    if used_bytes is None:  # a GPU that shares the host's memory
+    if used_bytes is None or device.is_numa_node:  # the first shares the host's memory
         used_bytes = sum(size or 0 for size in sizes.values())
     return Usage(used_bytes, sizes)
 
@@ -134,6 +140,12 @@ def uncorrectable_errors(device: Device) -> int | None:
 def row_remapping_failed(device: Device) -> bool:
     rows = _optional(pynvml.nvmlDeviceGetRemappedRows, device.board)
     return bool(rows and rows[3])
+
+
+def recovery_action(device: Device) -> int | None:
+    """The driver's own verdict, if it gives one."""
+    fields = _optional(pynvml.nvmlDeviceGetFieldValues, device.board, [_RECOVERY_ACTION])
+    return int(fields[0].value.uiVal) if fields and fields[0].nvmlReturn == 0 else None
 
 
 class Xids:

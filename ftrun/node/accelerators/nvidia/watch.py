@@ -5,23 +5,34 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Collection, Mapping
 
-from ftrun.node.accelerators.gpu_memory import MemoryLedger, start_time
+from ftrun.node.accelerators.gpu_memory import MemoryLedger, job_on_gpus
 from ftrun.node.accelerators.interface import GpuWatch, Held
 from ftrun.node.accelerators.nvidia import nvml
 from ftrun.node.accelerators.nvidia.nvml import Device
 from ftrun.node.accelerators.nvidia.visible_gpus import in_cuda_order, select_visible
 
 _HARDWARE_XIDS = {
+    46: "the GPU has stopped processing",
     48: "double-bit memory error",
     62: "internal micro-controller halt",
     64: "memory row remapping failure",
     74: "NVLink error",
     79: "fallen off the bus",
     95: "uncontained memory error",
+    109: "context switch timeout",
+    110: "security fault",
     119: "GSP timeout",
     120: "GSP error",
+    136: "link training failed",
     140: "unrecovered memory error",
+    143: "initialisation error",
+    **dict.fromkeys(range(144, 151), "NVLink error"),
+    156: "resource retirement",
+    158: "fatal timeout",
 }
+_DOUBLE_BIT, _CONTAINED = 48, 94
+# With the other actions the GPU can go on being used, or can again once the ranks have ended.
+_UNUSABLE_UNTIL = {1: "a reset", 2: "a reboot", 6: "a reset of its bus", 7: "a reboot"}
 
 
 class NvidiaWatch(GpuWatch):
@@ -34,6 +45,7 @@ class NvidiaWatch(GpuWatch):
         self._given = visible[:nproc]
         self._watched = list(self._given)
         self._xids = nvml.Xids(gpus)
+        self._reported: dict[Device, list[int]] = {}  # Xids
         self._faults: dict[Device, str] = {}
         self._job: dict[int, int | None] = {}
         self._ledgers: dict[Device, MemoryLedger] = {}
@@ -58,9 +70,7 @@ class NvidiaWatch(GpuWatch):
             on_a_gpu.update(listed)
             if device not in self._watched and not (alive | self._job.keys()).isdisjoint(listed):
                 self._watched.append(device)
-        # Short-lived workers are forgotten, or a long job would come to claim every pid.
-        self._job = {pid: started for pid, started in self._job.items() if pid in on_a_gpu}
-        self._job.update((pid, start_time(pid)) for pid in alive)
+        self._job = job_on_gpus(self._job, alive, on_a_gpu)
 
     def held(self) -> list[Held]:
         found = []
@@ -83,22 +93,31 @@ class NvidiaWatch(GpuWatch):
     def fault(self) -> str | None:
         if not self._watched:
             return None
+        errors = {device: nvml.uncorrectable_errors(device) for device in self._watched}  # before their Xids
         for device, xid in self._xids.drain():
-            if xid in _HARDWARE_XIDS:
-                self._faults.setdefault(device, f"reported Xid {xid} ({_HARDWARE_XIDS[xid]})")
+            self._reported.setdefault(device, []).append(xid)
         for device in self._watched:
-            if fault := self._faults.get(device) or self._examine(device):
+            if fault := self._faults.get(device) or self._examine(device, errors[device]):
                 self._faults[device] = fault
                 return f"GPU {device.label} {fault}"
         return None
 
-    def _examine(self, device: Device) -> str | None:
+    def _examine(self, device: Device, errors: int | None) -> str | None:
+        xids = self._reported.get(device, [])
+        if _CONTAINED in xids:  # only the process that used that memory is harmed
+            self._errors_at_start[device] = nvml.uncorrectable_errors(device)
+            xids, errors = [xid for xid in xids if xid != _DOUBLE_BIT], None
+        xids = self._reported[device] = [xid for xid in xids if xid in _HARDWARE_XIDS][-1:]
+        reported = f"reported Xid {xids[0]} ({_HARDWARE_XIDS[xids[0]]})" if xids else None
         if nvml.is_lost(device):
-            return "is lost: it has fallen off the bus or needs a reset"
-        # Errors from before the job were contained, or their memory was retired.
-        before, now = self._errors_at_start.get(device), nvml.uncorrectable_errors(device)
-        if before is not None and now is not None and now > before:
-            return f"has uncorrectable memory errors ({now - before} since the job started)"
+            return reported or "is lost: it has fallen off the bus or needs a reset"
         if nvml.row_remapping_failed(device):
             return "has uncorrectable memory errors in rows that it could not remap"
-        return None
+        if (action := nvml.recovery_action(device)) is not None:
+            needs = f"needs {_UNUSABLE_UNTIL[action]}, its driver says" if action in _UNUSABLE_UNTIL else None
+            return f"{reported} and {needs}" if needs and reported else needs
+        # Errors from before the job were contained, or their memory was retired.
+        before = self._errors_at_start.get(device)
+        if not reported and before is not None and errors is not None and errors > before:
+            return f"has uncorrectable memory errors ({errors - before} since the job started)"
+        return reported

@@ -11,6 +11,7 @@ from collections.abc import Collection, Mapping
 from importlib.machinery import ModuleSpec
 from typing import TYPE_CHECKING, Any
 
+from ..cuda import has_context
 from ..imports import changes, package_of, unpack
 from . import process
 from .effects import Effects
@@ -70,6 +71,8 @@ class Preloading:
         return {"entries": [(name, context) for name in names], "order": []}
 
     def _import(self, name: str, context: dict[str, Any]) -> None:
+        if context.get("makes_context"):
+            raise LeaveOut(name, "it makes a CUDA context")
         process.change_environment(context["env"])
         os.sched_setaffinity(0, context["cpus"])
         effects = Effects(context["log_level"])
@@ -83,7 +86,7 @@ class Preloading:
         self._entries.append(Entry(name, frozenset(context["cpus"]), effects))
         if self._own_module:
             raise LeaveOut(name, f"it imports {self._own_module}, which is your own code")
-        if process.has_cuda_context():
+        if has_context():
             raise LeaveOut(name, "it makes a CUDA context")
         for variable in set(self._orders["changing"]) - context["env"].keys():
             if any(variable in reads for reads in self._variables.reads.values()):

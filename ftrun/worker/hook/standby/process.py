@@ -1,4 +1,4 @@
-"""The parts of a standby that belong to the whole process: its face in /proc, its output, and CUDA."""
+"""The parts of a standby that belong to the whole process: its face in /proc, its traces, and its output."""
 
 from __future__ import annotations
 
@@ -75,23 +75,6 @@ def _has_children() -> bool:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         return True
     return False
-
-
-def has_cuda_context() -> bool:
-    cuda = sys.modules.get("torch.cuda")
-    if cuda and cuda.is_initialized():
-        return True
-    try:
-        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD | os.RTLD_LAZY)
-    except OSError:
-        return False
-    count, flags, active, context = ctypes.c_int(), ctypes.c_uint(), ctypes.c_int(), ctypes.c_void_p()
-    if driver.cuDeviceGetCount(ctypes.byref(count)) != 0:  # not initialised, and these calls do not do that
-        return False
-    for device in range(count.value):
-        if driver.cuDevicePrimaryCtxGetState(device, ctypes.byref(flags), ctypes.byref(active)) == 0 and active.value:
-            return True
-    return driver.cuCtxGetCurrent(ctypes.byref(context)) == 0 and bool(context.value)
 
 
 class Capture:

@@ -1,0 +1,1 @@
+"""AMD GPUs under ROCm, through sysfs."""

@@ -1,0 +1,70 @@
+"""Where the script's main thread is, as seen from the probe's."""
+
+from __future__ import annotations
+
+import _thread
+import signal
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .messages import Pulse
+
+_LIVE_ROOTS = ("<module>", "_run_module_as_main", "_shutdown")  # the last waits for threads that may be training
+_DEBUGGERS = ("bdb", "pydevd", "_pydevd_bundle.pydevd_frame")
+
+
+class MainThread:
+    def __init__(self) -> None:
+        self._id = _thread.get_ident()
+        self.has_exited = False
+
+    def state(self) -> Pulse:
+        handler = signal.getsignal(signal.SIGTERM)
+        handler_code = getattr(handler, "__code__", None) or getattr(type(handler).__call__, "__code__", None)
+        state: Pulse = {"joining": False, "closing": False, "debugged": False, "handling_signal": False}
+        name = ""
+        for frame in self._frames():
+            module, name = frame.f_globals.get("__name__", ""), frame.f_code.co_name
+            state["joining"] |= name == "init_process_group"
+            state["closing"] |= _destroys_the_world(frame)
+            state["debugged"] |= module in _DEBUGGERS and name not in ("run", "_exec", "main")
+            state["handling_signal"] |= frame.f_code is handler_code
+        state["left"] = name not in _LIVE_ROOTS or self.has_exited
+        state["in_flight"] = _in_words(self.exception())
+        return state
+
+    def is_in_a_collective(self) -> bool:
+        innermost = next(self._frames(), None)
+        return bool(
+            innermost and innermost.f_globals.get("__name__", "").startswith(("torch.distributed", "torch._ops"))
+        )
+
+    def exception(self) -> BaseException | None:
+        """The error that it is handling, in an `except`, a `finally` or an `__exit__`."""
+        handled: Any = sys._current_exceptions().get(self._id) if sys.version_info >= (3, 10) else None
+        error = handled[1] if isinstance(handled, tuple) else handled  # a triple before Python 3.12
+        is_failing_exit = isinstance(error, SystemExit) and error.code not in (None, 0)
+        return error if isinstance(error, Exception) or is_failing_exit else None
+
+    def _frames(self) -> Iterator[FrameType]:
+        frame = sys._current_frames().get(self._id)
+        while frame:
+            yield frame
+            frame = frame.f_back
+
+
+def _destroys_the_world(frame: FrameType) -> bool:
+    if frame.f_code.co_name != "destroy_process_group" or "GroupMember" not in frame.f_globals:
+        return False
+    return frame.f_locals.get("group") in (None, frame.f_globals["GroupMember"].WORLD)
+
+
+def _in_words(error: BaseException | None) -> str:
+    """Only its own arguments are shown: `str` would run the user's code in this thread."""
+    if error is None:
+        return ""
+    text = next((argument for argument in error.args if isinstance(argument, str)), "")
+    return f"{type(error).__name__}: {text.strip().partition(chr(10))[0][:300]}".removesuffix(": ")
