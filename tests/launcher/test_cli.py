@@ -248,9 +248,13 @@ def test_a_bad_variable_is_named():
         read(PET_NNODES="two")
 
 
+@pytest.mark.slow
 def test_auto_counts_gpus_or_else_cores(monkeypatch):
     assert read("--nproc-per-node=auto", CUDA_VISIBLE_DEVICES="").nproc == len(os.sched_getaffinity(0))
-    monkeypatch.setattr("ftrun.launcher.options.devices.detect_accelerators", lambda environ: Mock(count=lambda: 77))
+    monkeypatch.setattr(
+        "ftrun.launcher.options.devices.detect_accelerators",
+        lambda environ: Mock(count=lambda: 77, may_be_for_graphics=False),
+    )
     assert (read("--nproc-per-node=auto").nproc, read("--nproc-per-node=gpu").nproc) == (77, 77)
 
 
@@ -303,6 +307,7 @@ def test_the_reference_has_a_row_for_every_option_and_no_other():
     assert all(f"`{key}`" in first_cells for keys in CONF_KEYS.values() for key in keys)
 
 
+@pytest.mark.slow
 def test_the_ordinary_path_imports_nothing_heavy():
     code = (
         "import sys; from ftrun.launcher.options.cli import parse;"

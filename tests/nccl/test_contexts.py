@@ -28,7 +28,7 @@ def test_the_checkpointer_takes_the_gpu_from_the_state(job, fake_gpus, cannot_pi
     [note] = job.notes("restored", generation=1, rank=1)
     assert (note["offset"], note["numbers"]) == (40, {"own": ["cuda:1", 8], "new": ["cuda:1", 3]})
     assert set(fake_gpus.events("context on GPU 0")) == {start["pid"] for start in job.notes(rank=0)}
-    assert bool(fake_gpus.events("pinned copy")) != cannot_pin
+    assert bool(fake_gpus.events("pinned copy of 64 bytes")) != cannot_pin  # the weights
 
 
 def test_a_standby_may_ask_about_the_gpu_but_repeats_no_import_that_makes_a_context(job, parking, fake_gpus):

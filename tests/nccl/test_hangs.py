@@ -129,7 +129,7 @@ def test_torchs_analyser_reads_the_flight_records(job):
     [folder] = job.home.glob("state/ftrun/*/attempt_0/flight_records")
     analyser = [job.python, "-m", "torch.distributed.flight_recorder.fr_trace", folder]
     analysis = subprocess.run(analyser, capture_output=True, text=True, check=True).stderr
-    assert "Not all ranks joining collective" in analysis and "Culprit ranks: {1}" in analysis
+    assert "Not all ranks joining collective" in analysis and "missing ranks: {1}" in analysis
 
 
 def test_a_recorder_that_stays_empty_is_said_once(job):

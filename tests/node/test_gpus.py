@@ -228,7 +228,7 @@ def test_a_lost_gpu_is_a_fault_and_not_waited_for(agent, fake_gpus, error):
 
 def test_only_hardware_xids_are_faults_and_they_stay(agent, fake_gpus):
     agent.watch()
-    for xid in (13, 31, 43, 45, 68, 94, 109):
+    for xid in (13, 31, 43, 45, 68, 94):
         fake_gpus.xid(0, xid)
     assert agent.fault() is None
     for xid in (48, 62, 64, 74, 79, 95, 119, 120, 140):

@@ -228,7 +228,7 @@ API cudaError_t cudaPointerGetAttributes(cudaPointerAttributes *attributes, cons
 // A copy to or from pageable memory blocks its caller.
 API cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpyKind kind, cudaStream_t stream) {
   if (kind == cudaMemcpyDeviceToDevice || is_pinned(kind == cudaMemcpyDeviceToHost ? to : from)) {
-    if (kind == cudaMemcpyDeviceToHost) log_event("pinned copy to the host");
+    if (kind == cudaMemcpyDeviceToHost) log_event(("pinned copy of " + std::to_string(bytes) + " bytes").c_str());
     enqueue(stream, [=] { return memmove(to, from, bytes), true; });
     return note_error(sticky_error);
   }
