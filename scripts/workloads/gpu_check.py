@@ -33,12 +33,12 @@ def fault_on_the_device():
 
 
 def capture_and_replay():
-    """The capture lasts for several of the probe's pulses, and the replay for longer than --hang-timeout."""
+    """The capture lasts until ftrun looks into the standstill, and with the replay beyond --hang-timeout."""
     graph, total = torch.cuda.CUDAGraph(), torch.zeros(1, device=device)
     with torch.cuda.graph(graph):
         total += 1
-        time.sleep(2)
-    until = time.time() + 2.5 * TIMEOUT_S
+        time.sleep(12)
+    until = time.time() + TIMEOUT_S
     while time.time() < until:
         graph.replay()
         torch.cuda.synchronize()
@@ -53,16 +53,18 @@ dist.init_process_group("nccl")
 impatient = dist.new_group(timeout=timedelta(seconds=TIMEOUT_S))
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(128, 128).to(device))
 optimizer = torch.optim.AdamW(model.parameters())
-own = {"step": torch.zeros(1).to(device), "ballast": torch.zeros(BALLAST_MB * 10**6, dtype=torch.uint8, device=device)}
-checkpointer = Checkpointer({"model": model, "optimizer": optimizer, "own": own}, "checkpoints", save_every_s=3600)
+own = torch.zeros(1).to(device)  # the step
+ballast = torch.zeros(BALLAST_MB * 10**6, dtype=torch.uint8, device=device)
+state = {"model": model, "optimizer": optimizer, "own": own, "ballast": ballast}
+checkpointer = Checkpointer(state, "checkpoints", save_every_s=3600)
 first = checkpointer.restore()
-note("restored", step=first, on_gpu=own["step"].item())
+note("restored", step=first, on_gpu=own.item())
 
 for step in itertools.count(first + 1):
     optimizer.zero_grad()
     model(torch.randn(16, 128).to(device)).square().mean().backward()
     optimizer.step()
-    own["step"].copy_(torch.tensor([float(step)]))
+    own.copy_(torch.tensor([float(step)]))
     order = Path(f"fault-{GENERATION}")
     is_due = torch.tensor([float(RANK and order.exists())]).to(device)
     dist.all_reduce(is_due, group=impatient)
@@ -82,6 +84,6 @@ for step in itertools.count(first + 1):
     taken, began = checkpointer._taken, time.monotonic()
     checkpointer.step()
     if checkpointer._taken > taken >= 2:  # the first two lay their memory out
-        note("snapshot", stall_s=time.monotonic() - began)
+        note("snapshot", stall_s=time.monotonic() - began, is_pinned=checkpointer._images[0]._unpin is not None)
     time.sleep(0.05)
 dist.destroy_process_group()

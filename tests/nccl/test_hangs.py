@@ -11,8 +11,8 @@ from support.short_deadlines import SHORT
 ONCE, TWO = "--max-restarts=0", "--nproc-per-node=2"
 
 
-def fails(job, body, *options, init="", **how):
-    return job.run(ONCE, TWO, *options, on_nccl(job, body, init), code=1, short_deadlines=True, **how)
+def fails(job, body, *options, **how):
+    return job.run(ONCE, TWO, *options, on_nccl(job, body), code=1, short_deadlines=True, **how)
 
 
 def test_a_pipeline_that_waits_for_a_long_save_is_healthy(job):
@@ -43,14 +43,15 @@ def test_a_long_compile_on_all_ranks_gets_its_stacks_printed_and_goes_on(job):
 
 def test_a_graph_is_captured_undisturbed_and_its_replay_is_progress(job, fake_gpus):
     script = f"""
-        dist.broadcast(x, 0); torch.cuda.synchronize()
+        def send(): (dist.recv if RANK else dist.send)(x, 1 - RANK)
+        dist.broadcast(x, 0); send(); torch.cuda.synchronize()
         graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
         # Its event is unfinished while the probe looks for the first step.
         kernel(6); dist.broadcast(x, 0, async_op=True)
         with torch.cuda.stream(side):
             graph.capture_begin()
             for _ in range(6):
-                dist.all_reduce(x); time.sleep(0.5)
+                dist.all_reduce(x); send(); time.sleep(0.5)
             graph.capture_end()
         steps(12)
         until = time.time() + {SHORT.proof_s}
@@ -62,17 +63,37 @@ def test_a_graph_is_captured_undisturbed_and_its_replay_is_progress(job, fake_gp
     assert len(fake_gpus.events("context on GPU 0")) == 1
 
 
+def test_what_the_recorder_never_retires_is_no_wait(job):
+    """Or rank 1's exit, during rank 0's last save, would be proof of a hang."""
+    script = """
+        steps(12)
+        dist.all_gather([torch.ones(size).to(device) for size in (1, 2)], torch.ones(RANK + 1).to(device))
+        exchange()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            for work in dist.batch_isend_irecv([dist.P2POp(dist.irecv if RANK else dist.isend, x, 1 - RANK)]):
+                work.wait()
+        graph.replay(); torch.cuda.synchronize()
+        RANK or wait_for("saved")
+        os._exit(0)
+    """
+    node = job.start(ONCE, TWO, on_nccl(job, script), short_deadlines=True)
+    node.says("wait_for (")
+    job.touch("saved")
+    assert node.exit_code() == 0 and "waiting in" not in node.output
+
+
 @pytest.mark.parametrize(
-    ("before", "init", "where"),
+    ("before", "where"),
     [
-        ("pass", "", "its first collective"),
-        ("steps(12); [exchange() for _ in range(30)]; time.sleep(1)", "", "all_reduce"),
-        ("steps(3); [exchange() for _ in range(2)]; time.sleep(1)", "", "all_reduce"),  # both counters stand at 4
+        ("pass", "its first collective"),
+        ("steps(12); [exchange() for _ in range(30)]; time.sleep(1)", "all_reduce"),
+        ("steps(3); [exchange() for _ in range(2)]; time.sleep(1)", "all_reduce"),  # both counters stand at 4
     ],
     ids=["before the communicator", "after more sends", "after as many sends"],
 )
-def test_a_rank_that_leaves_is_named(job, before, init, where):
-    node = fails(job, f"{before}\nRANK and os._exit(0)\nsteps(1)", init=init)
+def test_a_rank_that_leaves_is_named(job, before, where):
+    node = fails(job, f"{before}\nRANK and os._exit(0)\nsteps(1)")
     assert "rank 1 (" in summary(node) and f"has left while the others wait for it in {where}" in summary(node)
 
 

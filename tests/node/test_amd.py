@@ -66,6 +66,13 @@ def test_a_dead_ranks_memory_is_held_until_it_is_back(root):
     assert watch.held() == []
 
 
+def test_another_tenant_on_a_gpu_that_no_rank_has_is_not_waited_for(root):
+    watch = detect_accelerators({}, root).watch(1)
+    use(root, 1, 4396, {ELSEWHERE: 4096})
+    watch.note_users([os.getpid()])
+    assert watch.held() == []
+
+
 def test_a_gpu_that_only_draws_the_screen_is_not_waited_for(root):
     watch = detect_accelerators({}, root).watch(3)
     use(root, 0, 2000, {})

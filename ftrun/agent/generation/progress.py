@@ -145,7 +145,12 @@ class Progress:
 
     async def inspect(self, timeout_s: float, peer_failed: bool = False) -> None:
         """Learn which collective each rank is in, where that is not known yet."""
-        unknown = [track for track in self._tracks if not track.blocked and track.rank.pulse and not track.rank.raised]
+        unknown = [
+            track
+            for track in self._tracks
+            if track.rank.pulse and not track.rank.raised
+            if not track.blocked or any(wait.on_gpu == "queued" for wait in track.blocked)  # it may have started since
+        ]
         await asyncio.gather(
             *(track.rank.ask(timeout_s, Question(inspect=True, peer_failed=peer_failed)) for track in unknown)
         )
@@ -172,11 +177,16 @@ class Progress:
         return [rank for rank in ranks if rank.pulse and rank.pulse.closing and rank.pulse.in_flight]
 
     def is_awaited(self, rank: Rank) -> bool:
-        """By a rank of this node: in a collective that it has not entered, or for long in a send or a receive."""
+        """By a rank of this node, in a collective that it has not entered.
+
+        A send or a receive may be waiting for any rank, so it counts only when none in the world is at work.
+        """
         entered = {group.name: group.entered for group in (rank.pulse.groups if rank.pulse else ())}
         waits = [wait for track in self._tracks if track.rank is not rank for wait in track.blocked]
-        is_long = self.quiet_s >= self._deadlines.suspicious_s
-        return any(is_long if it.is_p2p else entered[it.group] < it.sequence for it in waits if it.group in entered)
+        idle = sum(bool(track.blocked or (track.rank.pulse and track.rank.pulse.closing)) for track in self._tracks)
+        is_all_idle = idle == self._world_size and self.quiet_s >= self._deadlines.suspicious_s
+        shared = (wait for wait in waits if wait.group in entered)
+        return any(is_all_idle if wait.is_p2p else entered[wait.group] < wait.sequence for wait in shared)
 
     def stall(self, failed: Collection[int] = ()) -> Stall:
         done = all(track.rank.status == 0 for track in self._tracks)

@@ -93,7 +93,9 @@ class Standstill:
         if not self.waiting:
             stopped = [rank for rank in self.ranks if rank.state.condition == "stopped"]
             missed = stopped or [rank for rank in missed if self.joining and not rank.state.joining]
-        return sorted(missed, key=lambda rank: (rank.state.condition in ("failed", "left"), rank.number))
+        return sorted(
+            missed, key=lambda rank: (rank.state.condition in ("failed", "left"), rank.is_gpu_behind, rank.number)
+        )
 
     def mismatch(self) -> list[_Rank]:
         """The minority of a whole group that is blocked in different collectives of one number."""

@@ -27,7 +27,7 @@ from ftrun.worker.checkpointer.image import Image, write_directly
 from ftrun.worker.checkpointer.pace import Pace
 from ftrun.worker.checkpointer.peers import Peers, ask_agent, warn
 from ftrun.worker.checkpointer.sources import Disk, Memory
-from ftrun.worker.checkpointer.state import Flat, State, set_random_state
+from ftrun.worker.checkpointer.state import Flat, State, gpus_in_use, set_random_state
 
 _MEMORY_SHARE = 0.8  # of what is free; the rest is the training's to grow into
 _LONG_AGO_S = 1e9  # finite, as save_every_s need not be
@@ -64,7 +64,6 @@ class Checkpointer:
         self._join(directory)
         self._layout = layout.Layout()
         self._has_room = True
-        self._gpus: list[torch.device] = []
         self._step: int | None = None
         self._pace = Pace(0)
         self._written_at = self._durable_at = time.monotonic()  # when the last write began, and the last that ended
@@ -234,15 +233,15 @@ class Checkpointer:
         states, targets = self._state.prepare(own)
         source.fill(targets)
         self._state.apply(states)
+        gpus = self._state.gpus()  # on all ranks, since a state_dict() may be a collective
         if self._peers.rank < own["world_size"]:  # a new rank keeps its own seed
-            set_random_state(own["random"], self._state.gpus())
+            set_random_state(own["random"], gpus)
         return int(own["step"])
 
     @torch.no_grad()
     def _snapshot(self, to_disk: bool, is_failing: bool = False) -> Header:
         peers, step = self._peers, self._current_step()
-        self._gpus = self._gpus or self._state.gpus()
-        for gpu in self._gpus:
+        for gpu in gpus_in_use():
             torch.cuda.synchronize(gpu)  # work on any stream may still be changing the state
         self._pace.begin()
         flat = self._state.flatten(step, peers.size)

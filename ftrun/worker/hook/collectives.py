@@ -7,7 +7,10 @@ import json
 import os
 import re
 import sys
+import time
 from typing import TYPE_CHECKING, Any
+
+from . import libraries
 
 if TYPE_CHECKING:
     from .messages import Blocked, Group, Pulse
@@ -75,13 +78,13 @@ class Collectives:
         """The last few thousand collectives, oldest first. This takes up to 0.1 s, so it is not for every pulse."""
         return [entry for record in self._records(entries=True).values() for entry in record.get("entries", ())]
 
-    def awaiting_communicator(self, entries: list[dict[str, Any]]) -> list[Blocked]:
+    def awaiting_communicator(self) -> list[Blocked]:
         """NCCL makes it within a group's first collective, which is counted by then, but not yet recorded."""
-        recorded = {entry["process_group"][0] for entry in entries}
+        recorded = self._records(entries=False).get(_NCCL, {}).get("pg_status", {})
         return [
             {"group": str(group.group_name)[:200], "sequence": 1, "operation": "its first collective"}
-            for group, (backend, _) in list(sys.modules[_C10D]._world.pg_map.items())[:_MAX_GROUPS]
-            if "gloo" not in str(backend) and _entered(group) == 1 and group.group_name not in recorded
+            for group in list(sys.modules[_C10D]._world.pg_map)[:_MAX_GROUPS]
+            if _entered(group) == 1 and _nccl_id(group) not in (None, *recorded)
         ]
 
     def save(self, path: str, analysers_path: str) -> None:
@@ -113,11 +116,25 @@ class Collectives:
         """Listing NCCL's entries queries their CUDA events. The main thread does it only once the script has ended."""
         if _thread.get_ident() == self._main_thread:
             return True
+        if is_capturing():
+            return False
         if not self._may_query_events and uses_gpu():
             from .cuda import allow_event_queries
 
             self._may_query_events = allow_event_queries()
         return self._may_query_events
+
+
+def is_capturing() -> bool:
+    """An event that a graph has captured may be queried by no thread. Ending the capture takes a moment too."""
+    return bool(libraries.captures) and time.time() < libraries.captures[-1][1] + 1
+
+
+def _nccl_id(group: Any) -> str | None:
+    try:
+        return str(group._get_backend(sys.modules["torch"].device("cuda")).uid)
+    except (AttributeError, RuntimeError):
+        return None
 
 
 def uses_gpu() -> bool:
@@ -136,18 +153,20 @@ def blocked_in(entries: list[dict[str, Any]], failed: bool) -> list[Blocked]:
 
     One that failed counts as finished, so then it is the last.
     """
-    batches = {_place(entry) for entry in entries if _operation(entry) == "coalesced"}
+    batches = {_place(entry) for entry in entries if _closes_a_batch(entry)}
     with_sends = {_place(entry) for entry in entries if _is_send_or_receive(entry)}
     unfinished = [
         entry
         for entry in entries
         if not entry.get("retired", True) and entry.get("state") != "completed"
-        # The parts of a batch are never retired. Its closing entry stands for them.
-        if _operation(entry) == "coalesced" or _place(entry) not in batches
+        # The parts of a batch are never retired. Its closing entry stands for them. Nor is what a graph captured.
+        if _closes_a_batch(entry) or _place(entry) not in batches
+        if not any(began <= entry["time_created_ns"] / 1e9 <= ended for began, ended in libraries.captures)
     ]
+    started = {str(entry["process_group"][0])[:200] for entry in unfinished if entry.get("state") == "started"}
     oldest: dict[str, Blocked] = {}
     for entry in unfinished or (entries[-1:] if failed else []):
-        is_batch_of_sends = _operation(entry) == "coalesced" and _place(entry) in with_sends
+        is_batch_of_sends = _closes_a_batch(entry) and _place(entry) in with_sends
         wait: Blocked = {
             "group": str(entry["process_group"][0])[:200],
             "sequence": entry["collective_seq_id"] % 2**31,
@@ -155,10 +174,14 @@ def blocked_in(entries: list[dict[str, Any]], failed: bool) -> list[Blocked]:
             "is_p2p": is_batch_of_sends or _is_send_or_receive(entry),
         }
         if entry["profiling_name"].startswith("nccl"):
-            wait["on_gpu"] = "started" if entry.get("state") == "started" else "queued"
+            wait["on_gpu"] = "started" if wait["group"] in started else "queued"
         if wait["group"] not in oldest or (oldest[wait["group"]]["is_p2p"] and not wait["is_p2p"]):
             oldest[wait["group"]] = wait
     return list(oldest.values())[:_MAX_GROUPS]
+
+
+def _closes_a_batch(entry: dict[str, Any]) -> bool:
+    return bool(entry["profiling_name"].startswith("nccl") and entry["profiling_name"].endswith("coalesced"))
 
 
 def _place(entry: dict[str, Any]) -> tuple[object, ...]:

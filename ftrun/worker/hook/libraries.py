@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import os
 import sys
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,7 @@ WRITE_EVENT, LOAD_EVENT, FIRST_STEP_EVENT = "ftrun.write", "ftrun.load", "ftrun.
 
 steps = 0  # of any optimizer, and heartbeats
 replays = 0  # of CUDA graphs
+captures: list[tuple[float, float]] = []  # of those: when each began and ended
 
 
 def _writes_first(arguments: tuple[Any, ...], _options: dict[str, Any]) -> None:
@@ -43,12 +45,22 @@ def _replays(_arguments: tuple[Any, ...], _options: dict[str, Any]) -> None:
     replays += 1
 
 
+def _begins_capture(_arguments: tuple[Any, ...], _options: dict[str, Any]) -> None:
+    captures[:] = [*captures[-1000:], (time.time(), float("inf"))]
+
+
+def _ends_capture(_arguments: tuple[Any, ...], _options: dict[str, Any]) -> None:
+    captures[:] = [(began, min(ended, time.time())) for began, ended in captures]
+
+
 _TORCH_LOAD = ("torch.serialization", "_open_file_like", _opens)
 _pending: list[tuple[str, str, Callable[[tuple[Any, ...], dict[str, Any]], None] | None]] = [
     _TORCH_LOAD,
     ("torch.serialization", "_open_zipfile_writer", _writes_first),
     ("torch.nn.modules.module", "Module.load_state_dict", _loads),
     ("torch.optim.optimizer", "register_optimizer_step_post_hook", None),
+    ("torch.cuda.graphs", "CUDAGraph.capture_begin", _begins_capture),
+    ("torch.cuda.graphs", "CUDAGraph.capture_end", _ends_capture),
     ("torch.cuda.graphs", "CUDAGraph.replay", _replays),
     ("safetensors", "serialize_file", _writes_second),
     ("safetensors", "deserialize", _loads),

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from .messages import Pulse
 
 _LIVE_ROOTS = ("<module>", "_run_module_as_main", "_shutdown")  # the last waits for threads that may be training
+_CALLING_COLLECTIVES = ("torch.distributed.distributed_c10d", "torch.distributed.utils", "torch._ops")
 _DEBUGGERS = ("bdb", "pydevd", "_pydevd_bundle.pydevd_frame")
 
 
@@ -38,9 +39,7 @@ class MainThread:
 
     def is_in_a_collective(self) -> bool:
         innermost = next(self._frames(), None)
-        return bool(
-            innermost and innermost.f_globals.get("__name__", "").startswith(("torch.distributed", "torch._ops"))
-        )
+        return innermost is not None and innermost.f_globals.get("__name__") in _CALLING_COLLECTIVES
 
     def exception(self) -> BaseException | None:
         """The error that it is handling, in an `except`, a `finally` or an `__exit__`."""

@@ -154,7 +154,7 @@ class Probe:
         return seen
 
     def _note_beginning(self, entries: list[dict[str, Any]], entered: int) -> None:
-        if entered >= _UNDER_WAY_COLLECTIVES and not entries:
+        if entered >= _UNDER_WAY_COLLECTIVES and not entries and not libraries.captures:
             self._torch.blind = self._torch.blind or "any collective in its flight recorder (see TORCH_FR_BUFFER_SIZE)"
         reductions = reduction_times(entries)
         self._joined_at = self._joined_at or min((entry["time_created_ns"] / 1e9 for entry in entries), default=None)
@@ -164,8 +164,7 @@ class Probe:
         self._under_way |= many or len(reductions) >= _UNDER_WAY_REDUCTIONS
 
     def _blocked(self, has_failed: bool) -> list[Blocked]:
-        entries = self._torch.entries()
-        blocked = blocked_in(entries, has_failed)
+        blocked = blocked_in(self._torch.entries(), has_failed)
         if not blocked and not self._torch.blind and self._main.is_in_a_collective():
-            return self._torch.awaiting_communicator(entries)
+            return self._torch.awaiting_communicator()
         return blocked

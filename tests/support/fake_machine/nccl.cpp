@@ -167,6 +167,7 @@ API int ncclAllGather(const void *input, void *output, size_t count, int type, C
 }
 
 API int ncclSend(const void *input, size_t count, int type, int peer, Communicator *comm, cudaStream_t stream) {
+  if (is_capturing(stream)) return 0;
   long number = ++comm->sends[peer];
   return submit(stream, [=] {
     Mailbox &box = comm->me().to[peer];
@@ -179,6 +180,7 @@ API int ncclSend(const void *input, size_t count, int type, int peer, Communicat
 }
 
 API int ncclRecv(void *output, size_t count, int type, int peer, Communicator *comm, cudaStream_t stream) {
+  if (is_capturing(stream)) return 0;
   long number = ++comm->receives[peer];
   return submit(stream, [=] {
     Mailbox &box = comm->members[peer].to[comm->rank];

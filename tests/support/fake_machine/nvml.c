@@ -26,6 +26,7 @@ int nvmlInitWithFlags(unsigned flags) { int error = get(DRIVER, "error"); sessio
 int nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
 int nvmlInit(void) { return nvmlInitWithFlags(0); }
 int nvmlShutdown(void) { sessions--; return SUCCESS; }
+int nvmlSystemGetDriverVersion(char *text, unsigned room) { snprintf(text, room, "stand-in"); return SUCCESS; }
 const char *nvmlErrorString(int error) { return "stand-in error"; }
 int nvmlDeviceGetCount_v2(unsigned *count) { *count = get(DRIVER, "count"); return SUCCESS; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, void **handle) { return status(*handle = handle_of(index)); }

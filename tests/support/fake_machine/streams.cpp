@@ -140,9 +140,14 @@ API cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream,
 }
 
 // CUDA's rule: during a global capture, a query from any thread that has not changed its own mode ruins it.
+// So does any query of an event that was captured.
 API cudaError_t cudaEventQuery(cudaEvent_t event) {
   make_context();
   if (sticky_error) return note_error(sticky_error);
+  if (((Event *)event)->is_captured) {
+    is_capture_broken = true;
+    return note_error(cudaErrorCapturedEvent);
+  }
   if (is_capture_global && capture_mode == cudaStreamCaptureModeGlobal) {
     is_capture_broken = true;
     return note_error(cudaErrorStreamCaptureUnsupported);

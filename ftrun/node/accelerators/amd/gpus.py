@@ -26,13 +26,14 @@ class AmdGpus(Accelerators):
         return [gpu.pci_address for gpu in self._visible]
 
     def watch(self, nproc: int) -> GpuWatch:
-        return AmdWatch(self._visible)
+        return AmdWatch(self._visible, nproc)
 
 
 class AmdWatch(GpuWatch):
-    """It waits only for GPUs that something has begun to compute on: a desktop's memory comes and goes."""
+    """It waits only for the ranks' GPUs, once something computes there: a desktop's memory comes and goes."""
 
-    def __init__(self, gpus: Sequence[kfd.Device]) -> None:
+    def __init__(self, gpus: Sequence[kfd.Device], nproc: int) -> None:
+        self._given = gpus[:nproc]
         self._gpus, self.visible = gpus, len(gpus)
         self._baselines = {gpu: gpu.usage() for gpu in gpus}
         self._ledgers: dict[kfd.Device, MemoryLedger] = {}
@@ -46,7 +47,8 @@ class AmdWatch(GpuWatch):
         for gpu, baseline in self._baselines.items():
             listed = gpu.processes()
             on_a_gpu.update(listed)
-            if gpu in self._ledgers or listed.keys() - baseline.bytes_by_pid.keys():
+            is_in_use = gpu in self._given and listed.keys() - baseline.bytes_by_pid.keys()  # in whatever namespace
+            if gpu in self._ledgers or is_in_use or not listed.keys().isdisjoint(pids):
                 self._ledgers.setdefault(gpu, MemoryLedger(gpu.label, baseline)).note_running(listed)
         self._job = job_on_gpus(self._job, pids, on_a_gpu)
 
