@@ -18,7 +18,12 @@ from ftrun.checkpoint.folder import CheckpointFolder
 
 TRAINEE = Path(__file__).with_name("trainee.py")
 KILLS, SEED = int(os.environ.get("CHECKPOINTER_KILLS", "4")), int(os.environ.get("CHECKPOINTER_SEED", "0"))
-LINES_IN_A_SAVE = {"checkpoint/staging.py": 130, "worker/checkpointer.py": 100, "saving/image.py": 70, "/slot.py": 16}
+LINES_IN_A_SAVE = {
+    "snapshots/staging.py": 130,
+    "checkpointer/__init__.py": 100,
+    "checkpointer/image.py": 70,
+    "/slot.py": 16,
+}
 
 
 def order(job, **orders):

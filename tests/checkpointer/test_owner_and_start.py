@@ -113,7 +113,7 @@ class Agent:
 
     def __init__(self, folder, monkeypatch):
         self.claimed, self.heard, self._monkeypatch = [], [], monkeypatch
-        self.snapshots = Snapshots(folder, types.SimpleNamespace(say=print), self._claim, self.heard.append)
+        self.snapshots = Snapshots(folder, types.SimpleNamespace(say=print), self._claim)
 
     async def _claim(self, folder):
         self.claimed.append(folder)
@@ -125,7 +125,7 @@ class Agent:
             for generation, rank in enumerate(ranks):
                 step = max(self.snapshots.steps(), default=None)
                 plan = types.SimpleNamespace(job="job", generation=generation, snapshot=step)
-                env = await self.snapshots.begin(plan, types.SimpleNamespace(first_rank=0, nproc=1))
+                env = await self.snapshots.begin(plan, types.SimpleNamespace(first_rank=0, nproc=1), self.heard.append)
                 for name, value in {**env, "FTRUN_GENERATION": str(generation)}.items():
                     self._monkeypatch.setenv(name, value)
                 results.append(await asyncio.to_thread(rank))

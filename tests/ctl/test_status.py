@@ -17,6 +17,7 @@ def test_status_and_report_give_a_crash_a_hang_and_a_lost_node_and_the_true_good
         dist.init_process_group("gloo")
         resumed = os.environ["FTRUN_RESUME_FROM"]
         first = int(resumed.rpartition("-")[2][:-3]) if resumed else 0
+        resumed and open(resumed, "rb").read()
         def read_a_dead_mount():
             time.sleep(600)
         for step in range(first + 1, 181):

@@ -40,7 +40,7 @@ def test_a_plan_cannot_point_outside_the_checkpoint_folder(job, etcd):
 
 def test_a_bad_message_from_a_rank_is_ignored(job):
     script = job.script("""
-        line = sys.modules["_ftrun_hook"].running_probe._line
+        line = sys.modules["_ftrun_hook"].running_probe._agent
         for message in (b"{", b'{"type": "pulse", "groups": 3}', b"[" * 100_000, b'{"type": "raised"}'):
             os.set_blocking(line.fd, True)
             os.write(line.fd, message)

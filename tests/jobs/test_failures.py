@@ -109,7 +109,7 @@ def test_progress_earns_restarts_and_its_end_ends_them(job):
         save(f"c/epoch-{min(GENERATION, 5)}.pt")
         sys.exit(1)
     """)
-    node = job.run("--checkpoint-dir=c", script, code=1)
+    node = job.run("--checkpoint-dir=c", "--restart-delay=0", script, code=1)
     assert job.generations() == 6 + 3 and "no checkpoint beyond epoch-5.pt" in node.output
 
 
@@ -119,7 +119,7 @@ def test_a_save_on_sigterm_is_no_progress(job):
         meet()
         sys.exit(1) if RANK else time.sleep(600)
     """)
-    job.run(TWO, "--checkpoint-dir=c", script, code=1)
+    job.run(TWO, "--checkpoint-dir=c", "--restart-delay=0", script, code=1)
     assert job.generations() == 4
     assert job.started(3, size=2)[0]["resume"].endswith("epoch-2.pt")
 

@@ -208,7 +208,9 @@ def test_the_flight_recorder_is_turned_on_where_torch_has_it_off(job, version, v
     job.script("", "torch/cuda.py", prelude="")
     job.script("import torch.version, torch.cuda", "torch/__init__.py", prelude="")
     job.run(job.script("import torch; note('env', text=subprocess.check_output('env', text=True))"))
-    sizes = [row for row in job.notes("env")[0]["text"].splitlines() if "_BUFFER_SIZE" in row]
+    sizes = [
+        row for row in job.notes("env")[0]["text"].splitlines() if row.startswith("TORCH") and "_BUFFER_SIZE" in row
+    ]
     assert sizes == ([f"{variable}=2000"] if variable else [])
 
 

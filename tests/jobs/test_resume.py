@@ -63,7 +63,7 @@ def test_overwriting_earns_only_so_many_restarts(job):
         save("c/snapshot.pt")
         sys.exit(1)
     """)
-    node = job.run("--checkpoint-dir=c", script, code=1)
+    node = job.run("--checkpoint-dir=c", "--restart-delay=0", script, code=1)
     assert job.generations() == 6 + 3 and "restarts an hour" in node.output
 
 

@@ -30,7 +30,7 @@ def parse(words="", env=STEP, **more):
 
 
 def test_a_step_gives_the_nodes_the_order_the_id_and_the_gpus():
-    settings = parse()
+    settings = parse(OMP_NUM_THREADS="1")
     found = settings.rendezvous
     assert (found.min_nodes, found.max_nodes, found.node_rank, found.node_name) == (3, 3, 1, "gpu09")
     assert (found.job_id, settings.nproc, settings.notices) == ("slurm-77-5", 4, ())

@@ -241,7 +241,7 @@ def test_the_spare_node_example_outlives_a_node(work, job, slurm):
     slurm.kill(slurm.processes(lost))
     slurm.set_down(lost)
     assert work.outcome(job_id) == ("COMPLETED", "0:0")
-    assert re.search(r"generation 1: 2 ranks on 2 nodes, resuming from epoch-\d.pt", work.output)
+    assert re.search(r"generation 1: 2 ranks on 2 nodes, .*resuming from epoch-\d.pt", work.output, re.DOTALL)
     assert epochs(work)[-1] == 4
     assert "--no-kill" not in work.output
 
