@@ -18,7 +18,7 @@ class Machine:
         self.snapshots = {}  # by epoch, the world that took it
         self._settled = self._teardowns = 0
         self._failed_at = float("inf")
-        self._saves_at_request = None
+        self._request, self._saves_at_request = None, 0
 
     # What the agent calls
 
@@ -26,15 +26,15 @@ class Machine:
         plan = view.remembered
         if not (plan and (plan.silent or plan.request)):
             return _NOTHING
-        has_saved = bool(self.snapshots) or self._saves_at_request not in (None, self.sim.disk.saves)
+        has_saved = bool(self.snapshots) or (
+            plan.request == self._request and self._saves_at_request != self.sim.disk.saves
+        )
         is_advancing = bool(plan.silent and self.world and self.world.is_advancing)
         return Observations(world_advancing=is_advancing, saved_since_request=has_saved)
 
     def tend(self, plan):
-        if not plan.request:
-            self._saves_at_request = None
-        elif self._saves_at_request is None:
-            self._saves_at_request = self.sim.disk.saves
+        if plan.request != self._request:
+            self._request, self._saves_at_request = plan.request, self.sim.disk.saves
         me = self.host.me
         if me.snapshots and me.snapshots_roster not in ("", plan.roster):
             self.snapshots = {}

@@ -27,7 +27,7 @@ class FakeGpus:
         flags = ["-DOLD_DRIVER"] if old_driver else []
         subprocess.run(["cc", "-shared", "-fPIC", *flags, "-o", self._library, source], check=True)
         search_path = os.pathsep.join(filter(None, [str(folder), os.environ.get("LD_LIBRARY_PATH")]))
-        self.env = {"LD_LIBRARY_PATH": search_path, "FTRUN_TEST_GPUS": str(self._file)}
+        self.env = {"LD_LIBRARY_PATH": search_path, "FAKE_GPUS_STATE": str(self._file)}
         self.set(DRIVER, count=count)
 
     @staticmethod

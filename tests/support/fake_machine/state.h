@@ -1,6 +1,6 @@
 /* The fake machine's state, which NVML, CUDA and the tests share.
  *
- * It is the file named by FTRUN_TEST_GPUS, read afresh by each call: lines of "DEVICE KEY INDEX VALUE".
+ * It is the file named by FAKE_GPUS_STATE, read afresh by each call: lines of "DEVICE KEY INDEX VALUE".
  * GPU n is device n, its MIG instance m is device 100 * (n + 1) + m, and the driver is device -1.
  * Beside it, the folder "<state>.use" has a file "GPU-PID" for each CUDA context, with the bytes that it holds. */
 #pragma once
@@ -10,7 +10,7 @@
 
 enum { DRIVER = -1, ABSENT = -2 };
 
-static inline const char *state_file(void) { return getenv("FTRUN_TEST_GPUS"); }
+static inline const char *state_file(void) { return getenv("FAKE_GPUS_STATE"); }
 
 static inline long long at(int device, const char *key, long long index) {
   FILE *state = fopen(state_file(), "re");
