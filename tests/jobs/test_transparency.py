@@ -137,3 +137,12 @@ def test_a_full_disk_under_the_logs_stops_nothing(job):
     """)
     node = job.run("--tee=1", script)
     assert "No space left on device" in node.output and "[default0]:still here" in node.output
+
+
+def test_compiled_code_does_not_meet_the_hook(job):
+    script = """
+        import torch
+        model = torch.nn.Linear(1, 1)
+        torch.compile(lambda state: model.load_state_dict(state), backend="eager")(model.state_dict())
+    """
+    assert "sys.audit" not in job.run("--no-standby", job.script(script)).output

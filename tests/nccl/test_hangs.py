@@ -124,6 +124,14 @@ def test_a_rank_that_ends_by_an_exception_may_wait_for_one_that_saves(job):
     job.run(ONCE, TWO, on_nccl(job, script), short_deadlines=True)
 
 
+def test_a_rank_that_has_queued_the_last_collective_and_closes_is_not_missing(job):
+    script = "steps(12); RANK or wait_for('saved'); dist.all_reduce(x); dist.destroy_process_group()"
+    node = job.start(ONCE, TWO, on_nccl(job, script), short_deadlines=True)
+    node.says("rank 1: waiting in all_reduce")
+    job.touch("saved")
+    assert node.exit_code() == 0 and "never arrived, left" not in node.output
+
+
 def test_a_link_error_is_the_cause_without_torchs_minute_of_sleep(job):
     node = fails(job, "steps(12)\nif RANK: kernel(1000); driver.fake_link_down()\nsteps(1)")
     assert "GPU 1) failed: NCCL error" in summary(node) and "IBV_WC_RETRY_EXC_ERR" in summary(node).split("\n")[2]

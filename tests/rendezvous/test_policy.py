@@ -95,6 +95,17 @@ def test_worlds_that_use_the_same_names_prove_no_hang():
     assert not isinstance(finding(left, left, waiting, ("running", {"entered": 8})), Cause)
 
 
+def test_a_receive_is_proof_against_a_leaver_only_if_no_other_rank_may_be_at_work():
+    def finding(*conditions):
+        receiving = Position(group="0", size=3, waiting_in="recv", is_p2p=True, on_gpu="queued")
+        where = {"running": receiving, "left": Position(group="0", size=3)}
+        states = (RankState(rank=rank, condition=it, positions=(where[it],)) for rank, it in enumerate(conditions))
+        return hangs.judge([member("a", stall=Stall(ranks=tuple(states), long=True))])
+
+    assert not isinstance(finding("running", "running", "left"), Cause)
+    assert finding("running", "left", "left").rank == 1
+
+
 def test_nodes_are_ordered_as_people_count():
     assert [each.node for each in seating.choose([member("n10"), member("n2")], 2, {})] == ["n2", "n10"]
 

@@ -204,7 +204,7 @@ class Progress:
         stopped = status.get("State", "").startswith("T")
         track.stopped_since = (track.stopped_since or now) if stopped else None
         condition: Literal["running", "stopped", "debugged", "left", "failed"] = "running"
-        is_on_its_way_out = rank.pulse and (rank.pulse.left or rank.pulse.closing)
+        is_on_its_way_out = rank.pulse and (rank.pulse.left or (rank.pulse.closing and not track.blocked))
         if failed or rank.raised or rank.status:
             condition = "failed"
         elif rank.status == 0 or (is_on_its_way_out and self.quiet_s >= self._deadlines.proof_s):
@@ -227,7 +227,7 @@ class Progress:
             rank=rank.spec.rank,
             condition=condition,
             stopped_long=stopped_long,
-            leaving=rank.leaving,
+            leaving=rank.leaving or (condition == "left" and rank.status is None),
             joining=bool(rank.pulse and rank.pulse.joining),
             positions=positions,
             in_flight=line(printable(rank.pulse.in_flight)) if rank.pulse and not rank.raised else "",

@@ -35,6 +35,10 @@ class _Rank:
         return [position for position in self.state.positions if position.waiting_in]
 
     @property
+    def waits_only_for_messages(self) -> bool:
+        return bool(self.waits) and all(position.is_p2p for position in self.waits)
+
+    @property
     def is_live(self) -> bool:
         """Running, or stuck on its way out."""
         return self.state.condition == "running" or (self.state.condition == "left" and self.state.leaving)
@@ -138,6 +142,8 @@ def _proof(still: Standstill) -> Cause | None:
             # A leaver's count may be a moment old, and it may have done its part of a gather or a broadcast.
             is_behind = own.entered < theirs.entered and not theirs.is_p2p
             only_leavers = still.everywhere and all(rank.state.condition == "left" for rank in still.absent())
+            # A receive may have been posted long ahead, by a rank that is still at work.
+            only_leavers &= not any(it.waits_only_for_messages for it in still.ranks if it is not waiter)
             is_missed = is_behind and (only_leavers or theirs.waiting_in.startswith(_ENDS_FOR_ALL_AT_ONCE))
             # Sends and receives skew the counts. Then it takes a minute, with nobody else to wait for.
             certain = is_missed or (waiter.stall.long and only_leavers)

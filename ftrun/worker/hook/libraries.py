@@ -106,7 +106,8 @@ def _telling(original: Callable[..., Any], tell: Callable[[tuple[Any, ...], dict
     @functools.wraps(original)
     def wrapper(*arguments: Any, **options: Any) -> Any:
         try:  # noqa: SIM105  (no frames of contextlib's: `tell` counts them)
-            tell(arguments, options)
+            if not _is_compiling():
+                tell(arguments, options)
         except ValueError:  # fewer callers than it looked for
             pass
         try:
@@ -117,6 +118,11 @@ def _telling(original: Callable[..., Any], tell: Callable[[tuple[Any, ...], dict
 
     wrapper._tells_ftrun = True  # type: ignore[attr-defined]
     return wrapper
+
+
+def _is_compiling() -> bool:
+    is_compiling = getattr(sys.modules.get("torch.compiler"), "is_compiling", None)
+    return is_compiling is not None and bool(is_compiling())
 
 
 def _step_counter(torch: Any) -> Callable[..., None]:
