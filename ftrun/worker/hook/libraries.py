@@ -37,7 +37,8 @@ def _opens(arguments: tuple[Any, ...], _options: dict[str, Any]) -> None:
 
 
 def _loads(_arguments: tuple[Any, ...], _options: dict[str, Any]) -> None:
-    sys.audit(LOAD_EVENT, None)
+    if not _is_compiling():  # which would warn that it cannot trace this
+        sys.audit(LOAD_EVENT, None)
 
 
 def _replays(_arguments: tuple[Any, ...], _options: dict[str, Any]) -> None:
@@ -106,8 +107,7 @@ def _telling(original: Callable[..., Any], tell: Callable[[tuple[Any, ...], dict
     @functools.wraps(original)
     def wrapper(*arguments: Any, **options: Any) -> Any:
         try:  # noqa: SIM105  (no frames of contextlib's: `tell` counts them)
-            if not _is_compiling():
-                tell(arguments, options)
+            tell(arguments, options)
         except ValueError:  # fewer callers than it looked for
             pass
         try:
