@@ -19,6 +19,7 @@ class Machine:
         self._settled = self._teardowns = 0
         self._failed_at = float("inf")
         self._request, self._saves_at_request = None, 0
+        self._committed = set()  # a mount that lags still shows what this node wrote itself
 
     # What the agent calls
 
@@ -122,7 +123,11 @@ class Machine:
 
     def visible(self):
         files = self.sim.disk.files if self.is_mounted else {}
-        return {epoch: file for epoch, file in files.items() if file[1] + self.lag_s <= self.sim.now}
+        return {
+            epoch: file
+            for epoch, file in files.items()
+            if file[1] + self.lag_s <= self.sim.now or (epoch, file) in self._committed
+        }
 
     def _runs(self, world):
         return self.world is world and self.host.me.stage == "working"
@@ -137,6 +142,8 @@ class Machine:
             self.sim.log(f"{self.host.id} writes its part of e{max(self.snapshots)} to the disk")
         for epoch, world in self.snapshots.items() if self.is_mounted else ():
             self.sim.disk.add_shard(world, epoch, self.host.id, self.sim.now)
+            if self.sim.disk.files.get(epoch) == (True, self.sim.now):
+                self._committed.add((epoch, (True, self.sim.now)))
         self.snapshots = {}
         self.host.report(events.SnapshotsHeld(self.host.me.snapshots, ""))
 
