@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import signal
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -104,6 +104,7 @@ class Settings:
     resume_arg: tuple[str, ...] = ()  # split into words; `{}` stands for the path
     resume_from: str = ""  # an absolute path, or "none"
     rehearse: bool = False
+    autosave: bool = False
     max_restarts: int | None = None
     max_restarts_without_progress: int | None = 3
     restart_delay_s: float = 15.0
@@ -121,6 +122,7 @@ class Settings:
     deadlines: Deadlines = field(default_factory=Deadlines)
 
     scheduler_job: str | None = None  # the scheduler's id for the job
+    time_left_s: Callable[[], float | None] | None = None  # asks it about the job's time limit, and may block
     signals_may_reach_ranks: bool = False  # the scheduler may signal every process, and not ftrun alone
     shared_output: Literal["first", "other"] | None = None  # our place among the nodes whose output is merged
     journal_copy: Path | None = None  # a folder, for the Python caller that waits for us

@@ -19,7 +19,11 @@ _VISITS_PER_S = 20  # of all the job's agents together, since they may share one
 
 
 async def serve_control_files(
-    context: AgentContext, folder: Path, last_progress: LastProgress, submit: Callable[[Request], None]
+    context: AgentContext,
+    folder: Path,
+    last_progress: LastProgress,
+    spent: Callable[[], control_files.Spent],
+    submit: Callable[[Request], None],
 ) -> None:
     files = OffLoop("the log folder")
     while True:
@@ -28,7 +32,7 @@ async def serve_control_files(
         period_s = 1.0 if first else max(1.0, me.config.max_nodes / _VISITS_PER_S)
         moved_at, step = last_progress()
         state = control_files.State(
-            at=time.time(), period_s=period_s, generation=me.generation, moved_at=moved_at, step=step
+            at=time.time(), period_s=period_s, generation=me.generation, moved_at=moved_at, step=step, spent=spent()
         )
         with suppress(OSError):  # the journal says so if the folder is in trouble
             if data := await files.call(partial(_visit, folder, state), 30):

@@ -22,6 +22,7 @@ from ftrun.agent.standbys import Standbys
 from ftrun.agent.stopwatch import Stopwatch
 from ftrun.checkpoint.follow import Activity
 from ftrun.errors import EXIT_MACHINES_FAILED, MachineError, UsageError
+from ftrun.journal.control_files import Spent
 from ftrun.node.ports import PortReservation
 from ftrun.node.processes import error_files
 from ftrun.node.processes.identity import known_dead
@@ -42,7 +43,7 @@ class LocalNode:
         self._checks = LaunchChecks(context.reporter)
         self._standbys = Standbys(settings, context.children, context.reporter)
         self._saves = Saves(settings, context.reporter)
-        self._snapshots = Snapshots(settings.checkpoint_dir, context.reporter, self._saves.claim)
+        self._snapshots = Snapshots(settings, context.reporter, self._saves.claim)
         self._listing = ListingKeeper(context, self._saves, self._activity)
         self._stopper = RankStopper(
             context.children,
@@ -52,6 +53,7 @@ class LocalNode:
             context.reporter.say,
         )
         self._generation: Generation | None = None  # the last one here, which may have ended
+        self._roster = ""  # its
         self._port: PortReservation | None = None
         self._stopwatch: Stopwatch | None = None  # of the recovery that is under way
         self._stop: StopMode | None = None  # once a signal has told this node to stop
@@ -72,6 +74,11 @@ class LocalNode:
                 raise UsageError(f"port {port} ({option}) cannot be used: {error.strerror}; choose another") from None
         await self._health.open()
 
+    def connected(self) -> None:
+        me = self._me.member
+        if me.config.max_nodes > 1 and (peer := self._snapshots.offer_copies(me.id, me.address)):
+            self._me.report(events.CopiesOffered(peer))
+
     def observe(self, view: View) -> Observations:
         observed, plan = Observations(), view.remembered
         if self._running and plan and self._me.member.stage != "clearing":
@@ -82,8 +89,10 @@ class LocalNode:
 
     def tend(self, plan: Plan) -> None:
         me = self._me.member
-        if me.snapshots and me.snapshots_roster not in ("", plan.roster):  # the job has gone on with other nodes
+        is_outdated = me.snapshots and me.snapshots_roster not in ("", plan.roster)
+        if is_outdated or (me.copies_of and plan.roster != self._roster):  # the job has gone on with other nodes
             self._snapshots.release()
+            self._me.report(events.CopiesHeld(""))
             self._me.report(events.SnapshotsHeld((), me.snapshots_roster))
         if me.stage != "ready":
             return
@@ -97,8 +106,12 @@ class LocalNode:
         """When, and at which step."""
         return self._running.last_progress() if self._running else (None, None)
 
+    def time_spent(self) -> Spent:
+        return self._generation.time_spent() if self._generation else Spent()
+
     async def launch(self, plan: Plan, seat: Seat) -> None:
         self._lap("rendezvous")
+        self._roster = plan.roster
         self._checks.shared_memory()
         await self._checks.master_addr(plan.master_addr)
         await self._saves.begin(plan, Activity(0, bytes_written([os.getpid()])))
@@ -128,7 +141,7 @@ class LocalNode:
         if fault := fault or await self._check_health():
             self._me.report(events.Leaving("node_unfit", line(fault), EXIT_MACHINES_FAILED))
         kind = cause.kind if cause else None
-        self._report_snapshots()
+        await self._report_snapshots()
         if kind in (*_PLANNED, "node_unfit") or self._me.member.departure:  # the seats are about to change
             await self._persist(planned=kind in _PLANNED)
         if not self._stop:
@@ -140,8 +153,8 @@ class LocalNode:
         await self._listing.report()
 
     async def persist_snapshots(self, order: Settlement) -> None:
-        self._report_snapshots()
-        await self._persist(planned=False)
+        await self._report_snapshots()
+        await self._persist(planned=False, with_copies=self._snapshots.copies_of in order.absent)
         await self.quarantine(order)  # moves nothing, and notes the order as done
 
     async def finish(self, verdict: Plan | None) -> None:
@@ -150,9 +163,14 @@ class LocalNode:
             self._stopper.hurry()  # a script that has started over must not get to save on its way out
         if self._running and (fault := await self._running.end(None, self._stop)):
             self._context.reporter.say(fault)
-        self._report_snapshots()
-        await self._persist(planned=self._stop is not None)
-        succeeded = verdict is not None and verdict.phase == "succeeded"
+        await self._report_snapshots()
+        succeeded, plan = verdict is not None and verdict.phase == "succeeded", self._context.current_plan()
+        if succeeded:
+            await self._snapshots.succeeded()
+        has_lost_a_node = bool(
+            plan and (plan.lost_any or plan.silent or (plan.cause and plan.cause.kind == "node_lost"))
+        )
+        await self._persist(planned=self._stop is not None, with_copies=has_lost_a_node and not succeeded)
         last_saves = await self._saves.end(self._activity(), succeeded)
         if succeeded and self._generation:
             self._generation.conclude_rehearsal(last_saves)
@@ -193,13 +211,17 @@ class LocalNode:
             await asyncio.wait([check], timeout=0.1)
         return None if check.cancel() else check.result()
 
-    def _report_snapshots(self) -> None:
-        self._snapshots.end()
+    async def _report_snapshots(self) -> None:
+        snapshots = self._snapshots
+        await snapshots.end()
         are_late = self._generation is not None and self._snapshots.all_taken_after(self._generation.ended_at)
-        self._me.report(events.SnapshotsHeld(self._snapshots.steps(), self._me.member.snapshots_roster, are_late))
+        roster = self._me.member.snapshots_roster
+        self._me.report(events.SnapshotsHeld(snapshots.steps(), roster, are_late, snapshots.are_autosaves))
+        self._me.report(events.CopiesHeld(snapshots.copies_of))
 
-    async def _persist(self, planned: bool) -> None:
-        await self._snapshots.persist(lambda: self._stopper.is_hurried, planned)
+    async def _persist(self, planned: bool, with_copies: bool = False) -> None:
+        await self._snapshots.persist(lambda: self._stopper.is_hurried, planned, with_copies)
+        self._me.report(events.CopiesHeld(self._snapshots.copies_of))
         me = self._me.member  # the steps stay, as the policy counts them as progress
         self._me.report(events.SnapshotsHeld(me.snapshots, "", me.late_snapshot))
 

@@ -79,6 +79,8 @@ class RankSpecs:
             env["_FTRUN_STANDBY_IMPORT"] = " ".join(settings.standby_imports)
         if settings.checkpoint_dir and settings.hook:
             env["_FTRUN_WATCH"] = str(settings.checkpoint_dir)
+        if settings.autosave:
+            env["_FTRUN_AUTOSAVE"] = "supplied" if settings.resume_arg else "1"
         if self.resume_from or (settings.checkpoint_dir and not plan.resume_unknown):
             env["FTRUN_RESUME_FROM"] = str(self.resume_from or "")
         cap = settings.max_restarts if settings.max_restarts is not None else settings.max_restarts_without_progress

@@ -94,7 +94,9 @@ class AgentProcess:
         try:
             await self._setting_up
             if folder := self._reporter.folder:
-                control = serve_control_files(self._context, folder, self._node.last_progress, self._agent.submit)
+                control = serve_control_files(
+                    self._context, folder, self._node.last_progress, self._node.time_spent, self._agent.submit
+                )
                 background.append(asyncio.create_task(control))
             return self._announcer.exit(await self._agent.run())
         except asyncio.CancelledError:
@@ -141,6 +143,7 @@ class AgentProcess:
             await self._agent.connect(settings.rendezvous.local_addr)
         finally:
             patience.cancel()
+        self._node.connected()
         if reporter.folder and settings.shared_output != "other":
             reporter.show(
                 f"logs are in {reporter.folder}{', and likewise for each node' * bool(settings.shared_output)}"
@@ -206,6 +209,7 @@ def member_of(settings: Settings, member_id: str) -> Member:
         max_restarts_without_progress=settings.max_restarts_without_progress,
         checkpoints=settings.checkpoint_dir is not None,
         static=rendezvous.static,
+        autosave=settings.autosave,
     )
     return Member(
         id=member_id,

@@ -48,6 +48,8 @@ class _Generation:
     tracebacks: dict[int | None, str] = field(default_factory=dict)  # by rank
     recovery_s: dict[str, float] = field(default_factory=dict)  # of the recovery that led to it
     node_wait_s: float = 0.0
+    restored: events.Restored | None = None
+    spent: list[control_files.Spent] = field(default_factory=list)
     warm: set[tuple[str, object]] = field(default_factory=set)  # members, each with a local rank
 
 
@@ -91,7 +93,7 @@ class _History:
         state = control_files.read_state(folder)
         if state:
             agent.heard_at = max(agent.heard_at, state.at)
-            self._progress(state.generation, state.moved_at, state.step)
+            self._progress(state.generation, state.moved_at, state.step, state.spent)
         recent = summary.as_of - agent.heard_at < SILENT_AFTER_S + (state.period_s if state else 0)
         agent.alive = recent and not agent.exit and not known_dead(member)
         self._agents[member] = agent
@@ -115,7 +117,9 @@ class _History:
             case events.Saved() if self._saved is None or event.at >= self._saved.at:
                 self._saved = event
             case events.Progressed():
-                self._progress(event.generation, event.moved_at, event.step)
+                self._progress(event.generation, event.moved_at, event.step, event.spent)
+            case events.Restored() if generation:
+                generation.restored = event
             case events.Launched() if generation:
                 generation.resumes_work_of = generation.resumes_work_of or event.resumes_work_of
                 self._seat(event.generation, event.seat)
@@ -157,11 +161,14 @@ class _History:
         if all(place.member != seat.member for place in places):
             places.append(Place(member=seat.member, node=seat.node, first_rank=seat.first_rank, ranks=seat.nproc))
 
-    def _progress(self, number: int, moved_at: float | None, step: int | None) -> None:
+    def _progress(self, number: int, moved_at: float | None, step: int | None, spent: control_files.Spent) -> None:
         summary = self._summary
+        if number in self._generations and spent != control_files.Spent():
+            self._generations[number].spent.append(spent)
         if moved_at and number in self._generations:
             told = self._generations[number].told
-            told.last_progress_at = max(told.last_progress_at or 0, moved_at)
+            if moved_at >= (told.last_progress_at or 0):
+                told.last_progress_at, told.step = moved_at, step
             if moved_at >= (summary.last_progress_at or 0):
                 summary.last_progress_at, summary.step = moved_at, step
 
@@ -172,7 +179,14 @@ class _History:
         for generation in generations:
             generation.told.warm_ranks = len(generation.warm)
             generation.told.places.sort(key=lambda place: place.first_rank)
+            if restored := generation.restored:
+                generation.told.resumed, generation.told.resumed_from = "read", restored.source
+                generation.resumes_work_of = restored.saved_at
         self._tell_state()
+        if spent := [generation.spent for generation in generations if generation.spent]:
+            summary.saving_s = sum(max(node.saving_s for node in nodes) for nodes in spent)
+            summary.loading_s = sum(max(node.loading_s for node in nodes) for nodes in spent)
+            summary.skipping_s = sum(max(node.skipping_s for node in nodes) for nodes in spent)
         lost_s = self._tell_goodput(generations)
         summary.failures = [
             self._failure(generation, lost_s.get(generation.told.number))

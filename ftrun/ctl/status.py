@@ -51,6 +51,9 @@ def render(summary: JobSummary, colour: bool) -> str:
         rows.append(("standbys", f"{len(warm)} of {plural(len(later), 'restart')} had every rank warm{which}"))
     if summary.goodput is not None:
         rows.append(("goodput", f"{summary.goodput:.1%}; {duration(summary.work_lost_s or 0)} of training was lost"))
+    if summary.saving_s is not None:
+        spent = {"saving": summary.saving_s, "loading": summary.loading_s, "skipping data": summary.skipping_s}
+        rows.append(("spent", ", ".join(f"{duration(seconds or 0)} {what}" for what, seconds in spent.items())))
     if summary.pending_request:
         request = " ".join(filter(None, [summary.pending_request, summary.pending_node]))
         rows.append(("pending", f"{request}, after the next checkpoint"))

@@ -42,6 +42,7 @@ class Generation(Struct, kw_only=True):
     last_progress_at: float | None = None
     ended_at: float | None = None
     kept_s: float | None = None  # of its training, what the job did not have to do again
+    step: int | None = None  # its last
 
 
 class Node(Struct, kw_only=True):
@@ -90,6 +91,9 @@ class JobSummary(Struct, kw_only=True):
     pending_node: str | None = None  # of a drain
     goodput: float | None = None  # the share of the job's time that yielded kept steps, from 0 to 1
     work_lost_s: float | None = None
+    saving_s: float | None = None  # these three are known with --autosave or the Checkpointer
+    loading_s: float | None = None
+    skipping_s: float | None = None  # past data that was trained on already
     failures: list[Failure] = field(default_factory=list)
     generations: list[Generation] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)  # what is missing from this account

@@ -19,6 +19,14 @@ _MAX_BYTES = 64 * 1024
 Time = Annotated[float, msgspec.Meta(ge=0, le=1e11)]  # what a calendar can show
 
 
+class Spent(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """By the slowest of a node's ranks, in one generation."""
+
+    saving_s: Time = 0
+    loading_s: Time = 0
+    skipping_s: Time = 0
+
+
 class State(msgspec.Struct, frozen=True, kw_only=True):
     format: int = 1
     at: Time
@@ -26,6 +34,7 @@ class State(msgspec.Struct, frozen=True, kw_only=True):
     generation: int
     moved_at: Time | None = None  # the ranks' last progress
     step: int | None = None
+    spent: Spent = Spent()
 
 
 def write_state(folder: Path, state: State) -> None:

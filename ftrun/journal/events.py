@@ -5,7 +5,7 @@ from __future__ import annotations
 import msgspec
 from msgspec import UNSET, UnsetType
 
-from ftrun.journal.control_files import Time
+from ftrun.journal.control_files import Spent, Time
 from ftrun.rendezvous.protocol.records import Cause, Plan, Seat
 
 FORMAT_VERSION = 1
@@ -62,6 +62,15 @@ class Progressed(_Event, tag="progress", frozen=True, kw_only=True):
     generation: int
     moved_at: Time | None = None
     step: int | None = None
+    spent: Spent = Spent()
+
+
+class Restored(_Event, tag="restored", frozen=True, kw_only=True):
+    """By --autosave, which may know of a later state than the plan does."""
+
+    generation: int
+    source: str
+    saved_at: Time
 
 
 class Saved(_Event, tag="checkpoint", frozen=True, kw_only=True):
@@ -118,6 +127,7 @@ Event = (
     | RanksEnded
     | FirstStep
     | Progressed
+    | Restored
     | Saved
     | Recovered
     | Said

@@ -51,6 +51,10 @@ class Scheduler:
         """This node's place among those whose output it merges into one stream."""
         return None
 
+    def time_left_s(self) -> float | None:
+        """Until it ends the job; None without a limit, or without an answer. It may block, and never raises."""
+        return None
+
     def run(self, settings: Settings, run_agent: Callable[[Settings], int]) -> int:
         """Whatever must happen before and after this node's agent. Returns the exit code."""
         return run_agent(settings)

@@ -1,6 +1,7 @@
 """Memory for one rank's part of one snapshot. A rank fills it; its agent keeps it, and reads it once the rank is gone.
 
-    header | the rank's DCP shard, byte for byte | DCP's .metadata (rank 0 only)
+    header | the rank's DCP shard, byte for byte | DCP's .metadata (rank 0 only)     from the Checkpointer
+    header | files of a framework's save         | their manifest                    from --autosave
 
 It is a memfd, so it has no name, and the kernel frees it when the last process that holds it has died.
 """
@@ -17,6 +18,7 @@ from ftrun import memfd
 from ftrun.decoding import MALFORMED
 
 HEADER_BYTES = 4096
+_BUSY_AT = HEADER_BYTES - 1
 SLOTS_PER_RANK = 2
 AGENT_VARIABLE = "_FTRUN_SNAPSHOTS"  # names the agent's socket, in the abstract namespace
 OPTIONAL = "optional-"  # begins that name without --checkpoint-dir: a rank that cannot reach it does without
@@ -42,6 +44,34 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
     unsaved_s: float = 0.0  # how far the disk was behind
     occasion: Occasion = "regular"
     has_committed: bool = False  # these ranks have, though the script may have removed that checkpoint since
+    is_autosave: bool = False
+    for_disk: bool = False  # the agent is to write it there in the background
+
+    @property
+    def size_bytes(self) -> int:
+        return self.shard_bytes + self.metadata_bytes
+
+
+class Run(msgspec.Struct, frozen=True, kw_only=True):
+    """One call of a framework's train() or fit(). It is stored with autosaves, so add fields and never rename one."""
+
+    job: str
+    call: Count  # how many came before it in the script
+    folder: str
+    script: str  # these four are digests
+    arguments: str
+    settings: str
+    model: str
+
+
+class Report(msgspec.Struct, frozen=True, kw_only=True):
+    """From --autosave in a rank."""
+
+    say: str = ""
+    gives_up: bool = False  # on saving, for the rest of the job
+    resumed_from: str = ""
+    saved_at: float | None = None  # what it resumed from
+    finished: Run | None = None
 
 
 class Hello(msgspec.Struct, frozen=True):
@@ -50,6 +80,7 @@ class Hello(msgspec.Struct, frozen=True):
     folder: bytes | None = None  # the Checkpointer's, unless it goes by --checkpoint-dir
     claim: bool = False  # it is about to write there
     restored: str | None = None  # a checkpoint's name (its path, if it is elsewhere), or "" for a snapshot
+    autosave: Report | None = None  # it speaks, and no Checkpointer
 
 
 class Welcome(msgspec.Struct, frozen=True):
@@ -60,6 +91,12 @@ class Welcome(msgspec.Struct, frozen=True):
     local_ranks: int
     resume_step: int | None  # in memory
     rival: str | None = None  # who stands in the way of the claim
+    first_rank: int = 0  # the rest is for --autosave
+    nodes: str = ""  # the size that the job was asked to have
+    has_given_up: bool = False
+    has_finished_a_call: bool = False
+    autosave_folders: tuple[bytes, ...] = ()  # of this job so far
+    start_from: bytes = b""  # --resume-from
 
 
 class Slot:
@@ -79,16 +116,34 @@ class Slot:
         if os.fstat(self.fd).st_size:
             os.pwrite(self.fd, b"\0", 0)
 
+    @property
+    def is_busy(self) -> bool:
+        """The agent is reading it, and asks the ranks to put off their next snapshot."""
+        return os.pread(self.fd, 1, _BUSY_AT) == b"\1"
+
+    def mark_busy(self, is_busy: bool) -> None:
+        if os.fstat(self.fd).st_size:
+            os.pwrite(self.fd, bytes([is_busy]), _BUSY_AT)
+
+    def still_holds(self, header: Header) -> bool:
+        """Asked after reading it: a rank forgets a header before it overwrites what follows."""
+        return (now := self.header()) is not None and now.id == header.id
+
     def metadata(self, header: Header) -> bytes:
         return os.pread(self.fd, header.metadata_bytes, HEADER_BYTES + header.shard_bytes)
 
     def copy_shard(self, header: Header, target_fd: int) -> None:
-        done = 0
-        while done < header.shard_bytes:
-            sent = os.sendfile(target_fd, self.fd, HEADER_BYTES + done, min(header.shard_bytes - done, 64 << 20))
-            if not sent:
-                raise OSError("the snapshot is shorter than its header says")
-            done += sent
+        copy_bytes(self.fd, HEADER_BYTES, header.shard_bytes, target_fd)
 
     def close(self) -> None:
         os.close(self.fd)
+
+
+def copy_bytes(source_fd: int, offset: int, count: int, target_fd: int) -> None:
+    """To where the target stands."""
+    end = offset + count
+    while offset < end:
+        sent = os.sendfile(target_fd, source_fd, offset, min(end - offset, 64 << 20))
+        if not sent:
+            raise OSError("the snapshot is shorter than its header says")
+        offset += sent

@@ -178,7 +178,7 @@ class Staging:
                 raise
             return None
         if target:
-            _sync(self.root)
+            sync_folder(self.root)
             for saved in _outdated(own_checkpoints(self.root), header):
                 self._discard(saved.path)
         return target
@@ -212,7 +212,7 @@ class Staging:
         folder = self._path / header.id
         with suppress(OSError):
             os.utime(folder / METADATA)  # last, as DCP leaves it
-        _sync(folder)
+        sync_folder(folder)
         versions = self._versions(header.step)
         return folder.rename(self._name(header.step, max(versions, default=-1) + 1))
 
@@ -221,7 +221,7 @@ class Staging:
         names = names_in(target)
         if METADATA in names or not _has_all_shards(names, header):  # an uploader may have taken it away
             return None
-        _sync(target)
+        sync_folder(target)
         try:
             self._put(target / METADATA, metadata)
         except OSError as error:
@@ -229,7 +229,7 @@ class Staging:
                 raise
             with suppress(FileExistsError):  # another writer is at it
                 _write(target / METADATA, metadata)  # an object store shows all of a file or none
-        _sync(target)
+        sync_folder(target)
         return target
 
     def _place_of(self, header: Header) -> Path:
@@ -324,7 +324,7 @@ def write_at(fd: int, data: bytes | memoryview, offset: int) -> None:
         left, offset = left[written:], offset + written
 
 
-def _sync(folder: Path) -> None:
+def sync_folder(folder: Path) -> None:
     fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         os.fsync(fd)

@@ -6,7 +6,8 @@ from ftrun.agent.loop import Agent
 from ftrun.agent.own_member import OwnMember
 from ftrun.rendezvous.client import StoreClient
 from ftrun.rendezvous.protocol.actions import WritePlan
-from ftrun.rendezvous.protocol.records import Member
+from ftrun.rendezvous.protocol.events import CopiesOffered
+from ftrun.rendezvous.protocol.records import Member, Peer
 from simulation import wording
 from simulation.eventloop import EventLoop
 from simulation.machine import Machine
@@ -70,6 +71,8 @@ class Host:
 
     async def _live(self):
         await self.agent.connect(None)
+        if self.sim.takes_snapshots:
+            self.report(CopiesOffered(Peer(member=self.id, address=self.id, port=1, key="0" * 64)))
         self.exit = await self.agent.run()
         self.sim.judge.exited(self, self.exit)
         await self.client.close()

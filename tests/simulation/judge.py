@@ -59,6 +59,8 @@ class Judge:
         fits = config.min_nodes <= len(seats) <= config.max_nodes and len(seats) % config.node_multiple == 0
         require(fits, 2, "the world has a size that the job does not allow")
         require(not any(map(plan.departure_of, seats)), 2, "a node that was sent away has a seat")
+        if last := self.worlds.get((plan.job, plan.generation - 1)):
+            self._check_nothing_is_left_in_memory(plan, last)
         for (job, generation), world in self.worlds.items():
             if job == plan.job:
                 address = world.plan.master_addr, world.plan.master_port
@@ -67,6 +69,18 @@ class Judge:
                 if machine.world is world or (machine.holds_gpu and machine.host.me.generation == generation):
                     is_lost = machine.host.was_unreachable_at >= self._began_at[world] and name not in seats
                     require(is_lost, 1, f"{name} still has generation {generation}")
+
+    def _check_nothing_is_left_in_memory(self, plan, last):
+        """A snapshot that the ready nodes hold between them, with their copies, is never passed over for other seats."""
+        sim, parts = self.sim, {}
+        for name, machine in last.machines.items() if plan.roster != last.plan.roster else ():
+            if machine.host.is_alive and machine.host.was_unreachable_at < 0 and not machine.host.me.departure:
+                peer = last.seats[name].copies_from
+                for owner, snapshots in ((name, machine.snapshots), (peer and peer.member, machine.copies)):
+                    for epoch in (epoch for epoch, taker in snapshots.items() if taker is last):
+                        parts.setdefault(epoch, set()).add(owner)
+        whole = [epoch for epoch, owners in parts.items() if owners == last.seats.keys()]
+        require(max(whole, default=0) <= max(sim.disk.files, default=0), 10, f"{whole} was left in memory")
 
     def launched(self, machine, plan, seat):
         sim, name, world = self.sim, machine.host.id, self.worlds[plan.job, plan.generation]

@@ -7,6 +7,7 @@ from ftrun.rendezvous.protocol.inputs import Observations
 from ftrun.rendezvous.protocol.records import Cause, Checkpoint, Listing, Position, RankState, Stall
 
 _NOTHING = Observations()
+COPY_S = 1.0
 
 
 class Machine:
@@ -16,6 +17,8 @@ class Machine:
         self.holds_gpu = self.has_broken_gpu = False
         self.lag_s, self.is_mounted = 0.0, True
         self.snapshots = {}  # by epoch, the world that took it
+        self.copies = {}  # of its peer's: by epoch, the world that took it
+        self._copies_of = self._roster = ""
         self._settled = self._teardowns = 0
         self._failed_at = float("inf")
         self._request, self._saves_at_request = None, 0
@@ -37,14 +40,19 @@ class Machine:
         if plan.request != self._request:
             self._request, self._saves_at_request = plan.request, self.sim.disk.saves
         me = self.host.me
-        if me.snapshots and me.snapshots_roster not in ("", plan.roster):
-            self.snapshots = {}
+        is_outdated = me.snapshots and me.snapshots_roster not in ("", plan.roster)
+        if is_outdated or (me.copies_of and plan.roster != self._roster):
+            self.snapshots, self.copies = {}, {}
+            self.host.report(events.CopiesHeld(""))
             self.host.report(events.SnapshotsHeld((), me.snapshots_roster))
 
     async def launch(self, plan, seat):
         world = self.sim.judge.launched(self, plan, seat)
         self.snapshots = {epoch: taker for epoch, taker in self.snapshots.items() if epoch == plan.snapshot}
+        self.copies = {epoch: taker for epoch, taker in self.copies.items() if epoch == plan.snapshot}
+        self._copies_of, self._roster = seat.copies_from and seat.copies_from.member, plan.roster
         self.host.report(events.SnapshotsHeld((), plan.roster))
+        self.host.report(events.CopiesHeld(""))
         self.world, self.holds_gpu = world, True
         world.join(self)
         if world.is_broken:
@@ -63,6 +71,7 @@ class Machine:
         if self.has_broken_gpu:
             host.report(events.Leaving("node_unfit", "its GPU is broken", 75))
         host.report(events.SnapshotsHeld(tuple(sorted(self.snapshots, reverse=True)), host.me.snapshots_roster))
+        host.report(events.CopiesHeld(self._copies_of if self.copies else ""))
         if host.me.departure or (cause and cause.kind in ("signal", "node_unfit", "drain", "grow")):
             self._write_snapshots()
         host.report(events.FolderListed(self._look()))
@@ -84,6 +93,10 @@ class Machine:
     async def persist_snapshots(self, order):
         await asyncio.sleep(self.sim.latency())
         self._write_snapshots()
+        if self._copies_of in order.absent:
+            self._write(self.copies, self._copies_of, f"its copy of {self._copies_of}'s part")
+            self.copies = {}
+            self.host.report(events.CopiesHeld(""))
         self._settled = order.number
         self.host.report(events.FolderListed(self._look()))
 
@@ -94,7 +107,7 @@ class Machine:
 
     def power_off(self):
         self._end_ranks()
-        self.holds_gpu, self.snapshots = False, {}
+        self.holds_gpu, self.snapshots, self.copies = False, {}, {}
 
     def exit_ranks(self, world):
         if self._runs(world) and not self.host.me.failure:
@@ -113,6 +126,18 @@ class Machine:
 
     def take_snapshot(self, world, epoch):
         self.snapshots = {old: taker for old, taker in self.snapshots.items() if old == epoch - 1} | {epoch: world}
+        if peer := world.seats[self.host.id].copies_to:
+            self.host.later(0, self._send_copy, world.machines[peer.member], world, epoch)
+
+    def _send_copy(self, holder, world, epoch):
+        """It takes the place of the older copy as it arrives, so one that is cut short leaves only the newer."""
+
+        def arrive():
+            if self.world is world and holder.world is world:
+                holder.copies[epoch] = world
+
+        holder.copies = {old: taker for old, taker in holder.copies.items() if old == epoch - 1}
+        self.host.later(COPY_S, arrive)
 
     def report_stall(self, world):
         if self._runs(world):
@@ -138,14 +163,17 @@ class Machine:
             world.break_()
 
     def _write_snapshots(self):
-        if self.snapshots:
-            self.sim.log(f"{self.host.id} writes its part of e{max(self.snapshots)} to the disk")
-        for epoch, world in self.snapshots.items() if self.is_mounted else ():
-            self.sim.disk.add_shard(world, epoch, self.host.id, self.sim.now)
-            if self.sim.disk.files.get(epoch) == (True, self.sim.now):
-                self._committed.add((epoch, (True, self.sim.now)))
+        self._write(self.snapshots, self.host.id, "its part")
         self.snapshots = {}
         self.host.report(events.SnapshotsHeld(self.host.me.snapshots, ""))
+
+    def _write(self, snapshots, owner, what):
+        if snapshots:
+            self.sim.log(f"{self.host.id} writes {what} of e{max(snapshots)} to the disk")
+        for epoch, world in snapshots.items() if self.is_mounted else ():
+            self.sim.disk.add_shard(world, epoch, owner, self.sim.now)
+            if self.sim.disk.files.get(epoch) == (True, self.sim.now):
+                self._committed.add((epoch, (True, self.sim.now)))
 
     def _look(self):
         if not self.sim.config.checkpoints:

@@ -120,6 +120,7 @@ BREAKAGES = {
     "the newest checkpoint is taken unseen": (seeing_members_as(with_the_best_listing), "does not see"),
     "torn checkpoints stay in sight": (seeing_members_as(lambda it, _: with_listing(it, torn="")), "would pick"),
     "one node's snapshot stands for all": (seeing_members_as(with_the_best_snapshots), "in memory"),
+    "a lost node's copies are forgotten": (seeing_members_as(lambda it, _: replace(it, copies_of="")), "invariant 10"),
     "a long wait is a hang": (seeing_members_as(as_stopped), "taken for hung"),
     "every restart is charged to the script": (
         writing(lambda plan: replace(plan, budget=replace(plan.budget, restarts=max(plan.generation, 0)))),

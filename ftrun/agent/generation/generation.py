@@ -18,6 +18,7 @@ from ftrun.agent.generation.progress import Progress
 from ftrun.agent.generation.progress_monitor import ProgressMonitor
 from ftrun.agent.generation.resume_watch import ResumeWatch
 from ftrun.agent.generation.save_monitor import SaveMonitor
+from ftrun.agent.generation.save_requests import SaveRequests
 from ftrun.agent.health import NodeHealth
 from ftrun.agent.rank_specs import RankSpecs
 from ftrun.agent.rank_store import RankStoreHost
@@ -26,12 +27,13 @@ from ftrun.agent.stopwatch import Stopwatch
 from ftrun.checkpoint.follow import Completed
 from ftrun.errors import EXIT_MACHINES_FAILED
 from ftrun.journal import events as journal
+from ftrun.journal.control_files import Spent
 from ftrun.node.processes import channel, tree
 from ftrun.node.processes.rank import Rank, RankSpec
 from ftrun.node.processes.teardown import RankStopper, StopMode
 from ftrun.rendezvous.protocol import events, policy
 from ftrun.rendezvous.protocol.inputs import Observations
-from ftrun.rendezvous.protocol.records import SCRIPT_FAULTS, Cause, Plan, Seat
+from ftrun.rendezvous.protocol.records import REQUESTED, SCRIPT_FAULTS, Cause, Plan, Seat
 from ftrun.settings import STDERR, STDOUT
 
 
@@ -59,6 +61,7 @@ class Generation:
         self._progress = Progress(context, plan)
         self._progress_monitor = ProgressMonitor(context, plan.generation, self._local, self._progress, stopwatch)
         self._save_monitor = SaveMonitor(context, plan, services.saves, self._local, self._resume)
+        self._save_requests = SaveRequests(context, self._local.ranks, services.snapshots.write_s)
         self._watches: list[asyncio.Task[None]] = []
         self._started_at = 0.0
         self.is_running = False
@@ -66,8 +69,9 @@ class Generation:
 
     async def prepare(self) -> list[RankSpec]:
         context, plan, main = self._context, self._plan, self._services.saves.main
-        for_snapshots = await self._services.snapshots.begin(plan, self._seat, self._resume.restored)
+        for_snapshots = await self._services.snapshots.begin(plan, self._seat, self._resume)
         context.me.report(events.SnapshotsHeld((), plan.roster))
+        context.me.report(events.CopiesHeld(""))
         resume_from = main.folder.resume_path(plan.checkpoint.name) if main and plan.checkpoint else None
         consoles = {STDOUT: context.reporter.stdout, STDERR: context.reporter.stderr}
         specs = RankSpecs(context.settings, plan, self._seat, resume_from, await self._make_log_folder(), consoles)
@@ -78,7 +82,9 @@ class Generation:
         self._local.start(specs, standbys)
         self._progress.follow(ranks)
         standbys.follow(ranks, self._plan.generation)
-        watches = (self._watch_progress, 0.25), (self._save_monitor.watch, 0.5), (self._watch_machine, 2.0)
+        watches = [(self._watch_progress, 0.25), (self._save_monitor.watch, 0.5), (self._watch_machine, 2.0)]
+        if self._context.settings.time_left_s and self._seat.group_rank == 0:
+            watches.append((self._save_requests.watch_time_limit, 0.5))
         self._watches = [asyncio.create_task(self._every(period_s, watch)) for watch, period_s in watches]
         self._started_at, self.is_running = self._context.clock.now(), True
         pids = [rank.child.pid for rank in ranks]
@@ -106,6 +112,9 @@ class Generation:
     def last_progress(self) -> tuple[float | None, int | None]:
         return self._progress.moved_at_wall, self._progress.step
 
+    def time_spent(self) -> Spent:
+        return self._progress.spent
+
     def time_of(self, cause: Cause) -> float:
         """Nothing tells when a hang began or a node died, but the last progress comes close."""
         at = self._progress.moved_at_wall if cause.kind in ("hang", "timeout", "node_lost") else cause.at
@@ -121,6 +130,9 @@ class Generation:
     async def end(self, cause: Cause | None, stop: StopMode | None) -> str | None:
         """Returns what is wrong with this node, if something would not die. Evidence is taken before any kill."""
         context, services, plan = self._context, self._services, self._context.current_plan()
+        is_planned = cause.kind in REQUESTED and cause.rank is None if cause else bool(plan and plan.phase == "stopped")
+        if is_planned or stop:
+            await self._save_requests.save(lambda: services.stopper.is_hurried, has_deadline=stop is not None)
         self.ended_at = time.time()
         if cause or not (plan and plan.phase == "succeeded"):
             services.saves.failed(is_for_space=bool(cause and cause.out_of_space))
@@ -139,6 +151,7 @@ class Generation:
         mode = StopMode(graceful=not has_failed)
         if plan and policy.restarts_left(plan) == 0:  # nothing waits, so let a tracker send its last logs
             mode = dataclasses.replace(mode, exit_handlers_s=context.settings.deadlines.lingering_s)
+        await self._save_requests.release_sigterm(stop or mode)
         survivors = await services.stopper.run(self._local.ranks, stop or mode)
         await self._local.conclude()
         statuses = {rank.spec.rank: rank.status for rank in self._local.ranks}
@@ -164,6 +177,10 @@ class Generation:
                 self._progress.hear(rank, message)
                 if message.uses_gpu:
                     self._services.health.note_gpu_use()
+                if message.framework and rank.spec.rank == 0:
+                    self._context.reporter.say_once(
+                        f"this script uses {message.framework}; with --autosave it would lose only seconds to a failure"
+                    )
                 if message.under_way:
                     self._context.me.report(events.Stepped())
             case channel.Stepped():

@@ -12,8 +12,9 @@ from typing import Literal
 from msgspec.structs import replace
 
 from ftrun.agent.context import AgentContext
+from ftrun.journal.control_files import Spent
 from ftrun.node.processes import tree
-from ftrun.node.processes.channel import Blocked, Group, Pulse, Question
+from ftrun.node.processes.channel import Blocked, Group, Pulse, Question, Saving
 from ftrun.node.processes.rank import Rank
 from ftrun.rendezvous.protocol.records import Plan, Position, RankState, Stall, line
 from ftrun.text import printable
@@ -104,6 +105,15 @@ class Progress:
     @property
     def step(self) -> int | None:
         return max((pulse.step for pulse in self.pulses if pulse.step is not None), default=None)
+
+    @property
+    def spent(self) -> Spent:
+        seen = [Saving(), *(pulse.saving for pulse in self.pulses)]
+        return Spent(
+            saving_s=max(saving.saving_s for saving in seen),
+            loading_s=max(saving.loading_s for saving in seen),
+            skipping_s=max(saving.skipping_s for saving in seen),
+        )
 
     @property
     def visible(self) -> bool:

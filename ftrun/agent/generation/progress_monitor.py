@@ -121,7 +121,11 @@ class ProgressMonitor:
             self._stopwatch = None
         if is_last or time.monotonic() >= self._journal_due_at:
             self._journal_due_at = time.monotonic() + JOURNAL_EVERY_S
-            record(journal.Progressed(generation=generation, moved_at=progress.moved_at_wall, step=progress.step))
+            record(
+                journal.Progressed(
+                    generation=generation, moved_at=progress.moved_at_wall, step=progress.step, spent=progress.spent
+                )
+            )
 
 
 def _essence(stall: Stall) -> Stall:

@@ -16,6 +16,7 @@ from ftrun.checkpoint.follow import Completed
 from ftrun.checkpoint.inspect.choice import is_resumable
 from ftrun.checkpoint.inspect.contents import holds_state
 from ftrun.checkpoint.reads import ReadWatch
+from ftrun.journal.events import Restored
 from ftrun.node.processes.channel import Answer, Intent, answer
 from ftrun.node.processes.rank import Rank
 from ftrun.rendezvous.protocol.events import LoadsSeen
@@ -97,6 +98,14 @@ class ResumeWatch:
             self._note(replace(self._loads, read=line(name or self._plan.source)))
         else:
             self._note(replace(self._loads, other=line(name)))
+
+    def autosave_restored(self, source: str, saved_at: float | None) -> None:
+        seat = self._me.member.seat
+        if saved_at is not None:
+            self._reporter.record(Restored(generation=self._plan.generation, source=line(source), saved_at=saved_at))
+        if (self.has_read or not self._plan.source) and seat and seat.group_rank == 0:  # or else the leader says so
+            self._reporter.say(f"resuming from {source}")
+        self._note(replace(self._loads, read=line(source)))
 
     def loaded(self, path: str) -> None:
         if name := next((name for name, paths in self._newest.items() if path in paths), None):

@@ -29,6 +29,9 @@ def parse(argv: Sequence[str], environ: Mapping[str, str]) -> Settings:
     notices: list[str] = []
     _note_options_without_effect(options, notices)
     _require_checkpoint_dir(options)
+    if options[table.AUTOSAVE] and options[table.NO_HOOK]:
+        autosave, no_hook = options.origin(table.AUTOSAVE), options.origin(table.NO_HOOK)
+        raise UsageError(f"{autosave} works from inside the ranks, which {no_hook} forbids; drop one of the two")
     rendezvous = read_rendezvous(options, environ, notices)
     scheduler = detect_scheduler(environ)
     nproc = devices.read_nproc(options, environ, scheduler.granted_gpus() if rendezvous.meeting else 0)
@@ -48,6 +51,7 @@ def parse(argv: Sequence[str], environ: Mapping[str, str]) -> Settings:
         standby=not (options[table.NO_STANDBY] or options[table.NO_HOOK]),
         hook=not options[table.NO_HOOK],
         scheduler_job=scheduler.job,
+        time_left_s=scheduler.time_left_s if scheduler.job and options[table.AUTOSAVE] else None,
         signals_may_reach_ranks=scheduler.signals_may_reach_ranks,
         shared_output=scheduler.shared_output() if rendezvous.max_nodes > 1 else None,
         # After the options: when one of them took the script for its value, that is the error to see.

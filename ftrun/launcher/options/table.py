@@ -65,6 +65,11 @@ NUMA_BINDING: Option[str | None] = _RUN.add(Option(
 ))
 
 _CHECKPOINTS = Group("Checkpoints")
+AUTOSAVE: Option[bool] = _CHECKPOINTS.add(Option(
+    "autosave", None, values.boolean, Settings.autosave,
+    "save and resume a Hugging Face Trainer or Lightning script on its behalf",
+    field="autosave", release=2,
+))
 CHECKPOINT_DIR: Option[Path | None] = _CHECKPOINTS.add(Option(
     "checkpoint-dir", "DIR", values.checkpoint_dir, Settings.checkpoint_dir,
     "where the script saves (default: learnt from its first save)",

@@ -17,6 +17,7 @@ from ftrun.decoding import MALFORMED
 MAX_MESSAGE_BYTES = 128 * 1024
 
 Count = Annotated[int, Meta(ge=0, le=2**31)]
+Seconds = Annotated[float, Meta(ge=0, le=1e11)]
 Name = Annotated[str, Meta(max_length=200, pattern=r"\A[^\x00]*\Z")]
 
 
@@ -34,6 +35,19 @@ class Blocked(msgspec.Struct, frozen=True):
     operation: Name
     is_p2p: bool = False
     on_gpu: Literal["", "queued", "started"] = ""  # torch knows of the start only where its timing is on
+
+
+class Saving(msgspec.Struct, frozen=True):
+    """Of the Checkpointer or --autosave in a rank."""
+
+    on_request: bool = False
+    is_held: bool = False  # it has saved as asked, and waits
+    owes_sigterm: bool = False  # if one has come, the script has not heard of it
+    step_s: Seconds = 0.0  # until a request is taken up
+    save_s: Seconds = 0.0
+    saving_s: Seconds = 0.0  # these three in all
+    loading_s: Seconds = 0.0
+    skipping_s: Seconds = 0.0
 
 
 class Pulse(msgspec.Struct, frozen=True, tag="pulse"):
@@ -65,6 +79,8 @@ class Pulse(msgspec.Struct, frozen=True, tag="pulse"):
     blind: Name = ""  # what this torch does not let the probe see
     blocked: Annotated[tuple[Blocked, ...], Meta(max_length=64)] | None = None  # only when it was looked for
     answers: int = 0  # the number of the last question that it answered
+    saving: Saving = Saving()
+    framework: Name = ""  # that --autosave knows, while that is off
 
 
 class Question(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -78,6 +94,9 @@ class Question(msgspec.Struct, frozen=True, omit_defaults=True):
     record_for_analyser: str = ""  # and there, for torchfrtrace
     give_up: bool = False  # report the exception in flight as Raised
     recipe: bool = False
+    hold_s: float = 0.0  # save at the next step, and then wait so long
+    to_disk: bool = False
+    ending: bool = False  # stop putting SIGTERM off
 
 
 class Raised(msgspec.Struct, frozen=True, tag="raised"):

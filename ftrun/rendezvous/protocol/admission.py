@@ -112,5 +112,6 @@ def _options(config: JobConfig) -> tuple[str, ...]:
         option("--max-restarts", config.max_restarts),
         option("--max-restarts-without-progress", config.max_restarts_without_progress),
         "--checkpoint-dir" if config.checkpoints else "no --checkpoint-dir",
+        "--autosave" if config.autosave else "no --autosave",
         "a static rendezvous" if config.static else "a dynamic rendezvous",
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ftrun.ledger import Ledger
-from ftrun.rendezvous.protocol.records import Cause, DepartureKind, Listing, Loads, Stall
+from ftrun.rendezvous.protocol.records import Cause, DepartureKind, Listing, Loads, Peer, Stall
 
 
 @dataclass(frozen=True)
@@ -86,6 +86,19 @@ class SnapshotsHeld:
     steps: tuple[int, ...]
     roster: str  # of the world that took them; empty once they have left memory
     are_late: bool = False  # all that are new were taken only after the failure
+    are_autosaves: bool = False
+
+
+@dataclass(frozen=True)
+class CopiesOffered:
+    """This agent can hold a peer's snapshots."""
+
+    peer: Peer
+
+
+@dataclass(frozen=True)
+class CopiesHeld:
+    member: str  # whose snapshots; empty if it holds none
 
 
 NodeEvent = (
@@ -103,4 +116,6 @@ NodeEvent = (
     | SavesSeen
     | FolderListed
     | SnapshotsHeld
+    | CopiesOffered
+    | CopiesHeld
 )

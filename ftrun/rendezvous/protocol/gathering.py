@@ -55,7 +55,7 @@ def gather(cluster: ClusterView) -> PlanAction:
     if wait := _await_more_nodes(cluster, count, arrived=len(pool), ready=len(ready)):
         return wait
     chosen = choose(candidates, count, cluster.roster)
-    if not (plan.follows_saves or _has_snapshots(ready)):
+    if not (plan.follows_saves or _has_snapshots(ready) or plan.settlement):
         return _start(cluster, chosen, Comparison())
     return (
         _persist_snapshots(cluster, chosen, ready) or _await_ledger(cluster, chosen) or _agree(cluster, chosen, ready)
@@ -106,16 +106,18 @@ def _has_snapshots(members: Sequence[Member]) -> bool:
 
 
 def _persist_snapshots(cluster: ClusterView, chosen: Sequence[Member], ready: Sequence[Member]) -> PlanAction | None:
-    """Other seats can resume only from disk. A node that leaves has written its part, unless it was lost."""
+    """Other seats can resume only from disk. A node that leaves has written its part; a lost one's peer does."""
     plan, order = cluster.plan, cluster.plan.settlement
     if order:
         is_pending = order.persist and any(it.listing and it.listing.settled < order.number for it in ready)
         return cluster.waiting("waiting for the snapshots in memory to be saved") if is_pending else None
-    if not _has_snapshots(ready) or (plan.cause and plan.cause.kind == "node_lost"):
+    absent = sorted({member.copies_of for member in ready} & cluster.roster.keys() - {member.id for member in ready})
+    could_be_whole = _has_snapshots(ready) and not (plan.cause and plan.cause.kind == "node_lost")
+    if not (absent or could_be_whole):
         return None
     if {seat.member: seat for seat in seats_of(chosen)} == cluster.roster:
         return None
-    order = Settlement(number=1, keep=None, persist=True)
+    order = Settlement(number=1, keep=None, persist=True, absent=tuple(absent[:MAX_LISTED]))
     return cluster.write(replace(plan, settlement=order), "the seats change, so snapshots must go to the disk")
 
 
@@ -187,7 +189,7 @@ def _snapshot_to_resume(plan: Plan, chosen: Sequence[Member], checkpoint: Checkp
     step = agreement.common_snapshot(chosen)
     if step is None or plan.budget.rejected or chosen[0].snapshots_roster != plan.roster:
         return None
-    is_behind_the_disk = checkpoint is not None and checkpoint.order > (step,)
+    is_behind_the_disk = checkpoint is not None and checkpoint.order > (step,) and not chosen[0].autosaved
     keeps_failing = checkpoint is not None and step == plan.snapshot and policy.restarts_left(plan) == 0
     return None if is_behind_the_disk or keeps_failing else step
 

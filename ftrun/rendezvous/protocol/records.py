@@ -78,6 +78,7 @@ class JobConfig(Record, frozen=True, kw_only=True):
     max_restarts_without_progress: Count | None = 3
     checkpoints: bool = False
     static: bool = False  # every node has a --node-rank of its own
+    autosave: bool = False
 
 
 class Checkpoint(Record, frozen=True, kw_only=True):
@@ -159,6 +160,15 @@ class Departure(Record, frozen=True, kw_only=True):
     exit_code: ExitCode
 
 
+class Peer(Record, frozen=True, kw_only=True):
+    """Where an agent takes copies of snapshots, and the public key by which it is known."""
+
+    member: Word
+    address: Word
+    port: Port
+    key: Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
+
+
 class Seat(Record, frozen=True, kw_only=True):
     """A member's place in a generation."""
 
@@ -169,6 +179,8 @@ class Seat(Record, frozen=True, kw_only=True):
     nproc: Nproc
     first_role_rank: Count
     role_size: Positive
+    copies_to: Peer | None = None  # the seats form a ring, in which each holds copies of the last one's snapshots
+    copies_from: Peer | None = None
 
 
 class Member(Record, frozen=True, kw_only=True):
@@ -200,6 +212,9 @@ class Member(Record, frozen=True, kw_only=True):
     snapshots: Annotated[tuple[int, ...], Meta(max_length=MAX_LISTED)] = ()  # steps that are complete in its memory
     snapshots_roster: Word = ""  # the Plan.roster that took them; empty once they have left its memory for the disk
     late_snapshot: bool = False  # all that are new were taken only after the failure
+    autosaved: bool = False  # they are --autosave's, whose steps do not compare with the checkpoints' numbers
+    peer: Peer | None = None
+    copies_of: Word = ""  # the member whose snapshots it also holds
     stall: Stall | None = None
     waiting_percent: tuple[Count, ...] = ()  # how much of its time each rank lately spent in collectives
     ran_s: Seconds = 0.0
@@ -263,6 +278,7 @@ class Settlement(Record, frozen=True, kw_only=True):
     newest: Line | None = None  # a node that sees beyond this knows more than the order did, and moves nothing
     rejection: bool = False  # what is newer could not be decoded
     persist: bool = False  # instead, write the snapshots in memory to disk
+    absent: Annotated[tuple[Word, ...], Meta(max_length=MAX_LISTED)] = ()  # and the copies of these members' too
 
 
 class Plan(Record, frozen=True, kw_only=True):

@@ -41,6 +41,7 @@ def seats_of(members: Sequence[Member]) -> tuple[Seat, ...]:
     for member in members:
         role_sizes[member.role] += member.nproc
     seats, ranks_before, role_ranks_before = [], 0, Counter[str]()
+    is_ring = len(members) > 1 and all(member.peer for member in members)
     for index, member in enumerate(members):
         seats.append(
             Seat(
@@ -51,6 +52,8 @@ def seats_of(members: Sequence[Member]) -> tuple[Seat, ...]:
                 nproc=member.nproc,
                 first_role_rank=role_ranks_before[member.role],
                 role_size=role_sizes[member.role],
+                copies_to=members[(index + 1) % len(members)].peer if is_ring else None,
+                copies_from=members[index - 1].peer if is_ring else None,
             )
         )
         ranks_before += member.nproc

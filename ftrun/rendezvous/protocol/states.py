@@ -1,7 +1,7 @@
 """The protocol's two state machines. Every change of a phase or a stage goes through this file.
 
 A job has one shared record, the plan, and its PHASE says what the job as a whole is doing. Each agent has one record
-of its own, its member, and its STAGE says what that node's ranks are doing. Agents never talk to each other. They read
+of its own, its member, and its STAGE says what that node's ranks are doing. Agents settle nothing directly. They read
 the plan, write their members, and the leader, which alone watches all members, writes the next plan.
 
     plan      gathering ──start──> running ──interrupt──> stopping ──regroup──> gathering ...
@@ -119,7 +119,12 @@ def _record(member: Member, event: MemberEvent) -> Member:
         case events.FolderListed():
             return replace(member, listing=event.listing)
         case events.SnapshotsHeld():
-            return replace(member, snapshots=event.steps, snapshots_roster=event.roster, late_snapshot=event.are_late)
+            member = replace(member, snapshots=event.steps, snapshots_roster=event.roster)
+            return replace(member, late_snapshot=event.are_late, autosaved=event.are_autosaves)
+        case events.CopiesOffered():
+            return replace(member, peer=event.peer)
+        case events.CopiesHeld():
+            return replace(member, copies_of=event.member)
 
 
 def _without_evidence(member: Member) -> Member:

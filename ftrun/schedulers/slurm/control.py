@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import socket
 import subprocess
@@ -27,6 +28,21 @@ def address_of(node: str) -> str:
 
 def configuration() -> dict[str, str]:
     return dict(re.findall(r"^(\w+) += (\S+)", _show("config"), re.MULTILINE))
+
+
+def time_left_s(job: str) -> float | None:
+    """By Slurm's own clock."""
+    shown = _show("job", job)
+    # The first task of an array shares its id with all the others.
+    own = next((row for row in shown.splitlines() if row.startswith(f"JobId={job} ")), "")
+    found = [re.search(rf" {name}=(?:(\d+)-)?(\d+):(\d+):(\d+)", own) for name in ("TimeLimit", "RunTime")]
+    if not (found[0] and found[1]):
+        return math.inf if " TimeLimit=UNLIMITED" in own else None
+    return _seconds(found[0]) - _seconds(found[1])
+
+
+def _seconds(duration: re.Match[str]) -> int:
+    return sum(int(part) * unit_s for part, unit_s in zip(duration.groups("0"), (86400, 3600, 60, 1), strict=True))
 
 
 def _show(*what: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Literal
@@ -10,6 +11,7 @@ from ftrun.errors import UsageError
 from ftrun.rendezvous.addresses import is_loopback
 from ftrun.rendezvous.stores.contract import Endpoint
 from ftrun.schedulers.interface import GivenOptions, Placement, Scheduler
+from ftrun.schedulers.slurm import control
 from ftrun.schedulers.slurm.step import Step, number, read_step
 from ftrun.settings import Rendezvous, Settings
 
@@ -66,6 +68,11 @@ class Slurm(Scheduler):
             return None
         return "other" if self._step.node_index else "first"
 
+    def time_left_s(self) -> float | None:
+        """The variable comes second, as it misses a limit that was changed. It is all there is in a container."""
+        left_s, ends_at = control.time_left_s(self.job or ""), number(self._environ, "SLURM_JOB_END_TIME")
+        return ends_at - time.time() if left_s is None and ends_at else left_s
+
     def run(self, settings: Settings, run_agent: Callable[[Settings], int]) -> int:
         if self._step is None or settings.rendezvous.meeting is None:
             return run_agent(settings)
@@ -88,13 +95,16 @@ def _check_loopback(rendezvous: Rendezvous, step: Step, notices: list[str]) -> N
     if not is_loopback(host):
         return
     from ftrun.rendezvous.stores.tcp.sockets import own_address
-    from ftrun.schedulers.slurm.control import address_of
 
     problem = (
         f"the rendezvous is at {host}, a loopback address, but the step has {len(step.nodes)} nodes; "
         f"name {step.nodes[0]} instead, or drop the rendezvous options"
     )
-    if rendezvous.store == "tcp" and step.node_index and not own_address(Endpoint(address_of(step.nodes[0]), 0)):
+    if (
+        rendezvous.store == "tcp"
+        and step.node_index
+        and not own_address(Endpoint(control.address_of(step.nodes[0]), 0))
+    ):
         raise UsageError(problem)
     # The first node may mean it, several nodes may share one machine, and each may run a proxy of etcd.
     notices.append(problem)

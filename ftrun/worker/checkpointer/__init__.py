@@ -26,6 +26,7 @@ from ftrun.worker.checkpointer.duties import Outcome, claim_without_agent
 from ftrun.worker.checkpointer.image import Image, write_directly
 from ftrun.worker.checkpointer.pace import Pace
 from ftrun.worker.checkpointer.peers import Peers, ask_agent, warn
+from ftrun.worker.checkpointer.requests import Requests, hook, timed
 from ftrun.worker.checkpointer.sources import Disk, Memory
 from ftrun.worker.checkpointer.state import Flat, State, gpus_in_use, set_random_state
 
@@ -76,6 +77,8 @@ class Checkpointer:
         self._last_written: Header | None = None
         self._write_error = ""
         self._fenced_writes = 0
+        self._saves_on_request = False
+        self._requests: Requests | None = None
 
     def _join(self, directory: str | os.PathLike[str] | None) -> None:
         peers = self._peers
@@ -116,8 +119,9 @@ class Checkpointer:
         if self._step is not None:
             raise UsageError("call the Checkpointer's restore() only once, before the first step")
         try:
-            step = self._restore_from_memory()
-            step = self._restore_from_disk() if step is None else step
+            with timed("loading_s"):
+                step = self._restore_from_memory()
+                step = self._restore_from_disk() if step is None else step
         finally:
             for slot in self._offered:
                 slot.close()
@@ -171,11 +175,33 @@ class Checkpointer:
         self._open()
         self._step = step
         heartbeat(step)
-        if step >= self._pace.due_step:
-            self._snapshot(to_disk=False)
+        if self._saves_on_request and self._requests is None:
+            self._requests = Requests(self._peers, step)
+        if self._requests and (request := self._requests.poll(step)):
+            with self._requests.saving():
+                self._save() if request.to_disk or not self._has_room else self._snapshot(to_disk=False)
+            self._requests.hold(step, request)
+        elif step >= self._pace.due_step and self._is_being_copied():
+            self._pace.put_off(step)
+        elif step >= self._pace.due_step:
+            with self._requests.saving() if self._requests else timed("saving_s"):
+                self._snapshot(to_disk=False)
+
+    def _is_being_copied(self) -> bool:
+        """To a peer. Until that is done, the older snapshot is the one that would survive a lost node."""
+        is_busy = any(image.slot.is_busy for image in self._images)
+        return self._local_ranks < self._peers.size and bool(self._peers.greatest(is_busy)[0])
 
     def save(self) -> Path:
         """Write a checkpoint of this moment, and wait until it is durable. Raises OSError if it cannot be."""
+        with timed("saving_s"):
+            path = self._save()
+        requests, self._requests = self._requests, None
+        if requests:  # there may be no more steps
+            requests.close()
+        return path
+
+    def _save(self) -> Path:
         step = self._current_step()
         self._open()
         self._await_writer()
@@ -214,7 +240,8 @@ class Checkpointer:
         except OSError as error:
             raise UsageError(f"the Checkpointer cannot write in {self._folder}: {error.strerror or error}") from None
         self._staging.await_open(in_place)
-        self._under_agent = not peers.greatest(not slots)[0]
+        lacks_slots, lacks_hook = peers.greatest(not slots, not (hook() and hook().is_autosaving))
+        self._under_agent, self._saves_on_request = not lacks_slots, not (lacks_slots or lacks_hook)
         self._images = [Image(slots[index] if self._under_agent else Slot()) for index in range(SLOTS_PER_RANK)]
         self._is_open = True
         note_saving(self._folder)

@@ -32,6 +32,9 @@ class Pace:
     def begin(self) -> None:
         self._began_at, self._setup_s = time.monotonic(), 0.0
 
+    def put_off(self, step: int) -> None:
+        self.due_step = step + max(1, (step - self._last_step) // _MAX_GROWTH)
+
     @contextmanager
     def setting_up(self) -> Iterator[None]:
         """Laying out each slot for the first time says nothing of later costs. Doing it again does."""

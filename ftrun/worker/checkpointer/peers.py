@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 from ftrun.errors import UsageError
-from ftrun.snapshots.slot import AGENT_VARIABLE, OPTIONAL, SLOTS_PER_RANK, Hello, Slot, Welcome
+from ftrun.snapshots.slot import AGENT_VARIABLE, OPTIONAL, SLOTS_PER_RANK, Hello, Report, Slot, Welcome
 from ftrun.worker.checkpointer.interfaces import reachable_gloo
 
 T = TypeVar("T")
@@ -25,13 +25,13 @@ _AGENT_TIMEOUT_S = 120.0
 _LEAST_TIMEOUT = timedelta(minutes=30)
 
 
-def _timeout() -> timedelta:
-    """No less than the script's own, which may allow for one rank's long evaluation. torch has no public way to ask."""
-    timeouts = [_LEAST_TIMEOUT]
+def _scripts_timeout() -> timedelta:
+    """It may allow for one rank's long evaluation. torch has no public way to ask."""
     world: Any = dist.group.WORLD
-    with suppress(AttributeError, RuntimeError):
-        timeouts += [world._get_backend(device).options._timeout for device in world._device_types]
-    return max(timeouts)
+    with suppress(AttributeError, RuntimeError, ValueError):
+        timeouts: list[timedelta] = [world._get_backend(device).options._timeout for device in world._device_types]
+        return max(timeouts)
+    return _LEAST_TIMEOUT
 
 
 class Peers:
@@ -42,12 +42,19 @@ class Peers:
         if not joined and int(os.environ.get("WORLD_SIZE", "1")) > 1:
             raise UsageError("make the Checkpointer after torch.distributed.init_process_group()")
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
-        with reachable_gloo():
-            self._group: Any = dist.new_group(backend="gloo", timeout=_timeout()) if self.size > 1 else None
+        self._group: Any = None
+        if self.size > 1:
+            with reachable_gloo():
+                self._group = dist.new_group(backend="gloo", timeout=max(_scripts_timeout(), _LEAST_TIMEOUT))
 
-    def greatest(self, *values: float) -> list[float]:
+    def greatest(self, *values: float, as_the_script: bool = False) -> list[float]:
+        """`as_the_script`: wait for a rank no longer than the script's next collective would have."""
         numbers = torch.tensor(values, dtype=torch.float64, device="cpu")
-        if self._group:
+        if self._group and as_the_script:
+            options: Any = dist.AllreduceOptions()
+            options.reduceOp, options.timeout = dist.ReduceOp.MAX, _scripts_timeout()
+            self._group.allreduce([numbers], options).wait()
+        elif self._group:
             dist.all_reduce(numbers, dist.ReduceOp.MAX, self._group)
         return numbers.tolist()
 
@@ -100,14 +107,14 @@ def warn(text: str) -> None:
 
 
 def ask_agent(
-    rank: int, folder: Path | None, *, claim: bool = False, restored: str | None = None
+    rank: int, folder: Path | None, *, claim: bool = False, restored: str | None = None, autosave: Report | None = None
 ) -> tuple[Welcome | None, list[Slot]]:
     """Nothing, unless ftrun runs this rank."""
     name = os.environ.get(AGENT_VARIABLE)
     if not name:
         return None, []
     generation = int(os.environ.get("FTRUN_GENERATION", "-1"))
-    hello = Hello(generation, rank, os.fsencode(folder) if folder else None, claim, restored)
+    hello = Hello(generation, rank, os.fsencode(folder) if folder else None, claim, restored, autosave)
     try:
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as link:
             link.settimeout(_AGENT_TIMEOUT_S)

@@ -91,7 +91,7 @@ class State:
             return _REFERENCE, key, tuple(value.shape), value.dtype, value.device.type, placements
 
         outline = {name: _mapped(state, (name,), visit) for name, state in self._states().items()}
-        own = {"state": outline, "random": _random_state(flat.gpus), "step": step, "world_size": world_size}
+        own = {"state": outline, "random": random_state(flat.gpus), "step": step, "world_size": world_size}
         flat.objects[outline_key(self._rank)] = own
         if self._rank == 0:
             flat.objects["step"] = step
@@ -277,7 +277,7 @@ def _target(
     return torch.empty(shape, dtype=dtype, device=next(iter(_gpus_of([live, parameter]) + gpus), "cuda"))
 
 
-def _random_state(gpus: list[torch.device]) -> dict[str, Any]:
+def random_state(gpus: list[torch.device]) -> dict[str, Any]:
     # As bytes and lists: they are quick to pickle, and need neither numpy nor a GPU to load.
     state: dict[str, Any] = {"python": random.getstate(), "torch": _as_bytes(torch.get_rng_state())}
     if numpy := sys.modules.get("numpy"):

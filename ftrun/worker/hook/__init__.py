@@ -13,6 +13,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 
+from . import saving
 from .agent_socket import AgentSocket
 from .collectives import turn_recorder_on
 from .default_store import note_launch, route_default_store
@@ -46,7 +47,7 @@ def prepare(wiring: str) -> Callable[[], None] | None:
         from .standby import serve
 
         modules, start_cold = serve(agent, [int(fd) for fd in standby_fds], listed, _on_import)
-        modules.serve(lambda name: recorder.note(name), start_cold)
+        modules.serve(lambda name: recorder.note(name), start_cold, saving.watch_frameworks)
     recorder = ImportRecorder(listed, _on_import)
     sys.meta_path.insert(0, recorder)
     return lambda: _install(agent, agent_pid, stacks_fd, recorder)
@@ -56,6 +57,7 @@ def _on_import() -> None:
     route_default_store()
     watch_libraries()
     turn_recorder_on()
+    saving.watch_frameworks()
 
 
 def _after_exit_handlers(agent: AgentSocket) -> None:
@@ -70,6 +72,7 @@ def _install(agent: AgentSocket, agent_pid: int, stacks_fd: int, recorder: Impor
     _allow_py_spy(agent_pid)
     note_launch(agent)
     FileWatch(agent).start()
+    saving.start()
     # Under a wrapper script this may be any Python that it runs, whose failure the wrapper may well expect.
     is_the_rank = os.getppid() == agent_pid
     can_have_standby = is_the_rank and sys.version_info >= (3, 10)

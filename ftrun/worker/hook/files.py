@@ -9,7 +9,7 @@ import sys
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from . import libraries
+from . import libraries, saving
 from .agent_socket import AgentSocket
 from .descriptors import is_open_here
 
@@ -41,6 +41,7 @@ class FileWatch:
             "os.rename": self._rename,
             "os.remove": self._remove,
             "os.listdir": self._list,
+            "os.scandir": saving.note_listing,
             "os.rmdir": self._remove_folder,
             "shutil.rmtree": self._remove_tree,
             "shutil.copyfile": self._copy,
@@ -113,6 +114,7 @@ class FileWatch:
 
     def _list(self, folder: Any) -> None:
         """The script's own listing may choke on ftrun's hidden folder. Libraries pick what they want from theirs."""
+        saving.note_listing(folder)
         if self._watched and not isinstance(folder, int):
             frame = sys._getframe(2)
             while frame.f_back and frame.f_globals.get("__name__", "").startswith("pathlib"):

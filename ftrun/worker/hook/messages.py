@@ -22,6 +22,17 @@ class Blocked(TypedDict, total=False):
     on_gpu: Literal["queued", "started"]
 
 
+class Saving(TypedDict, total=False):
+    on_request: bool
+    is_held: bool
+    owes_sigterm: bool
+    step_s: float
+    save_s: float
+    saving_s: float
+    loading_s: float
+    skipping_s: float
+
+
 class Pulse(TypedDict, total=False):
     type: Literal["pulse"]
     groups: list[Group]
@@ -50,6 +61,8 @@ class Pulse(TypedDict, total=False):
     blind: str
     blocked: list[Blocked]
     answers: int
+    saving: Saving
+    framework: str
 
 
 class Raised(TypedDict):
@@ -145,6 +158,9 @@ class Question(TypedDict, total=False):
     record_for_analyser: str
     give_up: bool
     recipe: bool
+    hold_s: float
+    to_disk: bool
+    ending: bool
 
 
 class Answer(TypedDict, total=False):

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, cast
 
-from . import libraries
+from . import libraries, saving
 from .agent_socket import AgentSocket
 from .collectives import Collectives, blocked_in, nccl_aborts_on_timeout, reduction_times, uses_gpu
 from .imports import ImportRecorder
@@ -45,6 +45,7 @@ class Probe:
         self._moved_at = time.monotonic()
         self._stuck_at = float("-inf")  # when it was last seen standing still in its latest collective
         self._answers = 0
+        self._framework = ""
 
     def start(self, on_exception_noted: Callable[[], None], on_give_up: Callable[[BaseException], None]) -> None:
         atexit.register(self._end)
@@ -86,6 +87,7 @@ class Probe:
                 if question.get("recipe") and self._recorder:
                     with suppress(Exception):  # whatever the script has done to its modules, the pulse goes on
                         self._agent.send(self._recorder.recipe())
+                saving.hear(question)
                 self._report(question)
                 question = cast("Question", self._agent.receive(INTERVAL_S) or {})
         except EOFError:
@@ -121,6 +123,11 @@ class Probe:
             "uses_gpu": uses_gpu(),
             "imported_at": self._recorder.imported_at if self._recorder else None,
         }
+        if saving.status:
+            pulse["saving"] = saving.status.copy()
+        if libraries.steps and not (saving.is_autosaving or self._framework):
+            self._framework = saving.framework()
+        pulse["framework"] = self._framework
         pulse.update(seen)
         self._agent.send(pulse)
 

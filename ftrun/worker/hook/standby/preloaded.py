@@ -53,8 +53,13 @@ class PreloadedModules:
                 del namespace(self._waiting[parent])[child]
                 self._detached.add(name)
 
-    def serve(self, on_entry: Callable[[str], None], start_cold: Callable[[str, str], NoReturn]) -> None:
-        self._on_entry, self._start_cold = on_entry, start_cold
+    def serve(
+        self,
+        on_entry: Callable[[str], None],
+        start_cold: Callable[[str, str], NoReturn],
+        on_release: Callable[[], None],
+    ) -> None:
+        self._on_entry, self._start_cold, self._on_release = on_entry, start_cold, on_release
         # A library's exit handler may import it, and the script must not run again for that.
         atexit.register(setattr, self, "_is_exiting", True)
         sys.meta_path.insert(0, self)
@@ -85,6 +90,7 @@ class PreloadedModules:
                 namespace(sys.modules.get(parent)).setdefault(child, sys.modules[name])
         for entry in entries:
             entry.effects.take_effect()
+        self._on_release()
 
     def _objection(self, batch: Sequence[str], wanted: str) -> str | None:
         env = dict(os.environ)

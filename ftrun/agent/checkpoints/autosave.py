@@ -1,0 +1,51 @@
+"""What an agent remembers of --autosave from one generation to the next."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ftrun.agent.reporting.reporter import Reporter
+from ftrun.snapshots.autosaves import Autosaves
+from ftrun.snapshots.packing import manifest_of
+from ftrun.snapshots.slot import Report, Run, Welcome
+from ftrun.snapshots.store import Part
+
+_MAX_FOLDERS = 16
+
+
+class AutosaveMemory:
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter = reporter
+        self.folders: list[Path] = []
+        self._finished: dict[int, Run] = {}  # by call
+        self._has_given_up = False
+
+    def hear(self, report: Report) -> None:
+        if report.say and not (report.gives_up and self._has_given_up):
+            self._reporter.say_once(report.say)
+        self._has_given_up |= report.gives_up
+        if report.finished:
+            self._finished[report.finished.call] = report.finished
+
+    def tell(self, welcome: Welcome) -> Welcome:
+        return replace(
+            welcome,
+            has_given_up=self._has_given_up,
+            has_finished_a_call=bool(self._finished),
+            autosave_folders=tuple(map(os.fsencode, self.folders[-_MAX_FOLDERS:])),
+        )
+
+    def is_finished(self, part: Part) -> bool:
+        return part[0][1].is_autosave and manifest_of(*part[0]).run.call in self._finished
+
+    def may_write(self, part: Part) -> bool:
+        """Only where this job's ranks have claimed a folder, whatever a peer has sent."""
+        return not part[0][1].is_autosave or Path(manifest_of(*part[0]).run.folder) in self.folders
+
+    def clear_up(self) -> None:
+        """Once the job has succeeded. It may block."""
+        for folder in self.folders if self._finished else ():
+            Autosaves(folder).finish(list(self._finished.values()))

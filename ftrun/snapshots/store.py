@@ -1,0 +1,103 @@
+"""The slots of one node's ranks, and how the snapshots in them are written to disk."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import weakref
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ftrun.snapshots.autosaves import Autosaves
+from ftrun.snapshots.packing import manifest_of
+from ftrun.snapshots.slot import SLOTS_PER_RANK, Header, Occasion, Slot
+from ftrun.snapshots.staging import Staging
+
+Part = list[tuple[Slot, Header]]  # of one snapshot, by rank
+
+
+class SlotStore:
+    def __init__(self) -> None:
+        self._slots: dict[int, list[Slot]] = {}
+
+    def __iter__(self) -> Iterator[Slot]:
+        return (slot for slots in self._slots.values() for slot in slots)
+
+    def of(self, rank: int) -> list[Slot]:
+        if rank not in self._slots:
+            self._slots[rank] = [Slot() for _ in range(SLOTS_PER_RANK)]
+        return self._slots[rank]
+
+    def parts(self) -> list[Part]:
+        """Newest first, whether complete or not."""
+        held = ((rank, slot, slot.header()) for rank, slots in sorted(self._slots.items()) for slot in slots)
+        return merged([[(slot, header)] for rank, slot, header in held if header and header.rank == rank])
+
+    def keep_only(self, step: int | None) -> None:
+        """A new generation comes to any other step by its own way."""
+        if step is None:
+            self.release()
+        for slot in self:
+            slot.mark_busy(False)
+            if (header := slot.header()) and header.step != step:
+                slot.forget()
+
+    def release(self) -> None:
+        for slot in self:
+            slot.close()
+        self._slots = {}
+
+
+def borrow(part: Part) -> Part:
+    """For a thread that may outlast the slots. The descriptors are closed with the last reference to them."""
+    borrowed = [(Slot(os.dup(slot.fd)), header) for slot, header in part]
+    for slot, _ in borrowed:
+        weakref.finalize(slot, os.close, slot.fd)
+    return borrowed
+
+
+def merged(*lists: Sequence[Part]) -> list[Part]:
+    """One part for each snapshot, newest first."""
+    by_id: dict[str, Part] = {}
+    for part in itertools.chain(*lists):
+        by_id.setdefault(part[0][1].id, []).extend(part)
+    return sorted(by_id.values(), key=lambda part: part[0][1].step, reverse=True)
+
+
+def write_newest(parts: Sequence[Part], staging: Staging | None, occasion: Occasion) -> Path | None:
+    """Another node may lack our newest, so the one before is written too, unless the newest has been committed."""
+    for part in parts:
+        if staging and not part[0][1].is_autosave:
+            is_there, path = _write_shards(part, staging, occasion)
+        else:
+            is_there, path = _write_autosave(part)
+        if is_there:
+            return path
+    return None
+
+
+def _write_autosave(part: Part) -> tuple[bool, Path | None]:
+    autosaves = Autosaves(Path(manifest_of(*part[0]).run.folder))
+    if autosaves.has_reached(*part[0]):
+        return True, None
+    for slot, header in part:
+        autosaves.add_slot(slot, header)
+    path = autosaves.commit(autosaves.folder_for(part[0][1]))
+    return path is not None, path
+
+
+def _write_shards(part: Part, staging: Staging, occasion: Occasion) -> tuple[bool, Path | None]:
+    first = replace(part[0][1], occasion=occasion)
+    if staging.has_reached(first):
+        return True, None
+    try:
+        for slot, header in part:
+            staging.add_slot(slot, replace(header, occasion=occasion))
+    except FileNotFoundError:
+        if staging.has_reached(first):  # our ranks had written their part, and another node has just committed
+            return True, None
+        raise
+    path = staging.commit(first)
+    return path is not None, path

@@ -1,0 +1,1 @@
+"""--autosave: an adapter for each framework, and what they share."""

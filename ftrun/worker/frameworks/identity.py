@@ -1,0 +1,80 @@
+"""What makes two calls of train() or fit() the same run, and which versions of a framework are known."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ftrun.snapshots.slot import Run, Welcome
+
+ANY_VERSION_VARIABLE = "FTRUN_AUTOSAVE_ANY_VERSION"
+_CONFIGS = (".yaml", ".yml", ".json", ".toml")
+_MAX_CONFIG_BYTES = 1 << 20
+
+
+def untested(package: str, oldest: tuple[int, int], newest: tuple[int, int]) -> str:
+    """Why to leave this version alone, if it is to be."""
+    version = str(sys.modules[package].__version__)
+    if oldest <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= newest or os.environ.get(ANY_VERSION_VARIABLE):
+        return ""
+    known = " to ".join(dict.fromkeys(f"{major}.{minor}" for major, minor in (oldest, newest)))
+    return f"it is tested with {package} {known}, and this is {version}; set {ANY_VERSION_VARIABLE}=1 to try it"
+
+
+def describe(
+    agent: Welcome, call: int, folder: Path, settings: Mapping[str, Any], model: torch.nn.Module, start: str
+) -> Run:
+    """`start` is a checkpoint that the script insists on."""
+    words = sys.argv[1:]
+    configs = [_contents(word.rpartition("=")[2]) for word in words if word.endswith(_CONFIGS)]
+    shapes = [(name, tuple(getattr(weight, "ds_shape", weight.shape))) for name, weight in model.named_parameters()]
+    return Run(
+        job=agent.job,
+        call=call,
+        folder=str(folder),
+        script=_digest(_contents(getattr(sys.modules["__main__"], "__file__", ""))),
+        arguments=_digest((words, configs, agent.nodes, agent.start_from, start)),
+        settings=_digest(_ordered(settings)),
+        model=_digest(shapes),
+    )
+
+
+def differences(found: Run, ours: Run) -> str:
+    names = {
+        "call": "another call in the script",
+        "folder": "another folder",
+        "script": "another text of the script",
+        "arguments": "other arguments",
+        "settings": "other settings",
+        "model": "another model",
+    }
+    return " and ".join(words for field, words in names.items() if getattr(found, field) != getattr(ours, field))
+
+
+def _contents(path: str) -> bytes:
+    with suppress(OSError):
+        if os.path.isfile(path):
+            with open(path, "rb") as file:
+                return file.read(_MAX_CONFIG_BYTES)
+    return b""
+
+
+def _ordered(value: Any) -> Any:
+    """Sets come in another order in each process."""
+    if isinstance(value, Mapping):
+        return sorted((str(key), repr(_ordered(inner))) for key, inner in value.items())
+    if isinstance(value, set | frozenset):
+        return sorted(map(repr, value))
+    return [_ordered(inner) for inner in value] if isinstance(value, list | tuple) else value
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(re.sub(r" at 0x[0-9a-f]+", "", repr(value)).encode()).hexdigest()[:16]

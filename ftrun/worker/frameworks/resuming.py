@@ -1,0 +1,200 @@
+"""Where a call of train() or fit() starts: from what the script names, from memory, or from the disk."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ftrun.checkpoint.inspect.checkpointers import names_in
+from ftrun.snapshots import packing
+from ftrun.snapshots.autosaves import Autosaves, Note, is_same_run
+from ftrun.snapshots.slot import Header, Report, Run, Slot, Welcome
+from ftrun.worker.checkpointer.peers import Peers
+from ftrun.worker.checkpointer.requests import hook
+from ftrun.worker.frameworks.identity import differences
+from ftrun.worker.frameworks.saver import remove, scratch_for, tell_agent
+
+_LAG_S, _POLL_S = 10.0, 0.05
+
+
+@dataclass(frozen=True)
+class Named:
+    """The checkpoint that the script itself asks for."""
+
+    path: str
+    means_newest: bool  # so a later state of the same run is what it wants
+    step: Callable[[], int]
+
+
+def was_looked_up(path: str, newest: Callable[[], str | None]) -> bool:
+    """It is the newest in its folder, and the script has listed that folder. Or --resume-arg has supplied it."""
+    real = os.path.realpath(path)
+    if hook().is_supplied and real == os.path.realpath(os.environ.get("FTRUN_RESUME_FROM") or os.devnull):
+        return True
+    has_listed = os.path.dirname(real) in map(os.path.realpath, list(hook().listed_folders))
+    return has_listed and real == os.path.realpath(newest() or os.devnull)
+
+
+@dataclass(frozen=True)
+class _InMemory:
+    slot: Slot
+    header: Header
+    manifest: packing.Manifest
+
+
+class Resumer:
+    def __init__(self, peers: Peers, run: Run, agent: Welcome, slots: list[Slot]) -> None:
+        self._peers, self._run, self._agent, self._slots = peers, run, agent, slots
+        self._has_finished_a_call = bool(peers.greatest(agent.has_finished_a_call)[0])
+        self._loading: _InMemory | None = None
+        self._unpacked: Path | None = None
+        self.is_for_later_call = False  # what the slots hold
+        self.offset: int | None = None  # of the headers' steps against the framework's
+        self.unsaved_s = 0.0
+
+    def choose(self, named: Named | None) -> str | None:
+        peers, memory = self._peers, self._in_memory()
+        folders = [os.fsdecode(folder) for folder in self._agent.autosave_folders]
+        notes, means_newest, named_step = peers.ask_first(folders, lambda all_: [self._look(all_, named)] * len(all_))
+        if memory and memory.manifest.run.call > self._run.call:
+            self.is_for_later_call, memory = True, None
+            self._report(Report(resumed_from="a later call's snapshot, once the script has come to it again"))
+        ours = [note for note in notes if self._is_ours(note.run) and note.step > named_step]
+        if memory and not self._is_ours(memory.manifest.run):
+            why = differences(memory.manifest.run, self._run)
+            self._say(f"WARNING: not resuming from step {memory.manifest.step} in memory, which is of {why}")
+            memory = None
+            self._forget()
+        if named and not means_newest:
+            if steps := [*([memory.manifest.step] if memory else []), *(note.step for note in ours)]:
+                self._say(
+                    f"the script asks for {named.path}, so it does not get step {max(steps)} from --autosave; "
+                    "have it ask for the newest checkpoint, or for none"
+                )
+            self._forget()
+            return None
+        if memory and memory.manifest.step >= max([named_step + 1, *(note.step for note in ours)]):
+            if path := self._from_memory(memory):
+                return path
+        if note := next((note for note in ours if self._all_see(note)), None):
+            return self._from_disk(note)
+        return None if named else self._without_any(notes)
+
+    def loaded(self) -> None:
+        if memory := self._loading:
+            memory.slot.seal(replace(memory.header, unfinished_loads=0))
+
+    def clear_up(self) -> None:
+        """After the first step, since Trainer reads its random state only then."""
+        if self._unpacked:
+            self._peers.greatest(0)
+            if self._peers.rank == 0:
+                remove(self._unpacked)
+
+    def _is_ours(self, found: Run) -> bool:
+        """Until a call has finished, a script has none to skip. So its first is the same, though in a dated folder."""
+        run = self._run
+        is_first_again = (found.job, found.call, found.model) == (run.job, 0, run.model) and run.call == 0
+        return is_same_run(found, run) or (is_first_again and not self._has_finished_a_call)
+
+    def _in_memory(self) -> _InMemory | None:
+        held = None
+        for slot in self._slots:
+            if (header := slot.header()) and header.is_autosave and header.step == self._agent.resume_step:
+                with suppress(OSError):
+                    held = _InMemory(slot, header, packing.manifest_of(slot, header))
+        if held and held.manifest.run.call < self._run.call:  # that call has had it
+            held = None
+        return None if self._peers.greatest(held is None)[0] else held
+
+    def _look(self, folders: list[list[str]], named: Named | None) -> tuple[list[Note], bool, int]:
+        notes: list[Note] = []
+        for folder in {self._run.folder}.union(*folders):
+            with suppress(OSError):
+                autosaves = Autosaves(Path(folder))
+                autosaves.commit_what_is_whole()
+                notes += autosaves.notes()
+        notes.sort(key=lambda note: note.step, reverse=True)
+        return notes, bool(named and named.means_newest), named.step() if named else -1
+
+    def _forget(self) -> None:
+        for slot in self._slots if not self.is_for_later_call else ():
+            slot.forget()
+
+    def _from_memory(self, memory: _InMemory) -> str | None:
+        """Any rank may read any file, so several nodes need a folder that they share."""
+        peers, manifest, header = self._peers, memory.manifest, memory.header
+        files = peers.ask_first(manifest.files, lambda shares: [dict(itertools.chain(*shares))] * len(shares))
+        is_one_node = self._agent.local_ranks == peers.size
+        scratch = scratch_for(peers, self._run.job, sum(files.values())) if is_one_node else None
+        try:
+            folder = scratch / "restored" if scratch else peers.from_first(Autosaves(Path(self._run.folder)).make_room)
+        except OSError as error:
+            self._say(f"WARNING: cannot resume from step {manifest.step} in memory: {error}")
+            return None
+        self._unpacked, problem = folder, ""
+        try:
+            packing.unpack(memory.slot, manifest, folder, sync=False)
+        except OSError as error:
+            problem = str(error)
+
+        def is_complete() -> bool:
+            names_in(folder)
+            return {path: it.st_size for path, it in packing.files_in(folder, manifest.name).items()} == files
+
+        if peers.greatest(bool(problem))[0] or not self._all_find(is_complete):
+            self._say(
+                f"WARNING: cannot resume from step {manifest.step} in memory: {problem or 'not all nodes get it'}"
+            )
+            return None
+        memory.slot.seal(replace(header, unfinished_loads=header.unfinished_loads + 1))
+        self._loading, self.offset, self.unsaved_s = memory, header.step - manifest.step, header.unsaved_s
+        self._report(Report(resumed_from=f"step {manifest.step} in memory", saved_at=header.taken_at))
+        return str(folder / manifest.name)
+
+    def _all_see(self, note: Note) -> bool:
+        return self._all_find(lambda: Autosaves(Path(note.run.folder)).is_intact(note))
+
+    def _all_find(self, condition: Callable[[], bool]) -> bool:
+        """A mount may lag."""
+        deadline, is_found = time.monotonic() + _LAG_S, False
+        while not is_found and time.monotonic() < deadline:
+            with suppress(OSError):
+                is_found = condition()
+            time.sleep(0 if is_found else _POLL_S)
+        return not self._peers.greatest(not is_found)[0]
+
+    def _from_disk(self, note: Note) -> str:
+        self._report(Report(resumed_from=note.name, saved_at=note.saved_at))
+        if note.world_size != self._peers.size:
+            self._say(
+                f"WARNING: {note.name} is from a world of {note.world_size}, and this one is of {self._peers.size}, "
+                "so samples of this epoch may be skipped or repeated"
+            )
+        return os.path.join(note.run.folder, note.name)
+
+    def _without_any(self, notes: list[Note]) -> str | None:
+        if start := os.fsdecode(self._agent.start_from):
+            return None if start == "none" or self._run.call else start
+        if note := next((note for note in notes if note.run.call == self._run.call), None):
+            path, why = os.path.join(note.run.folder, note.name), differences(note.run, self._run)
+            self._say(
+                f"not resuming from {path}, {f'an unfinished run with {why}' if why else 'which not all nodes see'}; "
+                f"to use it, add --checkpoint-dir={note.run.folder} --resume-from={path}"
+            )
+        return None
+
+    def _say(self, text: str) -> None:
+        if self._peers.rank == 0:
+            tell_agent(0, Report(say=text))
+
+    def _report(self, report: Report) -> None:
+        if self._peers.rank == self._agent.first_rank:
+            tell_agent(self._peers.rank, report)
