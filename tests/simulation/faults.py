@@ -77,7 +77,7 @@ def crash_while_saving(sim, host, for_s):
     """a rank crashes on {node} in the middle of a save, if it trains"""
     if (world := host.machine.world) and world.is_training and host.me.stage == "working":
         if not sim.takes_snapshots:
-            sim.disk.save(world.epoch + 1, sim.now, whole=False)
+            world.write(world.epoch + 1, whole=False)
         for machine in world.machines.values() if sim.takes_snapshots and world.is_advancing else ():
             if machine is not host.machine:
                 machine.take_snapshot(world, world.epoch + 1)

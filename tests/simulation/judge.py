@@ -71,7 +71,7 @@ class Judge:
                     require(is_lost, 1, f"{name} still has generation {generation}")
 
     def _check_nothing_is_left_in_memory(self, plan, last):
-        """A snapshot that the ready nodes hold between them, with their copies, is never passed over for other seats."""
+        """A snapshot that the ready nodes hold between them, with their copies, is never passed over."""
         sim, parts = self.sim, {}
         for name, machine in last.machines.items() if plan.roster != last.plan.roster else ():
             if machine.host.is_alive and machine.host.was_unreachable_at < 0 and not machine.host.me.departure:

@@ -22,7 +22,7 @@ class Machine:
         self._settled = self._teardowns = 0
         self._failed_at = float("inf")
         self._request, self._saves_at_request = None, 0
-        self._committed = set()  # a mount that lags still shows what this node wrote itself
+        self.committed = set()  # a mount that lags still shows what this node wrote itself
 
     # What the agent calls
 
@@ -151,7 +151,7 @@ class Machine:
         return {
             epoch: file
             for epoch, file in files.items()
-            if file[1] + self.lag_s <= self.sim.now or (epoch, file) in self._committed
+            if file[1] + self.lag_s <= self.sim.now or (epoch, file) in self.committed
         }
 
     def _runs(self, world):
@@ -173,7 +173,7 @@ class Machine:
         for epoch, world in snapshots.items() if self.is_mounted else ():
             self.sim.disk.add_shard(world, epoch, owner, self.sim.now)
             if self.sim.disk.files.get(epoch) == (True, self.sim.now):
-                self._committed.add((epoch, (True, self.sim.now)))
+                self.committed.add((epoch, (True, self.sim.now)))
 
     def _look(self):
         if not self.sim.config.checkpoints:

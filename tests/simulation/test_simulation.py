@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 
 
 def test_every_invariant_holds_in_a_batch_of_schedules():
-    simulations = (from_seed(seed).run() for seed in (*range(600), 30838, 54674))
+    simulations = (from_seed(seed).run() for seed in (*range(600), 30838, 31199, 54674))
     worlds, codes = [], set()
     for simulation in simulations:
         worlds += [(world.is_hung, world.plan.snapshot is not None) for world in simulation.judge.worlds.values()]

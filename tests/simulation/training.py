@@ -67,10 +67,15 @@ class World:
         for machine in self.machines.values() if sim.takes_snapshots else ():
             machine.take_snapshot(self, epoch)
         if not sim.takes_snapshots or epoch % SNAPSHOTS_PER_SAVE == 0 or epoch == sim.epochs:
-            sim.disk.save(epoch, sim.now)
+            self.write(epoch)
             sim.log(f"generation {self.plan.generation} saves e{epoch}")
         else:
             sim.log(f"generation {self.plan.generation} keeps e{epoch} in memory")
+
+    def write(self, epoch, whole=True):
+        self.sim.disk.save(epoch, self.sim.now, whole)
+        first = min(self.seats.values(), key=lambda seat: seat.group_rank)
+        self.machines[first.member].committed.add((epoch, (whole, self.sim.now)))
 
     def hold_up(self, rank, for_s):
         """For good, by a rank that is stopped, if `for_s` is None. Otherwise by a healthy one that is busy."""
