@@ -7,6 +7,7 @@ SERVER_FIXTURES = {"etcd", "etcd_cluster", "shared_etcd", "locked", "slurm_clust
 SERVER_STORES = ("etcd", "tcp")  # values of the store contract's `kind`
 SLOW_PATHS = (
     # They start torch in other processes, which takes seconds each time.
+    "autosave",
     "chaos",
     "checkpointer",
     "frameworks",

@@ -1,0 +1,65 @@
+"""A Trainer script with dropout, accumulation, evaluations and three epochs."""
+
+import os
+import sys
+
+import fate
+from fate import ORDERS
+
+KIND = ORDERS.get("kind")
+if KIND == "deepspeed":
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__ = {}  # or it compiles an all-reduce over shared memory
+else:
+    sys.modules["deepspeed"] = None  # accelerate would spend seconds on importing it
+if KIND != "lora":
+    sys.modules["peft"] = None
+
+import torch  # noqa: E402
+import transformers  # noqa: E402
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments  # noqa: E402
+
+
+class Watch(TrainerCallback):
+    def on_step_begin(self, args, state, control, **_):
+        fate.at_step(state.global_step + 1)
+
+    def on_save(self, args, state, control, **_):
+        fate.note("on_save", step=state.global_step, folder=sorted(os.listdir(args.output_dir)))
+
+
+def train():
+    torch.manual_seed(0)
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=16, n_positions=8, n_embd=8, n_layer=1, n_head=1))
+    rows = [{"input_ids": row, "labels": row} for row in torch.randint(16, (40, 8))]
+    settings = {"max_steps": 14, "save_strategy": "no", "eval_strategy": "epoch"}
+    if KIND == "lora":
+        from peft import LoraConfig, get_peft_model
+
+        model = get_peft_model(model, LoraConfig(r=2, target_modules=["c_attn"], lora_dropout=0.1))
+    if KIND == "deepspeed":
+        zero = {"stage": 2, "reduce_bucket_size": 1000, "allgather_bucket_size": 1000}
+        sizes = dict.fromkeys(["train_micro_batch_size_per_gpu", "gradient_accumulation_steps"], "auto")
+        settings |= {"deepspeed": {**sizes, "zero_optimization": zero}, "eval_strategy": "no"}
+    arguments = TrainingArguments(
+        "out",
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=2,
+        learning_rate=1e-2,
+        use_cpu=True,
+        ddp_backend="gloo",
+        report_to=[],
+        disable_tqdm=True,
+        **settings | ORDERS.get("settings", {}),
+    )
+    trainer = Trainer(model, arguments, train_dataset=rows, eval_dataset=rows[:4], callbacks=[Watch()])
+    asked = ORDERS.get("resume", {}).get(str(fate.GENERATION))
+    if asked == "newest":
+        asked = transformers.trainer_utils.get_last_checkpoint("out")
+    (Trainer.train.__wrapped__ if fate.is_reference else Trainer.train)(trainer, asked)
+    return model.parameters()
+
+
+fate.run(train)
