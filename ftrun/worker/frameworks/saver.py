@@ -19,7 +19,6 @@ from ftrun.node.memory import available_bytes
 from ftrun.snapshots import packing
 from ftrun.snapshots.slot import Header, Report, Run, Slot, Welcome
 from ftrun.worker.checkpointer.layout import local
-from ftrun.worker.checkpointer.pace import Pace
 from ftrun.worker.checkpointer.peers import Peers, ask_agent
 
 _MEMORY_SHARE = 0.8  # of what is free; the rest is the training's to grow into
@@ -88,7 +87,7 @@ class Saver:
         self.is_first_here = peers.rank == agent.first_rank
         self.has_given_up = False
 
-    def save(self, step: int, counted_step: int, to_disk: bool, unsaved_s: float, pace: Pace) -> bool:
+    def save(self, step: int, counted_step: int, to_disk: bool, unsaved_s: float) -> bool:
         peers, need_bytes = self._peers, self._estimate_bytes()
         more_bytes = need_bytes * (_COPIES - min(self._taken, len(self._slots)))
         is_short = peers.greatest(more_bytes > _MEMORY_SHARE * available_bytes())[0]
@@ -105,8 +104,7 @@ class Saver:
             share = peers.ask_first(seen, packing.share_out)
             manifest = packing.Manifest(run=self._run, step=step, name=names[0], files=share)
             self._node_bytes, self._taken = sum(seen.values()), self._taken + 1
-            with pace.setting_up():
-                return self._all_manage(lambda: self._pack(folder, manifest, counted_step, to_disk, unsaved_s))
+            return self._all_manage(lambda: self._pack(folder, manifest, counted_step, to_disk, unsaved_s))
         finally:
             if self.is_first_here:  # by name, since agents that share a machine share the folder
                 remove(folder / names[0] if names else folder)

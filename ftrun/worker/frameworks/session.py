@@ -131,7 +131,7 @@ class Session:
     def _save(self, step: int, to_disk: bool) -> bool:
         self._pace.begin()
         unsaved_s = 0.0 if to_disk else time.monotonic() - self._on_disk_at
-        is_saved = self._is_finite(step) and self._saver.save(step, self._offset + step, to_disk, unsaved_s, self._pace)
+        is_saved = self._is_finite(step) and self._saver.save(step, self._offset + step, to_disk, unsaved_s)
         if is_saved and to_disk:
             self._on_disk_at = time.monotonic()
         self._pace.end(step, self.peers.greatest)
