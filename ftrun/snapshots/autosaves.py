@@ -51,12 +51,7 @@ class Note(msgspec.Struct, frozen=True, kw_only=True):
 def is_same_run(one: Run, other: Run) -> bool:
     """Within a job the script may have been edited, and the world resized."""
     if one.job == other.job:
-        return (one.call, one.folder, one.settings, one.model) == (
-            other.call,
-            other.folder,
-            other.settings,
-            other.model,
-        )
+        return replace(one, script="", arguments="") == replace(other, script="", arguments="")
     return replace(one, job="") == replace(other, job="")
 
 
@@ -131,7 +126,7 @@ class Autosaves:
             if re.fullmatch(rf"{_WRITING}\d+-\w+-\d+", name) and self.commit(self._home / name):
                 return
 
-    def commit(self, folder: Path) -> Path | None:
+    def commit(self, folder: Path, keeps_older: bool = False) -> Path | None:
         """The new save; None if files are still to come, or another writer was first."""
         world_size = int(folder.name.rpartition("-")[2])
         if not {str(rank) for rank in range(world_size)} <= set(names_in(folder)):
@@ -154,7 +149,8 @@ class Autosaves:
         self._write_note(note)
         (folder / _WHOLE / name).rename(self.root / name)
         sync_folder(self.root)
-        self._drop_older(note)
+        if not keeps_older:
+            self._drop_older(note)
         self._remove_folders(_WRITING, up_to=folder.name)
         return self.root / name
 

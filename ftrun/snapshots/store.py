@@ -15,7 +15,17 @@ from ftrun.snapshots.packing import manifest_of
 from ftrun.snapshots.slot import SLOTS_PER_RANK, Header, Occasion, Slot
 from ftrun.snapshots.staging import Staging
 
-Part = list[tuple[Slot, Header]]  # of one snapshot, by rank
+
+class Part(list[tuple[Slot, Header]]):
+    """What one node has of one snapshot, by rank."""
+
+    @property
+    def header(self) -> Header:
+        return self[0][1]
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(header.size_bytes for _, header in self)
 
 
 class SlotStore:
@@ -33,7 +43,7 @@ class SlotStore:
     def parts(self) -> list[Part]:
         """Newest first, whether complete or not."""
         held = ((rank, slot, slot.header()) for rank, slots in sorted(self._slots.items()) for slot in slots)
-        return merged([[(slot, header)] for rank, slot, header in held if header and header.rank == rank])
+        return merged([Part([(slot, header)]) for rank, slot, header in held if header and header.rank == rank])
 
     def keep_only(self, step: int | None) -> None:
         """A new generation comes to any other step by its own way."""
@@ -52,7 +62,7 @@ class SlotStore:
 
 def borrow(part: Part) -> Part:
     """For a thread that may outlast the slots. The descriptors are closed with the last reference to them."""
-    borrowed = [(Slot(os.dup(slot.fd)), header) for slot, header in part]
+    borrowed = Part((Slot(os.dup(slot.fd)), header) for slot, header in part)
     for slot, _ in borrowed:
         weakref.finalize(slot, os.close, slot.fd)
     return borrowed
@@ -62,34 +72,34 @@ def merged(*lists: Sequence[Part]) -> list[Part]:
     """One part for each snapshot, newest first."""
     by_id: dict[str, Part] = {}
     for part in itertools.chain(*lists):
-        by_id.setdefault(part[0][1].id, []).extend(part)
-    return sorted(by_id.values(), key=lambda part: part[0][1].step, reverse=True)
+        by_id.setdefault(part.header.id, Part()).extend(part)
+    return sorted(by_id.values(), key=lambda part: part.header.step, reverse=True)
 
 
 def write_newest(parts: Sequence[Part], staging: Staging | None, occasion: Occasion) -> Path | None:
     """Another node may lack our newest, so the one before is written too, unless the newest has been committed."""
     for part in parts:
-        if staging and not part[0][1].is_autosave:
+        if staging and not part.header.is_autosave:
             is_there, path = _write_shards(part, staging, occasion)
         else:
-            is_there, path = _write_autosave(part)
+            is_there, path = _write_autosave(part, occasion)
         if is_there:
             return path
     return None
 
 
-def _write_autosave(part: Part) -> tuple[bool, Path | None]:
+def _write_autosave(part: Part, occasion: Occasion) -> tuple[bool, Path | None]:
     autosaves = Autosaves(Path(manifest_of(*part[0]).run.folder))
     if autosaves.has_reached(*part[0]):
         return True, None
     for slot, header in part:
         autosaves.add_slot(slot, header)
-    path = autosaves.commit(autosaves.folder_for(part[0][1]))
+    path = autosaves.commit(autosaves.folder_for(part.header), keeps_older=occasion == "failure")
     return path is not None, path
 
 
 def _write_shards(part: Part, staging: Staging, occasion: Occasion) -> tuple[bool, Path | None]:
-    first = replace(part[0][1], occasion=occasion)
+    first = replace(part.header, occasion=occasion)
     if staging.has_reached(first):
         return True, None
     try:

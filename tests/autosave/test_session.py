@@ -43,7 +43,8 @@ def train(steps, on_step=lambda step, model: None, folder="out", **settings):
         torch.save((step, model.bias.data), place / f"checkpoint-{step}/rank-{RANK}.pt")
         return f"checkpoint-{step}"
 
-    session.begin(step, Framework(save, model.parameters, frozen_bytes=0, is_sharded=True))
+    for _ in range(2):  # as Trainer does when it tries a smaller batch
+        session.begin(step, Framework(save, model.parameters, frozen_bytes=0, is_sharded=True))
     try:
         while step < steps:
             step += 1
@@ -131,6 +132,14 @@ def test_a_snapshot_goes_to_its_own_call_even_in_a_dated_folder(job):
     assert steps(job, "begin") == [0, 2, 0, 0, 7]
 
 
+def test_an_unreadable_checkpoint_of_the_scripts_is_passed_over_only_for_a_later_state(tmp_path):
+    from ftrun.worker.frameworks.resuming import Named, _bar_of
+
+    os.utime(tmp_path, (1000, 1000))
+    bar = _bar_of(Named(str(tmp_path), means_newest=True, step=lambda: None))
+    assert bar.is_passed_by(5, saved_at=1001) and not bar.is_passed_by(5, saved_at=999)
+
+
 def test_state_that_is_not_finite_never_replaces_state_that_is(job):
     body = """
         each_step()
@@ -182,7 +191,7 @@ def test_a_lost_nodes_files_come_from_its_peer(job, etcd):
         def on_step(step, model):
             if step == 2 and not GENERATION:
                 wait_for("never")
-        train(3, on_step)
+        train(3, on_step, folder=f"out-{RANK}")  # rank 0's counts
     """
     command = *job.on(etcd, 2), "--autosave", "--node-timeout=3", toy(job, body)
     job.start(*command), job.start(*command)

@@ -119,7 +119,7 @@ def test_snapshots_earn_restarts_and_one_that_cannot_be_loaded_is_dropped(job):
             slots[1].seal(msgspec.structs.replace(header, unfinished_loads=header.unfinished_loads + 1))
         sys.exit(3)
     """
-    node = job.run("--checkpoint-dir=run", job.script(body, prelude=BY_HAND))
+    node = job.run("--checkpoint-dir=run", "--restart-delay=0", job.script(body, prelude=BY_HAND))
     assert [each["step"] for each in job.notes("welcome")] == [None, 1, 2, 3, 4, 5, 5, None]
     assert "step 5 in memory twice failed to load" in node.output
 

@@ -10,6 +10,8 @@ from support.jobs import until
 
 from ftrun.agent.checkpoints.snapshots import Snapshots
 from ftrun.errors import UsageError
+from ftrun.rendezvous.protocol.records import JobConfig, Plan
+from ftrun.settings import Command, Rendezvous, Settings
 from ftrun.snapshots.staging import own_checkpoints
 from ftrun.worker import Checkpointer
 from ftrun.worker.checkpointer import choice
@@ -113,7 +115,11 @@ class Agent:
 
     def __init__(self, folder, monkeypatch):
         self.claimed, self.heard, self._monkeypatch = [], [], monkeypatch
-        self.snapshots = Snapshots(folder, types.SimpleNamespace(say=print), self._claim)
+        settings = Settings(Command("script", "train.py"), Rendezvous("job"), checkpoint_dir=folder)
+        self.snapshots = Snapshots(settings, types.SimpleNamespace(say=print), self._claim)
+
+    def restored(self, name):
+        self.heard.append(name)
 
     async def _claim(self, folder):
         self.claimed.append(folder)
@@ -124,12 +130,12 @@ class Agent:
         async def generations():
             for generation, rank in enumerate(ranks):
                 step = max(self.snapshots.steps(), default=None)
-                plan = types.SimpleNamespace(job="job", generation=generation, snapshot=step)
-                env = await self.snapshots.begin(plan, types.SimpleNamespace(first_rank=0, nproc=1), self.heard.append)
+                plan = Plan(job="job", config=JobConfig(), generation=generation, snapshot=step)
+                env = await self.snapshots.begin(plan, types.SimpleNamespace(first_rank=0, nproc=1), self)
                 for name, value in {**env, "FTRUN_GENERATION": str(generation)}.items():
                     self._monkeypatch.setenv(name, value)
                 results.append(await asyncio.to_thread(rank))
-                self.snapshots.end()
+                await self.snapshots.end()
                 choice._saved_in.clear()
             self.snapshots.release()
 

@@ -79,7 +79,8 @@ class Judge:
                 for owner, snapshots in ((name, machine.snapshots), (peer and peer.member, machine.copies)):
                     for epoch in (epoch for epoch, taker in snapshots.items() if taker is last):
                         parts.setdefault(epoch, set()).add(owner)
-        whole = [epoch for epoch, owners in parts.items() if owners == last.seats.keys()]
+        can_write = all(machine.is_mounted for machine in last.machines.values())
+        whole = [epoch for epoch, owners in parts.items() if owners == last.seats.keys() and can_write]
         require(max(whole, default=0) <= max(sim.disk.files, default=0), 10, f"{whole} was left in memory")
 
     def launched(self, machine, plan, seat):

@@ -60,6 +60,12 @@ def test_only_the_same_runs_untouched_autosaves_are_deleted(root):
     assert names(root) == [f"checkpoint-{step}" for step in (1, 2, 3, 4)]
 
 
+def test_the_state_that_a_job_failed_with_replaces_nothing(root):
+    save(root, 1)
+    Autosaves(root).commit(add(root, 2), keeps_older=True)
+    assert names(root) == ["checkpoint-1", "checkpoint-2"]
+
+
 def test_another_runs_save_of_that_step_stays(root):
     (root / "checkpoint-5").mkdir(parents=True)
     assert save(root, 5).name == "checkpoint-5-v1" and os.listdir(root / "checkpoint-5") == []

@@ -12,6 +12,7 @@ from ftrun.agent.checkpoints import peer_copies
 from ftrun.agent.checkpoints.peer_copies import PeerCopies
 from ftrun.rendezvous.protocol.records import JobConfig, Plan, Seat
 from ftrun.snapshots.slot import HEADER_BYTES, Header, Slot
+from ftrun.snapshots.store import Part
 
 PLAN = Plan(job="j", config=JobConfig(), generation=0, world_size=2)
 SEAT = Seat(member="", node="", group_rank=0, first_rank=0, nproc=1, first_role_rank=0, role_size=2)
@@ -22,7 +23,7 @@ def part(step, data=b"state" * 500_000):
     os.pwrite(slot.fd, data, HEADER_BYTES)
     sizes = {"shard_bytes": len(data), "metadata_bytes": 0}
     slot.seal(header := Header(id=f"{step:08x}", step=step, rank=0, world_size=2, keep=1, taken_at=0, **sizes))
-    return [(slot, header)]
+    return Part([(slot, header)])
 
 
 def between_two(test):
@@ -41,7 +42,7 @@ def between_two(test):
 
 
 def held(holder):
-    return [part[0][1].step for part in holder.held.parts()]
+    return [part.header.step for part in holder.held.parts()]
 
 
 def test_the_newest_two_are_held_whole():
@@ -99,6 +100,15 @@ def test_a_copy_that_is_damaged_on_its_way_is_not_kept(fault):
             sender.begin(PLAN, replace(SEAT, copies_to=replace(holder.me, port=server.sockets[0].getsockname()[1])))
             assert not await sender.send(part(2))
         assert held(holder) == [1]
+
+    between_two(test)
+
+
+def test_copies_that_would_hold_the_checkpointer_up_are_given_up(monkeypatch):
+    async def test(sender, holder, said):
+        monkeypatch.setattr(peer_copies, "_LONGEST_COPY_S", 0)
+        assert await sender.send(part(1)) and await sender.send(part(2))
+        assert held(holder) == [1] and len(said) == 1
 
     between_two(test)
 

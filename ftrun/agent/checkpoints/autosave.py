@@ -39,11 +39,11 @@ class AutosaveMemory:
         )
 
     def is_finished(self, part: Part) -> bool:
-        return part[0][1].is_autosave and manifest_of(*part[0]).run.call in self._finished
+        return part.header.is_autosave and manifest_of(*part[0]).run.call in self._finished
 
     def may_write(self, part: Part) -> bool:
         """Only where this job's ranks have claimed a folder, whatever a peer has sent."""
-        return not part[0][1].is_autosave or Path(manifest_of(*part[0]).run.folder) in self.folders
+        return not part.header.is_autosave or Path(manifest_of(*part[0]).run.folder) in self.folders
 
     def clear_up(self) -> None:
         """Once the job has succeeded. It may block."""

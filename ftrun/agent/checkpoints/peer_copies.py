@@ -19,6 +19,7 @@ from ftrun.snapshots.store import Part, SlotStore
 _MEMORY_SHARE = 0.5  # of what is free; a node's own snapshots and its training come first
 _MAX_GREETINGS = 16  # under way at once
 _RETRY_S, _WARN_AFTER_S = 1.0, 30.0
+_LONGEST_COPY_S = 15.0  # for the Checkpointer, whose snapshots are far cheaper than their copies
 _LARGE_BYTES = 32 << 20  # anything less has long arrived when the next snapshot is due
 
 
@@ -35,6 +36,7 @@ class PeerCopies:
         self._tasks: set[asyncio.Task[None]] = set()
         self._failing_since: float | None = None
         self._retry_at = 0.0
+        self._is_too_slow = False
         self._receiving = asyncio.Lock()  # a connection that was given up may still be delivering
 
     def begin(self, plan: Plan, seat: Seat) -> None:
@@ -57,9 +59,11 @@ class PeerCopies:
     async def send(self, part: Part) -> bool:
         """False if it is to be tried again. The ranks put off a snapshot that would overwrite the last safe one."""
         peer = self._seat.copies_to if self._seat else None
-        if peer is None or time.monotonic() < self._retry_at:
-            return peer is None
-        is_large, began_at = sum(header.size_bytes for _, header in part) >= _LARGE_BYTES, time.monotonic()
+        if peer is None or self._is_too_slow:
+            return True
+        if time.monotonic() < self._retry_at:
+            return False
+        is_large, began_at = part.size_bytes >= _LARGE_BYTES, time.monotonic()
         try:
             with socket.socket(socket.AF_INET6 if ":" in peer.address else socket.AF_INET) as connection:
                 link = Link(connection)
@@ -71,8 +75,14 @@ class PeerCopies:
         except OSError as error:
             self._note_failure(peer, error)
             return isinstance(error, NoRoom)
-        if is_large:
-            await asyncio.sleep(time.monotonic() - began_at)  # half of the network's time is left to the training
+        if (took_s := time.monotonic() - began_at) > _LONGEST_COPY_S and not part.header.is_autosave:
+            self._is_too_slow = True
+            self._reporter.say(
+                f"a copy of a snapshot for the next node takes {took_s:.0f} s, and would hold the snapshots up; "
+                "none more are made, so if this node is lost, the job goes back to the disk"
+            )
+        elif is_large:
+            await asyncio.sleep(took_s)  # half of the network's time is left to the training
         self._failing_since = None
         return True
 

@@ -179,10 +179,10 @@ class Snapshots:
         while self._copies or self._settings.autosave:
             await asyncio.sleep(_LOOK_EVERY_S)
             parts = self._complete()
-            if self._copies and parts and (newest := parts[0][0][1].id) != copied:
+            if self._copies and parts and (newest := parts[0].header.id) != copied:
                 copied = newest if await self._copies.send(parts[0]) else copied
-            if (part := next((part for part in parts if part[0][1].for_disk), None)) and part[0][1].id != written:
-                written = part[0][1].id
+            if (part := next((part for part in parts if part.header.for_disk), None)) and part.header.id != written:
+                written = part.header.id
                 await self._write([part], "regular", lambda: False)
             for slot, header in (pair for part in parts for pair in part):
                 if slot.is_busy and slot.still_holds(header):
@@ -200,13 +200,13 @@ class Snapshots:
         for snapshot in self._complete():
             self._has_committed |= any(header.has_committed for _, header in snapshot)
             if any(header.unfinished_loads >= _MAX_UNFINISHED_LOADS for _, header in snapshot):
-                step = snapshot[0][1].step
+                step = snapshot.header.step
                 self._reporter.say(f"WARNING: step {step} in memory twice failed to load; going back to the disk")
                 self.release()
                 return
 
     def steps(self) -> tuple[int, ...]:
-        return tuple(snapshot[0][1].step for snapshot in self._complete())
+        return tuple(snapshot.header.step for snapshot in self._complete())
 
     @property
     def are_autosaves(self) -> bool:
@@ -217,13 +217,13 @@ class Snapshots:
         return self._copies.owner if self._copies and self._copies.held.parts() else ""
 
     def write_s(self) -> float:
-        return sum(header.size_bytes for part in self._complete()[:1] for _, header in part) / self._bytes_per_s
+        return sum(part.size_bytes for part in self._complete()[:1]) / self._bytes_per_s
 
     def taken_at(self, step: int) -> float | None:
-        return next((snapshot[0][1].taken_at for snapshot in self._complete() if snapshot[0][1].step == step), None)
+        return next((snapshot.header.taken_at for snapshot in self._complete() if snapshot.header.step == step), None)
 
     def all_taken_after(self, moment: float) -> bool:
-        times = [snapshot[0][1].taken_at for snapshot in self._complete()]
+        times = [snapshot.header.taken_at for snapshot in self._complete()]
         return min((at for at in times if at >= self._launched_at), default=0) > moment
 
     def _complete(self) -> list[Part]:
@@ -262,8 +262,7 @@ class Snapshots:
                 return None
             path = write_newest(allowed, staging, occasion)
             if occasion == "regular":
-                size_bytes = sum(header.size_bytes for _, header in borrowed[0])
-                self._bytes_per_s = max(size_bytes, 1) / (time.monotonic() - began_at)
+                self._bytes_per_s = max(borrowed[0].size_bytes, 1) / (time.monotonic() - began_at)
             return path
 
         writing = asyncio.create_task(self._disk.call(write, WRITE_TIMEOUT_S))

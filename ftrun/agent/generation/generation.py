@@ -130,8 +130,7 @@ class Generation:
     async def end(self, cause: Cause | None, stop: StopMode | None) -> str | None:
         """Returns what is wrong with this node, if something would not die. Evidence is taken before any kill."""
         context, services, plan = self._context, self._services, self._context.current_plan()
-        is_planned = cause.kind in REQUESTED and cause.rank is None if cause else bool(plan and plan.phase == "stopped")
-        if is_planned or stop:
+        if stop or _is_planned(cause, plan):
             await self._save_requests.save(lambda: services.stopper.is_hurried, has_deadline=stop is not None)
         self.ended_at = time.time()
         if cause or not (plan and plan.phase == "succeeded"):
@@ -243,3 +242,10 @@ class Generation:
             context.reporter.say_once(f"cannot make log folders under {parent}: {error.strerror or error}")
             return None
         return folder
+
+
+def _is_planned(cause: Cause | None, plan: Plan | None) -> bool:
+    """Somebody asked for the end, and the ranks are well. A restart that names a rank has lost that one."""
+    if cause is None:
+        return plan is not None and plan.phase == "stopped"
+    return cause.kind in REQUESTED and cause.rank is None

@@ -23,7 +23,7 @@ from ftrun.worker import heartbeat
 from ftrun.worker.checkpointer.peers import Peers
 
 _INTERVAL_S, _COST_SHARE, _MAX_GROWTH = 0.2, 0.005, 8
-_LONGEST_DELAY_S = 15.0  # of a SIGTERM, in a rank that comes to no step
+_LONGEST_DELAY_S = 15.0  # of a SIGTERM that the agent knows nothing of, in a rank that comes to no step
 _SIGNAL_FOLLOWS_S = 0.5
 
 
@@ -59,7 +59,7 @@ class Requests:
         self._polled_at = time.monotonic()
         self._costs_s = deque([0.0], maxlen=3)
         self._signalled_at: float | None = None
-        self._is_released = self._has_passed_on = False
+        self._is_released = self._has_passed_on = self._is_saving = False
         self._previous: Any = signal.getsignal(signal.SIGTERM)
         if threading.current_thread() is threading.main_thread() and self._previous not in (None, signal.SIG_IGN):
             signal.signal(signal.SIGTERM, self._on_sigterm)
@@ -99,8 +99,12 @@ class Requests:
     @contextmanager
     def saving(self) -> Iterator[None]:
         began_at = time.monotonic()
-        with timed("saving_s"):
-            yield
+        self._is_saving = True
+        try:
+            with timed("saving_s"):
+                yield
+        finally:
+            self._is_saving = False
         self._hook.status["save_s"] = time.monotonic() - began_at
         self._polled_at += time.monotonic() - began_at
 
@@ -143,15 +147,16 @@ class Requests:
 
     def _on_pulse(self) -> None:
         """On the probe's thread, for the main one may be stuck in a collective, where no handler of Python's runs."""
-        is_ending = self._hook.ending_at is not None
-        is_overdue = self._signalled_at is not None and time.monotonic() - self._signalled_at > _LONGEST_DELAY_S
+        signalled_at, is_awaited = self._signalled_at, self._is_saving or self._hook.hold_s
+        is_overdue = signalled_at is not None and time.monotonic() - signalled_at > _LONGEST_DELAY_S and not is_awaited
         self._hook.status["owes_sigterm"] &= self._is_installed
-        if self._is_released or not (is_ending or is_overdue):
+        if self._is_released or not (is_overdue or self._hook.ending_at is not None):
             return
-        self._is_released, self._signalled_at = True, None
+        self._is_released = True
         if self._is_installed and not callable(self._previous):
             _end_on_sigterm()
-        if not is_ending:  # otherwise the agent sends it
+        if self._signalled_at is not None:
+            self._signalled_at, self._hook.status["owes_sigterm"] = None, False
             os.kill(self._pid, signal.SIGTERM)
 
 

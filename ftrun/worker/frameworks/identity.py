@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils.data import Subset
 
 from ftrun.snapshots.slot import Run, Welcome
 
@@ -45,6 +46,13 @@ def describe(
         settings=_digest(_ordered(settings)),
         model=_digest(shapes),
     )
+
+
+def describe_data(dataset: Any) -> tuple[int, list[int]]:
+    """Enough to tell the folds of a cross-validation apart."""
+    with suppress(TypeError, NotImplementedError):
+        return len(dataset), list(map(int, dataset.indices[:1000])) if isinstance(dataset, Subset) else []
+    return 0, []
 
 
 def differences(found: Run, ours: Run) -> str:

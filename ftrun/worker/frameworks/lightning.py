@@ -19,7 +19,7 @@ from unittest.mock import patch
 
 import torch
 
-from ftrun.worker.frameworks.identity import untested
+from ftrun.worker.frameworks.identity import describe_data, untested
 from ftrun.worker.frameworks.lightning_data import DataPlace
 from ftrun.worker.frameworks.resuming import Named, was_looked_up
 from ftrun.worker.frameworks.saver import Framework, size_bytes, trained_tensors
@@ -75,6 +75,7 @@ class _Adapter:
             self._session, self._data = session, DataPlace(trainer, self._package, self._stack)
             settings = {name: getattr(trainer, name) for name in (*_SETTINGS, *_SETTINGS_OF_DATA)}
             settings |= {"module": module.hparams, "data": getattr(trainer.datamodule, "hparams", None)}
+            settings["samples"] = describe_data(getattr(trainer.fit_loop._data_source.instance, "dataset", None))
             path = session.resume(settings | {"strategy": type(trainer.strategy).__name__}, module, _named(asked))
             self._stack.callback(lambda: session.close(trainer.global_step, self.has_finished))
             original(path, False) if path else original(asked, *rest)  # ours may hold any hyperparameters
@@ -91,7 +92,8 @@ class _Adapter:
         """Not a logger's folder, which is a new one at each start."""
         trainer = self._trainer
         folder = str(getattr(trainer.checkpoint_callback, "dirpath", None) or "")
-        is_loggers = any(str(logger.version) in Path(folder).parent.name for logger in trainer.loggers[:1])
+        versions = [f"{prefix}{logger.version}" for logger in trainer.loggers[:1] for prefix in ("", "version_")]
+        is_loggers = Path(folder).parent.name in versions
         return folder if folder and not is_loggers else os.path.join(trainer.default_root_dir, "checkpoints")
 
     def _on_epoch_start(self, original: Method, fetcher: Any) -> None:
@@ -135,10 +137,10 @@ def _named(asked: Any) -> Named | None:
         return None
     path = os.fspath(asked)
 
-    def step() -> int:
+    def step() -> int | None:
         with suppress(Exception):  # Lightning says what is wrong with it, if it comes to be loaded
             return int(torch.load(path, "meta", weights_only=True, mmap=True)["global_step"])
-        return -1
+        return None
 
     def newest() -> str | None:
         return max(glob.glob(os.path.join(glob.escape(os.path.dirname(path)), "*.ckpt")), key=_changed_at, default=None)

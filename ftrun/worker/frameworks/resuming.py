@@ -30,7 +30,24 @@ class Named:
 
     path: str
     means_newest: bool  # so a later state of the same run is what it wants
-    step: Callable[[], int]
+    step: Callable[[], int | None]  # None where it cannot be read
+
+
+@dataclass(frozen=True)
+class _Bar:
+    """What a state of ours must be beyond, to stand in for the one that the script names."""
+
+    step: int = -1
+    saved_at: float = 0.0
+
+    def is_passed_by(self, step: int, saved_at: float) -> bool:
+        return step > self.step and saved_at > self.saved_at
+
+
+def _bar_of(named: Named | None) -> _Bar:
+    if named and (step := named.step()) is not None:
+        return _Bar(step)
+    return _Bar(saved_at=os.path.getmtime(named.path)) if named and os.path.exists(named.path) else _Bar()
 
 
 def was_looked_up(path: str, newest: Callable[[], str | None]) -> bool:
@@ -62,11 +79,11 @@ class Resumer:
     def choose(self, named: Named | None) -> str | None:
         peers, memory = self._peers, self._in_memory()
         folders = [os.fsdecode(folder) for folder in self._agent.autosave_folders]
-        notes, means_newest, named_step = peers.ask_first(folders, lambda all_: [self._look(all_, named)] * len(all_))
+        notes, means_newest, bar = peers.ask_first(folders, lambda all_: [self._look(all_, named)] * len(all_))
         if memory and memory.manifest.run.call > self._run.call:
             self.is_for_later_call, memory = True, None
             self._report(Report(resumed_from="a later call's snapshot, once the script has come to it again"))
-        ours = [note for note in notes if self._is_ours(note.run) and note.step > named_step]
+        ours = [note for note in notes if self._is_ours(note.run) and bar.is_passed_by(note.step, note.saved_at)]
         if memory and not self._is_ours(memory.manifest.run):
             why = differences(memory.manifest.run, self._run)
             self._say(f"WARNING: not resuming from step {memory.manifest.step} in memory, which is of {why}")
@@ -80,8 +97,9 @@ class Resumer:
                 )
             self._forget()
             return None
-        if memory and memory.manifest.step >= max([named_step + 1, *(note.step for note in ours)]):
-            if path := self._from_memory(memory):
+        if memory and all(memory.manifest.step >= note.step for note in ours):
+            is_later = peers.greatest(bar.is_passed_by(memory.manifest.step, memory.header.taken_at))[0]
+            if is_later and (path := self._from_memory(memory)):
                 return path
         if note := next((note for note in ours if self._all_see(note)), None):
             return self._from_disk(note)
@@ -114,7 +132,7 @@ class Resumer:
             held = None
         return None if self._peers.greatest(held is None)[0] else held
 
-    def _look(self, folders: list[list[str]], named: Named | None) -> tuple[list[Note], bool, int]:
+    def _look(self, folders: list[list[str]], named: Named | None) -> tuple[list[Note], bool, _Bar]:
         notes: list[Note] = []
         for folder in {self._run.folder}.union(*folders):
             with suppress(OSError):
@@ -122,7 +140,7 @@ class Resumer:
                 autosaves.commit_what_is_whole()
                 notes += autosaves.notes()
         notes.sort(key=lambda note: note.step, reverse=True)
-        return notes, bool(named and named.means_newest), named.step() if named else -1
+        return notes, bool(named and named.means_newest), _bar_of(named)
 
     def _forget(self) -> None:
         for slot in self._slots if not self.is_for_later_call else ():

@@ -76,7 +76,10 @@ def scratch_for(peers: Peers, job: str, need_bytes: int) -> Path | None:
 
 
 def remove(path: Path) -> None:
-    shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
 
 
 class Saver:
@@ -89,7 +92,7 @@ class Saver:
 
     def save(self, step: int, counted_step: int, to_disk: bool, unsaved_s: float) -> bool:
         peers, need_bytes = self._peers, self._estimate_bytes()
-        more_bytes = need_bytes * (_COPIES - min(self._taken, len(self._slots)))
+        more_bytes = need_bytes * (_COPIES - sum(bool(os.fstat(slot.fd).st_size) for slot in self._slots))
         is_short = peers.greatest(more_bytes > _MEMORY_SHARE * available_bytes())[0]
         scratch = None if is_short else scratch_for(peers, self._run.job, need_bytes)
         if scratch is None:
@@ -112,6 +115,11 @@ class Saver:
     def forget_older(self) -> None:
         """All ranks have the newest, so only that need be written to disk."""
         self._older_slot().forget()
+
+    def release(self) -> None:
+        """On giving up: the snapshots would grow ever staler, and the memory may be needed."""
+        for slot in self._slots:
+            os.ftruncate(slot.fd, 0)
 
     def _estimate_bytes(self) -> int:
         if self._node_bytes is not None:

@@ -44,7 +44,8 @@ class Session:
         elif "://" in folder:
             decline(f"{folder} is not on a file system")
         else:
-            peers, root = Peers(), Path(os.path.realpath(folder))
+            peers = Peers()
+            root = peers.from_first(lambda: Path(os.path.realpath(folder)))  # its name may hold the time
             agent, slots = ask_agent(peers.rank, root, claim=True, autosave=Report())
             if not peers.greatest(not slots)[0] and agent:
                 return cls(peers, root, agent, slots)
@@ -62,7 +63,8 @@ class Session:
         self._step = 0
         self._requests: Requests | None = None
         self._skip_began_at: float | None = None
-        self._has_stepped = self._has_said_not_finite = False
+        self._has_said_not_finite = False
+        self.may_clear_up = True  # what it resumed from, after the first step
 
     def resume(self, settings: Mapping[str, Any], model: torch.nn.Module, named: Named | None) -> str | None:
         """The save to load in place of the one that the script has named, if any."""
@@ -77,7 +79,8 @@ class Session:
         return path
 
     def begin(self, step: int, framework: Framework) -> None:
-        """Once the framework has loaded all."""
+        """Once the framework has loaded all. Trainer begins again when it tries a smaller batch."""
+        self._stop_saving()
         resumer = self._resumer
         if self._is_loading:
             add_time("loading_s", time.monotonic() - self._loading_since)
@@ -105,8 +108,8 @@ class Session:
     def after_step(self, step: int, is_due: bool = False) -> None:
         self._step = step
         heartbeat(step)
-        if not self._has_stepped:
-            self._has_stepped = True
+        if self.may_clear_up:
+            self.may_clear_up = False
             self._resumer.clear_up()
         if (requests := self._requests) is None:
             return
@@ -126,6 +129,7 @@ class Session:
             requests.hold(step, request)
             self._pace = Pace(step)
         if self._saver.has_given_up:
+            self._saver.release()
             self._stop_saving()
 
     def _save(self, step: int, to_disk: bool) -> bool:

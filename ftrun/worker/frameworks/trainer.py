@@ -21,7 +21,7 @@ from transformers.trainer_callback import ExportableState
 from transformers.utils import logging as their_logging
 
 from ftrun.worker.checkpointer.requests import timed
-from ftrun.worker.frameworks.identity import untested
+from ftrun.worker.frameworks.identity import describe_data, untested
 from ftrun.worker.frameworks.resuming import Named, was_looked_up
 from ftrun.worker.frameworks.saver import Framework, size_bytes, trained_tensors
 from ftrun.worker.frameworks.session import Session, decline
@@ -55,8 +55,8 @@ class _Adapter:
     def training(self, asked: Any) -> Iterator[Any]:
         trainer, session, has_finished = self._trainer, self._session, False
         settings = {name: value for name, value in trainer.args.to_dict().items() if name not in _NOT_SETTINGS}
-        with suppress(TypeError):
-            settings["samples"] = len(trainer.train_dataset)
+        settings["data"] = describe_data(trainer.train_dataset)
+        session.may_clear_up = not trainer.args.auto_find_batch_size
         settings["model"] = getattr(getattr(trainer.model, "config", None), "name_or_path", "")
         path = session.resume(settings, trainer.model, self._named(asked))
         self._is_ours, self._save_checkpoint = path is not None, trainer._save_checkpoint
@@ -85,10 +85,10 @@ class _Adapter:
 
         path = newest() or folder if asked is True else os.fspath(asked)
 
-        def step() -> int:
+        def step() -> int | None:
             with suppress(OSError, ValueError, KeyError):
                 return int(json.loads(Path(path, trainer_module.TRAINER_STATE_NAME).read_text())["global_step"])
-            return -1
+            return None
 
         return Named(path, asked is True or was_looked_up(path, newest), step)
 
@@ -132,7 +132,10 @@ class _Adapter:
         original(*arguments, **options)
         trainer, step = self._trainer, self._trainer.state.global_step
         is_again, self._step = step == self._step, step
-        if is_again != float(trainer.state.epoch).is_integer() or trainer.control.should_training_stop:
+        is_the_steps_last_call = is_again == float(trainer.state.epoch).is_integer()
+        # Trainer takes any folder that has its best step's number for the best model.
+        would_be_taken_for_best = trainer.state.best_global_step == step != self._scripts_save
+        if not is_the_steps_last_call or would_be_taken_for_best or trainer.control.should_training_stop:
             return
         if self._scripts_save == step and not trainer.args.save_only_model:
             self._session.note_scripts_save(step, f"{trainer_utils.PREFIX_CHECKPOINT_DIR}-{step}")
@@ -140,8 +143,9 @@ class _Adapter:
 
     def _without_ours(self, original: Method, *arguments: Any, **options: Any) -> list[str]:
         """So that they never count towards save_total_limit."""
+        paths = original(*arguments, **options)  # first, since the agent may be adding one
         ours = {note.name for note in self._session.autosaves.notes() if note.is_ours}
-        return [path for path in original(*arguments, **options) if os.path.basename(path) not in ours]
+        return [path for path in paths if os.path.basename(path) not in ours]
 
     def _save(self, folder: Path) -> str:
         trainer, args = self._trainer, self._trainer.args
