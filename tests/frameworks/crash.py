@@ -14,6 +14,10 @@ from pathlib import Path
 
 import torch
 
+for name in ("deepspeed", "peft"):  # the frameworks spend seconds on importing whichever they find installed
+    if name not in Path(sys.argv[0]).name:
+        sys.modules[name] = None
+
 CUT_AT_BYTES = 1000
 _save = torch.save
 

@@ -77,7 +77,7 @@ class PeerCopies:
             return isinstance(error, NoRoom)
         if (took_s := time.monotonic() - began_at) > _LONGEST_COPY_S and not part.header.is_autosave:
             self._is_too_slow = True
-            self._reporter.say(
+            self._reporter.say_once(
                 f"a copy of a snapshot for the next node takes {took_s:.0f} s, and would hold the snapshots up; "
                 "none more are made, so if this node is lost, the job goes back to the disk"
             )
