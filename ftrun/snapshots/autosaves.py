@@ -86,8 +86,13 @@ class Autosaves:
         self._drop(lambda old: (old.run.job, old.run.call) in calls or any(is_same_run(old.run, run) for run in runs))
         self._remove_folders(_WRITING)
         self._remove_folders(_RESTORED)
+        self.remove_empty_home()
+
+    def remove_empty_home(self) -> None:
+        """Scripts refuse a folder that holds anything but checkpoints."""
         with suppress(OSError):
             self._home.rmdir()
+            self._home.parent.rmdir()
         backdate(self._home.parent)
 
     def make_room(self) -> Path:

@@ -6,6 +6,7 @@ For a long sweep: AUTOSAVE_KILLS=8 AUTOSAVE_SEED=7 scripts/test tests/autosave -
 import json
 import os
 import random
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -21,9 +22,8 @@ SETUPS = {
     "trainer": (TRAINER, 2, {}),
     "trainer-lora": (TRAINER, 1 + (KILLS > 1), {"kind": "lora"}),
     "trainer-deepspeed": (TRAINER, 2, {"kind": "deepspeed"}),
-    "lightning": (LIGHTNING, 2, {}),
+    "lightning": (LIGHTNING, 2, {"loader": {"num_workers": 1, "persistent_workers": True}}),
     "lightning-fsdp": (LIGHTNING, 2, {"kind": "fsdp"}),
-    "lightning-workers": (LIGHTNING, 1, {"loader": {"num_workers": 1, "persistent_workers": True}}),
 }
 
 
@@ -55,7 +55,7 @@ def test_kills_at_seeded_points_end_with_the_same_weights(job, name):
     assert node.exit_code(120 + 60 * KILLS) == 0 and "ftrun: WARNING" not in node.output
     assert [steps(job, generation=index + 1)[0] for index in range(KILLS)] == [fate["step"] for fate in fates]
     assert_same_weights(job)
-    assert [path.name for path in job.home.glob("out/**/*") if path.is_file() and ".ftrun" not in path.parts] == []
+    assert [path.name for path in job.home.glob("out/**/*") if path.name != "checkpoints"] == []
 
 
 def test_a_stopped_trainer_goes_on_in_the_next_job_and_the_scripts_saves_stay_its_own(job):
@@ -88,16 +88,18 @@ def test_a_stopped_trainer_goes_on_in_the_next_job_and_the_scripts_saves_stay_it
     assert "skipping data" in ftctl(job, "status") and "skipping data" in report(job).read_text()
 
 
-def test_lightnings_autosave_loads_without_ftrun(job):
+def test_lightning_keeps_its_best_model_and_its_autosave_loads_without_the_option(job):
     order(job, fates={0: {"step": 8, "where": "step"}}, snapshot_each_step=True, saves=True)
     job.run("--autosave", "--max-restarts=0", LIGHTNING, code=1)
-    assert {path.name for path in job.home.glob("out/checkpoints/*.ckpt")} == {
-        "autosave-step=7.ckpt",
-        "epoch=1-step=7.ckpt",
-    }
-    order(job, resume="out/checkpoints/autosave-step=7.ckpt", pause_s=0.3)
+    shutil.copy(job.home / "out/checkpoints/autosave-step=7.ckpt", job.home / "kept.ckpt")
+    order(job, saves=True)
+    job.run("--autosave", LIGHTNING)
+    assert job.notes("best")[0]["path"].endswith("version_0/checkpoints/epoch=0-step=2.ckpt")
+    assert steps(job) == [*range(1, 9), *range(8, 16)]
+    (job.home / "notes.jsonl").unlink()
+    order(job, resume="kept.ckpt", pause_s=0.3)
     node = job.run(LIGHTNING)
-    assert steps(job)[8] == 8 and node.output.count("this script uses Lightning; with --autosave") == 1
+    assert steps(job)[0] == 8 and node.output.count("this script uses Lightning; with --autosave") == 1
 
 
 @pytest.mark.skipif(KILLS == 1, reason="takes four minutes; set AUTOSAVE_KILLS to 2 or more")

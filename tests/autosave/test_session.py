@@ -17,6 +17,7 @@ TOY = (
     + """
 import torch, torch.distributed as dist
 from ftrun.worker.checkpointer import pace
+from ftrun.worker.frameworks.resuming import Named
 from ftrun.worker.frameworks.saver import Framework
 from ftrun.worker.frameworks.session import Session
 
@@ -28,10 +29,10 @@ def each_step():
 def first_step_only():
     pace.steps_between = lambda *_: 10**9
 
-def train(steps, on_step=lambda step, model: None, folder="out", **settings):
+def train(steps, on_step=lambda step, model: None, folder="out", named=None, **settings):
     model, step, has_finished = torch.nn.Linear(1, 1), 0, False
     session = Session.open(folder, dist.get_world_size())
-    if path := session.resume(settings, model, None):
+    if path := session.resume(settings, model, named) or (named and named.path):
         step, model.bias.data = torch.load(f"{path}/rank-{RANK}.pt")
     else:
         model.bias.data.zero_()
@@ -112,14 +113,17 @@ def test_a_later_job_resumes_only_the_same_unfinished_run(job):
     body = """
         each_step()
         train(9, lambda step, _: step == int(os.environ["DIE"]) and os._exit(3), rate=os.environ["RATE"])
+        if "--other" in sys.argv:
+            train(6, named=Named("out/checkpoint-5", True, lambda: 5))
     """
     script = toy(job, body)
     job.run("--autosave", "--max-restarts=0", script, env={"DIE": "6", "RATE": "1"}, code=1)
     output = job.run("--autosave", script, "--other", env={"DIE": "0", "RATE": "2"}).output
     assert "checkpoint-5, an unfinished run with other arguments and other settings; to use it" in output
+    assert "the script resumes from out/checkpoint-5, the autosave of an unfinished run" in output
     assert on_disk(job) == ["checkpoint-5"]
     assert "resuming from checkpoint-5" in job.run("--autosave", script, env={"DIE": "0", "RATE": "1"}).output
-    assert steps(job, "begin") == [0, 0, 5] and on_disk(job) == [] and not Autosaves(job.home / "out").notes()
+    assert steps(job, "begin") == [0, 0, 5, 5] and on_disk(job) == [] and not Autosaves(job.home / "out").notes()
 
 
 def test_a_snapshot_goes_to_its_own_call_even_in_a_dated_folder(job):
@@ -136,6 +140,7 @@ def test_an_unreadable_checkpoint_of_the_scripts_is_passed_over_only_for_a_later
     from ftrun.worker.frameworks.resuming import Named, _bar_of
 
     os.utime(tmp_path, (1000, 1000))
+    assert _bar_of(Named(str(tmp_path), means_newest=True, step=lambda: 5)).is_passed_by(5, 1)  # ours is exact
     bar = _bar_of(Named(str(tmp_path), means_newest=True, step=lambda: None))
     assert bar.is_passed_by(5, saved_at=1001) and not bar.is_passed_by(5, saved_at=999)
 

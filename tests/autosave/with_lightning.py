@@ -6,6 +6,8 @@ import fate
 import lightning
 import torch
 from fate import ORDERS
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
 from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader
 
@@ -51,12 +53,14 @@ def train():
         accumulate_grad_batches=2,
         val_check_interval=0.4,
         default_root_dir="reference" if fate.is_reference else "out",
-        logger=False,
+        logger=ORDERS.get("saves", False) and CSVLogger("out"),
+        callbacks=[ModelCheckpoint(monitor="error", save_last=True)] if ORDERS.get("saves") else [],
         enable_checkpointing=ORDERS.get("saves", False),
     )
     loaders = DataLoader(points, batch_size=2, shuffle=True, **ORDERS.get("loader", {})), DataLoader(points[:4])
     fit = lightning.Trainer.fit
     (fit.__wrapped__ if fate.is_reference else fit)(trainer, net, *loaders, ckpt_path=ORDERS.get("resume"))
+    fate.note("best", path=getattr(trainer.checkpoint_callback, "best_model_path", None))
     return [weight.to_local() if isinstance(weight, DTensor) else weight for weight in net.parameters()]
 
 

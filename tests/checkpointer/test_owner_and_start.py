@@ -121,7 +121,7 @@ class Agent:
     def restored(self, name):
         self.heard.append(name)
 
-    async def _claim(self, folder):
+    async def _claim(self, folder, _):
         self.claimed.append(folder)
 
     def run(self, *ranks):

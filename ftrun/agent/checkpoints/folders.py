@@ -167,13 +167,13 @@ class Folders:
                 del recent[old]
         return len(recent) >= _BURST and not follower.has_saved_an_optimizer
 
-    def claim(self, root: Path) -> str | None:
-        """For a Checkpointer. Returns whose the folder is, if not ours."""
+    def claim(self, root: Path, is_checkpointers: bool) -> str | None:
+        """For a Checkpointer, or for --autosave. Returns whose the folder is, if not ours."""
         assert self._plan
         root.mkdir(parents=True, exist_ok=True)
         is_named = self.named is not None and os.path.realpath(root) == os.path.realpath(self.named.folder.root)
         follower = self.named if self.named and is_named else self._following(root)
-        follower.folder.notes.in_folder = True
+        follower.folder.notes.in_folder |= is_checkpointers
         if rival := follower.folder.ownership.claim(self._plan.job, self._plan.generation):
             return str(rival)
         self.main = self.main or follower

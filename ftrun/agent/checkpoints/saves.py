@@ -107,8 +107,8 @@ class Saves:
         self._look_due = min(self._look_due, time.monotonic() + 1)
         return await self._call(partial(self.folders.announce, intent, rank))
 
-    async def claim(self, root: Path) -> str | None:
-        return await self._call(partial(self.folders.claim, root))
+    async def claim(self, root: Path, is_checkpointers: bool) -> str | None:
+        return await self._call(partial(self.folders.claim, root, is_checkpointers))
 
     async def follow(self, activity: Activity, is_first_node: bool, at_once: bool) -> list[Completed]:
         """While ranks run. One node is enough to look out for saves that no rank announces."""

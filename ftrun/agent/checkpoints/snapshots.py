@@ -42,7 +42,9 @@ class Listener(Protocol):
 class Snapshots:
     """`claim` takes a folder for this job, or says whose it is."""
 
-    def __init__(self, settings: Settings, reporter: Reporter, claim: Callable[[Path], Awaitable[str | None]]) -> None:
+    def __init__(
+        self, settings: Settings, reporter: Reporter, claim: Callable[[Path, bool], Awaitable[str | None]]
+    ) -> None:
         folder = settings.checkpoint_dir
         self.folder = folder  # without --checkpoint-dir, that of the first Checkpointer to write, or else to greet
         self.failure: str | None = None  # why the last snapshot was lost, if this job has committed no other
@@ -122,7 +124,7 @@ class Snapshots:
             listener.autosave_restored(report.resumed_from, report.saved_at)
         if folder is None or self._has_checkpointer:
             return None, False
-        if rival := await self._take(folder):
+        if rival := await self._take(folder, is_checkpointers=False):
             return rival, False
         if folder not in self._autosave.folders:
             self._autosave.folders.append(folder)
@@ -141,7 +143,7 @@ class Snapshots:
                 listener.restored(hello.restored)
             return None, False
         if hello.claim:
-            if rival := await self._take(folder):
+            if rival := await self._take(folder, is_checkpointers=True):
                 return rival, False
             await self._adopt(folder)
         self.folder = self.folder or folder
@@ -152,10 +154,10 @@ class Snapshots:
         self._has_checkpointer = True
         return None, True
 
-    async def _take(self, folder: Path) -> str | None:
+    async def _take(self, folder: Path, is_checkpointers: bool) -> str | None:
         if folder not in self._claimed:
             with suppress(OSError):  # rank 0 is about to write there, and says what is wrong
-                if rival := await self._claim(folder):
+                if rival := await self._claim(folder, is_checkpointers):
                     return rival
             self._claimed.add(folder)
         return None

@@ -78,7 +78,11 @@ class _Adapter:
             settings["samples"] = describe_data(getattr(trainer.fit_loop._data_source.instance, "dataset", None))
             path = session.resume(settings | {"strategy": type(trainer.strategy).__name__}, module, _named(asked))
             self._stack.callback(lambda: session.close(trainer.global_step, self.has_finished))
-            original(path, False) if path else original(asked, *rest)  # ours may hold any hyperparameters
+            if path:
+                self._wrap(trainer._checkpoint_connector, "restore_callbacks", self._restore_callbacks)
+                original(path, False)  # ours may hold any hyperparameters, and not weights only
+            else:
+                original(asked, *rest)
             self._places = (trainer._checkpoint_connector._loaded_checkpoint or {}).get(KEY)
             if self._places:
                 self._stack.enter_context(warnings.catch_warnings())
@@ -87,6 +91,14 @@ class _Adapter:
             self._wrap(trainer.fit_loop.epoch_loop, "advance", self._before_batch)
             return
         original(asked, *rest)
+
+    def _restore_callbacks(self, original: Method) -> None:
+        """A logger gives each start a new folder, and in another folder ModelCheckpoint forgets its best model."""
+        states = self._trainer._checkpoint_connector._loaded_checkpoint.get("callbacks", {})
+        for callback in self._trainer.checkpoint_callbacks:
+            if folder := states.get(callback.state_key, {}).get("dirpath"):
+                callback.dirpath = folder
+        original()
 
     def _folder(self) -> str:
         """Not a logger's folder, which is a new one at each start."""

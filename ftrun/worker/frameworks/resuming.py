@@ -35,13 +35,13 @@ class Named:
 
 @dataclass(frozen=True)
 class _Bar:
-    """What a state of ours must be beyond, to stand in for the one that the script names."""
+    """What a state of ours must have reached, to stand in for the one that the script names."""
 
     step: int = -1
     saved_at: float = 0.0
 
     def is_passed_by(self, step: int, saved_at: float) -> bool:
-        return step > self.step and saved_at > self.saved_at
+        return step >= self.step and saved_at > self.saved_at
 
 
 def _bar_of(named: Named | None) -> _Bar:
@@ -103,7 +103,15 @@ class Resumer:
                 return path
         if note := next((note for note in ours if self._all_see(note)), None):
             return self._from_disk(note)
-        return None if named else self._without_any(notes)
+        if named is None:
+            return self._without_any(notes)
+        for note in notes:
+            if note.is_ours and os.path.join(note.run.folder, note.name) == os.path.realpath(named.path):
+                self._say(
+                    f"WARNING: the script resumes from {named.path}, the autosave of an unfinished run with "
+                    f"{differences(note.run, self._run)}; if this is to be a new run, move that away"
+                )
+        return None
 
     def loaded(self) -> None:
         if memory := self._loading:
@@ -115,6 +123,7 @@ class Resumer:
             self._peers.greatest(0)
             if self._peers.rank == 0:
                 remove(self._unpacked)
+                Autosaves(Path(self._run.folder)).remove_empty_home()
 
     def _is_ours(self, found: Run) -> bool:
         """Until a call has finished, a script has none to skip. So its first is the same, though in a dated folder."""

@@ -96,6 +96,8 @@ class _Adapter:
         trainer, control = self._trainer, original(*arguments)
         if self._is_ours:
             self._restore_callbacks()
+        if self._is_ours and trainer.state.epoch >= 1 and not trainer_utils.has_length(trainer.train_dataset):
+            self._session.say("WARNING: Trainer cannot find its place in a stream after the first pass; samples repeat")
         frozen = [weight for weight in trainer.model.parameters() if not weight.requires_grad]
         framework = Framework(
             save=self._save,
