@@ -97,9 +97,10 @@ class LocalNode:
         if me.stage != "ready":
             return
         self._listing.refresh_if_due(plan)
-        if plan.phase == "running":
+        is_replacement = me.seat is None and plan.generation >= 0  # it can use the wait for the lost node
+        if plan.phase == "running" or is_replacement:
             self._standbys.stand_by(plan)
-        elif plan.phase == "stopping" and self._stopwatch:
+        if plan.phase == "stopping" and self._stopwatch:
             self._stopwatch.still_waiting_for_nodes()
 
     def last_progress(self) -> tuple[float | None, int | None]:

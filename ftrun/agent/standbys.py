@@ -147,7 +147,7 @@ class Standbys:
         await self._fill([rank.spec for rank in ranks if self._recipes[rank.spec.local_rank].entries], at_once)
 
     async def _serve_as_spare(self, plan: Plan) -> None:
-        await asyncio.sleep(_FIRST_DELAY_S)
+        await asyncio.sleep(_FIRST_DELAY_S if plan.phase == "running" else 0)
         nproc, consoles = self._settings.nproc, {STDOUT: self._reporter.stdout, STDERR: self._reporter.stderr}
         seat = Seat(
             member="", node="", group_rank=0, first_rank=0, nproc=nproc, first_role_rank=0, role_size=plan.world_size

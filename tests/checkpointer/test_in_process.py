@@ -149,9 +149,17 @@ def test_mistakes_are_named(tmp_path):
             attempt()
 
 
-@pytest.mark.parametrize(("cost_s", "step_s", "steps"), [(0.001, 0.1, 10), (0.2, 0.125, 40), (0.2, 30, 1)])
+@pytest.mark.parametrize(("cost_s", "step_s", "steps"), [(0.001, 0.1, 10), (0.2, 0.125, 54), (0.2, 30, 1)])
 def test_the_interval_follows_the_cost(cost_s, step_s, steps):
     assert pace.steps_between(cost_s, step_s, last_steps=10) == steps
+
+
+def test_a_slow_first_snapshot_does_not_put_the_second_off():
+    paced = pace.Pace(0)
+    paced.end(1, lambda *_: [-0.6, 0.2])  # it cost three steps, which would take a hundred to earn
+    assert paced.due_step == 14
+    paced.end(14, lambda *_: [-0.59, 2.6])
+    assert paced.due_step == 113
 
 
 def test_neither_setting_up_nor_one_slow_snapshot_stretches_the_interval(monkeypatch):

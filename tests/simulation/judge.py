@@ -74,7 +74,8 @@ class Judge:
         """A snapshot that the ready nodes hold between them, with their copies, is never passed over."""
         sim, parts = self.sim, {}
         for name, machine in last.machines.items() if plan.roster != last.plan.roster else ():
-            if machine.host.is_alive and machine.host.was_unreachable_at < 0 and not machine.host.me.departure:
+            was_there_throughout = machine.host.was_unreachable_at < 0 and name not in sim.cut_at
+            if machine.host.is_alive and was_there_throughout and not machine.host.me.departure:
                 peer = last.seats[name].copies_from
                 for owner, snapshots in ((name, machine.snapshots), (peer and peer.member, machine.copies)):
                     for epoch in (epoch for epoch, taker in snapshots.items() if taker is last):

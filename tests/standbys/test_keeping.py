@@ -159,6 +159,20 @@ def test_a_warm_rank_is_bound_to_the_cpus_near_its_gpu(job, parking, fake_gpus):
     assert (rank["warm"], rank["seen"]) == (["lib"], [[cpu], [cpu]])
 
 
+def test_a_newcomer_warms_its_own_while_the_job_waits_for_nodes(job, parking, etcd):
+    command = *job.on(etcd, 3), parking.script()
+    for _ in range(3):
+        job.start(*command)
+    leaving = [job.node(note["node"]) for note in job.started(0, 3)[1:]]
+    parking.parked(3)
+    for node in leaving:
+        node.process.kill()
+    assert [node.exit_code() for node in leaving] == [-9, -9]
+    job.until(lambda: len(job.journal("ended", generation=0)) == 3)
+    job.start(*command)
+    assert len(parking.parked(4)) == 4 and job.generations() == 1
+
+
 @pytest.mark.parametrize("reads", [False, True], ids=["plain", "reads its rank"])
 def test_a_spare_has_one_too(job, parking, etcd, reads):
     parking.install("lib", "PLACE = os.environ['RANK']" if reads else "PLACE = None")

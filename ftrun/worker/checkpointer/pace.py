@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 from ftrun.snapshots.slot import SLOTS_PER_RANK
 
-COST_SHARE = 0.04  # of the training's time
+COST_SHARE = 0.03  # of the training's time
 SHORTEST_INTERVAL_S = 1.0
 _MAX_GROWTH = 8  # a few quick steps say little about those to come
 
@@ -50,6 +50,8 @@ class Pace:
         # The least cost is that of the rank that came last: the others would have waited for it anyway.
         negative_cost_s, trained_s = greatest(-cost_s, self._began_at - self._ended_at)
         self._costs_s.append(-negative_cost_s)
+        # The first may have cost many times what the others will, so the second comes early to tell.
+        usual_s = statistics.median_low(self._costs_s) / (_MAX_GROWTH if len(self._costs_s) == 1 else 1)
         if steps:
-            self.due_step = step + steps_between(statistics.median_low(self._costs_s), trained_s / steps, steps)
+            self.due_step = step + steps_between(usual_s, trained_s / steps, steps)
         self._last_step, self._ended_at = step, time.monotonic()
