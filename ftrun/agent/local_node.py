@@ -97,11 +97,14 @@ class LocalNode:
         if me.stage != "ready":
             return
         self._listing.refresh_if_due(plan)
-        is_replacement = me.seat is None and plan.generation >= 0  # it can use the wait for the lost node
-        if plan.phase == "running" or is_replacement:
+        if plan.phase == "running":
             self._standbys.stand_by(plan)
-        if plan.phase == "stopping" and self._stopwatch:
+        elif plan.phase == "stopping" and self._stopwatch:
             self._stopwatch.still_waiting_for_nodes()
+
+    def await_answer(self, plan: Plan) -> None:
+        if plan.generation >= 0:  # a replacement can use the wait for the lost node
+            self._standbys.stand_by(plan)
 
     def last_progress(self) -> tuple[float | None, int | None]:
         """When, and at which step."""

@@ -26,6 +26,9 @@ class Node(Protocol):
     def tend(self, plan: Plan) -> None:
         """Start whatever background work this plan calls for. Called before each decision."""
 
+    def await_answer(self, plan: Plan) -> None:
+        """This node asks to join that job, whose leader may be the node that it is to replace."""
+
     async def launch(self, plan: Plan, seat: Seat) -> None: ...
     async def tear_down(self, cause: Cause | None) -> None: ...
     async def quarantine(self, order: Settlement) -> None: ...
@@ -69,6 +72,8 @@ class Agent:
             decision = decide(view, self._me.member, self._observe(view), self._timing, now, timers)
             timers = decision.timers
             self._on_decision(view, decision)
+            if isinstance(decision.for_node, actions.Knock) and view.plan:
+                self._node.await_answer(view.plan)
             if isinstance(decision.for_node, actions.Exit):
                 await self._start(self._node.finish(decision.for_node.verdict))
                 return decision.for_node

@@ -55,6 +55,8 @@ class Standbys:
 
     def take(self, spec: RankSpec, generation: int) -> Process | None:
         """The process that is that rank from now on, if its standby will do."""
+        if generation == 0:  # any that are there were for an earlier job, whose plan the store still held
+            self._dismiss_all()
         standby = self._slots.pop(spec.local_rank, None)
         if standby is None:
             return None

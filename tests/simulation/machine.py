@@ -46,6 +46,9 @@ class Machine:
             self.host.report(events.CopiesHeld(""))
             self.host.report(events.SnapshotsHeld((), me.snapshots_roster))
 
+    def await_answer(self, plan):
+        pass
+
     async def launch(self, plan, seat):
         world = self.sim.judge.launched(self, plan, seat)
         self.snapshots = {epoch: taker for epoch, taker in self.snapshots.items() if epoch == plan.snapshot}

@@ -103,7 +103,8 @@ class ResumeWatch:
         seat = self._me.member.seat
         if saved_at is not None:
             self._reporter.record(Restored(generation=self._plan.generation, source=line(source), saved_at=saved_at))
-        if (self.has_read or not self._plan.source) and seat and seat.group_rank == 0:  # or else the leader says so
+        is_told_by_leader = self._plan.source and self._loads.read in ("", source)
+        if not is_told_by_leader and seat and seat.group_rank == 0:
             self._reporter.say(f"resuming from {source}")
         self._note(replace(self._loads, read=line(source)))
 
