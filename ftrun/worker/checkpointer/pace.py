@@ -16,14 +16,15 @@ SHORTEST_INTERVAL_S = 1.0
 _MAX_GROWTH = 8  # a few quick steps say little about those to come
 
 
-def steps_between(cost_s: float, step_s: float, last_steps: int) -> int:
+def steps_between(cost_s: float, step_s: float, last_steps: int, shortest_s: float = SHORTEST_INTERVAL_S) -> int:
     step_s = max(step_s, 1e-6)
     affordable = math.ceil(cost_s / COST_SHARE / step_s)
-    return max(1, affordable, min(int(SHORTEST_INTERVAL_S / step_s), _MAX_GROWTH * last_steps))
+    return max(1, affordable, min(int(shortest_s / step_s), _MAX_GROWTH * last_steps))
 
 
 class Pace:
-    def __init__(self, step: int) -> None:
+    def __init__(self, step: int, shortest_s: float = SHORTEST_INTERVAL_S) -> None:
+        self._shortest_s = shortest_s
         self.due_step = self._last_step = step
         self._began_at = self._ended_at = time.monotonic()
         self._setup_s = 0.0
@@ -53,5 +54,5 @@ class Pace:
         # The first may have cost many times what the others will, so the second comes early to tell.
         usual_s = statistics.median_low(self._costs_s) / (_MAX_GROWTH if len(self._costs_s) == 1 else 1)
         if steps:
-            self.due_step = step + steps_between(usual_s, trained_s / steps, steps)
+            self.due_step = step + steps_between(usual_s, trained_s / steps, steps, self._shortest_s)
         self._last_step, self._ended_at = step, time.monotonic()

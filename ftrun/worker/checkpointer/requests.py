@@ -22,7 +22,7 @@ from typing import Any, Literal
 from ftrun.worker import heartbeat
 from ftrun.worker.checkpointer.peers import Peers
 
-_INTERVAL_S, _COST_SHARE, _MAX_GROWTH = 0.2, 0.005, 8
+_INTERVAL_S, _COST_SHARE, _MAX_GROWTH = 1.0, 0.005, 8
 _LONGEST_DELAY_S = 15.0  # of a SIGTERM that the agent knows nothing of, in a rank that comes to no step
 _SIGNAL_FOLLOWS_S = 0.5
 

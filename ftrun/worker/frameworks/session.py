@@ -25,6 +25,7 @@ from ftrun.worker.frameworks.saver import Framework, Saver, is_finite, tell_agen
 
 DISK_EVERY_S = 300.0
 _SLOW_SKIP_S = 10.0
+_SHORTEST_INTERVAL_S = 2.0  # a framework's smallest save takes 40 ms, which no shorter one would earn back
 
 
 def decline(reason: str) -> None:
@@ -85,7 +86,7 @@ class Session:
         if self._is_loading:
             add_time("loading_s", time.monotonic() - self._loading_since)
         resumer.loaded()
-        self._step, self._framework, self._pace = step, framework, Pace(step)
+        self._step, self._framework, self._pace = step, framework, Pace(step, _SHORTEST_INTERVAL_S)
         self._offset = Session._steps_before if resumer.offset is None else resumer.offset
         self._on_disk_at = time.monotonic() - resumer.unsaved_s
         self._saver = Saver(self.peers, self.run, self._agent, self._slots, framework)
@@ -103,7 +104,7 @@ class Session:
         if self._skip_began_at is not None:
             self._skip_timer.cancel()
             add_time("skipping_s", time.monotonic() - self._skip_began_at)
-            self._skip_began_at, self._pace = None, Pace(self._step)
+            self._skip_began_at, self._pace = None, Pace(self._step, _SHORTEST_INTERVAL_S)
 
     def after_step(self, step: int, is_due: bool = False) -> None:
         self._step = step
@@ -127,7 +128,7 @@ class Session:
             self._saver.forget_older()
         if request:
             requests.hold(step, request)
-            self._pace = Pace(step)
+            self._pace = Pace(step, _SHORTEST_INTERVAL_S)
         if self._saver.has_given_up:
             self._saver.release()
             self._stop_saving()
