@@ -109,6 +109,20 @@ def test_ranks_that_get_sigterm_at_different_steps_save_together_and_then_hear_o
     assert steps(job, "begin")[1] >= 50 and job.notes("told", rank=0) and len(steps(job)) == 100
 
 
+def test_a_rank_that_hangs_just_before_a_snapshot_is_waited_for_no_longer_than_the_script_allows(job):
+    body = """
+        import datetime
+        each_step()
+        def on_step(step, model):
+            if step == 3:
+                dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=2))
+                time.sleep(600 * RANK)
+        train(9, on_step)
+    """
+    output = job.run("--autosave", "--nproc-per-node=2", "--max-restarts=0", toy(job, body), code=1).output
+    assert "2000ms" in output and on_disk(job) == ["checkpoint-2"]
+
+
 def test_a_later_job_resumes_only_the_same_unfinished_run(job):
     body = """
         each_step()

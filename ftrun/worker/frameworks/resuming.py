@@ -120,7 +120,7 @@ class Resumer:
     def clear_up(self) -> None:
         """After the first step, since Trainer reads its random state only then."""
         if self._unpacked:
-            self._peers.greatest(0)
+            self._peers.greatest(0, as_the_script=True)
             if self._peers.rank == 0:
                 remove(self._unpacked)
                 Autosaves(Path(self._run.folder)).remove_empty_home()

@@ -118,7 +118,9 @@ class Session:
         if not (request or is_due or step >= self._pace.due_step):
             return
         is_disk_due = time.monotonic() - self._on_disk_at >= DISK_EVERY_S
-        is_busy, to_disk = self.peers.greatest(any(slot.is_busy for slot in self._slots), is_disk_due)
+        is_busy, to_disk = self.peers.greatest(
+            any(slot.is_busy for slot in self._slots), is_disk_due, as_the_script=True
+        )
         if is_busy and not request:
             self._pace.put_off(step)
             return
@@ -159,7 +161,7 @@ class Session:
         self.peers.ask_first(seen, note)
 
     def _is_finite(self, step: int) -> bool:
-        if not self.peers.greatest(not is_finite(self._framework.trained()))[0]:
+        if not self.peers.greatest(not is_finite(self._framework.trained()), as_the_script=True)[0]:
             return True
         if not self._has_said_not_finite:
             self._has_said_not_finite = True
