@@ -23,8 +23,9 @@ SETUPS = {
     "trainer-lora": (TRAINER, 1 + (KILLS > 1), {"kind": "lora"}),
     "trainer-deepspeed": (TRAINER, 2, {"kind": "deepspeed"}),
     "lightning": (LIGHTNING, 2, {"loader": {"num_workers": 1, "persistent_workers": True}}),
-    "lightning-fsdp": (LIGHTNING, 2, {"kind": "fsdp"}),
 }
+if KILLS > 1:  # it shares all of ftrun's code with the row above, and takes the longest
+    SETUPS["lightning-fsdp"] = LIGHTNING, 2, {"kind": "fsdp"}
 
 
 def order(job, **orders):

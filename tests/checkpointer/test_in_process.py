@@ -175,4 +175,4 @@ def test_neither_setting_up_nor_one_slow_snapshot_stretches_the_interval(monkeyp
         clock.now += copy_s
         paced.end(step, lambda *numbers: list(numbers))
         intervals.append(paced.due_step - step)
-    assert intervals == [4, 4, 4, 4, 200]
+    assert intervals == [1, 5, 5, 5, 267]

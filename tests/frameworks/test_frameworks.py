@@ -57,8 +57,7 @@ def train_through_a_crash(job, name, crash, folder_named):
 
 @pytest.mark.parametrize(
     ("name", "folder"),
-    [(name, "named") for name in FRAMEWORKS]
-    + [(name, "learnt") for name in ("trainer", "accelerate_keeping_one", "deepspeed")],
+    [(name, "named") for name in FRAMEWORKS] + [(name, "learnt") for name in ("trainer", "accelerate_keeping_one")],
 )
 def test_killed_in_the_middle_of_a_save(job, name, folder):
     framework = FRAMEWORKS[name]

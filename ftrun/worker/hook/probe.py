@@ -45,6 +45,7 @@ class Probe:
         self._moved_at = time.monotonic()
         self._stuck_at = float("-inf")  # when it was last seen standing still in its latest collective
         self._answers = 0
+        self._failed_in: list[Blocked] = []
         self._framework = ""
 
     def start(self, on_exception_noted: Callable[[], None], on_give_up: Callable[[BaseException], None]) -> None:
@@ -132,7 +133,7 @@ class Probe:
         self._agent.send(pulse)
 
     def _look(self, question: Question, has_failed: bool, is_last: bool) -> Pulse:
-        groups = self._torch.groups()
+        groups, is_failure = self._torch.groups(), has_failed
         moved = bool(groups) and groups != self._groups
         if moved:  # a group that the script has destroyed keeps its last count
             self._groups, self._moved_at, self._stuck_at = groups, time.monotonic(), float("-inf")
@@ -149,6 +150,9 @@ class Probe:
             # When a peer has timed out, so may we have, with the exception still on its way up.
             has_failed |= question.get("peer_failed", False) and time.monotonic() - self._stuck_at < _JUST_NOW_S
             seen["blocked"] = self._blocked(has_failed) if self._groups else []
+            self._failed_in = seen["blocked"] if is_failure else self._failed_in
+        if self._failed_in:  # in every pulse, as gloo may count that collective as completed only afterwards
+            seen["blocked"] = self._failed_in
         if question.get("stacks"):
             faulthandler.dump_traceback(self._stacks_fd)
         if question.get("record") and groups:
