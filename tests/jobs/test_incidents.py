@@ -94,8 +94,6 @@ def test_the_rank_that_reported_nothing_is_blamed_for_the_timeout(job, etcd):
             time.sleep(600)
         if (GENERATION, RANK) == (0, 0):
             another_path()
-        import atexit, ftrun.worker
-        atexit.register(ftrun.worker.heartbeat)  # a count that moves after the failure, as gloo's own may
         dist.broadcast(torch.zeros(1), 0, world)
         dist.barrier()
         dist.destroy_process_group()
