@@ -16,9 +16,11 @@ SHORTEST_INTERVAL_S = 1.0
 _MAX_GROWTH = 8  # a few quick steps say little about those to come
 
 
-def steps_between(cost_s: float, step_s: float, last_steps: int, shortest_s: float = SHORTEST_INTERVAL_S) -> int:
+def steps_between(
+    cost_s: float, step_s: float, last_steps: int, shortest_s: float = SHORTEST_INTERVAL_S, share: float = COST_SHARE
+) -> int:
     step_s = max(step_s, 1e-6)
-    affordable = math.ceil(cost_s / COST_SHARE / step_s)
+    affordable = math.ceil(cost_s / share / step_s)
     return max(1, affordable, min(int(shortest_s / step_s), _MAX_GROWTH * last_steps))
 
 

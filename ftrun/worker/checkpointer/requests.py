@@ -6,7 +6,6 @@ The ranks compare notes at steps that they have agreed on beforehand, and all sa
 from __future__ import annotations
 
 import ctypes
-import math
 import os
 import signal
 import sys
@@ -20,9 +19,10 @@ from types import FrameType
 from typing import Any, Literal
 
 from ftrun.worker import heartbeat
+from ftrun.worker.checkpointer.pace import steps_between
 from ftrun.worker.checkpointer.peers import Peers
 
-_INTERVAL_S, _COST_SHARE, _MAX_GROWTH = 1.0, 0.005, 8
+_INTERVAL_S, _COST_SHARE = 1.0, 0.005
 _LONGEST_DELAY_S = 15.0  # of a SIGTERM that the agent knows nothing of, in a rank that comes to no step
 _SIGNAL_FOLLOWS_S = 0.5
 
@@ -90,9 +90,8 @@ class Requests:
         self._polled_at = time.monotonic()
         self._costs_s.append(self._polled_at - began_at)
         step_s = max(since_s / steps, 1e-6)
-        affordable = math.ceil(-negative_cost_s / _COST_SHARE / step_s)
         self._last_step = step
-        self._due_step = step + max(1, affordable, min(int(_INTERVAL_S / step_s), _MAX_GROWTH * steps))
+        self._due_step = step + steps_between(-negative_cost_s, step_s, steps, _INTERVAL_S, _COST_SHARE)
         self._hook.status["step_s"] = step_s * (self._due_step - step)
         return Request(hold_s, bool(to_disk)) if hold_s or is_signalled else None
 
