@@ -57,6 +57,7 @@ class Rendezvous:
     last_call_s: float = 5.0
     node_timeout_s: float = 10.0
     expected_nodes: int = 0  # that the scheduler is known to be starting
+    nodes_return: bool = False  # the scheduler starts a node that goes away again, under its name
     meeting: OpenMeeting | None = None  # until it is over, the store and its endpoints mean nothing
 
 
@@ -83,6 +84,7 @@ class Deadlines:
     lagging_mount_s: float = 10.0  # for a node to see the newest checkpoint
     stale_mount_s: float = 90.0  # for a node to see any
     lingering_s: float = 15.0  # for exit handlers, once the main thread has ended with an error
+    trial_s: float = 20.0  # for a pair of nodes on CPUs to finish its test under --node-check
     kill_s: float = 65.0  # for a process to die of SIGKILL
 
 
@@ -110,6 +112,8 @@ class Settings:
     restart_delay_s: float = 15.0
     gpu_release_timeout_s: float = 300.0
     hang_timeout_s: float | Literal["auto"] | None = None
+    requeue: bool = False
+    node_check: bool = False
     health_check: str | None = None
     health_check_timeout_s: float = 120.0
     on_event: str | None = None

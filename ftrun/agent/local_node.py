@@ -28,6 +28,7 @@ from ftrun.node.processes import error_files
 from ftrun.node.processes.identity import known_dead
 from ftrun.node.processes.teardown import RankStopper, StopMode
 from ftrun.node.processes.writers import bytes_written
+from ftrun.outcome import LastSave
 from ftrun.rendezvous.protocol import events
 from ftrun.rendezvous.protocol.inputs import Observations, View
 from ftrun.rendezvous.protocol.records import Cause, Plan, Seat, Settlement, line
@@ -82,7 +83,7 @@ class LocalNode:
     def observe(self, view: View) -> Observations:
         observed, plan = Observations(), view.remembered
         if self._running and plan and self._me.member.stage != "clearing":
-            observed = self._running.observe(plan)
+            observed = self._running.observe(plan, view.hopeless)
         if view.roster and view.members is not None and view.members.keys().isdisjoint(view.roster):
             observed = dataclasses.replace(observed, known_dead=frozenset(filter(known_dead, view.roster)))
         return observed
@@ -109,6 +110,13 @@ class LocalNode:
     def last_progress(self) -> tuple[float | None, int | None]:
         """When, and at which step."""
         return self._running.last_progress() if self._running else (None, None)
+
+    def last_save(self) -> LastSave | None:
+        """None if the script was seen to start over: what it saves then is no progress."""
+        save, plan = self._saves.last_completed, self._context.current_plan()
+        if save is None or (plan and plan.resumed == "no"):
+            return None
+        return LastSave(save.series, save.reached or (save.order if save.is_numbered else ()))
 
     def time_spent(self) -> Spent:
         return self._generation.time_spent() if self._generation else Spent()

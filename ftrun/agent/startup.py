@@ -12,6 +12,8 @@ from collections.abc import Collection
 from contextlib import suppress
 from functools import partial
 
+from msgspec.structs import replace
+
 from ftrun import __version__
 from ftrun.agent.clock import SystemClock
 from ftrun.agent.context import AgentContext
@@ -21,7 +23,7 @@ from ftrun.agent.loop import Agent
 from ftrun.agent.notifier import Notifier
 from ftrun.agent.own_member import OwnMember
 from ftrun.agent.rank_store import RankStoreHost
-from ftrun.agent.reporting.announcer import Announcer
+from ftrun.agent.reporting.announcer import Announcer, in_full
 from ftrun.agent.reporting.reporter import Reporter
 from ftrun.agent.signals import Signals
 from ftrun.agent.stores import open_store
@@ -31,6 +33,7 @@ from ftrun.journal.log_folder import make_log_folder
 from ftrun.node.offloop import OffLoop
 from ftrun.node.processes import identity, tree
 from ftrun.node.processes.children import Children
+from ftrun.outcome import Outcome, SharedOutcome
 from ftrun.rendezvous.client import StoreClient
 from ftrun.rendezvous.protocol import events
 from ftrun.rendezvous.protocol.actions import Decision
@@ -43,26 +46,31 @@ _QUIET_CONNECT_S = 5.0
 _STUCK_LOOP_S = 30.0
 
 
-def serve(settings: Settings, stops: Collection[int], from_guard: int) -> int:
+def serve(settings: Settings, stops: Collection[int], from_guard: int, shared: SharedOutcome) -> int:
     """The agent's whole life. Returns its exit code."""
     loop = asyncio.new_event_loop()  # not asyncio.run, which would wait for a DNS lookup that hangs
     asyncio.set_event_loop(loop)
     reporter = Reporter(settings.shared_output != "other", settings.journal_copy)
 
-    async def live() -> int:
-        return await AgentProcess(settings, stops, from_guard, reporter).run()
+    async def live() -> Outcome:
+        return await AgentProcess(settings, stops, from_guard, reporter, shared).run()
 
     try:
-        return loop.run_until_complete(live())
+        outcome = loop.run_until_complete(live())
     except FtrunError as error:
-        return reporter.exit(error.exit_code, str(error))
+        outcome = replace(shared.read(), exit_code=reporter.exit(error.exit_code, str(error)), reason=str(error))
     finally:
         reporter.close()
+    shared.write(outcome)
+    return outcome.exit_code
 
 
 class AgentProcess:
-    def __init__(self, settings: Settings, stops: Collection[int], from_guard: int, reporter: Reporter) -> None:
-        self._settings, self._stops, self._reporter = settings, stops, reporter
+    def __init__(
+        self, settings: Settings, stops: Collection[int], from_guard: int, reporter: Reporter, shared: SharedOutcome
+    ) -> None:
+        self._settings, self._stops, self._reporter, self._shared = settings, stops, reporter, shared
+        self._speaks_for_job = True
         timing, clock, wakeup = timing_of(settings), SystemClock(), asyncio.Event()
         self._signals = Signals(stops, from_guard, settings.signals_may_reach_ranks, self._on_signal)
         self._me = OwnMember(member_of(settings, identity.member_id()), wakeup.set)
@@ -89,7 +97,7 @@ class AgentProcess:
         self._stopped_by = 0  # a signal that came before the agent was connected
         self._setting_up = asyncio.create_task(self._set_up())
 
-    async def run(self) -> int:
+    async def run(self) -> Outcome:
         background: list[asyncio.Task[None]] = []  # the loop itself keeps no task alive
         try:
             await self._setting_up
@@ -98,10 +106,17 @@ class AgentProcess:
                     self._context, folder, self._node.last_progress, self._node.time_spent, self._agent.submit
                 )
                 background.append(asyncio.create_task(control))
-            return self._announcer.exit(await self._agent.run())
+            end = await self._agent.run()
+            return replace(
+                self._outcome(),
+                exit_code=self._announcer.exit(end),
+                reason=in_full(end),
+                is_verdict=end.verdict is not None,
+                lost_peer=end.lost_peer,
+            )
         except asyncio.CancelledError:
-            name = signal.Signals(self._stopped_by).name
-            return self._reporter.exit(EXIT_SIGNAL_BASE + self._stopped_by, f"stopped by {name}")
+            reason = f"stopped by {signal.Signals(self._stopped_by).name}"
+            return Outcome(exit_code=self._reporter.exit(EXIT_SIGNAL_BASE + self._stopped_by, reason), reason=reason)
         finally:
             await self._client.close()
             if self._notifier:
@@ -110,6 +125,17 @@ class AgentProcess:
     def _on_decision(self, view: View, decision: Decision) -> None:
         self._decided_at = time.monotonic()
         self._announcer.decided(view, decision)
+        me, plan = self._me.member, view.remembered
+        if plan and not (me.departure or plan.over or view.problem):
+            # While ranks run it is rank 0's node, which is usually the last to finish a save.
+            is_first = view.seat is not None and view.seat.group_rank == 0
+            self._speaks_for_job = view.members is not None if plan.phase == "gathering" else is_first
+        elif plan and plan.phase == "failed":
+            self._speaks_for_job |= view.members is not None
+        self._shared.write(self._outcome())
+
+    def _outcome(self) -> Outcome:
+        return Outcome(speaks_for_job=self._speaks_for_job, last_save=self._node.last_save())
 
     def _on_signal(self, number: int, delivered: bool) -> None:
         """SIGKILL stands for the guard's death."""
@@ -210,6 +236,7 @@ def member_of(settings: Settings, member_id: str) -> Member:
         checkpoints=settings.checkpoint_dir is not None,
         static=rendezvous.static,
         autosave=settings.autosave,
+        node_check=settings.node_check,
     )
     return Member(
         id=member_id,
@@ -221,6 +248,7 @@ def member_of(settings: Settings, member_id: str) -> Member:
         script=_describe_script(settings.command),
         folder=f"{zlib.crc32(os.fsencode(settings.checkpoint_dir or '')):08x}",
         node_rank=rendezvous.node_rank,
+        returns=rendezvous.nodes_return,
     )
 
 

@@ -10,18 +10,23 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
+from msgspec.structs import replace
+
 from ftrun.errors import EXIT_MACHINES_FAILED, EXIT_SIGNAL_BASE
 from ftrun.node.processes import tree
+from ftrun.outcome import Outcome, SharedOutcome
 from ftrun.settings import PASSED_ON, Settings
 from ftrun.text import say
 
 _SWEEP_S = 10.0
 
 
-def run(settings: Settings) -> int:
+def run(settings: Settings, on_stop: Callable[[Outcome], None]) -> Outcome:
+    """It returns with the signals blocked: the verdict stands, whatever comes now."""
     stops = {signal.Signals[name] for name in settings.stop_signals}
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # nohup
         stops.discard(signal.SIGHUP)
@@ -32,18 +37,34 @@ def run(settings: Settings) -> int:
     tree.adopt_orphans()
     inherited = set(tree.children_of(os.getpid()))  # after `helper & exec ftrun`; not ours to signal
     from_guard, to_agent = os.pipe()
+    shared = SharedOutcome()
     agent_pid = os.fork()
     if agent_pid == 0:
         os.close(to_agent)
-        _become_agent(settings, stops, from_guard)
+        _become_agent(settings, stops, from_guard, shared)
     os.close(from_guard)
-    status = _await_agent(agent_pid, watched, to_agent)
-    signal.pthread_sigmask(signal.SIG_BLOCK, watched)  # the verdict stands, whatever comes now
+    heard: set[int] = set()
+
+    def pass_on(numbers: bytes) -> None:
+        with suppress(OSError):
+            os.write(to_agent, numbers)
+        is_first_stop = heard.isdisjoint(stops) and not stops.isdisjoint(numbers)
+        heard.update(numbers)
+        if is_first_stop:
+            on_stop(shared.read())
+
+    os.set_blocking(to_agent, False)
+    status = _await_agent(agent_pid, watched, pass_on)
     if status < 0 or not inherited:  # orphans of those may have come to us too
         _sweep(inherited)
+    outcome = replace(shared.read(), exit_code=status, was_signalled=not heard.isdisjoint(stops))
+    os.close(to_agent)
+    shared.close()
     if status < 0:
-        say(f"the agent (pid {agent_pid}) was killed by signal {-status}; its ranks have been ended")
-    return status if status >= 0 else EXIT_SIGNAL_BASE - status
+        reason = f"the agent (pid {agent_pid}) was killed by signal {-status}; its ranks have been ended"
+        say(reason)
+        return replace(outcome, exit_code=EXIT_SIGNAL_BASE - status, reason=reason)
+    return outcome
 
 
 def _fill_closed_streams() -> None:
@@ -53,13 +74,13 @@ def _fill_closed_streams() -> None:
     os.close(fd)
 
 
-def _become_agent(settings: Settings, stops: set[signal.Signals], from_guard: int) -> NoReturn:
+def _become_agent(settings: Settings, stops: set[signal.Signals], from_guard: int, shared: SharedOutcome) -> NoReturn:
     code = EXIT_MACHINES_FAILED
     try:
         os.setsid()  # a signal to the user's process group must not take both of us at once
         from ftrun.agent.startup import serve
 
-        code = serve(settings, stops, from_guard)
+        code = serve(settings, stops, from_guard, shared)
     except BaseException:
         say("internal error in the agent; please report it")
         sys.excepthook(*sys.exc_info())
@@ -67,24 +88,30 @@ def _become_agent(settings: Settings, stops: set[signal.Signals], from_guard: in
         os._exit(code)  # without waiting for threads that hang in a driver or a mount
 
 
-def _await_agent(agent_pid: int, watched: set[signal.Signals], to_agent: int) -> int:
+def _await_agent(agent_pid: int, watched: set[signal.Signals], pass_on: Callable[[bytes], None]) -> int:
     # Handlers and not sigwait: a library may have started a thread, which would take the signal and die of it.
     arrived, wakeup = os.pipe()
-    for fd in (wakeup, to_agent):
-        os.set_blocking(fd, False)
+    os.set_blocking(wakeup, False)
     signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
     if signal.SIGINT not in watched:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     for number in watched:
         signal.signal(number, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, watched)
-    while True:
-        pid, status = os.waitpid(-1, os.WNOHANG)
-        if pid == agent_pid:
-            return os.waitstatus_to_exitcode(status)
-        if pid == 0 and (numbers := os.read(arrived, 64).replace(bytes([signal.SIGCHLD]), b"")):
-            with suppress(OSError):
-                os.write(to_agent, numbers)
+
+    def hear() -> None:
+        if numbers := os.read(arrived, 1024).replace(bytes([signal.SIGCHLD]), b""):
+            pass_on(numbers)
+
+    while (ended := os.waitpid(-1, os.WNOHANG))[0] != agent_pid:
+        if ended[0] == 0:
+            hear()
+    signal.pthread_sigmask(signal.SIG_BLOCK, watched)
+    signal.set_wakeup_fd(-1)
+    os.close(wakeup)
+    hear()  # what came too late for the agent
+    os.close(arrived)
+    return os.waitstatus_to_exitcode(ended[1])
 
 
 def _sweep(inherited: set[int]) -> None:

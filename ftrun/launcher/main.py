@@ -5,8 +5,12 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 
 from ftrun.errors import EXIT_SIGNAL_BASE, EXIT_USAGE, FtrunError
+from ftrun.outcome import Outcome
+from ftrun.schedulers.detect import detect_scheduler
 from ftrun.settings import Settings
 from ftrun.text import say
 
@@ -21,6 +25,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return run(cli.parse(sys.argv[1:] if argv is None else argv, os.environ))
     except FtrunError as error:
         say(str(error))
+        with suppress(FtrunError):  # it may have been about the scheduler's variables
+            detect_scheduler(os.environ).report(Outcome(exit_code=error.exit_code, reason=str(error)))
         return error.exit_code
     except KeyboardInterrupt:
         return EXIT_SIGNAL_BASE + 2
@@ -28,6 +34,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def run(settings: Settings) -> int:
     from ftrun.launcher import guard
-    from ftrun.schedulers.detect import detect_scheduler
 
-    return detect_scheduler(os.environ).run(settings, guard.run)
+    scheduler = detect_scheduler(os.environ)
+    outcome = scheduler.run(settings, partial(guard.run, on_stop=scheduler.signalled))
+    scheduler.report(outcome)
+    return outcome.exit_code

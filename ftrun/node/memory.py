@@ -9,16 +9,17 @@ _CGROUPS = Path("/sys/fs/cgroup")
 _LIMITS = (("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"))
 
 
-def cgroup_folder() -> Path | None:
-    """Of our memory cgroup, under version 1 or 2."""
+def cgroup_folder(controller: str = "memory", marker: str = "memory.stat") -> Path | None:
+    """Of our cgroup under version 1 or 2, or of the nearest above it that has the file `marker`."""
     with suppress(OSError):
         rows = [row.split(":", 2) for row in Path("/proc/self/cgroup").read_text().splitlines()]
-        places = [(_CGROUPS / "memory", path) for _, kinds, path in rows if "memory" in kinds.split(",")]
+        places = [(_CGROUPS / controller, path) for _, kinds, path in rows if controller in kinds.split(",")]
         places += [(_CGROUPS, path) for _, kinds, path in rows if not kinds]
         for root, path in places:
-            for folder in (root / path.lstrip("/"), root):  # a container may see its own cgroup as the root
-                if (folder / "memory.stat").exists():
-                    return folder
+            own = Path(path.lstrip("/"))
+            for folder in (own, *own.parents):  # a container may see its own cgroup as the root
+                if (root / folder / marker).exists():
+                    return root / folder
     return None
 
 

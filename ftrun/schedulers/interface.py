@@ -6,7 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+from ftrun.outcome import Outcome
 from ftrun.settings import Rendezvous, Settings
+
+RunAgent = Callable[[Settings], Outcome]
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,12 @@ class Scheduler:
         """Until it ends the job; None without a limit, or without an answer. It may block, and never raises."""
         return None
 
-    def run(self, settings: Settings, run_agent: Callable[[Settings], int]) -> int:
-        """Whatever must happen before and after this node's agent. Returns the exit code."""
+    def run(self, settings: Settings, run_agent: RunAgent) -> Outcome:
+        """Whatever must happen before and after this node's agent."""
         return run_agent(settings)
+
+    def signalled(self, outcome: Outcome) -> None:
+        """During run(): a signal to stop has just been passed to the agent. It may block, and never raises."""
+
+    def report(self, outcome: Outcome) -> None:
+        """Leave word of how the command ended, even if no agent was started. Never raises."""

@@ -53,6 +53,7 @@ class Saves:
         self._journalled: tuple[str, float] | None = None
         self._timely: Completed | None = None
         self.newest: Checkpoint | None = None
+        self.last_completed: Completed | None = None  # by this job
         self.saved_at: dict[str, float] = {}  # of the whole ones, by name
 
     @property
@@ -141,7 +142,7 @@ class Saves:
             taken, follower.completed = follower.completed, []
             completed += taken if follower is self.main else []
         for save in completed:
-            self._timely = self._timely if save.is_late else save
+            self._timely, self.last_completed = self._timely if save.is_late else save, save
             self.newest = Checkpoint(name=line(save.name), order=save.order, stamp=str(save.saved_at))
             self.saved_at = {line(save.name): save.saved_at}
             self._journal(save.name, save.saved_at)

@@ -94,12 +94,12 @@ class Generation:
             )
         )
 
-    def observe(self, plan: Plan) -> Observations:
+    def observe(self, plan: Plan, is_host_gone: bool) -> Observations:
         is_failing = bool(self._local.failed) or plan.phase == "stopping"
         silence_s = self._context.settings.rendezvous.node_timeout_s / 2
         is_in_memory = plan.request is not None and bool(self._services.snapshots.steps())
         return Observations(
-            world_advancing=plan.silent is not None and self._progress.world_advancing(silence_s),
+            world_advancing=(plan.silent is not None or is_host_gone) and self._progress.world_advancing(silence_s),
             rank_leaving=is_failing and any(rank.leaving for rank in self._local.ranks),
             saved_since_request=is_in_memory or self._save_monitor.has_saved_since(plan.request),
             unsaved_work_s=self._save_monitor.unsaved_work_s(plan.request),

@@ -10,13 +10,24 @@ from ftrun.rendezvous.client import PlanChange
 from ftrun.rendezvous.protocol import actions
 from ftrun.rendezvous.protocol.causes import request_cause
 from ftrun.rendezvous.protocol.inputs import View
-from ftrun.rendezvous.protocol.records import SCRIPT_FAULTS, Cause, Plan
+from ftrun.rendezvous.protocol.records import SCRIPT_FAULTS, Cause, Plan, detail
 from ftrun.rendezvous.protocol.resuming import ADVICE
 from ftrun.settings import Settings
 from ftrun.words import plural
 
 LAST_LINES = 30  # of a traceback; the journal has the rest
 _STORE_TROUBLE_AFTER_S = 2.0
+
+
+def in_full(end: actions.Exit) -> str:
+    """Why an agent exits, for a reader who has not seen its output."""
+    cause = end.verdict.cause if end.verdict and end.code else None
+    parts = [end.reason, cause.summary, cause.diagnosis, _last_lines(cause.detail)] if cause else [end.reason]
+    return detail("\n".join(filter(None, parts)))
+
+
+def _last_lines(text: str) -> str:
+    return "\n".join(text.rstrip().splitlines()[-LAST_LINES:])
 
 
 class Announcer:
@@ -146,7 +157,7 @@ class Announcer:
         if cause and cause.kind != "grow":
             self._show(cause.summary)
             self._show_plain(cause.diagnosis)
-            self._show_plain("\n".join(cause.detail.rstrip().splitlines()[-LAST_LINES:]))
+            self._show_plain(_last_lines(cause.detail))
 
     def _tell_store(self, problem: str | None) -> None:
         if problem is None:

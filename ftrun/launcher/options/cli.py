@@ -34,7 +34,11 @@ def parse(argv: Sequence[str], environ: Mapping[str, str]) -> Settings:
         raise UsageError(f"{autosave} works from inside the ranks, which {no_hook} forbids; drop one of the two")
     rendezvous = read_rendezvous(options, environ, notices)
     scheduler = detect_scheduler(environ)
-    nproc = devices.read_nproc(options, environ, scheduler.granted_gpus() if rendezvous.meeting else 0)
+    nproc = devices.read_nproc(options, environ, scheduler.granted_gpus() if rendezvous.meeting else 0, notices)
+    if options[table.REQUEUE] and not scheduler.job:
+        notices.append(f"{options.origin(table.REQUEUE)} has no effect outside a Slurm job")
+    if options[table.NODE_CHECK] and rendezvous.max_nodes == 1 and rendezvous.store == "memory":
+        notices.append(f"{options.origin(table.NODE_CHECK)} has no effect on one node; ftctl doctor checks that")
     if nproc > 1 and "OMP_NUM_THREADS" not in environ:
         notices.append(
             "OMP_NUM_THREADS is set to 1 for each rank, as under torchrun; set it yourself to use more threads"

@@ -11,15 +11,17 @@ from ftrun.launcher.options.sources import OptionValues
 from ftrun.launcher.options.torch_plugins import accelerator_count, device_count
 from ftrun.node.accelerators import numa
 from ftrun.node.accelerators.detect import detect_accelerators
+from ftrun.node.cpus import cpu_limit
 from ftrun.rendezvous.protocol.records import MAX_RANKS_PER_NODE
+from ftrun.words import plural
 
 
-def read_nproc(options: OptionValues, environ: Mapping[str, str], granted_gpus: int) -> int:
+def read_nproc(options: OptionValues, environ: Mapping[str, str], granted_gpus: int, notices: list[str]) -> int:
     default = granted_gpus or int(table.NPROC_PER_NODE.default)
-    return options.read(table.NPROC_PER_NODE, lambda text: _nproc(text, environ), default)
+    return options.read(table.NPROC_PER_NODE, lambda text: _nproc(text, environ, notices), default)
 
 
-def _nproc(text: str, environ: Mapping[str, str]) -> int:
+def _nproc(text: str, environ: Mapping[str, str], notices: list[str]) -> int:
     if text in ("gpu", "auto"):
         gpus = detect_accelerators(environ)
         count = gpus.count()
@@ -32,13 +34,22 @@ def _nproc(text: str, environ: Mapping[str, str]) -> int:
             advice = f"check {gpus.tool} and {gpus.visible_variable}"
             raise ValueError(f"a number, cpu or auto, as no GPU is visible ({advice})")
     if text in ("cpu", "auto"):
-        return len(os.sched_getaffinity(0))
+        return _cpus(notices)
     if text.isidentifier():
         ranks = device_count(text)
     else:
         ranks = int(text) if text.strip().isdecimal() and len(text) < 20 else 0
     if not 0 < ranks <= MAX_RANKS_PER_NODE:
         raise ValueError(f"a number from 1 to {MAX_RANKS_PER_NODE}, cpu, auto, or a kind of device that this node has")
+    return ranks
+
+
+def _cpus(notices: list[str]) -> int:
+    visible, limit = len(os.sched_getaffinity(0)), cpu_limit()
+    if limit is None or limit >= visible:
+        return visible
+    ranks = max(1, int(limit))
+    notices.append(f"starting {plural(ranks, 'rank')}: {visible} CPUs are visible, but the CPU limit is {limit:g}")
     return ranks
 
 

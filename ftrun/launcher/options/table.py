@@ -135,6 +135,16 @@ SIGNALS_TO_HANDLE: Option[tuple[str, ...]] = _RECOVERY.add(Option(
     "signals that stop the job (default SIGTERM,SIGINT,SIGHUP,SIGQUIT)",
     form=COMMA_LIST, from_torchrun=True,
 ))
+REQUEUE: Option[bool] = _RECOVERY.add(Option(
+    "requeue", None, values.boolean, Settings.requeue,
+    "under Slurm, requeue the job after a time limit, a preemption or failed machines",
+    field="requeue", release=2,
+))
+NODE_CHECK: Option[bool] = _RECOVERY.add(Option(
+    "node-check", None, values.boolean, Settings.node_check,
+    "test the nodes in pairs before the first launch, and after a failure that names none",
+    field="node_check", release=2,
+))
 HEALTH_CHECK: Option[str | None] = _RECOVERY.add(Option(
     "health-check", "COMMAND", str, Settings.health_check,
     "a check that this node must pass before each launch",

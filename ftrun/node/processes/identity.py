@@ -15,7 +15,7 @@ def member_id() -> str:
 
 
 def is_local(member: str) -> bool:
-    return member.partition("-")[0] == _machine()
+    return member.startswith(f"{_machine()}-")
 
 
 def known_dead(member: str) -> bool:

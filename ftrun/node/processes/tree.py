@@ -101,6 +101,12 @@ def start_ticks(pid: int) -> int | None:
     return int(fields[19]) if len(fields) > 19 and fields[0] not in (b"Z", b"X") else None
 
 
+def has_terminal(pid: int) -> bool | None:
+    """None if there is no such process."""
+    fields = _stat(pid)
+    return fields[4] != b"0" if fields else None
+
+
 def memory_bytes(pid: int) -> int:
     return 1024 * int(status_of(pid).get("VmRSS", "0").split()[0])
 

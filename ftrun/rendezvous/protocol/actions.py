@@ -72,6 +72,7 @@ class Exit:
     reason: str
     code: int
     verdict: Plan | None = None  # None when this agent leaves a job that may go on
+    lost_peer: bool = False  # the job is over only because a node that it needs went away
 
 
 @dataclass(frozen=True)

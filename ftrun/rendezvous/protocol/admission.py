@@ -10,7 +10,7 @@ from ftrun.errors import EXIT_USAGE
 from ftrun.rendezvous.protocol import plans
 from ftrun.rendezvous.protocol.actions import Idle, PlanAction, Wait, WritePlan
 from ftrun.rendezvous.protocol.inputs import DecisionInput
-from ftrun.rendezvous.protocol.records import Cause, Departure, JobConfig, Member, Plan, Seat, line
+from ftrun.rendezvous.protocol.records import Cause, Departure, JobConfig, Member, Plan, Seat, is_one_machine, line
 from ftrun.rendezvous.protocol.states import advance
 from ftrun.rendezvous.protocol.timers import Timer
 from ftrun.words import some_of
@@ -51,10 +51,19 @@ def _await_earlier_job(known: DecisionInput, plan: Plan, members: Mapping[str, M
 def await_old_world(known: DecisionInput, plan: Plan, roster: Mapping[str, Seat]) -> Wait | None:
     """A world that is wholly cut off from the store may still be training, unless a part of it is known to be dead."""
     timeout_s = known.timing.join_timeout_s
-    if known.observed.known_dead & roster.keys() or known.timers.expired(Timer.OLD_WORLD, timeout_s, plan.job):
+    is_dead = known.observed.known_dead & roster.keys() or _has_been_replaced(roster, known.view.members or {})
+    if is_dead or known.timers.expired(Timer.OLD_WORLD, timeout_s, plan.job):
         return None
     nodes = some_of(seat.node for seat in roster.values())
     return Wait(f"waiting up to {timeout_s:g} s for word from {nodes}, which may still be training")
+
+
+def _has_been_replaced(roster: Mapping[str, Seat], members: Mapping[str, Member]) -> bool:
+    """Some seat's lease has lapsed, and its pod has been started again."""
+    lapsed = {seat.node: seat.member for seat in roster.values() if seat.member not in members}
+    return any(
+        it.returns and it.node in lapsed and not is_one_machine(it.id, lapsed[it.node]) for it in members.values()
+    )
 
 
 def _restore(known: DecisionInput, last: Plan, members: Mapping[str, Member]) -> PlanAction:
@@ -113,5 +122,6 @@ def _options(config: JobConfig) -> tuple[str, ...]:
         option("--max-restarts-without-progress", config.max_restarts_without_progress),
         "--checkpoint-dir" if config.checkpoints else "no --checkpoint-dir",
         "--autosave" if config.autosave else "no --autosave",
+        "--node-check" if config.node_check else "no --node-check",
         "a static rendezvous" if config.static else "a dynamic rendezvous",
     )

@@ -54,8 +54,8 @@ def decide(view: View, me: Member, observed: Observations, timing: Timing, now: 
 
 def _exit(known: DecisionInput) -> Exit | None:
     me, view = known.me, known.view
-    if view.remembered and view.remembered.over:
-        return Exit(view.remembered.note, view.remembered.exit_code, view.remembered)
+    if (verdict := view.remembered) and verdict.over:
+        return Exit(verdict.note, verdict.exit_code, verdict, lost_peer=_was_ended_by_a_peer_s_eviction(verdict, me))
     is_free_to_go = not (me.serves_store and me.job)  # otherwise the leader turns its departure into a verdict
     if is_free_to_go and view.plan and (sent_away := view.plan.departure_of(me.id)):
         return Exit(sent_away.reason, sent_away.exit_code)
@@ -71,16 +71,24 @@ def _exit(known: DecisionInput) -> Exit | None:
     return _exit_without_store(known)
 
 
+def _was_ended_by_a_peer_s_eviction(verdict: Plan, me: Member) -> bool:
+    is_by_signal = verdict.phase == "stopped" and verdict.cause is not None and verdict.cause.kind == "signal"
+    return me.returns and not me.departure and is_by_signal and verdict.exit_code in leader.EXITS_OF_EVICTION
+
+
 def _exit_without_store(known: DecisionInput) -> Exit | None:
     me, view = known.me, known.view
     has_lost_the_job = bool(me.job) and known.our_plan is None
     trouble = view.problem or ("the store no longer holds this job" if has_lost_the_job else None)
-    if not trouble or me.stage in ("working", "clearing"):
+    # A pod's ranks go with it, so ours would only wait for them.
+    have_lost_their_peers = me.returns and view.hopeless and not known.observed.world_advancing
+    if not trouble or me.stage == "clearing" or (me.stage == "working" and not have_lost_their_peers):
         return None
     # Peers of a finished node may train on for days, and an outage must not turn their success into failure.
     patience_s = 0 if view.hopeless else known.timing.join_timeout_s * (6 if me.stage == "finished" else 1)
     if known.timers.expired(Timer.STORE, patience_s):
-        return Exit(f"cannot go on without the rendezvous: {trouble}", EXIT_MACHINES_FAILED)
+        lost_peer = view.hopeless and me.stage != "finished"
+        return Exit(f"cannot go on without the rendezvous: {trouble}", EXIT_MACHINES_FAILED, lost_peer=lost_peer)
     return None
 
 

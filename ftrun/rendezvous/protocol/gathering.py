@@ -24,6 +24,7 @@ from ftrun.rendezvous.protocol.records import (
     Plan,
     Settlement,
     detail,
+    is_one_machine,
     line,
 )
 from ftrun.rendezvous.protocol.seating import choose, seats_of, usable_count
@@ -37,8 +38,8 @@ MAX_SETTLEMENTS = 5  # in one gathering; more means that something else writes t
 def gather(cluster: ClusterView) -> PlanAction:
     plan = cluster.plan
     ready = [member for member in cluster.staying if cluster.is_ready(member)]
-    if refusal := _refuse_clashing_node_rank(cluster, ready):
-        return refusal
+    if clash := _await_former_selves(cluster) or _refuse_clashing_node_rank(cluster, ready):
+        return clash
     if plan.pause_s and not cluster.timers.expired(Timer.PAUSE, plan.pause_s, plan.generation):
         return Idle("the last generation died before its first step")
     trusted = [member for member in cluster.staying if not cluster.is_benched(member)]
@@ -60,6 +61,16 @@ def gather(cluster: ClusterView) -> PlanAction:
     return (
         _persist_snapshots(cluster, chosen, ready) or _await_ledger(cluster, chosen) or _agree(cluster, chosen, ready)
     )
+
+
+def _await_former_selves(cluster: ClusterView) -> Idle | None:
+    """A pod may be back before its last lease has run out. Two that both stay are two nodes."""
+    first: dict[str, str] = {}
+    pods = (member for member in cluster.staying if member.returns)
+    twice = frozenset(it.node for it in pods if not is_one_machine(first.setdefault(it.node, it.id), it.id))
+    if twice and not cluster.timers.expired(Timer.FORMER_SELF, cluster.timing.node_timeout_s, twice):
+        return Idle(f"{some_of(sorted(twice))} may be here twice")
+    return None
 
 
 def _refuse_clashing_node_rank(cluster: ClusterView, ready: Sequence[Member]) -> WritePlan | None:

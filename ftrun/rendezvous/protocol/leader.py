@@ -22,6 +22,7 @@ from ftrun.words import some_of
 PROOF_HOLDS_S = 3.0
 EXIT_ON_REQUEST = 143  # as for SIGTERM
 _EXIT_KILLED = 137
+EXITS_OF_EVICTION = (EXIT_ON_REQUEST, _EXIT_KILLED)
 
 
 def lead(known: DecisionInput) -> PlanAction:
@@ -61,8 +62,10 @@ def _let_go(cluster: ClusterView) -> WritePlan | None:
 def _stops_the_job(cluster: ClusterView, member: Member, departure: Departure) -> bool:
     plan = cluster.plan
     leaves_too_few = plan.phase != "running" and not usable_count(len(cluster.staying), plan.config)
-    # SIGKILL for one of several is an accident and not a wish, so the others wait for a replacement.
-    is_accident = departure.exit_code == _EXIT_KILLED and bool(cluster.staying)
+    # SIGKILL for one of several is an accident and not a wish, so the others wait for a replacement. So is SIGTERM
+    # for one pod. If the whole job is being deleted, the last to hear of it finds nobody staying.
+    accidents = EXITS_OF_EVICTION if member.returns else (_EXIT_KILLED,)
+    is_accident = departure.exit_code in accidents and bool(cluster.staying)
     return departure.kind == "signal" and (member.serves_store or (leaves_too_few and not is_accident))
 
 

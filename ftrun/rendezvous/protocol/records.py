@@ -79,6 +79,7 @@ class JobConfig(Record, frozen=True, kw_only=True):
     checkpoints: bool = False
     static: bool = False  # every node has a --node-rank of its own
     autosave: bool = False
+    node_check: bool = False
 
 
 class Checkpoint(Record, frozen=True, kw_only=True):
@@ -194,6 +195,7 @@ class Member(Record, frozen=True, kw_only=True):
     folder: Word = ""  # a digest of --checkpoint-dir
     node_rank: Count | None = None
     serves_store: bool = False  # the job cannot outlive this agent
+    returns: bool = False  # its scheduler starts it again under its name, as Kubernetes does with a pod
 
     job: Word = ""  # empty until it has joined
     knock: int | None = None  # the plan version at which it asked to join
@@ -372,6 +374,11 @@ def decode(data: bytes, kind: type[R]) -> R:
         return msgspec.json.decode(envelope.record, type=kind)
     except MALFORMED as error:
         raise BadRecord(f"the {name} record is malformed ({str(error)[:200]})") from None
+
+
+def is_one_machine(member_id: str, other_id: str) -> bool:
+    """A container that is started again counts as another."""
+    return member_id.partition("-")[0] == other_id.partition("-")[0]
 
 
 def line(text: str) -> str:

@@ -21,6 +21,8 @@ class Timer(Enum):
     WITNESSES = "the other members, before the plan is written back"
     DEAD_LEASES = "the leases of a killed job to run out"
     LEASE = "a member to come back after losing its lease"
+    FORMER_SELF = "the lease of a pod's former self to run out"
+    TRIALS = "the pairs of nodes to finish their test"
     ANNOUNCEMENT = "a wait to be worth telling"
     HANG_PROOF = "the proof of a hang to hold on every node"
     ARRIVALS = "newcomers to stop coming and going"

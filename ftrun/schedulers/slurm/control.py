@@ -1,4 +1,4 @@
-"""Questions to scontrol. It may be missing or slow, so every answer is optional."""
+"""Calls to scontrol. It may be missing or slow, so every answer is optional."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import math
 import re
 import socket
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 _TIMEOUT_S = 10
 
@@ -30,25 +30,43 @@ def configuration() -> dict[str, str]:
     return dict(re.findall(r"^(\w+) += (\S+)", _show("config"), re.MULTILINE))
 
 
-def time_left_s(job: str) -> float | None:
-    """By Slurm's own clock."""
-    shown = _show("job", job)
+def job(job_id: str) -> dict[str, str]:
+    """Its fields. Of one that appears twice the first counts, since the user's own texts come late."""
     # The first task of an array shares its id with all the others.
-    own = next((row for row in shown.splitlines() if row.startswith(f"JobId={job} ")), "")
-    found = [re.search(rf" {name}=(?:(\d+)-)?(\d+):(\d+):(\d+)", own) for name in ("TimeLimit", "RunTime")]
-    if not (found[0] and found[1]):
-        return math.inf if " TimeLimit=UNLIMITED" in own else None
-    return _seconds(found[0]) - _seconds(found[1])
+    own = next((row for row in _show("job", job_id).splitlines() if row.startswith(f"JobId={job_id} ")), "")
+    after_name = own[max(own.find(" UserId="), 0) :]
+    return dict(reversed(re.findall(r" (\w+)=(\S*)", after_name)))
 
 
-def _seconds(duration: re.Match[str]) -> int:
-    return sum(int(part) * unit_s for part, unit_s in zip(duration.groups("0"), (86400, 3600, 60, 1), strict=True))
+def time_left_s(job: Mapping[str, str]) -> float | None:
+    """By Slurm's own clock."""
+    limit_s, run_s = seconds(job.get("TimeLimit", "")), seconds(job.get("RunTime", ""))
+    return None if limit_s is None or run_s is None else limit_s - run_s
+
+
+def seconds(duration: str) -> float | None:
+    if not (found := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d+):(\d+)", duration)):
+        return math.inf if duration == "UNLIMITED" else None
+    return sum(int(part) * unit_s for part, unit_s in zip(found.groups("0"), (86400, 3600, 60, 1), strict=True))
+
+
+def requeue(job_id: str, fields: Mapping[str, str]) -> str | None:
+    """Returns why not, if Slurm refuses."""
+    # The id that an array's task shares with the others would requeue them all.
+    name = f"{fields['ArrayJobId']}_{fields['ArrayTaskId']}" if "ArrayTaskId" in fields else job_id
+    try:
+        answer = _scontrol("requeue", name)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return str(error)
+    return answer.stderr.decode(errors="replace").strip() or "scontrol failed" if answer.returncode else None
 
 
 def _show(*what: str) -> str:
-    command = ["scontrol", "--oneliner", "show", *what]
     try:
-        answer = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT_S)
+        return _scontrol("--oneliner", "show", *what).stdout.decode(errors="replace")
     except (OSError, subprocess.TimeoutExpired):
         return ""
-    return answer.stdout.decode(errors="replace")
+
+
+def _scontrol(*words: str) -> subprocess.CompletedProcess[bytes]:
+    return subprocess.run(["scontrol", *words], stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT_S)

@@ -20,21 +20,21 @@ RECORD_FILE = "rendezvous.json"
 T = TypeVar("T")
 
 
-class _Versioned(msgspec.Struct, frozen=True, kw_only=True):
+class Versioned(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT_VERSION
 
 
-class Offer(_Versioned, frozen=True):
+class Offer(Versioned, frozen=True):
     """A node's word that it can run a member of etcd on these ports. With none, it cannot."""
 
     client_port: int = 0
     peer_port: int = 0
 
 
-class StepRecord(_Versioned, frozen=True, kw_only=True):
+class StepRecord(Versioned, frozen=True, kw_only=True):
     job_id: str
     store: Literal["etcd", "tcp"]
-    endpoints: tuple[Endpoint, ...]
+    endpoints: tuple[Endpoint, ...]  # by node; beyond etcd's first members come those that may replace one
     peers: tuple[Endpoint, ...] = ()  # where etcd's members reach each other
     cert_file: str | None = None  # both the authority and the client's certificate
     key_file: str | None = None
@@ -82,7 +82,7 @@ def read(path: Path, kind: type[T]) -> T | None:
             with path.open("rb") as file:
                 if os.fstat(file.fileno()).st_uid == os.getuid():
                     data = file.read()
-                    if (found := msgspec.json.decode(data, type=_Versioned).format) != FORMAT_VERSION:
+                    if (found := msgspec.json.decode(data, type=Versioned).format) != FORMAT_VERSION:
                         raise UsageError(
                             f"{path} has format {found} and this ftrun reads format {FORMAT_VERSION}; "
                             "run the same ftrun on every node"

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Literal
 
 from ftrun.errors import UsageError
+from ftrun.outcome import Outcome
 from ftrun.rendezvous.addresses import is_loopback
 from ftrun.rendezvous.stores.contract import Endpoint
-from ftrun.schedulers.interface import GivenOptions, Placement, Scheduler
+from ftrun.schedulers.interface import GivenOptions, Placement, RunAgent, Scheduler
 from ftrun.schedulers.slurm import control
+from ftrun.schedulers.slurm.job_files import JobFiles
+from ftrun.schedulers.slurm.requeue import Requeuer
 from ftrun.schedulers.slurm.step import Step, number, read_step
 from ftrun.settings import Rendezvous, Settings
+from ftrun.text import say
 
-_ONE_TASK = "use --ntasks-per-node=1, since ftrun starts the ranks"
+_IN_BATCH_SHELL = -1  # in place of a step's number
 
 
 class Slurm(Scheduler):
@@ -24,6 +28,8 @@ class Slurm(Scheduler):
         self._step = read_step(environ)
         self.job = environ.get("SLURM_JOB_ID")
         self.signals_may_reach_ranks = "SLURM_STEP_ID" in environ
+        self._files, self._step_number = JobFiles(environ), self._step.number if self._step else _IN_BATCH_SHELL
+        self._requeuer: Requeuer | None = None
 
     @staticmethod
     def is_present(environ: Mapping[str, str]) -> bool:
@@ -38,7 +44,7 @@ class Slurm(Scheduler):
         if step.tasks > len(step.nodes):
             raise UsageError(
                 f"srun started {step.tasks} tasks on {len(step.nodes)} node(s), and each would start ranks of its own; "
-                f"{_ONE_TASK} (or --standalone, for separate jobs)"
+                f"{_one_task_each(step)} (or give ftrun --standalone, for separate jobs)"
             )
         return Placement(step.job_id, step.nodes, step.node_index)
 
@@ -52,7 +58,8 @@ class Slurm(Scheduler):
             return rendezvous
         nodes = len(step.nodes)
         if step.tasks > max(nodes, rendezvous.max_nodes) and not given.standalone:
-            notices.append(f"srun started {step.tasks} tasks on {nodes} node(s), and each is an ftrun; {_ONE_TASK}")
+            problem = f"srun started {step.tasks} tasks on {nodes} node(s), and each is an ftrun"
+            notices.append(f"{problem}; {_one_task_each(step)}")
         elif nodes > 1 and rendezvous.store == "memory":
             notices.append(f"these options mean one node, so each of the step's {nodes} nodes runs a job of its own")
         if nodes > 1 and rendezvous.store != "memory" and not (rendezvous.static and rendezvous.is_host):
@@ -70,24 +77,53 @@ class Slurm(Scheduler):
 
     def time_left_s(self) -> float | None:
         """The variable comes second, as it misses a limit that was changed. It is all there is in a container."""
-        left_s, ends_at = control.time_left_s(self.job or ""), number(self._environ, "SLURM_JOB_END_TIME")
+        left_s = control.time_left_s(control.job(self.job or ""))
+        ends_at = number(self._environ, "SLURM_JOB_END_TIME")
         return ends_at - time.time() if left_s is None and ends_at else left_s
 
-    def run(self, settings: Settings, run_agent: Callable[[Settings], int]) -> int:
+    def run(self, settings: Settings, run_agent: RunAgent) -> Outcome:
+        is_first = self._step is None or self._step.node_index == 0
+        if settings.requeue and self.job:
+            self._requeuer = Requeuer(self.job, self._files, settings.rendezvous.min_nodes)
+            if is_first and (obstacle := self._requeuer.obstacle()):
+                say(f"WARNING: --requeue will not work: {obstacle}")
+
+        def run_and_requeue(settled: Settings) -> Outcome:
+            if is_first:
+                self._files.note_start(self._step_number)
+            outcome = run_agent(settled)
+            if self._requeuer:
+                self._requeuer.ended(outcome)
+            return outcome
+
         if self._step is None or settings.rendezvous.meeting is None:
-            return run_agent(settings)
+            return run_and_requeue(settings)
         from ftrun.schedulers.slurm import task
 
-        return task.run(settings, self._step, run_agent)
+        return task.run(settings, self._step, run_and_requeue)
+
+    def signalled(self, outcome: Outcome) -> None:
+        if self._requeuer:
+            self._requeuer.signalled(outcome)
+
+    def report(self, outcome: Outcome) -> None:
+        self._files.note_exit(self._step_number, outcome)
 
     def _check_for_srun(self, rendezvous: Rendezvous, given: GivenOptions, notices: list[str]) -> None:
         nodes = number(self._environ, "SLURM_JOB_NUM_NODES")
         if nodes < 2 or given.standalone:
             return
-        problem = f"this Slurm job has {nodes} nodes, but ftrun was started on only this one; put srun before it"
+        srun = f"`srun --ntasks={nodes} --ntasks-per-node=1`"
+        problem = f"this Slurm job has {nodes} nodes, but ftrun was started on only this one; put {srun} before it"
         if rendezvous.min_nodes > 1 and not (given.address or given.node_rank):
             raise UsageError(problem)
         notices.append(problem)
+
+
+def _one_task_each(step: Step) -> str:
+    """Alone, --ntasks-per-node loses against the job's --ntasks, and --gpus-per-task would hide the other GPUs."""
+    flags = f"--ntasks={len(step.nodes)} --ntasks-per-node=1"
+    return f"ftrun starts the ranks, so give srun {flags}, and ask for GPUs by node, not by task"
 
 
 def _check_loopback(rendezvous: Rendezvous, step: Step, notices: list[str]) -> None:
@@ -96,15 +132,12 @@ def _check_loopback(rendezvous: Rendezvous, step: Step, notices: list[str]) -> N
         return
     from ftrun.rendezvous.stores.tcp.sockets import own_address
 
+    first = control.address_of(step.nodes[0])
     problem = (
         f"the rendezvous is at {host}, a loopback address, but the step has {len(step.nodes)} nodes; "
-        f"name {step.nodes[0]} instead, or drop the rendezvous options"
+        f"name {first} instead, or drop the rendezvous options"
     )
-    if (
-        rendezvous.store == "tcp"
-        and step.node_index
-        and not own_address(Endpoint(control.address_of(step.nodes[0]), 0))
-    ):
+    if rendezvous.store == "tcp" and step.node_index and not own_address(Endpoint(first, 0)):
         raise UsageError(problem)
     # The first node may mean it, several nodes may share one machine, and each may run a proxy of etcd.
     notices.append(problem)

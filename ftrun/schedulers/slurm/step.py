@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ftrun.errors import UsageError
+from ftrun.node.processes import tree
 
 MAX_HOSTS = 100_000
 _MAX_NAME_CHARS = 255
@@ -38,7 +40,7 @@ class Step:
 def read_step(environ: Mapping[str, str]) -> Step | None:
     """None outside Slurm, and in a batch or interactive shell: there, no other node runs the same command."""
     needed = "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_STEP_NODELIST", "SLURM_NODEID"
-    if not all(environ.get(name) for name in needed) or "SLURM_PTY_PORT" in environ:
+    if not all(environ.get(name) for name in needed) or _is_interactive_shell(environ):
         return None
     job, step, index = (number(environ, name) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_NODEID"))
     if not 0 <= step < _FIRST_SPECIAL_STEP:
@@ -49,7 +51,7 @@ def read_step(environ: Mapping[str, str]) -> Step | None:
     if not 0 <= index < len(nodes):
         raise UsageError(f"SLURM_NODEID is {index}, but SLURM_STEP_NODELIST has {len(nodes)} nodes; do not set them")
     return Step(
-        cluster=re.sub(r"\W", "-", environ.get("SLURM_CLUSTER_NAME", "slurm")),
+        cluster=cluster_name(environ),
         job=job,
         requeues=number(environ, "SLURM_RESTART_COUNT"),
         number=step,
@@ -58,6 +60,18 @@ def read_step(environ: Mapping[str, str]) -> Step | None:
         tasks=number(environ, "SLURM_STEP_NUM_TASKS") or number(environ, "SLURM_NTASKS") or len(nodes),
         gpus=_gpus(environ),
     )
+
+
+def _is_interactive_shell(environ: Mapping[str, str]) -> bool:
+    """That of `srun --pty`. The steps that are started from it inherit its variable, but not its terminal."""
+    if "SLURM_PTY_PORT" not in environ:
+        return False
+    task = number(environ, "SLURM_TASK_PID")
+    return task != os.getpid() and tree.has_terminal(task) is not False
+
+
+def cluster_name(environ: Mapping[str, str]) -> str:
+    return re.sub(r"\W", "-", environ.get("SLURM_CLUSTER_NAME", "slurm"))
 
 
 def number(environ: Mapping[str, str], name: str) -> int:

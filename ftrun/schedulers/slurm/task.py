@@ -6,11 +6,12 @@ import os
 import shutil
 import signal
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ftrun.errors import EXIT_MACHINES_FAILED, EXIT_SIGNAL_BASE, MachineError
+from ftrun.outcome import Outcome
+from ftrun.schedulers.interface import RunAgent
 from ftrun.schedulers.slurm import survival
 from ftrun.schedulers.slurm.meeting import ETCD_MEMBERS, Meeting
 from ftrun.schedulers.slurm.record import StepRecord
@@ -25,7 +26,7 @@ _ETCD_START_S = 60.0
 _VERDICT_S = 5.0
 
 
-def run(settings: Settings, step: Step, run_agent: Callable[[Settings], int]) -> int:
+def run(settings: Settings, step: Step, run_agent: RunAgent) -> Outcome:
     for number in (signal.SIGUSR1, signal.SIGUSR2):  # meant for ranks, and there are none yet
         signal.signal(number, lambda *_: None)
     meeting = Meeting(settings, step, os.environ, say)
@@ -40,10 +41,10 @@ def run(settings: Settings, step: Step, run_agent: Callable[[Settings], int]) ->
         may_lose_nodes = founder and record.min_nodes < len(step.nodes)
         if may_lose_nodes and step.node_index == 0 and (warning := survival.warning(os.environ)):
             say(warning)
-        code = run_agent(settings)
+        outcome = run_agent(settings)
         if member:
-            _linger(member, settings, step, code)
-        return code
+            _linger(member, settings, step, outcome.exit_code)
+        return outcome
     finally:
         if member:
             member.stop()
@@ -77,7 +78,11 @@ def _start_member(record: StepRecord, step: Step) -> EtcdMember:
     try:
         return EtcdMember(record, step.node_index)
     except OSError as error:
-        raise MachineError(f"cannot start etcd on {step.node}: {error}; --rdzv-backend=c10d does without") from None
+        raise MachineError(f"cannot start etcd on {step.node}: {error}; {_without_etcd(step)}") from None
+
+
+def _without_etcd(step: Step) -> str:
+    return f"--rdzv-backend=c10d --nnodes={len(step.nodes)} does without it"
 
 
 def _linger(member: EtcdMember, settings: Settings, step: Step, code: int) -> None:
@@ -85,21 +90,18 @@ def _linger(member: EtcdMember, settings: Settings, step: Step, code: int) -> No
     from ftrun.rendezvous.stores.etcd.job import members_prefix
 
     if code == EXIT_MACHINES_FAILED and (words := member.last_words()) is not None:
-        say(f"etcd had ended on {step.node} ({words}); --rdzv-backend=c10d does without it")
+        say(f"etcd had ended on {step.node} ({words}); {_without_etcd(step)}")
     began, told = time.monotonic(), False
-    signalled: list[int] = []
-    for name in settings.stop_signals:
-        if signal.getsignal(signal.Signals[name]) != signal.SIG_IGN:
-            signal.signal(signal.Signals[name], lambda number, _: signalled.append(number))
+    stops = {signal.Signals[name] for name in settings.stop_signals}
 
     def give_up() -> bool:
         nonlocal told
-        waited_s = time.monotonic() - began
+        waited_s, is_signalled = time.monotonic() - began, not stops.isdisjoint(signal.sigpending())
         if code > EXIT_SIGNAL_BASE:  # this node was told to go, so it stays only while the others may be stopping too
-            return bool(signalled) or waited_s > settings.shutdown_timeout_s + _VERDICT_S
+            return is_signalled or waited_s > settings.shutdown_timeout_s + _VERDICT_S
         if waited_s > 2 * _VERDICT_S and not told:
             told = True
             say(f"{step.node} keeps its member of the job's etcd running until the other nodes are done")
-        return bool(signalled)
+        return is_signalled
 
     member.serve_while_needed(members_prefix(settings.rendezvous.etcd_prefix, settings.rendezvous.job_id), give_up)

@@ -47,12 +47,17 @@ class FutureRevision(StoreUnavailable):
     pass
 
 
+class ReplyTooLarge(StoreUnavailable):
+    """3.4.16's gateway takes 4 MiB from its own server."""
+
+
 _BY_PHRASE: tuple[tuple[str, type[StoreUnavailable], str], ...] = (
     ("invalid auth token", TokenExpired, "no longer takes our login"),
     ("revision of auth store is old", TokenExpired, "no longer takes our login"),
     ("authentication is not enabled", LoginNotNeeded, "takes no login"),
     ("lease not found", LeaseLost, "let this node's lease run out"),
     ("has been compacted", HistoryLost, "compacted the history that we followed"),
+    ("received message larger than max", ReplyTooLarge, "cannot send so large a reply"),
     ("future revision", FutureRevision, "lost its data"),
     ("authentication failed", Refused, f"refused the user name or the password; check {_LOGIN}"),
     ("user name is empty", Refused, f"wants a login; set {_LOGIN}"),

@@ -153,12 +153,20 @@ class Gateway:
     async def read(self, keys: Request, revision: int = 0, timeout_s: float | None = None) -> Range:
         """All of those keys as of one revision, a page at a time."""
         request = {**keys, "limit": PAGE_KEYS, "revision": revision}
-        whole = page = await self._call("kv/range", request, Range, timeout_s)
+        whole = page = await self._read_page(request, timeout_s)
         while page.more:
             request |= {"key": page.kvs[-1].key + b"\0", "revision": revision or whole.header.revision}
-            page = await self._call("kv/range", request, Range, timeout_s)
+            page = await self._read_page(request, timeout_s)
             whole.kvs += page.kvs
         return whole
+
+    async def _read_page(self, request: Request, timeout_s: float | None) -> Range:
+        """It lowers the request's limit until the page fits."""
+        while request["limit"] > 1:
+            with suppress(etcd_errors.ReplyTooLarge):
+                return await self._call("kv/range", request, Range, timeout_s)
+            request["limit"] = max(1, request["limit"] // 4)
+        return await self._call("kv/range", request, Range, timeout_s)
 
     async def transact(
         self, compare: Sequence[Request], success: Sequence[Request], failure: Sequence[Request] = ()
@@ -180,7 +188,7 @@ class Gateway:
     @asynccontextmanager
     async def watch(self, keys: Request, after_revision: int) -> AsyncIterator[AsyncIterator[list[Event]]]:
         """Enters once etcd has taken the watch. The events end only by an exception."""
-        request = {"create_request": {**keys, "start_revision": after_revision + 1}}
+        request = {"create_request": {**keys, "start_revision": after_revision + 1, "fragment": True}}
         for last_try in (False, True):
             token = await self._logged_in()
             with self._translated():

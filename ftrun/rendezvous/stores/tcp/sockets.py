@@ -22,12 +22,19 @@ def resolve(endpoint: Endpoint) -> list[str]:
 
 
 def own_among(addresses: Sequence[str]) -> str | None:
-    """One that is this machine's; only those can be bound."""
-    for address in sorted(addresses, key=is_loopback):
-        with suppress(OSError), socket.socket(_family(address)) as trial:
+    """One that is this machine's."""
+    return next(filter(_is_own, sorted(addresses, key=is_loopback)), None)
+
+
+def _is_own(address: str) -> bool:
+    """With ip_nonlocal_bind any address can be bound, but only an own one gets a route. Nothing is sent."""
+    family = _family(address)
+    with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as trial:
+        if family == socket.AF_INET:  # IPv6 would route from any address, and by itself prefers the destination's
             trial.bind((address, 0))
-            return address
-    return None
+        trial.connect((address, 9))
+        return bool(trial.getsockname()[0] == trial.getpeername()[0] or family == socket.AF_INET)
+    return False
 
 
 def own_address(endpoint: Endpoint) -> str | None:

@@ -10,6 +10,7 @@ import itertools
 from collections.abc import Mapping
 from contextlib import suppress
 
+from ftrun.node.offloop import OffLoop
 from ftrun.rendezvous.addresses import advertised
 from ftrun.rendezvous.stores.contract import Endpoint, Observer, RankHandler, Store, StoreUnavailable
 from ftrun.rendezvous.stores.tcp import messages, sockets
@@ -40,7 +41,7 @@ class TcpStore(Store):
         """With `everywhere`, even a loopback endpoint is served on every interface."""
         self._search = HostSearch(endpoint, endpoint_option, is_host, everywhere, connect_timeout_s)
         self._endpoint, self._job_id, self._member_id, self._ttl_s = endpoint, job_id, member_id, lease_ttl_s
-        self._changes = Changes()
+        self._changes, self._dns = Changes(), OffLoop("DNS")
         self._server: Server | None = None
         self._connection: Connection | None = None  # while the host has us as a member
         self._keeper: asyncio.Task[None] | None = None
@@ -141,19 +142,28 @@ class TcpStore(Store):
     async def _reconnect(self, host: Endpoint, host_id: str) -> Connection | None:
         """Tries for as long as the host may come back; the agent decides when to give up."""
         hello = messages.Hello(self._job_id, self._member_id, self._ttl_s, host_id)
+        addresses = [host.host]
         while True:
             try:
-                connection = await sockets.connect([host.host], host.port)
+                connection = await sockets.connect(addresses, host.port)
                 greeting = await greet(connection, hello, max(self._ttl_s, _CALL_TIMEOUT_S))
             except (ConnectionRefusedError, OtherVersion):
                 return None
             except (OSError, Stranger):
                 await asyncio.sleep(self._ttl_s / 20)
+                addresses = await self._with_new_addresses(host.host)
                 continue
             if isinstance(greeting, messages.TurnedAway):
                 return None
             self._adopt(connection, greeting)
             return connection
+
+    async def _with_new_addresses(self, old: str) -> list[str]:
+        """Its name may lead to a successor by now, who will turn us away. One that is not up yet proves nothing."""
+        with suppress(OSError):
+            found = await self._dns.call(lambda: sockets.resolve(self._endpoint), _CALL_TIMEOUT_S)
+            return [*(address for address in found if address != old), old]
+        return [old]
 
     async def _ask(self, request: messages.ReplacePlan | messages.ReadSeats) -> messages.Answer:
         connection, call, answer = self._connection, request.call, None
