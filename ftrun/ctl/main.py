@@ -114,6 +114,10 @@ def parser() -> argparse.ArgumentParser:
     checkpoints.add_argument("--restore", nargs="?", const="", metavar="NAME", help="undo the last move, or NAME's")
     checkpoints.add_argument("--json", action="store_true", help="print JSON")
     checkpoints.set_defaults(run=_checkpoints)
+    meaning = "in a Slurm batch script, after srun: say how the job ended, and exit with its code"
+    verdict = commands.add_parser("verdict", help=meaning, description=meaning, allow_abbrev=False)
+    verdict.add_argument("--json", action="store_true", help="print JSON")
+    verdict.set_defaults(run=_verdict)
     doctor = command("doctor", "check this node, or under srun all nodes, for what would make a job fail", job=False)
     for option, value, text in (
         ("config", "FILE", "the job's options; FTRUN_* and ./pyproject.toml count too"),
@@ -192,6 +196,12 @@ def _checkpoints(args: argparse.Namespace) -> int:
     from ftrun.ctl import checkpoints
 
     return checkpoints.run(args, print_json)
+
+
+def _verdict(args: argparse.Namespace) -> int:
+    from ftrun.ctl import verdict
+
+    return verdict.run(os.environ, print_json if args.json else None)
 
 
 def _doctor(args: argparse.Namespace) -> int:

@@ -31,10 +31,13 @@ class _Progress(records.Versioned, frozen=True, kw_only=True):
 class JobFiles:
     """Each file's name begins with the run: the number of requeues before it. Writing never raises."""
 
-    def __init__(self, environ: Mapping[str, str]) -> None:
+    def __init__(self, environ: Mapping[str, str], cluster: str, run: int) -> None:
         job = re.sub(r"\W", "-", environ.get("SLURM_JOB_ID", ""))
-        self.folder = index_folder(environ) / ".slurm-jobs" / f"{cluster_name(environ)}.{job}"
-        self.run = number(environ, "SLURM_RESTART_COUNT")
+        self.folder, self.run = index_folder(environ) / ".slurm-jobs" / f"{cluster}.{job}", run
+
+    @classmethod
+    def of_job(cls, environ: Mapping[str, str]) -> JobFiles:
+        return cls(environ, cluster_name(environ), number(environ, "SLURM_RESTART_COUNT"))
 
     def note_start(self, step: int) -> None:
         """So that a step which is killed outright does not inherit the verdict of the one before."""
@@ -51,15 +54,16 @@ class JobFiles:
 
     def verdict(self) -> Exit | None:
         """Of the step that was heard of last. None if no ftrun has run. Raises OSError."""
-        paths = sorted(self.folder.glob(f"{self.run}.step.*"), key=lambda path: path.stat().st_mtime_ns)
+        paths = sorted(self.folder.glob(f"{self.run}.step.*"), key=_order_of_writing)
         if not paths:
             return None
-        step = paths[-1].name.split(".")[2]
-        exits = [it for path in paths if path.name.split(".")[2] == step and (it := records.read(path, Exit))]
-        if verdicts := [it for it in exits if it.is_verdict]:
-            return max(verdicts, key=lambda it: it.exit_code)  # there are several if each node ran a job of its own
-        killed = Exit(exit_code=EXIT_MACHINES_FAILED, reason="no agent lived to tell how the job ended")
-        return min(exits, key=lambda it: it.exit_code, default=killed)
+        step = _step_of(paths[-1])
+        exits = [end for path in paths if _step_of(path) == step and (end := records.read(path, Exit))]
+        if verdicts := [end for end in exits if end.is_verdict]:
+            return max(verdicts, key=lambda end: end.exit_code)  # there are several if the step ran several jobs
+        if exits:
+            return exits[-1]  # the job went on without the nodes that left before
+        return Exit(exit_code=EXIT_MACHINES_FAILED, reason="no agent lived to tell how the job ended")
 
     def note_save(self, last_save: LastSave) -> None:
         self._write("progress", _Progress(last_save=last_save))
@@ -73,3 +77,13 @@ class JobFiles:
         with suppress(OSError):
             records.make_folder(self.folder)
             records.write(Path(self.folder, f"{self.run}.{name}"), content)
+
+
+def _step_of(path: Path) -> str:
+    return path.name.split(".")[2]
+
+
+def _order_of_writing(path: Path) -> tuple[int, int, str]:
+    """Some file systems keep whole seconds. Then the later step comes last."""
+    step = _step_of(path)
+    return path.stat().st_mtime_ns, int(step) if step.isdecimal() else -1, path.name

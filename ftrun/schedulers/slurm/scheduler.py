@@ -28,7 +28,8 @@ class Slurm(Scheduler):
         self._step = read_step(environ)
         self.job = environ.get("SLURM_JOB_ID")
         self.signals_may_reach_ranks = "SLURM_STEP_ID" in environ
-        self._files, self._step_number = JobFiles(environ), self._step.number if self._step else _IN_BATCH_SHELL
+        self._files = JobFiles.of_job(environ)
+        self._step_number = self._step.number if self._step else _IN_BATCH_SHELL
         self._requeuer: Requeuer | None = None
 
     @staticmethod
