@@ -1,4 +1,8 @@
+import os
+
 import pytest
+
+os.environ.pop("KUBERNETES_SERVICE_HOST", None)  # the suite may itself run in a pod
 
 pytest_plugins = ["support.etcd", "support.fake_gpus", "support.jobs", "support.slurm", "support.standbys"]
 

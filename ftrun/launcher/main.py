@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,6 +12,7 @@ from functools import partial
 from ftrun.errors import EXIT_SIGNAL_BASE, EXIT_USAGE, FtrunError
 from ftrun.outcome import Outcome
 from ftrun.schedulers.detect import detect_scheduler
+from ftrun.schedulers.kubernetes import is_in_pod
 from ftrun.settings import Settings
 from ftrun.text import say
 
@@ -19,6 +21,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if sys.platform != "linux":
         print(f"ftrun: this is {sys.platform}, and ftrun runs on Linux only", file=sys.stderr)
         return EXIT_USAGE
+    if os.getpid() == 1 and is_in_pod(os.environ):  # Linux would drop the signal, as it has no handler yet
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     from ftrun.launcher.options import cli
 
     try:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 
+from ftrun.node.processes import tree
 from ftrun.outcome import Outcome
 from ftrun.schedulers.interface import GivenOptions, RunAgent, Scheduler
 from ftrun.settings import Rendezvous, Settings
@@ -16,10 +17,18 @@ TERMINATION_LOG = "/dev/termination-log"
 _MAX_MESSAGE_BYTES = 4000  # the kubelet keeps the last 4,096
 
 
+def is_in_pod(environ: Mapping[str, str]) -> bool:
+    return bool(environ.get("KUBERNETES_SERVICE_HOST"))
+
+
 class Kubernetes(Scheduler):
     @staticmethod
     def is_present(environ: Mapping[str, str]) -> bool:
-        return bool(environ.get("KUBERNETES_SERVICE_HOST"))
+        """Not for what someone typed into `kubectl exec` or a notebook: Kubernetes will not start that again."""
+        if not is_in_pod(environ):
+            return False
+        has_own_session = os.getsid(0) > 1  # with `tty: true`, the container's first process has a terminal too
+        return not (has_own_session and tree.has_terminal(os.getpid()))
 
     def amend(self, rendezvous: Rendezvous, given: GivenOptions, notices: list[str]) -> Rendezvous:
         return replace(rendezvous, nodes_return=rendezvous.store != "memory")
@@ -38,6 +47,7 @@ class Kubernetes(Scheduler):
             return
         message = f"ftrun: {printable(outcome.reason)}\n".encode()
         if len(message) > _MAX_MESSAGE_BYTES:  # the cause comes first, and a traceback says most at its end
-            message = message[: _MAX_MESSAGE_BYTES // 2] + b"\n[...]\n" + message[-_MAX_MESSAGE_BYTES // 2 :]
+            ends = message[: _MAX_MESSAGE_BYTES // 2], message[-_MAX_MESSAGE_BYTES // 2 :]
+            message = b"\n[...]\n".join(ends).decode(errors="ignore").encode()
         with suppress(OSError), open(os.open(TERMINATION_LOG, os.O_WRONLY | os.O_APPEND), "wb") as log:
             log.write(message)

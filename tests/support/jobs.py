@@ -137,7 +137,8 @@ def _is_ftrun(pid):
 class Job:
     def __init__(self, home):
         self.home, self.nodes, self.python = home, [], sys.executable
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("FTRUN_", "PET_", "SLURM_"))}
+        ours = "FTRUN_", "PET_", "SLURM_", "KUBERNETES_"
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(ours)}
         self.env = {**inherited, "XDG_STATE_HOME": str(home / "state"), "GLOO_SOCKET_IFNAME": "lo"}
 
     def script(self, body, name="job.py", prelude=PRELUDE):

@@ -13,6 +13,7 @@ from ftrun.node.accelerators import numa
 from ftrun.node.accelerators.detect import detect_accelerators
 from ftrun.node.cpus import cpu_limit
 from ftrun.rendezvous.protocol.records import MAX_RANKS_PER_NODE
+from ftrun.schedulers.kubernetes import is_in_pod
 from ftrun.words import plural
 
 
@@ -34,7 +35,7 @@ def _nproc(text: str, environ: Mapping[str, str], notices: list[str]) -> int:
             advice = f"check {gpus.tool} and {gpus.visible_variable}"
             raise ValueError(f"a number, cpu or auto, as no GPU is visible ({advice})")
     if text in ("cpu", "auto"):
-        return _cpus(notices)
+        return _cpus(environ, notices)
     if text.isidentifier():
         ranks = device_count(text)
     else:
@@ -44,9 +45,15 @@ def _nproc(text: str, environ: Mapping[str, str], notices: list[str]) -> int:
     return ranks
 
 
-def _cpus(notices: list[str]) -> int:
+def _cpus(environ: Mapping[str, str], notices: list[str]) -> int:
     visible, limit = len(os.sched_getaffinity(0)), cpu_limit()
     if limit is None or limit >= visible:
+        return visible
+    if not is_in_pod(environ):  # keep torchrun's world size
+        notices.append(
+            f"starting {plural(visible, 'rank')}, one for each visible CPU, though the CPU limit is {limit:g}; "
+            "give --nproc-per-node a number to start fewer"
+        )
         return visible
     ranks = max(1, int(limit))
     notices.append(f"starting {plural(ranks, 'rank')}: {visible} CPUs are visible, but the CPU limit is {limit:g}")

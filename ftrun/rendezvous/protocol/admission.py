@@ -10,7 +10,7 @@ from ftrun.errors import EXIT_USAGE
 from ftrun.rendezvous.protocol import plans
 from ftrun.rendezvous.protocol.actions import Idle, PlanAction, Wait, WritePlan
 from ftrun.rendezvous.protocol.inputs import DecisionInput
-from ftrun.rendezvous.protocol.records import Cause, Departure, JobConfig, Member, Plan, Seat, is_one_machine, line
+from ftrun.rendezvous.protocol.records import Cause, Departure, JobConfig, Member, Plan, Seat, line
 from ftrun.rendezvous.protocol.states import advance
 from ftrun.rendezvous.protocol.timers import Timer
 from ftrun.words import some_of
@@ -61,9 +61,7 @@ def await_old_world(known: DecisionInput, plan: Plan, roster: Mapping[str, Seat]
 def _has_been_replaced(roster: Mapping[str, Seat], members: Mapping[str, Member]) -> bool:
     """Some seat's lease has lapsed, and its pod has been started again."""
     lapsed = {seat.node: seat.member for seat in roster.values() if seat.member not in members}
-    return any(
-        it.returns and it.node in lapsed and not is_one_machine(it.id, lapsed[it.node]) for it in members.values()
-    )
+    return any(it.node in lapsed and it.is_in_another_pod_than(lapsed[it.node]) for it in members.values())
 
 
 def _restore(known: DecisionInput, last: Plan, members: Mapping[str, Member]) -> PlanAction:

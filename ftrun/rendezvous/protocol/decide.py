@@ -72,22 +72,25 @@ def _exit(known: DecisionInput) -> Exit | None:
 
 
 def _was_ended_by_a_peer_s_eviction(verdict: Plan, me: Member) -> bool:
-    is_by_signal = verdict.phase == "stopped" and verdict.cause is not None and verdict.cause.kind == "signal"
-    return me.returns and not me.departure and is_by_signal and verdict.exit_code in leader.EXITS_OF_EVICTION
+    cause = verdict.cause
+    if verdict.phase != "stopped" or cause is None or cause.kind != "signal" or me.departure:
+        return False
+    return verdict.exit_code in leader.EXITS_OF_EVICTION and me.is_in_another_pod_than(cause.member)
 
 
 def _exit_without_store(known: DecisionInput) -> Exit | None:
     me, view = known.me, known.view
     has_lost_the_job = bool(me.job) and known.our_plan is None
     trouble = view.problem or ("the store no longer holds this job" if has_lost_the_job else None)
+    has_lost_host_pod = view.hopeless and me.is_in_another_pod_than(me.job)  # a job is named after its host
     # A pod's ranks go with it, so ours would only wait for them.
-    have_lost_their_peers = me.returns and view.hopeless and not known.observed.world_advancing
+    have_lost_their_peers = has_lost_host_pod and not known.observed.world_advancing
     if not trouble or me.stage == "clearing" or (me.stage == "working" and not have_lost_their_peers):
         return None
     # Peers of a finished node may train on for days, and an outage must not turn their success into failure.
     patience_s = 0 if view.hopeless else known.timing.join_timeout_s * (6 if me.stage == "finished" else 1)
     if known.timers.expired(Timer.STORE, patience_s):
-        lost_peer = view.hopeless and me.stage != "finished"
+        lost_peer = (has_lost_host_pod if me.returns else view.hopeless) and me.stage != "finished"
         return Exit(f"cannot go on without the rendezvous: {trouble}", EXIT_MACHINES_FAILED, lost_peer=lost_peer)
     return None
 

@@ -24,7 +24,6 @@ from ftrun.rendezvous.protocol.records import (
     Plan,
     Settlement,
     detail,
-    is_one_machine,
     line,
 )
 from ftrun.rendezvous.protocol.seating import choose, seats_of, usable_count
@@ -65,9 +64,15 @@ def gather(cluster: ClusterView) -> PlanAction:
 
 def _await_former_selves(cluster: ClusterView) -> Idle | None:
     """A pod may be back before its last lease has run out. Two that both stay are two nodes."""
-    first: dict[str, str] = {}
-    pods = (member for member in cluster.staying if member.returns)
-    twice = frozenset(it.node for it in pods if not is_one_machine(first.setdefault(it.node, it.id), it.id))
+    first: dict[tuple[str, int | None], Member] = {}
+
+    def may_be_twice(member: Member) -> bool:
+        other = first.setdefault((member.node, member.node_rank), member)
+        if other is member or {member.id, other.id} <= cluster.roster.keys():
+            return False
+        return member.config.static or member.is_in_another_pod_than(other.id)
+
+    twice = frozenset(member.node for member in cluster.staying if member.returns and may_be_twice(member))
     if twice and not cluster.timers.expired(Timer.FORMER_SELF, cluster.timing.node_timeout_s, twice):
         return Idle(f"{some_of(sorted(twice))} may be here twice")
     return None

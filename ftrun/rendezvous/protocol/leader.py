@@ -64,7 +64,8 @@ def _stops_the_job(cluster: ClusterView, member: Member, departure: Departure) -
     leaves_too_few = plan.phase != "running" and not usable_count(len(cluster.staying), plan.config)
     # SIGKILL for one of several is an accident and not a wish, so the others wait for a replacement. So is SIGTERM
     # for one pod. If the whole job is being deleted, the last to hear of it finds nobody staying.
-    accidents = EXITS_OF_EVICTION if member.returns else (_EXIT_KILLED,)
+    has_other_pods = any(member.is_in_another_pod_than(peer.id) for peer in cluster.staying)
+    accidents = EXITS_OF_EVICTION if has_other_pods else (_EXIT_KILLED,)
     is_accident = departure.exit_code in accidents and bool(cluster.staying)
     return departure.kind == "signal" and (member.serves_store or (leaves_too_few and not is_accident))
 

@@ -230,6 +230,10 @@ class Member(Record, frozen=True, kw_only=True):
     def has_no_ranks(self) -> bool:
         return self.stage in ("new", "ready")
 
+    def is_in_another_pod_than(self, member_id: str) -> bool:
+        """False outside Kubernetes. Nobody starts an agent again whose pod lives on."""
+        return self.returns and not is_one_machine(self.id, member_id)
+
 
 class Budget(Record, frozen=True, kw_only=True):
     """The restart policy's memory."""
@@ -377,7 +381,7 @@ def decode(data: bytes, kind: type[R]) -> R:
 
 
 def is_one_machine(member_id: str, other_id: str) -> bool:
-    """A container that is started again counts as another."""
+    """A container that is started again counts as another, unless it gets its old pid namespace's number."""
     return member_id.partition("-")[0] == other_id.partition("-")[0]
 
 

@@ -143,27 +143,34 @@ class TcpStore(Store):
         """Tries for as long as the host may come back; the agent decides when to give up."""
         hello = messages.Hello(self._job_id, self._member_id, self._ttl_s, host_id)
         addresses = [host.host]
-        while True:
-            try:
-                connection = await sockets.connect(addresses, host.port)
-                greeting = await greet(connection, hello, max(self._ttl_s, _CALL_TIMEOUT_S))
-            except (ConnectionRefusedError, OtherVersion):
-                return None
-            except (OSError, Stranger):
-                await asyncio.sleep(self._ttl_s / 20)
-                addresses = await self._with_new_addresses(host.host)
-                continue
-            if isinstance(greeting, messages.TurnedAway):
-                return None
-            self._adopt(connection, greeting)
-            return connection
+        lookups = asyncio.create_task(self._follow_name(host.host, addresses))  # apart, since DNS may hang
+        try:
+            while True:
+                try:
+                    connection = await sockets.connect(tuple(addresses), host.port)
+                    greeting = await greet(connection, hello, max(self._ttl_s, _CALL_TIMEOUT_S))
+                except (ConnectionRefusedError, OtherVersion):
+                    return None
+                except (OSError, Stranger):
+                    await asyncio.sleep(self._ttl_s / 20)
+                    continue
+                if isinstance(greeting, messages.TurnedAway):
+                    return None
+                self._adopt(connection, greeting)
+                return connection
+        finally:
+            lookups.cancel()
 
-    async def _with_new_addresses(self, old: str) -> list[str]:
-        """Its name may lead to a successor by now, who will turn us away. One that is not up yet proves nothing."""
-        with suppress(OSError):
-            found = await self._dns.call(lambda: sockets.resolve(self._endpoint), _CALL_TIMEOUT_S)
-            return [*(address for address in found if address != old), old]
-        return [old]
+    async def _follow_name(self, old: str, addresses: list[str]) -> None:
+        """Keeps `addresses` up to date: the name may lead to a successor by now, who will turn us away.
+
+        The old address stays last, because only its refusal proves that the host is gone.
+        """
+        while True:
+            await asyncio.sleep(self._ttl_s / _BEATS_PER_TTL)
+            with suppress(OSError):
+                found = await self._dns.call(lambda: sockets.resolve(self._endpoint), _CALL_TIMEOUT_S)
+                addresses[:] = [old] if old in found else [*found, old]
 
     async def _ask(self, request: messages.ReplacePlan | messages.ReadSeats) -> messages.Answer:
         connection, call, answer = self._connection, request.call, None
