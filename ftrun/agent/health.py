@@ -12,6 +12,7 @@ from ftrun.agent.reporting.reporter import Reporter
 from ftrun.errors import MachineError
 from ftrun.node.accelerators.detect import detect_accelerators
 from ftrun.node.accelerators.interface import GpuWatch
+from ftrun.node.links import Link
 from ftrun.node.offloop import NoAnswer, OffLoop
 from ftrun.node.processes.children import Children
 from ftrun.settings import Settings
@@ -27,6 +28,7 @@ class NodeHealth:
     def __init__(self, settings: Settings, children: Children, reporter: Reporter) -> None:
         self._settings, self._children, self._reporter = settings, children, reporter
         self._driver = OffLoop("the GPU driver")
+        self.broken_gpu: str | None = None
 
     async def open(self) -> None:
         nproc = self._settings.nproc
@@ -51,8 +53,12 @@ class NodeHealth:
     async def gpu_fault(self) -> str | None:
         """While ranks run, a slow driver is no reason to stop them."""
         with suppress(NoAnswer):
-            return await self._driver.call(self._gpus.fault, DRIVER_TIMEOUT_S)
-        return None
+            self.broken_gpu = await self._driver.call(self._gpus.fault, DRIVER_TIMEOUT_S)
+        return self.broken_gpu
+
+    async def gpu_links(self, timeout_s: float) -> dict[str, Link]:
+        """Raises NoAnswer."""
+        return await self._driver.call(self._gpus.links, timeout_s)
 
     async def await_gpus(self, node: str, now: Callable[[], float], abandon: Callable[[], bool]) -> str | None:
         """Returns what is wrong, unless they come free in time and are sound."""
@@ -66,6 +72,7 @@ class NodeHealth:
             except NoAnswer as error:
                 fault, problems = None, {"": str(error)}
             if fault or not problems:
+                self.broken_gpu = fault
                 return fault
             if now() - began >= timeout_s:
                 return f"{'; '.join(problems.values())} after {timeout_s:g} s (--gpu-release-timeout)"

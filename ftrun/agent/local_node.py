@@ -7,8 +7,10 @@ import dataclasses
 import os
 import signal
 import time
+from collections.abc import Coroutine
 from contextlib import suppress
 from pathlib import Path
+from typing import Any, TypeVar
 
 from ftrun.agent.checkpoints.listing import ListingKeeper
 from ftrun.agent.checkpoints.saves import Saves
@@ -17,7 +19,9 @@ from ftrun.agent.context import AgentContext
 from ftrun.agent.generation.generation import Generation, NodeServices
 from ftrun.agent.health import NodeHealth
 from ftrun.agent.launch_checks import LaunchChecks
+from ftrun.agent.node_check import NodeCheck
 from ftrun.agent.rank_store import RankStoreHost
+from ftrun.agent.self_check import SelfCheck
 from ftrun.agent.standbys import Standbys
 from ftrun.agent.stopwatch import Stopwatch
 from ftrun.checkpoint.follow import Activity
@@ -30,9 +34,11 @@ from ftrun.node.processes.teardown import RankStopper, StopMode
 from ftrun.node.processes.writers import bytes_written
 from ftrun.outcome import LastSave
 from ftrun.rendezvous.protocol import events
+from ftrun.rendezvous.protocol.actions import TakePart
 from ftrun.rendezvous.protocol.inputs import Observations, View
 from ftrun.rendezvous.protocol.records import Cause, Plan, Seat, Settlement, line
 
+T = TypeVar("T")
 _PLANNED = ("signal", "drain", "grow")
 
 
@@ -41,6 +47,7 @@ class LocalNode:
         self._rank_store = rank_store
         self._context, self._me, settings = context, context.me, context.settings
         self._health = NodeHealth(settings, context.children, context.reporter)
+        self._self_check, self._node_check = SelfCheck(context, self._health), NodeCheck(context)
         self._checks = LaunchChecks(context.reporter)
         self._standbys = Standbys(settings, context.children, context.reporter)
         self._saves = Saves(settings, context.reporter)
@@ -74,6 +81,7 @@ class LocalNode:
                 option = rendezvous.endpoint_option
                 raise UsageError(f"port {port} ({option}) cannot be used: {error.strerror}; choose another") from None
         await self._health.open()
+        await self._self_check.open()
 
     def connected(self) -> None:
         me = self._me.member
@@ -95,6 +103,7 @@ class LocalNode:
             self._snapshots.release()
             self._me.report(events.CopiesHeld(""))
             self._me.report(events.SnapshotsHeld((), me.snapshots_roster))
+        self._self_check.tend(plan, lambda: self.last_progress()[0])
         if me.stage != "ready":
             return
         self._listing.refresh_if_due(plan)
@@ -148,10 +157,10 @@ class LocalNode:
         fault = await self._running.end(cause, self._stop) if self._running else None
         self._rank_store.end()
         self._lap("teardown")
-        fault = fault or await self._health.await_gpus(self._me.member.node, self._context.clock.now, self._is_leaving)
+        fault = fault or await self._await_gpus()
         self._lap("gpu_release")
-        if fault := fault or await self._check_health():
-            self._me.report(events.Leaving("node_unfit", line(fault), EXIT_MACHINES_FAILED))
+        self._leave_for(fault or await self._unless_leaving(self._health.health_check()))
+        await self._unless_leaving(self._examine())
         kind = cause.kind if cause else None
         await self._report_snapshots()
         if kind in (*_PLANNED, "node_unfit") or self._me.member.departure:  # the seats are about to change
@@ -169,8 +178,16 @@ class LocalNode:
         await self._persist(planned=False, with_copies=self._snapshots.copies_of in order.absent)
         await self.quarantine(order)  # moves nothing, and notes the order as done
 
+    async def take_part(self, action: TakePart) -> None:
+        if trial := await self._unless_leaving(self._node_check.take_part(action)):
+            self._leave_for(await self._await_gpus())
+            self._me.report(events.Tried(trial))
+        else:
+            self._node_check.close()
+
     async def finish(self, verdict: Plan | None) -> None:
         self._standbys.close()
+        self._node_check.close()
         if verdict and verdict.phase == "failed" and verdict.resumed == "no":
             self._stopper.hurry()  # a script that has started over must not get to save on its way out
         if self._running and (fault := await self._running.end(None, self._stop)):
@@ -184,6 +201,8 @@ class LocalNode:
         )
         await self._persist(planned=self._stop is not None, with_copies=has_lost_a_node and not succeeded)
         last_saves = await self._saves.end(self._activity(), succeeded)
+        if self._health.broken_gpu:
+            await self._self_check.remember(self._health.broken_gpu)
         if succeeded and self._generation:
             self._generation.conclude_rehearsal(last_saves)
         if succeeded and self._snapshots.failure:
@@ -215,13 +234,25 @@ class LocalNode:
         plan = self._context.current_plan()
         return self._me.member.departure is not None or bool(plan and plan.over)
 
-    async def _check_health(self) -> str | None:
+    async def _unless_leaving(self, work: Coroutine[Any, Any, T]) -> T | None:
         if self._is_leaving():
+            work.close()
             return None
-        check = asyncio.create_task(self._health.health_check())
-        while not check.done() and not self._is_leaving():
-            await asyncio.wait([check], timeout=0.1)
-        return None if check.cancel() else check.result()
+        task = asyncio.create_task(work)
+        while not task.done() and not self._is_leaving():
+            await asyncio.wait([task], timeout=0.1)
+        return None if task.cancel() else task.result()
+
+    async def _await_gpus(self) -> str | None:
+        return await self._health.await_gpus(self._me.member.node, self._context.clock.now, self._is_leaving)
+
+    def _leave_for(self, fault: str | None) -> None:
+        if fault:
+            self._me.report(events.Leaving("node_unfit", line(fault), EXIT_MACHINES_FAILED))
+
+    async def _examine(self) -> None:
+        await self._node_check.prepare()
+        await self._self_check.look()
 
     async def _report_snapshots(self) -> None:
         snapshots = self._snapshots

@@ -33,6 +33,7 @@ class Node(Protocol):
     async def tear_down(self, cause: Cause | None) -> None: ...
     async def quarantine(self, order: Settlement) -> None: ...
     async def persist_snapshots(self, order: Settlement) -> None: ...
+    async def take_part(self, action: actions.TakePart) -> None: ...
     async def finish(self, verdict: Plan | None) -> None: ...
 
 
@@ -105,11 +106,13 @@ class Agent:
             case actions.Teardown():
                 self._me.report(action)
                 self._start(self._node.tear_down(action.cause))
-            # These two are decided on again and again until the listing shows them done.
+            # These are decided on again and again until the member shows them done.
             case actions.Quarantine() if self._work is None:
                 self._start(self._node.quarantine(action.order))
             case actions.PersistSnapshots() if self._work is None:
                 self._start(self._node.persist_snapshots(action.order))
+            case actions.TakePart() if self._work is None:
+                self._start(self._node.take_part(action))
 
     def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """The node does one thing at a time, in the order decided."""

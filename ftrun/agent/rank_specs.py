@@ -14,7 +14,7 @@ from ftrun.node.output.relay import Route
 from ftrun.node.processes.rank import RankSpec
 from ftrun.rendezvous.addresses import is_loopback
 from ftrun.rendezvous.protocol.records import Plan, Seat
-from ftrun.settings import ETCD_PASSWORD_VARIABLE, ETCD_USER_VARIABLE, STDERR, STDOUT, Settings
+from ftrun.settings import ETCD_PASSWORD_VARIABLE, ETCD_USER_VARIABLE, STDERR, STDOUT, Rendezvous, Settings
 
 _WITHHELD = (ETCD_USER_VARIABLE, ETCD_PASSWORD_VARIABLE, "FTRUN_RESUME_FROM")
 
@@ -22,6 +22,12 @@ _WITHHELD = (ETCD_USER_VARIABLE, ETCD_PASSWORD_VARIABLE, "FTRUN_RESUME_FROM")
 def public_environment() -> dict[str, str]:
     """Ours, without what no child may see."""
     return {name: value for name, value in os.environ.items() if name not in _WITHHELD}
+
+
+def reachable(address: str, rendezvous: Rendezvous) -> str:
+    """A host that was given `localhost` knows no other address of itself. Ours for it is the one that works."""
+    elsewhere = rendezvous.store == "tcp" and not is_loopback(rendezvous.endpoints[0].host)
+    return rendezvous.endpoints[0].host if elsewhere and is_loopback(address) else address
 
 
 @dataclass(frozen=True)
@@ -54,12 +60,6 @@ class RankSpecs:
         cpus = self.settings.rank_cpus
         return partial(os.sched_setaffinity, 0, cpus[local_rank]) if cpus else None
 
-    def _master_addr(self) -> str:
-        """A host that was given `localhost` knows no other address of itself. Ours for it is the one that works."""
-        rendezvous, address = self.settings.rendezvous, self.plan.master_addr
-        elsewhere = rendezvous.store == "tcp" and not is_loopback(rendezvous.endpoints[0].host)
-        return rendezvous.endpoints[0].host if elsewhere and is_loopback(address) else address
-
     def _argv(self, local_rank: int) -> list[str]:
         command = self.settings.command
         words = [Template(word).safe_substitute(local_rank=local_rank) for word in (command.target, *command.args)]
@@ -91,7 +91,7 @@ class RankSpecs:
             "GROUP_WORLD_SIZE": plan.nodes,
             "ROLE_NAME": settings.role,
             "ROLE_WORLD_SIZE": seat.role_size,
-            "MASTER_ADDR": self._master_addr(),
+            "MASTER_ADDR": reachable(plan.master_addr, settings.rendezvous),
             "MASTER_PORT": plan.master_port,
             "TORCHELASTIC_RESTART_COUNT": plan.generation,
             "TORCHELASTIC_MAX_RESTARTS": cap or 0,

@@ -221,6 +221,7 @@ def timing_of(settings: Settings) -> Timing:
         stuck_s=Timing.stuck_s + settings.shutdown_timeout_s + settings.gpu_release_timeout_s,
         restart_delay_s=settings.restart_delay_s,
         stragglers_s=settings.deadlines.proof_s,
+        trial_s=settings.deadlines.trial_s,
         expected_nodes=rendezvous.expected_nodes,
     )
 

@@ -1,8 +1,10 @@
-"""What kind of file system a path is on."""
+"""What file system a path is on, and whether that is still there."""
 
 from __future__ import annotations
 
+import errno
 import os
+import re
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -10,6 +12,7 @@ from pathlib import Path
 
 _REMOTE = ("nfs", "cifs", "smb", "fuse", "9p", "virtiofs")
 
+_GONE = (errno.ENOENT, errno.ENOTCONN, errno.ESTALE, errno.ESHUTDOWN)
 _CACHE_S = 10.0
 
 
@@ -19,6 +22,27 @@ def is_remote(path: str | os.PathLike[str]) -> bool:
     with open("/proc/self/mountinfo", errors="replace") as mounts:
         rows = [row for row in mounts if row.split()[2] == f"{os.major(device)}:{os.minor(device)}"]
     return any(row.partition(" - ")[2].startswith(_REMOTE) for row in rows)
+
+
+def mount_point(path: Path) -> str | None:
+    """None for the root file system."""
+    os.path.exists(path / "any")  # has the automounter mount it
+    real, points = Path(os.path.realpath(path)), _mount_points()
+    return next((str(it) for it in (real, *real.parents)[:-1] if str(it) in points), None)
+
+
+def why_gone(point: str) -> str | None:
+    try:
+        os.close(os.open(point, os.O_RDONLY | os.O_DIRECTORY))  # has the automounter mount it again
+    except OSError as error:
+        if error.errno in _GONE:
+            return f"has gone ({error.strerror})"
+    return None if point in _mount_points() else "is no longer mounted"
+
+
+def _mount_points() -> set[str]:
+    with open("/proc/self/mountinfo", errors="surrogateescape") as mounts:
+        return {re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), row.split(" ")[4]) for row in mounts}
 
 
 def await_forgotten(paths: Iterable[Path]) -> None:

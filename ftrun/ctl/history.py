@@ -13,7 +13,7 @@ from ftrun.journal import control_files, events
 from ftrun.journal.reader import read_journal
 from ftrun.node.processes.identity import known_dead
 from ftrun.rendezvous.protocol import policy
-from ftrun.rendezvous.protocol.records import REQUESTED, Benched, Cause, Departure, Member, Plan, Seat
+from ftrun.rendezvous.protocol.records import REQUESTED, Benched, Cause, Departure, Member, Plan, Seat, SuspectNode
 from ftrun.words import plural
 
 SILENT_AFTER_S = 90.0  # NFS may show a file a minute late
@@ -293,11 +293,17 @@ class _History:
         causes = {generation.told.number: generation.cause[2] for generation in generations if generation.cause}
         blamed = Counter(cause.member for cause in causes.values() if cause.kind not in REQUESTED)
         lost = {cause.member: number for number, cause in causes.items() if cause.kind == "node_lost"}
-        absentees: list[Benched | Departure] = [*plan.blame.benched, *plan.departures] if plan else []
+        places = {place.member: place for place in generations[-1].told.places} if generations else {}
+        absentees: list[Benched | SuspectNode | Departure] = []
+        if plan:
+            absentees += [
+                *plan.blame.benched,
+                *(it for it in plan.suspects if it.member not in places),
+                *plan.departures,
+            ]
         out = {absentee.member: absentee for absentee in absentees}
         for named in [*(causes[number] for number in lost.values()), *absentees]:
             self._agents.setdefault(named.member, _Agent(named.node))
-        places = {place.member: place for place in generations[-1].told.places} if generations else {}
         nodes = []
         for member, agent in self._agents.items():
             node = Node(member=member, name=agent.name, state="spare", failures=blamed[member])

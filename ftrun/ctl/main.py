@@ -118,6 +118,11 @@ def parser() -> argparse.ArgumentParser:
     verdict = commands.add_parser("verdict", help=meaning, description=meaning, allow_abbrev=False)
     verdict.add_argument("--json", action="store_true", help="print JSON")
     verdict.set_defaults(run=_verdict)
+    meaning = "print the nodes that were at fault lately, as a list for sbatch --exclude"
+    bad_nodes = commands.add_parser("bad-nodes", help=meaning, description=meaning, allow_abbrev=False)
+    bad_nodes.add_argument("--forget", metavar="NODE", help="take one off the list")
+    bad_nodes.add_argument("--json", action="store_true", help="print JSON")
+    bad_nodes.set_defaults(run=_bad_nodes)
     doctor = command("doctor", "check this node, or under srun all nodes, for what would make a job fail", job=False)
     for option, value, text in (
         ("config", "FILE", "the job's options; FTRUN_* and ./pyproject.toml count too"),
@@ -202,6 +207,12 @@ def _verdict(args: argparse.Namespace) -> int:
     from ftrun.ctl import verdict
 
     return verdict.run(os.environ, print_json if args.json else None)
+
+
+def _bad_nodes(args: argparse.Namespace) -> int:
+    from ftrun.ctl import bad_nodes
+
+    return bad_nodes.run(args, print_json)
 
 
 def _doctor(args: argparse.Namespace) -> int:

@@ -1,9 +1,11 @@
 """One job, a seeded series of faults, and what must be true at the end."""
 
 import os
+import re
 import signal
 import time
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import torch
 from support.jobs import Job
@@ -12,6 +14,11 @@ from chaos import train
 from chaos.lab import BRIDGE_ADDRESS
 
 RECOVERS_WITHIN_S = 400  # longer than the start-up allowance of --hang-timeout
+SCRIPTS = {  # the file, --nnodes, and other options
+    "torch.save": ("train.py", "3:4", "--checkpoint-dir=checkpoints/run"),
+    "Checkpointer": ("train_with_checkpointer.py", "3:4", "--checkpoint-dir=checkpoints/run"),
+    "autosave": ("train_with_trainer.py", "3", "--autosave"),
+}
 
 
 def send(pid, number):
@@ -20,31 +27,30 @@ def send(pid, number):
 
 
 class Campaign:
-    def __init__(self, home, hosts, etcd, chance):
+    def __init__(self, home, hosts, etcd, chance, script):
         self.job, self.hosts, self.etcd, self.chance = Job(home), hosts, etcd, chance
-        self.agents = {}
+        self.agents, self.script = {}, script
 
     def start_missing_agents(self):
-        options = (
-            "--checkpoint-dir=checkpoints/run",
-            "--log-dir=logs",
-            "--tee=1",
-            "--hang-timeout=8",
-            "--max-restarts=9999",
-        )
+        file, nnodes, *options = SCRIPTS[self.script]
+        options += "--log-dir=logs", "--tee=1", "--hang-timeout=8", "--max-restarts=9999"
         for host in self.hosts:
             if host not in self.agents or self.agents[host].process.poll() is not None:
-                command = *self.job.on(self.etcd, "3:4"), *options, train.__file__
+                command = *self.job.on(self.etcd, nnodes), *options, Path(__file__).with_name(file)
                 self.agents[host] = self.job.start(*command, wrapper=host.enter, env={"GLOO_SOCKET_IFNAME": "eth0"})
 
     def await_progress(self):
         since = time.time()
         self.start_missing_agents()
-        self.job.until(lambda: self._last_save_began() > since, "a new checkpoint", RECOVERS_WITHIN_S)
+        self.job.until(lambda: self._last_progress_began() > since, "progress", RECOVERS_WITHIN_S)
 
-    def _last_save_began(self):
+    def _last_progress_began(self):
         time.sleep(0.3)  # the notes grow long
-        return max((note["began"] for note in self.job.notes("saved")), default=0)
+        return max((note["began"] for note in self._progress()), default=0)
+
+    def _progress(self):
+        notes = self.job.notes("saved" if self.script == "torch.save" else "trained")
+        return sorted(notes, key=lambda note: note["began"])
 
     def _rank_on(self, host):
         pids = set(self.agents[host].processes())
@@ -151,7 +157,7 @@ class Campaign:
         self.await_progress()
 
     def finish(self):
-        """Returns the number of generations, if everything holds."""
+        """If everything holds, returns how many generations there were, and how many called for a peer's copy."""
         job = self.job
         self.await_agents()
         job.touch("finish")
@@ -162,8 +168,7 @@ class Campaign:
             train.advance(expected)
         torch.testing.assert_close(result, expected, rtol=1e-9, atol=0)
 
-        saves = sorted(job.notes("saved"), key=lambda note: note["began"])
-        generations = [note["generation"] for note in saves]
+        saves, generations = job.notes("saved"), [note["generation"] for note in self._progress()]
         assert generations == sorted(generations), "two worlds trained at once"
         on_disk = " ".join(str(path) for path in (job.home / "disk").rglob("*"))
         assert all(f"step-{note['step']}.pt" in on_disk for note in saves), "a checkpoint is gone"
@@ -180,7 +185,8 @@ class Campaign:
         keys = self.etcd.call("kv/range", {"key": "AA==", "range_end": "AA=="}).get("kvs", [])
         assert all("lease" in key for key in keys), "keys are left that will not expire"
         assert not any("internal error" in node.output for node in job.nodes), "an agent had an internal error"
-        return max(generations) + 1
+        journals = "".join(path.read_text() for path in job.home.glob("logs/*/journal.jsonl"))
+        return max(generations) + 1, len(set(re.findall(r'"generation":(\d+).*"absent":\["', journals)))
 
     def await_agents(self):
         """An agent that comes only after the verdict would start a new job."""

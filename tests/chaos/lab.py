@@ -1,4 +1,4 @@
-"""Four hosts on a bridge, with small disks. The caller must be in private network and mount namespaces."""
+"""Hosts on a bridge, with small disks. The caller must be in private network and mount namespaces."""
 
 import os
 import signal
@@ -57,16 +57,17 @@ class Host:
 
 
 @contextmanager
-def lab(home):
+def lab(home, count=4):
     """Yields the hosts and a three-member etcd."""
     for kind in ("net", "mnt"):
         assert os.readlink(f"/proc/self/ns/{kind}") != os.readlink(f"/proc/{os.getppid()}/ns/{kind}"), "not private"
+    numbers = range(1, count + 1)
     with ExitStack() as cleanup:
         run("ip", "link", "set", "lo", "up")
         run("ip", "link", "add", "bridge0", "up", "address", "02:00:00:00:00:01", "type", "bridge")
         run("ip", "addr", "add", f"{BRIDGE_ADDRESS}/24", "dev", "bridge0")
         # No name server is in reach, and torch would wait for one at every connection.
-        (home / "hosts").write_text("127.0.0.1 localhost\n" + "".join(f"10.77.0.{n} host{n}\n" for n in range(1, 5)))
+        (home / "hosts").write_text("127.0.0.1 localhost\n" + "".join(f"10.77.0.{n} host{n}\n" for n in numbers))
         (home / "nsswitch.conf").write_text("passwd: files\ngroup: files\nhosts: files\n")
         for name in ("hosts", "nsswitch.conf"):
             run("mount", "--bind", home / name, f"/etc/{name}")
@@ -76,5 +77,5 @@ def lab(home):
             cleanup.callback(run, "umount", "--lazy", folder)
         (home / "checkpoints").mkdir()
         (home / "disk/run").mkdir()
-        hosts = [Host(number, home, cleanup) for number in range(1, 5)]
+        hosts = [Host(number, home, cleanup) for number in numbers]
         yield hosts, cleanup.enter_context(Etcd(home / "etcd", size=3, host=BRIDGE_ADDRESS))

@@ -8,19 +8,23 @@ import time
 import torch
 import torch.distributed as dist
 
-BATCH, SAVE_EVERY = 12, 10
+BATCH, RATE, SAVE_EVERY = 12, 0.01, 10
 
 
 def fresh_state():
     return {"step": 0, "weights": torch.zeros(8, dtype=torch.float64), "sum": torch.zeros(8, dtype=torch.float64)}
 
 
+def batch_of(step):
+    return torch.randn(BATCH, 9, dtype=torch.float64, generator=torch.Generator().manual_seed(step))
+
+
 def advance(state, rank=0, world_size=1, reduce=lambda _: None):
-    data = torch.randn(BATCH, 9, dtype=torch.float64, generator=torch.Generator().manual_seed(state["step"]))
+    data = batch_of(state["step"])
     x, noise = data[rank::world_size, :8], data[rank::world_size, 8]
     gradient = x.T @ (x @ state["weights"] - x.sum(1) - noise) / BATCH
     reduce(gradient)
-    state["weights"] -= 0.01 * gradient
+    state["weights"] -= RATE * gradient
     state["sum"] += state["weights"]  # the weights themselves forget a wrong step
     state["step"] += 1
 

@@ -154,6 +154,14 @@ def lose_mount(sim, host, for_s):
     host.machine.is_mounted, sim.mounts_changed_at = False, sim.now
 
 
+def cut_data_path(sim, host, for_s):
+    """the data path of {node} is cut, while its agent still answers"""
+    host.machine.has_data_path = False
+    if world := host.machine.world:
+        sim.script_faults += 1
+        host.later(0, host.machine.fail, world, True)
+
+
 def ftctl_restart(sim, host, for_s):
     """ftctl restart --after-checkpoint, through {node}"""
     _request(sim, host, kind="restart", after_checkpoint=True)
@@ -180,4 +188,4 @@ OTHERS = (
     *(crash, crash, crash, crash_while_saving, hang, long_evaluation, die, die, freeze, cut, cut_world),
     *(arrive, terminate, break_gpu, lagging_mount, lose_mount, ftctl_restart, ftctl_drain),
 )
-BY_NAME = {fault.__name__: fault for fault in (*OF_THE_STORE, *OTHERS, ftctl_stop)}
+BY_NAME = {fault.__name__: fault for fault in (*OF_THE_STORE, *OTHERS, cut_data_path, ftctl_stop)}

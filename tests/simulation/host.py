@@ -52,6 +52,7 @@ class Host:
 
     def freeze(self):
         if self.is_alive and not self.is_frozen:
+            self.sim.has_frozen_any = True
             self.loop.freeze()
             self.connection.lose()
 

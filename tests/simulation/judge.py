@@ -37,6 +37,9 @@ class Judge:
         if plan.over:
             self.verdicts.setdefault(plan.job, plan)
         require(plan.budget.restarts <= sim.script_faults, 5, "the script was charged for a machine or a request")
+        for host in (host for host in sim.hosts for it in plan.suspects if it.failed_check and it.member == host.id):
+            is_innocent = host.machine.has_data_path and host.is_alive and not sim.has_frozen_any
+            require(not is_innocent, 11, f"the node check named {host.id}, which is sound")
         if sim.only_store_faults and plan.phase not in ("gathering", "running", "succeeded"):
             require(plan.cause and plan.cause.kind == "grow", 5, "trouble with the store stopped healthy ranks")
         if plan.cause and before and before.phase == "running" != plan.phase:

@@ -4,7 +4,7 @@ import asyncio
 
 from ftrun.rendezvous.protocol import events
 from ftrun.rendezvous.protocol.inputs import Observations
-from ftrun.rendezvous.protocol.records import Cause, Checkpoint, Listing, Position, RankState, Stall
+from ftrun.rendezvous.protocol.records import Cause, Checkpoint, Listing, Position, RankState, Stall, TesterOffer, Trial
 
 _NOTHING = Observations()
 COPY_S = 1.0
@@ -15,7 +15,7 @@ class Machine:
         self.host, self.sim = host, host.sim
         self.world = None  # while its ranks live
         self.holds_gpu = self.has_broken_gpu = False
-        self.lag_s, self.is_mounted = 0.0, True
+        self.lag_s, self.is_mounted, self.has_data_path = 0.0, True, True
         self.snapshots = {}  # by epoch, the world that took it
         self.copies = {}  # of its peer's: by epoch, the world that took it
         self._copies_of = self._roster = ""
@@ -78,6 +78,9 @@ class Machine:
         if host.me.departure or (cause and cause.kind in ("signal", "node_unfit", "drain", "grow")):
             self._write_snapshots()
         host.report(events.FolderListed(self._look()))
+        if self.sim.config.node_check:
+            host.report(events.TesterChanged(TesterOffer(gpus=0, port=1)))
+            host.report(events.Examined("" if self.is_mounted else "its mount has gone", ""))
         host.report(events.Ready(port=self._teardowns))
         if self.sim.config.checkpoints:
             host.later(0.5, self._look_again, self._teardowns)
@@ -102,6 +105,16 @@ class Machine:
             self.host.report(events.CopiesHeld(""))
         self._settled = order.number
         self.host.report(events.FolderListed(self._look()))
+
+    async def take_part(self, action):
+        """A trial works if the partners are there to hear, and no data path is cut."""
+        group = [host for host in self.sim.hosts if host.id in action.group.members]
+        await asyncio.sleep(1)
+        works = all(host.is_alive and not host.is_frozen and host.machine.has_data_path for host in group)
+        await asyncio.sleep(0 if works else action.round.timeout_s)
+        error = "" if works else "no result"
+        trial = Trial(generation=action.generation, round=action.round.number, group=action.group.members, error=error)
+        self.host.report(events.Tried(trial))
 
     async def finish(self, verdict):
         self.power_off()

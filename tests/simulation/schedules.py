@@ -18,6 +18,7 @@ def from_seed(seed, transcript=False):
         max_nodes=most,
         node_multiple=2 if most % 2 == 0 and chance.random() < 0.15 else 1,
         checkpoints=chance.random() < 0.8,
+        node_check=seed % 5 == 4,
     )
     takes_snapshots, only_store_faults = config.checkpoints and chance.random() < 0.3, chance.random() < 0.2
     sim = Simulation(chance, config, chance.randint(3, 10), takes_snapshots, only_store_faults, transcript)
@@ -33,6 +34,7 @@ def _strike(sim, faults_left):
     if not living or sim.judge.verdicts:
         return
     choices = faults.OF_THE_STORE + (() if sim.only_store_faults else (*faults.OTHERS * 2, faults.ftctl_stop))
+    choices += (faults.cut_data_path,) * 6 * (sim.config.node_check and not sim.only_store_faults)
     for_s = chance.choice([1, 5, 15, 40])
     faults.strike(chance.choice(choices), sim, chance.choice(living), for_s)
     if faults_left == 1:
@@ -61,11 +63,11 @@ class NoChance:
 
 
 def from_head(text):
-    """Reads `job nnodes=MIN:MAX hosts=N epochs=N [snapshots]`, then lines of `at SECONDS FAULT NODE [FOR_SECONDS]`."""
+    """Reads `job nnodes=A:B hosts=N epochs=N [snapshots] [node-check]`, then lines of `at T FAULT NODE [FOR_S]`."""
     rows = [row.split() for row in text.partition(END_OF_HEAD)[0].splitlines() if row and not row.startswith("#")]
     job = dict(word.partition("=")[::2] for word in rows[0][1:])
     least, most = map(int, job["nnodes"].split(":"))
-    config = JobConfig(min_nodes=least, max_nodes=most, checkpoints=True)
+    config = JobConfig(min_nodes=least, max_nodes=most, checkpoints=True, node_check="node-check" in job)
     sim = Simulation(NoChance(), config, int(job["epochs"]), "snapshots" in job, transcript=True)
     for index in range(int(job["hosts"])):
         sim.after(index / 10, sim.add_host)

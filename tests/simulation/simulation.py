@@ -27,7 +27,7 @@ class Simulation:
         # What the faults have done so far
         self.writes_uncertain_until = self.slow_until = self.outages_s = 0.0
         self.script_faults = 0
-        self.was_wiped = False
+        self.was_wiped = self.has_frozen_any = False
         self.cut_at, self.mounts_changed_at = {}, float("-inf")
         self.requests = {}  # by id, each with how many saves there had been
 

@@ -28,6 +28,8 @@ def of_write(before, plan, seats, reason):
         "request": lambda request: f"{request.kind} {'after a checkpoint' if request.after_checkpoint else 'now'}",
         "settlement": lambda order: "save the snapshots" if order.persist else f"keep {order.keep or 'nothing'}",
         "departures": lambda departures: f"{departures[-1].node} may leave",
+        "trials": lambda trials: "trials of " + ", ".join("+".join(group.members) for group in trials.groups),
+        "suspects": lambda suspects: f"{suspects[0].node} is at fault: {suspects[0].reason}",
         "note": lambda note: note.splitlines()[0],
     }
     for field, words in changes.items():

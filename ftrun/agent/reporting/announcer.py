@@ -98,6 +98,11 @@ class Announcer:
         for departure in plan.departures:
             if departure not in before.departures:
                 self._tell_once(f"node {departure.node} leaves: {departure.reason}")
+        if plan.trials and not before.trials:
+            self._show(f"testing {sum(len(group.members) for group in plan.trials.groups)} nodes (--node-check)")
+        for suspect in plan.suspects:
+            if all(suspect.member != known.member for known in before.suspects):
+                self._show(f"node {suspect.node} is at fault: {suspect.reason}; the job does without it if it can")
         if plan.request and plan.request.after_checkpoint and plan.request != before.request:
             self._show(f"{request_cause(plan.request).summary}; acting on it after the next checkpoint")
         if plan.pause_s and not before.pause_s:

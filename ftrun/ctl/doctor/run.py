@@ -16,10 +16,12 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from ftrun.ctl.doctor import all_reduce, machine, storage
-from ftrun.ctl.doctor.all_reduce import Order, Outcome, Reducer
+from ftrun.ctl.doctor.all_reduce import Readiness, Reducer
 from ftrun.ctl.doctor.findings import Check, Finding, merge, run_checks
 from ftrun.ctl.doctor.peers import Peer, PeerGroup
-from ftrun.schedulers.slurm.meeting import ETCD_MEMBERS
+from ftrun.node.trials import tester
+from ftrun.node.trials.tester import Order
+from ftrun.schedulers.slurm.record import ETCD_MEMBERS
 from ftrun.schedulers.slurm.step import Step
 from ftrun.settings import Rendezvous
 
@@ -53,7 +55,7 @@ class _Begin(Struct):
 
 class _Report(Struct):
     findings: list[Finding]
-    reducer: Outcome | None
+    reducer: Readiness | None
     sound_gpus: int | None  # None if they were not checked, or something is wrong with them
 
 
@@ -93,32 +95,34 @@ class DoctorRun:
             found = _beside(report, usual) if report else [Finding("nodes", "fail", "fell silent", NODES_FIX)]
             findings += [replace(finding, nodes=(name,)) for finding in found]
         ready = {node: report.reducer for node, report in enumerate(reports) if report and report.reducer}
-        on_gpus = all(outcome.gpus for outcome in ready.values() if not outcome.error)
+        on_gpus = all(readiness.gpus for readiness in ready.values() if not readiness.error)
         findings += all_reduce.examine(names, ready, lambda groups: self._trial(ready, groups, on_gpus), on_gpus)
         findings = merge(findings)
         for peer in self._group.others:
             peer.line.send(_Next(findings=findings))
         return findings
 
-    def _trial(self, ready: dict[int, Outcome], groups: Sequence[Sequence[int]], on_gpus: bool) -> dict[int, str]:
+    def _trial(
+        self, ready: dict[int, Readiness], groups: Sequence[Sequence[int]], on_gpus: bool
+    ) -> dict[int, tester.Result]:
         orders = {}
         for group in map(sorted, groups):  # so that this node hosts its group, at the address that the others know
             ranks = [ready[node].gpus if on_gpus else 1 for node in group]
             host = self._group.others[group[0] - 1].address if group[0] else ""
             for index, node in enumerate(group):
                 orders[node] = Order(
-                    host, ready[group[0]].port, sum(ranks[:index]), sum(ranks), on_gpus, self._timeout_s
+                    host, ready[group[0]].port, sum(ranks[:index]), ranks[index], sum(ranks), on_gpus, self._timeout_s
                 )
         for node, peer in enumerate(self._group.others, start=1):
             peer.line.send(_Next(order=orders.get(node)))
-        deadline, errors = time.monotonic() + self._timeout_s + _SLACK_S, {}
+        deadline, results = time.monotonic() + self._timeout_s + _SLACK_S, {}
         for node in sorted(orders):
             if node:
-                outcome = self._group.others[node - 1].line.receive(Outcome, deadline)
+                result = self._group.others[node - 1].line.receive(tester.Result, deadline)
             else:
-                outcome = self._reducer.carry_out(replace(orders[0], host="127.0.0.1")) if self._reducer else None
-            errors[node] = outcome.error if outcome else "it fell silent"
-        return errors
+                result = self._reducer.carry_out(replace(orders[0], host="127.0.0.1")) if self._reducer else None
+            results[node] = result or tester.Result("it fell silent")
+        return results
 
     def _follow(self, first: Peer) -> Result:
         line, own = first.line, list[Finding]()

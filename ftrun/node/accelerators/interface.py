@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
+from ftrun.node.links import Link
+
 
 @dataclass(frozen=True)
 class Held:
@@ -36,6 +38,10 @@ class GpuWatch:
     def fault(self) -> str | None:
         """One line if a watched GPU is lost or broken. Once found, a fault stays."""
         return None
+
+    def links(self) -> dict[str, Link]:
+        """Those of the job's GPUs, by a name for messages."""
+        return {}
 
 
 class Accelerators:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ftrun.rendezvous.protocol.records import Cause, Plan, Seat, Settlement
+from ftrun.rendezvous.protocol.records import Cause, Plan, Seat, Settlement, TrialGroup, TrialRound
 from ftrun.rendezvous.protocol.timers import Running
 
 
@@ -68,6 +68,16 @@ class PersistSnapshots:
 
 
 @dataclass(frozen=True)
+class TakePart:
+    """Run one trial of --node-check."""
+
+    reason: str
+    generation: int
+    round: TrialRound
+    group: TrialGroup
+
+
+@dataclass(frozen=True)
 class Exit:
     reason: str
     code: int
@@ -83,7 +93,7 @@ class WritePlan:
     seats: tuple[Seat, ...] | None = None  # a new roster
 
 
-NodeAction = Idle | Wait | Knock | Join | Launch | Teardown | Quarantine | PersistSnapshots | Exit
+NodeAction = Idle | Wait | Knock | Join | Launch | Teardown | Quarantine | PersistSnapshots | TakePart | Exit
 PlanAction = Idle | Wait | WritePlan
 
 

@@ -20,6 +20,7 @@ class ClusterView:
     ) -> None:
         self.known, self.plan, self.roster = known, plan, roster
         self.timers, self.timing, self.write = known.timers, known.timing, known.write
+        self.left_out = plan.left_out
         sent_away = {departure.member for departure in plan.departures}
         self.joined = [member for member in members.values() if member.job == plan.job]
         self.staying = [member for member in self.joined if not member.departure and member.id not in sent_away]
@@ -32,8 +33,8 @@ class ClusterView:
         gone = [last for name, last in known.view.gone.items() if name in roster and name not in members]
         self.last_records = self.seated + gone
 
-    def is_benched(self, member: Member) -> bool:
-        return any(benched.member == member.id for benched in self.plan.blame.benched)
+    def is_left_out(self, member: Member) -> bool:
+        return member.id in self.left_out
 
     def is_ready(self, member: Member) -> bool:
         return member.stage == "ready" and member.generation == self.plan.generation

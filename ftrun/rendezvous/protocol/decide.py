@@ -1,7 +1,7 @@
 """The one pure function that every agent calls whenever anything changes. states.py has the theory.
 
     plan        any agent (this file)                           the leader alone (leader.py)
-    gathering   be ready; set torn checkpoints aside if told    choose nodes and checkpoint, write `running`
+    gathering   be ready; run trials, move torn saves if told   choose nodes and checkpoint, write `running`
     running     launch if seated; on a failure write `stopping` watch for silence, hangs, arrivals and success
     stopping    end the ranks, wait for the GPUs, be ready      wait for all, name the cause, charge the budget
 
@@ -25,6 +25,7 @@ from ftrun.rendezvous.protocol.actions import (
     PersistSnapshots,
     PlanAction,
     Quarantine,
+    TakePart,
     Teardown,
     Wait,
     WritePlan,
@@ -143,6 +144,9 @@ def _between_generations(known: DecisionInput, plan: Plan) -> NodeAction:
         return Idle("the plan may be out of date after an outage or a suspension")
     if plan.phase == "running" and view.seat_known:
         return Launch("this node has a seat", plan, view.seat) if view.seat else Wait(_why_spare(plan, me))
+    if (trials := plan.trials) and not me.has_tried(plan.generation, trials.number):
+        for group in (group for group in trials.groups if me.id in group.members):
+            return TakePart(f"round {trials.number} of the node check", plan.generation, trials, group)
     order, listing = plan.settlement if plan.phase == "gathering" else None, me.listing
     if order and listing and listing.settled < order.number:
         if order.persist:
@@ -155,6 +159,8 @@ def _between_generations(known: DecisionInput, plan: Plan) -> NodeAction:
 def _why_spare(plan: Plan, me: Member) -> str:
     if any(benched.member == me.id for benched in plan.blame.benched):
         return "this node is left out, and waits in case the fault turns out to be the script's"
+    if me.id in plan.left_out:
+        return "this node is left out, and waits in case the job cannot do without it"
     return f"this node is a spare: the job runs on {plan.nodes} of at most {plan.config.max_nodes} nodes"
 
 

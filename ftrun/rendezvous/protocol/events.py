@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ftrun.ledger import Ledger
-from ftrun.rendezvous.protocol.records import Cause, DepartureKind, Listing, Loads, Peer, Stall
+from ftrun.rendezvous.protocol.records import Cause, DepartureKind, Listing, Loads, Peer, Stall, TesterOffer, Trial
 
 
 @dataclass(frozen=True)
@@ -101,6 +101,22 @@ class CopiesHeld:
     member: str  # whose snapshots; empty if it holds none
 
 
+@dataclass(frozen=True)
+class Examined:
+    trouble: str
+    doubt: str
+
+
+@dataclass(frozen=True)
+class TesterChanged:
+    tester: TesterOffer | None
+
+
+@dataclass(frozen=True)
+class Tried:
+    trial: Trial
+
+
 NodeEvent = (
     Connected
     | Ready
@@ -118,4 +134,7 @@ NodeEvent = (
     | SnapshotsHeld
     | CopiesOffered
     | CopiesHeld
+    | Examined
+    | TesterChanged
+    | Tried
 )

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from ftrun.errors import EXIT_MACHINES_FAILED, EXIT_TRAINING_FAILED, EXIT_USAGE
-from ftrun.rendezvous.protocol import agreement, plans, policy, strangers
+from ftrun.rendezvous.protocol import agreement, plans, policy, strangers, suspects
 from ftrun.rendezvous.protocol.actions import Idle, PlanAction, WritePlan
 from ftrun.rendezvous.protocol.agreement import Comparison
 from ftrun.rendezvous.protocol.cluster import ClusterView
@@ -41,8 +41,8 @@ def gather(cluster: ClusterView) -> PlanAction:
         return clash
     if plan.pause_s and not cluster.timers.expired(Timer.PAUSE, plan.pause_s, plan.generation):
         return Idle("the last generation died before its first step")
-    trusted = [member for member in cluster.staying if not cluster.is_benched(member)]
-    # Benched nodes are only suspects, and a job that can run with them is better than none.
+    trusted = [member for member in cluster.staying if not cluster.is_left_out(member)]
+    # A job that may yet run with the others is better than none.
     pool = trusted if usable_count(len(trusted), plan.config) else cluster.staying
     candidates = [member for member in pool if cluster.is_ready(member)]
     count, hoped_for = usable_count(len(candidates), plan.config), usable_count(len(pool), plan.config)
@@ -54,7 +54,9 @@ def gather(cluster: ClusterView) -> PlanAction:
         return _await_enough_nodes(cluster)
     if wait := _await_more_nodes(cluster, count, arrived=len(pool), ready=len(ready)):
         return wait
-    chosen = choose(candidates, count, cluster.roster)
+    chosen = choose(candidates, count, cluster.roster, cluster.left_out)
+    if wait := suspects.check(cluster) or _await_better_nodes(cluster, chosen):
+        return wait
     if not (plan.follows_saves or _has_snapshots(ready) or plan.settlement):
         return _start(cluster, chosen, Comparison())
     return (
@@ -115,6 +117,17 @@ def _await_more_nodes(cluster: ClusterView, count: int, arrived: int, ready: int
     if is_short and count < plan.nodes and not cluster.is_steady():
         return Idle("nodes that lost their leases in an outage may yet return")
     return None
+
+
+def _await_better_nodes(cluster: ClusterView, chosen: Sequence[Member]) -> Idle | None:
+    """At the first start the spares may be a moment behind."""
+    plan, timing = cluster.plan, cluster.timing
+    doubted = [member.node for member in chosen if member.doubt or cluster.is_left_out(member)]
+    may_have_spares = not (plan.config.static or timing.expected_nodes) and len(chosen) == plan.config.max_nodes
+    if plan.generation >= 0 or not (may_have_spares and 0 < len(doubted) < len(chosen)):
+        return None
+    has_waited = cluster.timers.expired(Timer.BETTER_NODES, timing.last_call_s)
+    return None if has_waited else Idle(f"a spare may yet take the place of {some_of(doubted)}")
 
 
 def _has_snapshots(members: Sequence[Member]) -> bool:

@@ -20,6 +20,7 @@ class Timing:
     stuck_s: float = 3600.0  # longer than all the deadlines of one teardown together
     restart_delay_s: float = 15.0
     stragglers_s: float = 60.0
+    trial_s: float = 20.0
     tick_s: float = 0.5  # the agent decides at least so often
     expected_nodes: int = 0  # known to be starting; the first generation waits a last call for them, spares too
 

@@ -7,7 +7,18 @@ from collections.abc import Collection, Sequence
 from msgspec.structs import replace
 
 from ftrun.errors import EXIT_DONE, EXIT_MACHINES_FAILED
-from ftrun.rendezvous.protocol import admission, agreement, blame, hangs, plans, policy, resuming, root_cause, strangers
+from ftrun.rendezvous.protocol import (
+    admission,
+    agreement,
+    blame,
+    hangs,
+    plans,
+    policy,
+    resuming,
+    root_cause,
+    strangers,
+    suspects,
+)
 from ftrun.rendezvous.protocol.actions import Idle, PlanAction, WritePlan
 from ftrun.rendezvous.protocol.causes import brief, departure_cause, lost_cause, request_cause
 from ftrun.rendezvous.protocol.cluster import ClusterView
@@ -36,7 +47,7 @@ def lead(known: DecisionInput) -> PlanAction:
     cluster = ClusterView(known, plan, members, known.view.roster)
     step = {"gathering": gather, "running": _watch, "stopping": _conclude}[plan.phase]
     arrivals = admission.admit(known, plan, members) or strangers.name_mixed_scripts(cluster)
-    return arrivals or _let_go(cluster) or _honour_request(cluster) or step(cluster)
+    return arrivals or _let_go(cluster) or _honour_request(cluster) or suspects.name(cluster) or step(cluster)
 
 
 def _let_go(cluster: ClusterView) -> WritePlan | None:
@@ -167,7 +178,7 @@ def _can_grow(cluster: ClusterView) -> bool:
     def can_be_seated(member: Member) -> bool:
         if member.id in cluster.roster:
             return True
-        is_fit = not cluster.is_benched(member) and policy.sees_checkpoints(member, plan.budget)
+        is_fit = not cluster.is_left_out(member) and policy.sees_checkpoints(member, plan.budget)
         is_fit = is_fit and (strangers.is_like(member, cluster.seated) or strangers.sees_the_same(member, cluster))
         return member.stage == "ready" and is_fit
 
@@ -208,7 +219,7 @@ def _regroup(cluster: ClusterView, lost: Sequence[Seat]) -> WritePlan:
     reason = f"because {cause.why}; progress: {progress}"
     if ruling.give_up:
         return cluster.write(plans.verdict(plan, "fail", ruling.exit_code, ruling.give_up), reason)
-    usable = [member for member in cluster.staying if not cluster.is_benched(member)]
+    usable = [member for member in cluster.staying if not cluster.is_left_out(member)]
     blamed, news = blame.assign(plan, cause, progress != "none", usable)
     plan = replace(
         plan, cause=brief(cause), blame=blamed, note=news, waiting="", pause_s=pause_s, named_stragglers=False

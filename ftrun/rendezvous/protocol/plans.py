@@ -24,11 +24,12 @@ def stopping(plan: Plan, cause: Cause) -> Plan:
 def verdict(plan: Plan, move: Literal["succeed", "fail", "stop"], exit_code: int, reason: str = "") -> Plan:
     lost_any = plan.lost_any or plan.silent is not None
     plan = replace(plan, exit_code=exit_code, note=detail(reason), lost_any=lost_any)
-    return advance(replace(plan, waiting="", request=None, stalled=False), move)
+    return advance(replace(plan, waiting="", request=None, stalled=False, trials=None), move)
 
 
 def machines_failed(plan: Plan, reason: str) -> Plan:
     faults = dict.fromkeys(plan.lost, "lost") | {benched.node: benched.reason for benched in plan.blame.benched}
+    faults |= {suspect.node: suspect.reason for suspect in plan.suspects}
     faults |= {departure.node: departure.reason for departure in plan.departures if departure.kind == "node_unfit"}
     lines = [reason, *(f"  {node}: {why}" for node, why in faults.items())]
     if faults:

@@ -184,6 +184,25 @@ class Seat(Record, frozen=True, kw_only=True):
     copies_from: Peer | None = None
 
 
+class TesterOffer(Record, frozen=True, kw_only=True):
+    """A node can take part in --node-check."""
+
+    gpus: Count
+    port: Port  # free for its next trial
+
+
+class Trial(Record, frozen=True, kw_only=True):
+    """How a node fared in one round of --node-check."""
+
+    generation: Generation = -1  # the last before the check
+    round: Count
+    group: tuple[Word, ...]
+    error: Line = ""
+    is_own: bool = False  # the error cannot be a partner's
+    compute_s: Seconds = 0.0
+    exchange_s: Seconds = 0.0
+
+
 class Member(Record, frozen=True, kw_only=True):
     id: MemberId
     node: Word
@@ -221,6 +240,10 @@ class Member(Record, frozen=True, kw_only=True):
     waiting_percent: tuple[Count, ...] = ()  # how much of its time each rank lately spent in collectives
     ran_s: Seconds = 0.0
     longest_pause_s: Seconds = 0.0
+    trouble: Line = ""  # a link or a mount that it has lost
+    doubt: Line = ""  # less than that: only a reason to prefer a spare
+    tester: TesterOffer | None = None
+    trials: Annotated[tuple[Trial, ...], Meta(max_length=MAX_LISTED)] = ()
 
     @property
     def kind(self) -> str:
@@ -229,6 +252,9 @@ class Member(Record, frozen=True, kw_only=True):
     @property
     def has_no_ranks(self) -> bool:
         return self.stage in ("new", "ready")
+
+    def has_tried(self, generation: int, number: int) -> bool:
+        return any((trial.generation, trial.round) == (generation, number) for trial in self.trials)
 
     def is_in_another_pod_than(self, member_id: str) -> bool:
         """False outside Kubernetes. Nobody starts an agent again whose pod lives on."""
@@ -269,6 +295,33 @@ class Blame(Record, frozen=True, kw_only=True):
     script_at_fault: bool = False
 
 
+class SuspectNode(Record, frozen=True, kw_only=True):
+    """A node that stays out of the plan for a fault of the machine."""
+
+    member: Word
+    node: Word
+    reason: Line
+    failed_check: bool = False  # otherwise it is cleared when its trouble ends
+
+
+class TrialGroup(Record, frozen=True, kw_only=True):
+    members: tuple[Word, ...]
+    ranks: tuple[Nproc, ...]  # of each
+    address: Word  # of the first
+    port: Port
+
+    def __post_init__(self) -> None:
+        if len(self.members) != len(self.ranks):
+            raise ValueError("a trial's members and ranks differ in number")
+
+
+class TrialRound(Record, frozen=True, kw_only=True):
+    number: Positive
+    groups: tuple[TrialGroup, ...]
+    on_gpus: bool
+    timeout_s: Seconds
+
+
 class Request(Record, frozen=True, kw_only=True):
     kind: Literal["grow", "restart", "drain", "stop"]
     node: Word = ""
@@ -307,6 +360,9 @@ class Plan(Record, frozen=True, kw_only=True):
     cause: Cause | None = None
     budget: Budget = Budget()
     blame: Blame = Blame()
+    suspects: Annotated[tuple[SuspectNode, ...], Meta(max_length=MAX_LISTED)] = ()
+    trials: TrialRound | None = None
+    checked: Generation | None = None  # the last after which the nodes were checked
     departures: Annotated[tuple[Departure, ...], Meta(max_length=MAX_LISTED)] = ()
     silent: Cause | None = None  # nodes that count as lost unless the ranks still make progress
     lost: Annotated[tuple[Word, ...], Meta(max_length=MAX_LISTED)] = ()  # nodes that have not come back
@@ -343,6 +399,11 @@ class Plan(Record, frozen=True, kw_only=True):
         if self.snapshot is not None:
             return f"step {self.snapshot} in memory"
         return self.checkpoint.name if self.checkpoint else ""
+
+    @property
+    def left_out(self) -> set[str]:
+        """Members that get a seat only if the job cannot do without them."""
+        return {it.member for it in self.blame.benched} | {it.member for it in self.suspects}
 
     def departure_of(self, member_id: str) -> Departure | None:
         return next((departure for departure in self.departures if departure.member == member_id), None)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from ftrun.rendezvous.protocol.records import JobConfig, Member, Seat
 
@@ -15,14 +15,17 @@ def usable_count(available: int, config: JobConfig) -> int:
     return count if count >= config.min_nodes else 0
 
 
-def choose(candidates: Sequence[Member], count: int, last: Mapping[str, Seat]) -> list[Member]:
-    """`count` members in the order of their ranks. Those who had a place keep it, and newcomers fill the gaps."""
+def choose(
+    candidates: Sequence[Member], count: int, last: Mapping[str, Seat], left_out: Collection[str] = ()
+) -> list[Member]:
+    """The `count` soundest members, in the order of their ranks. Veterans keep their places; newcomers fill gaps."""
     veterans = sorted(
         (member for member in candidates if member.id in last), key=lambda veteran: last[veteran.id].group_rank
     )
-    veterans = veterans[:count]
     newcomers = sorted((member for member in candidates if member.id not in last), key=_natural_order)
-    newcomers = newcomers[: count - len(veterans)]
+    by_soundness = sorted(veterans + newcomers, key=lambda it: (it.id in left_out, bool(it.trouble), bool(it.doubt)))
+    taken = {member.id for member in by_soundness[:count]}
+    veterans, newcomers = ([member for member in some if member.id in taken] for some in (veterans, newcomers))
     if {member.node_rank for member in veterans + newcomers} == set(range(count)):
         return sorted(veterans + newcomers, key=_natural_order)
     places = {last[member.id].group_rank: member for member in veterans if last[member.id].group_rank < count}

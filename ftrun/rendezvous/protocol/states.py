@@ -125,8 +125,15 @@ def _record(member: Member, event: MemberEvent) -> Member:
             return replace(member, peer=event.peer)
         case events.CopiesHeld():
             return replace(member, copies_of=event.member)
+        case events.Examined():
+            return replace(member, trouble=event.trouble, doubt=event.doubt)
+        case events.TesterChanged():
+            return replace(member, tester=event.tester)
+        case events.Tried():
+            earlier = (trial for trial in member.trials if trial.generation == event.trial.generation)
+            return replace(member, trials=(*earlier, event.trial))
 
 
 def _without_evidence(member: Member) -> Member:
     member = replace(member, failure=None, failed_imports=0, has_stepped=False, has_saved=False)
-    return replace(member, loads=None, stall=None, waiting_percent=(), ran_s=0.0)
+    return replace(member, loads=None, stall=None, waiting_percent=(), ran_s=0.0, trials=())

@@ -30,6 +30,7 @@ class Timer(Enum):
     TEARDOWN = "every node to end its ranks"
     READINESS = "every node to get ready"
     LAST_CALL = "more nodes"
+    BETTER_NODES = "spares to take the places of nodes that are in doubt"
     ENOUGH_NODES = "the least number of nodes"
     LEDGER = "every node to look at the folder with what was seen of the saves"
     LAGGING_MOUNT = "a node to see the newest checkpoint"

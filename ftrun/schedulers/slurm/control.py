@@ -26,6 +26,10 @@ def address_of(node: str) -> str:
     return node
 
 
+def node_names() -> set[str]:
+    return set(re.findall(r"^NodeName=(\S+)", _show("node"), re.MULTILINE))
+
+
 def configuration() -> dict[str, str]:
     return dict(re.findall(r"^(\w+) += (\S+)", _show("config"), re.MULTILINE))
 
@@ -35,7 +39,7 @@ def job(job_id: str) -> dict[str, str]:
     # The first task of an array shares its id with all the others.
     own = next((row for row in _show("job", job_id).splitlines() if row.startswith(f"JobId={job_id} ")), "")
     after_name = own[max(own.find(" UserId="), 0) :]
-    return dict(reversed(re.findall(r" (\w+)=(\S*)", after_name)))
+    return {**dict(reversed(re.findall(r" (\w+)=(\S*)", after_name))), "JobId": job_id} if own else {}
 
 
 def time_left_s(job: Mapping[str, str]) -> float | None:
@@ -50,12 +54,12 @@ def seconds(duration: str) -> float | None:
     return sum(int(part) * unit_s for part, unit_s in zip(found.groups("0"), (86400, 3600, 60, 1), strict=True))
 
 
-def requeue(job_id: str, fields: Mapping[str, str]) -> str | None:
+def requeue(job: Mapping[str, str], only_if_running: bool) -> str | None:
     """Returns why not, if Slurm refuses."""
     # The id that an array's task shares with the others would requeue them all.
-    name = f"{fields['ArrayJobId']}_{fields['ArrayTaskId']}" if "ArrayTaskId" in fields else job_id
+    name = f"{job['ArrayJobId']}_{job['ArrayTaskId']}" if "ArrayTaskId" in job else job["JobId"]
     try:
-        answer = _scontrol("requeue", name)
+        answer = _scontrol("requeue", *(["Incomplete"] if only_if_running else []), name)
     except (OSError, subprocess.TimeoutExpired) as error:
         return str(error)
     return answer.stderr.decode(errors="replace").strip() or "scontrol failed" if answer.returncode else None

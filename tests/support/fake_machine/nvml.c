@@ -122,6 +122,10 @@ int nvmlDeviceGetFieldValues(void *handle, int count, struct field *field) {
   *field = (struct field){field->id, .type = 1, .status = action == ABSENT ? NOT_SUPPORTED : SUCCESS, .value = action};
   return status(handle);
 }
+int nvmlDeviceGetNvLinkState(void *handle, unsigned link, unsigned *is_up) {
+  *is_up = !(get(device_of(handle), "links_down") >> link & 1);
+  return link < get(device_of(handle), "links") ? status(handle) : NOT_SUPPORTED;
+}
 int nvmlDeviceGetNumaNodeId(void *handle, unsigned *node) {
   *node = get(device_of(handle), "numa_node");
   return *node ? status(handle) : NOT_SUPPORTED;

@@ -148,6 +148,15 @@ def recovery_action(device: Device) -> int | None:
     return int(fields[0].value.uiVal) if fields and fields[0].nvmlReturn == 0 else None
 
 
+def links_that_are_up(device: Device) -> list[int]:
+    return [link for link in range(pynvml.NVML_NVLINK_MAX_LINKS) if is_link_up(device, link)]
+
+
+def is_link_up(device: Device, link: int) -> bool | None:
+    state = _optional(pynvml.nvmlDeviceGetNvLinkState, device.board, link)
+    return None if state is None else state != pynvml.NVML_FEATURE_DISABLED
+
+
 class Xids:
     """The driver's error reports from now on."""
 

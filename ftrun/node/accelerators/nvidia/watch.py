@@ -10,6 +10,7 @@ from ftrun.node.accelerators.interface import GpuWatch, Held
 from ftrun.node.accelerators.nvidia import nvml
 from ftrun.node.accelerators.nvidia.nvml import Device
 from ftrun.node.accelerators.nvidia.visible_gpus import in_cuda_order, select_visible
+from ftrun.node.links import Link
 
 _HARDWARE_XIDS = {
     46: "the GPU has stopped processing",
@@ -47,6 +48,7 @@ class NvidiaWatch(GpuWatch):
         self._xids = nvml.Xids(gpus)
         self._reported: dict[Device, list[int]] = {}  # Xids
         self._faults: dict[Device, str] = {}
+        self._links = {(it, link): True for it in self._given if it.handle for link in nvml.links_that_are_up(it)}
         self._job: dict[int, int | None] = {}
         self._ledgers: dict[Device, MemoryLedger] = {}
         self._errors_at_start: dict[Device, int | None] = {}
@@ -101,6 +103,12 @@ class NvidiaWatch(GpuWatch):
                 self._faults[device] = fault
                 return f"GPU {device.label} {fault}"
         return None
+
+    def links(self) -> dict[str, Link]:
+        for (device, link), was_up in self._links.items():
+            is_up = nvml.is_link_up(device, link)
+            self._links[device, link] = was_up if is_up is None else is_up
+        return {f"NVLink {link} of GPU {device.label}": Link(is_up) for (device, link), is_up in self._links.items()}
 
     def _examine(self, device: Device, errors: int | None) -> str | None:
         xids = self._reported.get(device, [])

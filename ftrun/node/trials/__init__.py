@@ -1,0 +1,1 @@
+"""A short test of a few nodes together, for --node-check and the doctor."""

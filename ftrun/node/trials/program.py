@@ -1,0 +1,126 @@
+"""The program that runs the trials, under the ranks' Python, which need not have ftrun.
+
+It imports torch once and forks the ranks of each trial, since a collective that fails may hang or abort.
+"""
+
+import json
+import os
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+# On CPUs and on GPUs: enough to need many packets, and to take milliseconds.
+_ELEMENTS = 1 << 18, 1 << 24
+_MATRIX_ROWS = 256, 4096
+_REPEATS = 6
+
+
+class WrongProductError(ArithmeticError):
+    pass
+
+
+def _fastest_s(work: Callable[[], object]) -> float:
+    """Other programs can only slow it down, so the best time says most about the machine."""
+    times_s = []
+    for _ in range(_REPEATS):
+        began = time.perf_counter()
+        work()
+        times_s.append(time.perf_counter() - began)
+    return min(times_s)
+
+
+def _multiply(on_gpus: bool) -> float:
+    import torch
+
+    rows, device = _MATRIX_ROWS[on_gpus], "cuda" if on_gpus else "cpu"
+    # Small whole numbers, so that any order of summing gives exactly the same.
+    left, right = (torch.randint(-2, 3, (rows, rows)).double() for _ in range(2))
+    probe = torch.randint(1, 100, (rows,)).double()
+    factors = left.float().to(device), right.float().to(device)
+    if not torch.equal(torch.matmul(*factors).cpu().double() @ probe, left @ (right @ probe)):
+        raise WrongProductError("a matrix product came out wrong")
+    return _fastest_s(lambda: torch.matmul(*factors)[0, 0].item())
+
+
+def _exchange(order: dict[str, Any], rank: int) -> float:
+    import torch
+    import torch.distributed as dist
+
+    size, on_gpus, timeout = order["size"], order["on_gpus"], timedelta(seconds=order["timeout_s"])
+    store = dist.TCPStore(order["host"], order["port"], size, rank == 0, timeout)  # type: ignore[attr-defined, unused-ignore]
+    dist.init_process_group("nccl" if on_gpus else "gloo", store=store, rank=rank, world_size=size, timeout=timeout)
+    values = torch.empty(_ELEMENTS[on_gpus], dtype=torch.int64, device="cuda" if on_gpus else "cpu")
+
+    def add_up() -> None:
+        dist.all_reduce(values.fill_(rank + 1))
+        if not bool((values == size * (size + 1) // 2).all()):
+            raise ArithmeticError("the sum is wrong")
+
+    took_s = _fastest_s(add_up)
+    dist.barrier()
+    return took_s
+
+
+def _take_part(order: dict[str, Any], local_rank: int) -> dict[str, Any]:
+    import torch
+
+    try:
+        if order["on_gpus"]:
+            torch.cuda.set_device(local_rank)
+        compute_s = _multiply(order["on_gpus"])
+        return {"compute_s": compute_s, "exchange_s": _exchange(order, order["first_rank"] + local_rank)}
+    except Exception as error:
+        return {"error": _words(error), "is_own": isinstance(error, WrongProductError)}
+
+
+def _trial(order: dict[str, Any]) -> dict[str, Any]:
+    started = []
+    for local_rank in range(order["ranks"]):
+        hear, tell = os.pipe()
+        if not (pid := os.fork()):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, order["timeout_s"])
+                os.write(tell, json.dumps(_take_part(order, local_rank)).encode())
+            finally:
+                os._exit(0)
+        os.close(tell)
+        started.append((pid, hear))
+    results = []
+    for local_rank, (pid, hear) in enumerate(started):
+        code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        silent = f"no result in {order['timeout_s']:g} s" if code == -signal.SIGALRM else f"ended with code {code}"
+        results.append(json.loads(os.read(hear, 8192) or "null") or {"error": silent})
+        os.close(hear)
+        if order["on_gpus"] and "error" in results[-1]:
+            results[-1]["error"] = f"GPU {local_rank}: {results[-1]['error']}"
+    if failed := [result for result in results if "error" in result]:
+        return max(failed, key=lambda result: result.get("is_own", False))
+    return {name: max(result[name] for result in results) for name in results[0]}
+
+
+def _words(error: BaseException) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split())[:300].encode(errors="replace").decode()
+
+
+def _serve(fd: int) -> None:
+    for number in (signal.SIGUSR1, signal.SIGUSR2):  # Slurm may send the ranks' signals to every process
+        signal.signal(number, signal.SIG_IGN)
+    with socket.socket(fileno=fd).makefile("rw") as line:
+        try:
+            import torch.distributed
+
+            gpus = torch.cuda.device_count() if torch.distributed.is_nccl_available() else 0
+        except Exception as error:
+            print(json.dumps({"error": f"{sys.executable} cannot use torch: {_words(error)}"}), file=line, flush=True)
+            return
+        print(json.dumps({"gpus": gpus}), file=line, flush=True)
+        for order in map(json.loads, line):
+            print(json.dumps(_trial(order)), file=line, flush=True)
+
+
+if __name__ == "__main__":
+    _serve(int(sys.argv[1]))

@@ -1,0 +1,57 @@
+"""Giving orders to the program that runs this node's trials."""
+
+from __future__ import annotations
+
+import socket
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from msgspec import Struct
+
+from ftrun.node.json_line import Line
+
+SLACK_S = 5.0
+Spawn = Callable[[Sequence[str], Mapping[str, str], int], object]  # arguments, environment, a descriptor to pass
+
+
+class Order(Struct, tag=True):
+    host: str
+    port: int
+    first_rank: int
+    ranks: int  # on this node
+    size: int
+    on_gpus: bool
+    timeout_s: float
+
+
+class Result(Struct):
+    error: str = ""
+    is_own: bool = False  # the error cannot be a partner's
+    compute_s: float = 0.0
+    exchange_s: float = 0.0
+    gpus: int = 0
+
+
+class Tester:
+    """Its calls block. Whoever spawns the program ends its process group."""
+
+    def __init__(self, python: str, environ: Mapping[str, str], spawn: Spawn) -> None:
+        ours, theirs = socket.socketpair()
+        self._line = Line(ours)
+        with theirs:
+            argv = [python, "-c", Path(__file__).with_name("program.py").read_text(), str(theirs.fileno())]
+            spawn(argv, {**environ, "OMP_NUM_THREADS": "1"}, theirs.fileno())
+
+    @property
+    def answers(self) -> bool:
+        return self._line.connection.fileno() >= 0
+
+    def await_import(self, deadline: float) -> Result:
+        return self._line.receive(Result, deadline) or Result("importing torch crashed, or took too long")
+
+    def carry_out(self, order: Order) -> Result:
+        self._line.send(order)
+        return self._line.receive(Result, time.monotonic() + order.timeout_s + SLACK_S) or Result(
+            "its test never ended"
+        )

@@ -1,0 +1,117 @@
+"""Finding a bad node by trials in pairs: one that fails is tried again with a partner that has worked."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ftrun.node.trials.tester import Result
+from ftrun.rendezvous.protocol.records import Trial, line
+
+Group = tuple[str, ...]
+
+MAX_ROUNDS = 4  # two are enough for one bad node among an even number
+FAR_SLOWER = 5
+_NOISE_S = {False: 0.05, True: 0.005}  # on CPUs, on GPUs
+
+
+@dataclass
+class Findings:
+    sound: set[str] = field(default_factory=set)
+    guilty: dict[str, str] = field(default_factory=dict)  # with the reason
+    tried: set[Group] = field(default_factory=set)
+    problem: str = ""  # the first that any group had
+
+    def unproven(self, nodes: Sequence[str]) -> list[str]:
+        return [node for node in nodes if node not in self.sound and node not in self.guilty]
+
+
+def trial_of(result: Result, number: int, group: Group, generation: int = -1) -> Trial:
+    return Trial(
+        generation=generation,
+        round=number,
+        group=group,
+        error=line(result.error),
+        is_own=result.is_own,
+        compute_s=result.compute_s,
+        exchange_s=result.exchange_s,
+    )
+
+
+def judge(trials: Mapping[str, Sequence[Trial]], names: Mapping[str, str], on_gpus: bool) -> Findings:
+    """Only a wrong product convicts by itself. Otherwise it takes two failures, one of them with a sound partner."""
+    found, failures = Findings(), defaultdict[str, list[tuple[Group, str]]](list)
+    for group, problem in _problems(trials, _NOISE_S[on_gpus]):
+        found.tried.add(group)
+        found.problem = found.problem or problem
+        for node in group:
+            if problem:
+                failures[node].append((group, problem))
+            else:
+                found.sound.add(node)
+    for node, own in trials.items():
+        if error := next((trial.error for trial in own if trial.is_own), ""):
+            found.guilty[node] = f"it computes wrongly ({error})"
+    found.sound -= found.guilty.keys()
+    for node in found.unproven(list(failures)):
+        for group, problem in failures[node] if len(failures[node]) > 1 else ():
+            if found.sound.issuperset(partners := [other for other in group if other != node]):
+                found.guilty[node] = f"it fails with {names[partners[0]]}, which works with others ({problem})"
+    return found
+
+
+def _problems(trials: Mapping[str, Sequence[Trial]], noise_s: float) -> Iterator[tuple[Group, str]]:
+    """A group counts only if all its nodes have reported: one that has gone says nothing of its partner."""
+    reports = defaultdict[tuple[int, Group], list[Trial]](list)
+    for trial in (trial for own in trials.values() for trial in own):
+        reports[trial.round, trial.group].append(trial)
+    done = [group for (_, nodes), group in sorted(reports.items()) if len(group) == len(nodes)]
+    timed = [group for group in done if not any(trial.error for trial in group)]
+    usual = {}
+    for number in {group[0].round for group in timed}:
+        # Within one round if possible, so that a load on the whole cluster makes nobody look slow.
+        peers = [group for group in timed if group[0].round == number]
+        peers = peers if len(peers) > 1 else timed
+        exchanges_s = [max(trial.exchange_s for trial in group) for group in peers]
+        usual[number] = _low([trial.compute_s for group in peers for trial in group]), _low(exchanges_s)
+    for group in done:
+        error = next((trial.error for trial in group if trial.error), "")
+        yield group[0].group, error or _slowness(group, *usual[group[0].round], noise_s)
+
+
+def _low(times_s: Sequence[float]) -> float:
+    return sorted(times_s)[(len(times_s) - 1) // 4]
+
+
+def _slowness(group: Sequence[Trial], compute_s: float, exchange_s: float, noise_s: float) -> str:
+    for what, took_s, usual_s in (
+        ("a matrix product", max(trial.compute_s for trial in group), compute_s),
+        ("an all-reduce", max(trial.exchange_s for trial in group), exchange_s),
+    ):
+        if took_s > FAR_SLOWER * usual_s + noise_s:
+            return f"{what} takes {took_s * 1000:.0f} ms, and {usual_s * 1000:.1f} ms elsewhere"
+    return ""
+
+
+def next_groups(nodes: Sequence[str], found: Findings, number: int) -> list[Group]:
+    """Those of that round, which counts from 1. With none, the search is over."""
+    unproven, sound = found.unproven(nodes), [node for node in nodes if node in found.sound]
+    if number > MAX_ROUNDS or not unproven or len(nodes) < 2:
+        return []
+    if number == 1:
+        pairs = _pairs(nodes)
+        return [*pairs[:-1], tuple(sorted(nodes[2 * len(pairs) - 2 :]))]  # with an odd count, the last has three
+    sound, rest = _rotated(sound, number), _rotated(unproven[len(sound) :], number - 1)
+    groups = [tuple(sorted(pair)) for pair in zip(unproven, sound, strict=False)] + _pairs(rest, found.tried)
+    return groups and groups + _pairs(sound[len(unproven) :])  # the sound ones show what time is usual
+
+
+def _rotated(nodes: list[str], by: int) -> list[str]:
+    by %= len(nodes) or 1
+    return nodes[by:] + nodes[:by]
+
+
+def _pairs(nodes: Sequence[str], but: Collection[Group] = ()) -> list[Group]:
+    pairs = (tuple(sorted(pair)) for pair in zip(nodes[::2], nodes[1::2], strict=False))
+    return [pair for pair in pairs if pair not in but]
