@@ -10,14 +10,6 @@
 #SBATCH --time=1:00:00
 #SBATCH --no-kill
 
-# Once a node is lost, srun's own exit code says nothing of the others. The lowest of theirs is the job's verdict.
-export CODES="slurm-$SLURM_JOB_ID.codes"
-: >"$CODES"
-
-srun --no-kill --kill-on-bad-exit=0 --wait=0 bash -c 'trap : TERM USR1; "$@"; echo $? >>"$CODES"' task \
-    ftrun --nnodes=$((SLURM_JOB_NUM_NODES - 1)) --checkpoint-dir=checkpoints \
+srun --no-kill --kill-on-bad-exit=0 --wait=0 ftrun --nnodes=$((SLURM_JOB_NUM_NODES - 1)) --checkpoint-dir=checkpoints \
     examples/train.py --checkpoint-dir=checkpoints "$@"
-
-code=$(sort -n "$CODES" | head -n 1)
-rm "$CODES"
-exit "${code:-75}"
+ftctl verdict # once a node is lost, srun's own exit code says nothing of the others

@@ -19,7 +19,7 @@ class LastSave(msgspec.Struct, frozen=True):
 
 class Outcome(msgspec.Struct, frozen=True, kw_only=True):
     speaks_for_job: bool = True  # one agent does, once the job has formed
-    last_save: LastSave | None = None  # that this job completed
+    last_save: LastSave | None = None
 
     # The rest is known at the end.
     exit_code: int = 0

@@ -122,10 +122,8 @@ class LocalNode:
 
     def last_save(self) -> LastSave | None:
         """None if the script was seen to start over: what it saves then is no progress."""
-        save, plan = self._saves.last_completed, self._context.current_plan()
-        if save is None or (plan and plan.resumed == "no"):
-            return None
-        return LastSave(save.series, save.reached or (save.order if save.is_numbered else ()))
+        plan = self._context.current_plan()
+        return None if plan and plan.resumed == "no" else self._saves.last_save
 
     def time_spent(self) -> Spent:
         return self._generation.time_spent() if self._generation else Spent()

@@ -13,7 +13,8 @@ from ftrun.agent.rank_specs import public_environment, reachable
 from ftrun.node.offloop import OffLoop
 from ftrun.node.ports import PortReservation
 from ftrun.node.processes.children import Child
-from ftrun.node.trials.tester import SLACK_S, Order, Result, Tester
+from ftrun.node.trials.messages import Order, Result
+from ftrun.node.trials.tester import SLACK_S, Tester
 from ftrun.rendezvous.protocol import events, pairing
 from ftrun.rendezvous.protocol.actions import TakePart
 from ftrun.rendezvous.protocol.records import TesterOffer, Trial

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
-from ftrun.errors import EXIT_DONE, UsageError
+from ftrun.errors import EXIT_DONE, EXIT_MACHINES_FAILED, UsageError
+from ftrun.schedulers.slurm import requeue
 from ftrun.schedulers.slurm.job_files import JobFiles
 from ftrun.text import printable
 
@@ -29,5 +30,7 @@ def run(environ: Mapping[str, str], print_json: Callable[[object], None] | None)
     else:
         how = "succeeded" if end.exit_code == EXIT_DONE else f"ended with exit code {end.exit_code}"
         why = end.reason.partition("\n")[0] if end.exit_code else ""
-        print(printable(f"job {job} {how}: {why}" if why else f"job {job} {how}"))
+        print(printable(f"job {job} {how}: {why}" if why else f"job {job} {how}"), flush=True)
+    if end.exit_code == EXIT_MACHINES_FAILED and end.may_requeue:
+        requeue.after_failed_step(job, files)
     return end.exit_code

@@ -48,9 +48,8 @@ def run(settings: Settings, on_stop: Callable[[Outcome], None]) -> Outcome:
     def pass_on(numbers: bytes) -> None:
         with suppress(OSError):
             os.write(to_agent, numbers)
-        is_first_stop = heard.isdisjoint(stops) and not stops.isdisjoint(numbers)
         heard.update(numbers)
-        if is_first_stop:
+        if not stops.isdisjoint(numbers):
             on_stop(shared.read())
 
     os.set_blocking(to_agent, False)

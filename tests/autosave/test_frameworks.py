@@ -108,8 +108,7 @@ def test_lightning_keeps_its_best_model_and_its_autosave_loads_without_the_optio
 def test_a_trainer_that_meets_slurms_time_limit_twice_trains_no_step_twice(job, slurm):
     order(job, pause_s=0.5, settings={"max_steps": 200})
     (job.home / "job.sbatch").write_text(
-        f"#!/bin/bash\ntrap 'scontrol requeue $SLURM_JOB_ID' TERM\n"
-        f"srun {sys.executable} -m ftrun --autosave --nproc-per-node=2 {TRAINER} &\nwait; wait\n"
+        f"#!/bin/bash\nsrun {sys.executable} -m ftrun --requeue --autosave --nproc-per-node=2 {TRAINER}\n"
     )
     slurm.ask(
         "sbatch", "--time=1", "--requeue", "--open-mode=append", "-o", "log", "job.sbatch", env=job.env, cwd=job.home

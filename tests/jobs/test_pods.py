@@ -121,6 +121,18 @@ def test_a_host_that_never_returns_is_a_failure_of_the_machines(job):
     assert "no host appeared" in termination_log(job, "job-1")
 
 
+def test_a_pod_that_never_returns_is_named_without_advice_for_slurm(job):
+    options, script = static(), job.script(STEADY)
+    host, other = (
+        pod(job, f"job-{index}", *options(index), "--node-timeout=5", "--rdzv-conf=join_timeout=10", script)
+        for index in range(2)
+    )
+    train(job, host, other)
+    other.kill()
+    assert host.exit_code() == 75
+    assert "job-1: lost" in termination_log(job, "job-0") and "sbatch" not in host.output
+
+
 def test_all_pods_that_restart_under_one_id_do_not_wait_out_the_join_timeout(job, etcd):
     options = *job.on(etcd, 2), "--node-timeout=5", job.script(STEADY)
     first = [pod(job, f"job-{index}", *options) for index in range(2)]

@@ -11,6 +11,7 @@ from support.stores import eventually, on_a_loop, opened
 
 from ftrun.errors import MachineError
 from ftrun.rendezvous.stores.contract import NO_PLAN, Credentials, Endpoint, StoreUnavailable
+from ftrun.rendezvous.stores.etcd import gateway
 from ftrun.rendezvous.stores.etcd.job import visit
 from ftrun.rendezvous.stores.etcd.store import EtcdStore
 
@@ -162,6 +163,23 @@ async def test_a_followers_traffic_does_not_grow_with_the_job(etcd):
             return relay.bytes_passed - before
 
     assert await bytes_for_a_restart(1000) < 1.1 * await bytes_for_a_restart(10)
+
+
+@on_a_loop
+async def test_reads_and_watches_stay_within_the_gateways_limit(etcd, monkeypatch):
+    monkeypatch.setattr(gateway, "MAX_REPLY_BYTES", 4 << 20)  # not every release of etcd has this limit itself
+    client, keys = gateway.Gateway(etcd.endpoints, Credentials(), 60), gateway.under(b"big/")
+    written = {b"big/%03d" % i: bytes([i]) * 50_000 for i in range(100)}
+    try:
+        for key, value in written.items():
+            await client.transact([], [{"request_put": {"key": key, "value": value}}])
+        assert [(item.key, item.value) for item in (await client.read(keys)).kvs] == list(written.items())
+        replayed = {}
+        async with client.watch(keys, after_revision=1) as batches:
+            while replayed != written:
+                replayed |= {event.kv.key: event.value for event in await anext(batches)}
+    finally:
+        await client.close()
 
 
 @on_a_loop

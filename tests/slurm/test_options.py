@@ -61,13 +61,13 @@ def test_jobs_on_one_etcd_are_told_apart_by_slurm():
 
 @pytest.mark.parametrize(
     "shell",
-    [BATCH, STEP | {"SLURM_PTY_PORT": "1"}, STEP | {"SLURM_STEP_ID": "4294967290"}],
-    ids=["batch", "pty", "salloc"],
+    [BATCH, STEP | {"SLURM_STEP_ID": "4294967290"}],
+    ids=["batch", "salloc"],
 )
 def test_a_shell_in_an_allocation_runs_one_node_and_mentions_srun(shell):
     settings = parse(env=shell)
     assert (settings.rendezvous.meeting, settings.rendezvous.max_nodes) == (None, 1)
-    assert "put srun before it" in settings.notices[0]
+    assert "put `srun --ntasks=4 --ntasks-per-node=1` before it" in settings.notices[0]
     assert parse(env=shell, SLURM_JOB_NUM_NODES="1").notices == ()
 
 
@@ -78,7 +78,7 @@ def test_several_tasks_on_a_node_are_fine_when_they_are_meant():
 
 def test_a_loopback_endpoint_is_refused_on_another_machine(monkeypatch):
     monkeypatch.setattr(control, "address_of", lambda node: "192.0.2.1")
-    with pytest.raises(UsageError, match="localhost, a loopback address, but the step has 3 nodes; name gpu08"):
+    with pytest.raises(UsageError, match=r"localhost, a loopback address, but the step has 3 nodes; name 192.0.2.1"):
         parse("--nnodes=3 --rdzv-backend=c10d --rdzv-endpoint=localhost")
     assert "a loopback address" in parse("--nnodes=3 --rdzv-backend=etcd").notices[0]
     first = {"SLURMD_NODENAME": "gpu08", "SLURM_NODEID": "0"}

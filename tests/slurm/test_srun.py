@@ -14,7 +14,6 @@ from ftrun.schedulers.slurm.record import find_records
 pytestmark = pytest.mark.xdist_group("slurm")
 
 SURVIVE = "--no-kill", "--kill-on-bad-exit=0", "--wait=0"
-PRELUDE = 'import os; os.environ["TEST_NODE"] = os.environ["SLURMD_NODENAME"]\n'
 ASK_ETCD = """
 import http.client, ssl, sys
 port, authority, key = sys.argv[1:]
@@ -28,64 +27,6 @@ try:
 except (ssl.SSLError, ConnectionError):
     print("refused")
 """
-
-
-class Work:
-    """A job's folder, with Slurm's commands run in it."""
-
-    def __init__(self, job, slurm):
-        self.job, self.slurm, self._outputs = job, slurm, []
-        (job.home / "tmp").mkdir()
-        (job.home / "examples").symlink_to(REPO / "examples")
-        self.env = {**job.env, "TMPDIR": str(job.home / "tmp")}
-
-    def script(self, body, name="job.py"):
-        path = self.job.home / self.job.script(body, name)
-        path.write_text(PRELUDE + path.read_text())
-        return name
-
-    def srun(self, *words, **env):
-        self._outputs.append(self.job.home / f"srun-{len(self._outputs)}.out")
-        return self.slurm.spawn("srun", *words, output=self._outputs[-1], env=self.env | env, cwd=self.job.home)
-
-    def sbatch(self, *words):
-        self._outputs.append(self.job.home / "sbatch.out")
-        return self.slurm.ask("sbatch", "--parsable", "-o", "sbatch.out", *words, env=self.env, cwd=self.job.home)
-
-    def field(self, job_id, name):
-        return re.search(rf"\b{name}=(\S+)", self.slurm.ask("scontrol", "show", "job", job_id))[1]
-
-    def outcome(self, job_id):
-        until(lambda: self.field(job_id, "JobState") not in ("PENDING", "RUNNING", "COMPLETING"), "the job's end")
-        return self.field(job_id, "JobState"), self.field(job_id, "ExitCode")
-
-    @property
-    def job_id(self):
-        return self.slurm.ask("squeue", "--noheader", "--states=running", "--format=%A")
-
-    @property
-    def output(self):
-        return "".join(path.read_text() for path in self._outputs if path.exists())
-
-    def nodes(self, generation, size):
-        """By rank, once all have started."""
-        until(lambda: len(self.job.notes(generation=generation)) >= size, f"generation {generation}")
-        return [note["node"] for note in self.job.started(generation, size)]
-
-    def exit_codes(self):
-        return sorted(event["code"] for event in self.job.journal("exit"))
-
-    def assert_nothing_is_left(self, killed_nodes=0):
-        until(lambda: not self.slurm.processes(), "the job's processes to end")
-        assert len(list(self.job.home.glob("tmp/ftrun-etcd-*"))) <= killed_nodes
-        assert not list(self.job.home.glob("state/ftrun/.slurm/*"))
-
-
-@pytest.fixture
-def work(job, slurm):
-    work = Work(job, slurm)
-    yield work
-    print(work.output[-8000:])
 
 
 def test_srun_alone_is_enough_and_only_the_owner_reaches_the_etcd(work, job, slurm):
@@ -133,6 +74,11 @@ def test_a_replacement_takes_the_place_of_a_node_that_died(work, job, slurm):
     job.touch("finish")
     assert replacement.wait(PATIENCE_S) == 0
     until(lambda: work.exit_codes() == [0, 0, 0], "all to succeed")
+    # It counts as a node of the step that it joined, though an srun from outside is not told the cluster's name.
+    assert {path.name for path in job.home.glob("state/ftrun/.slurm-jobs/*/*")} == {
+        "0.step.0.started",
+        "0.step.0.verdict.0",
+    }
 
 
 def test_the_last_node_is_the_spare_and_hears_of_a_short_job_whoever_is_slow(work):
@@ -152,45 +98,6 @@ def test_the_etcd_outlives_agents_that_leave(work, job, slurm):
     until(lambda: work.exit_codes() == [0, 75, 75], "the last to succeed")
     assert "Slurm will end this step when one node dies (no --no-kill)" in work.output
     work.assert_nothing_is_left()
-
-
-SAVES_ON_SIGNALS = """
-    def save_and_leave(*_):
-        note("term")
-        time.sleep(0.5)
-        note("saved")
-        sys.exit(0)
-    signal.signal(signal.SIGUSR1, lambda *_: note("warned"))
-    signal.signal(signal.SIGTERM, save_and_leave)
-    note("ready")
-    wait_for("finish")
-"""
-
-
-def test_a_warning_reaches_each_rank_once_and_scancel_is_a_stop(work, job, slurm):
-    job_id = work.sbatch("-N3", "--wrap", f"srun ftrun --nproc-per-node=2 {work.script(SAVES_ON_SIGNALS)}")
-    until(lambda: len(job.notes("ready")) == 6, "the ranks")
-    slurm.ask("scancel", "--signal=USR1", job_id)
-    until(lambda: len(job.notes("warned")) >= 6, "the warning")
-    assert list(slurm.processes().values()).count("etcd") == 3
-    slurm.ask("scancel", job_id)
-    until(lambda: len(work.exit_codes()) == 3, "the agents to end")
-    assert work.exit_codes() == [143] * 3
-    for event in ("warned", "term", "saved"):
-        assert sorted(note["rank"] for note in job.notes(event)) == list(range(6))
-    assert job.generations() == 1
-    assert "etcd" not in work.output
-    work.assert_nothing_is_left()
-
-
-def test_the_time_limit_is_no_crash_though_the_ranks_die_of_it(work, job, slurm):
-    work.sbatch("-N3", "--time=5", "--wrap", f"srun ftrun {work.script(STEADY)}")
-    work.nodes(0, 3)
-    slurm.ask("scontrol", "update", f"JobId={work.job_id}", "EndTime=now+1")
-    until(lambda: len(work.exit_codes()) == 3, "the agents to end")
-    assert (work.exit_codes(), job.generations()) == ([143] * 3, 1)
-    assert "DUE TO TIME LIMIT" in work.output
-    assert "was killed by" not in work.output
 
 
 def test_steps_side_by_side_and_runs_in_a_row_keep_apart(work, job):
@@ -215,13 +122,43 @@ def test_without_etcd_or_a_shared_home_the_agents_meet_in_a_tcp_store(work, job)
     assert work.output.count("a store on n1, so the job cannot outlive that node") == 1
 
 
-def test_one_task_for_each_gpu_and_a_forgotten_srun_are_refused(work, job):
+def test_one_task_for_each_gpu_and_a_forgotten_srun_are_refused_with_advice_that_works(work, job):
     script = work.script("")
-    assert work.srun("-N2", "--ntasks-per-node=2", "ftrun", script).wait(PATIENCE_S) == 2
-    assert "use --ntasks-per-node=1" in work.output
-    assert work.outcome(work.sbatch("-N2", "--wrap", f"ftrun --nnodes=2 {script}")) == ("FAILED", "2:0")
-    assert "put srun before it" in work.output
-    assert not job.notes()
+    mistakes = f"ftrun --nnodes=2 {script}; ftctl verdict; srun ftrun {script}; ftctl verdict"
+    allocation = "-N2", "--ntasks=4"
+    assert work.outcome(work.sbatch(*allocation, "--wrap", mistakes)) == ("FAILED", "2:0")
+    assert work.output.count("ended with exit code 2: ") == 2 and not job.notes()
+    advised = {*re.findall(r"put `srun (.*)` before it", work.output), *re.findall(r"give srun (.*?),", work.output)}
+    assert advised == {"--ntasks=2 --ntasks-per-node=1"}
+    mended = f"{mistakes}; srun {advised.pop()} ftrun --nnodes=2 {script}; ftctl verdict"
+    assert work.outcome(work.sbatch(*allocation, "--wrap", mended)) == ("COMPLETED", "0:0")
+    assert work.nodes(0, 2) == ["n1", "n2"]
+
+
+def test_in_an_interactive_shell_ftrun_runs_alone_and_srun_ftrun_is_one_job(work, job, slurm):
+    script = work.script('note("run", name=sys.argv[1], size=os.environ["WORLD_SIZE"])')
+    typed = f"ftrun {script} alone; srun --overlap -N2 -n2 ftrun {script} together"
+    terminal = "import pty, sys; pty.spawn(sys.argv[1:])"
+    slurm.ask(
+        sys.executable,
+        "-c",
+        terminal,
+        "srun",
+        "-N2",
+        "--pty",
+        "sh",
+        "-c",
+        f"! test -t 0 || {{ {typed}; }}",
+        env=work.env,
+        cwd=job.home,
+    )
+    runs = [(note["name"], note["size"]) for note in job.notes("run")]
+    assert runs == [("alone", "1"), ("together", "2"), ("together", "2")]
+
+
+def example(work, name):
+    (work.job.home / "examples").symlink_to(REPO / "examples")
+    return f"examples/{name}.sbatch"
 
 
 def epochs(work):
@@ -229,12 +166,12 @@ def epochs(work):
 
 
 def test_the_plain_example(work):
-    assert work.outcome(work.sbatch("examples/plain.sbatch", "--epochs=2")) == ("COMPLETED", "0:0")
+    assert work.outcome(work.sbatch(example(work, "plain"), "--epochs=2")) == ("COMPLETED", "0:0")
     assert epochs(work) == [1, 2]
 
 
 def test_the_spare_node_example_outlives_a_node(work, job, slurm):
-    job_id = work.sbatch("examples/spare-node.sbatch", "--epochs=4", "--step-seconds=0.04")
+    job_id = work.sbatch(example(work, "spare-node"), "--epochs=4", "--step-seconds=0.04")
     until(lambda: epochs(work), "a checkpoint")
     # Slurm ends the job with its batch host, n1, whatever ftrun does.
     lost = max(event["seat"]["node"] for event in job.journal("launched"))
@@ -243,20 +180,5 @@ def test_the_spare_node_example_outlives_a_node(work, job, slurm):
     assert work.outcome(job_id) == ("COMPLETED", "0:0")
     assert re.search(r"generation 1: 2 ranks on 2 nodes, .*resuming from epoch-\d.pt", work.output, re.DOTALL)
     assert epochs(work)[-1] == 4
+    assert f"job {job_id} succeeded" in work.output
     assert "--no-kill" not in work.output
-
-
-def test_the_requeue_example_comes_back_after_bad_machines_and_after_its_time(work, job, slurm):
-    def start_again(requeues):
-        until(lambda: (work.field(job_id, "Restarts"), work.field(job_id, "JobState")) == (requeues, "PENDING"))
-
-    work.env["FTRUN_HEALTH_CHECK"] = 'test -n "$SLURM_RESTART_COUNT"'
-    job_id = work.sbatch("--nodes=1", "examples/requeue.sbatch", "--epochs=3", "--step-seconds=0.04")
-    start_again("1")
-    assert work.exit_codes() == [75]
-    until(lambda: epochs(work), "a checkpoint")
-    slurm.ask("scancel", "--batch", "--signal=USR1", job_id)
-    start_again("2")
-    assert work.outcome(job_id) == ("COMPLETED", "0:0")
-    assert (work.exit_codes(), epochs(work)) == ([0, 75, 143], [1, 2, 3])
-    assert sorted(event["run_id"] for event in job.journal("agent")) == [f"slurm-{job_id}-{n}" for n in range(3)]

@@ -1,6 +1,7 @@
 """A real Slurm of three nodes on this machine, in a network namespace that holds nothing else."""
 
 import os
+import re
 import shutil
 import signal
 import socket
@@ -16,6 +17,7 @@ from support.jobs import PATIENCE_S, until
 from ftrun.node.processes import tree
 
 NODES = ("n1", "n2", "n3")
+PRELUDE = 'import os; os.environ["TEST_NODE"] = os.environ["SLURMD_NODENAME"]\n'
 PROGRAMS = ("slurmctld", "slurmd", "srun", "munged", "etcd", "ip", "unshare", "nsenter")
 
 
@@ -46,7 +48,9 @@ class Namespace:
 
 
 class Slurm:
-    def __init__(self):
+    def __init__(self, signals_task_alone=False):
+        """Otherwise it signals every process of a step."""
+        self._signals_task_alone, self._cgroup = signals_task_alone, None
         self._folder = Path(tempfile.mkdtemp(prefix="slurm-"))  # short, for the sockets' sake
         self._daemons = []
         self.network = Namespace()
@@ -56,6 +60,7 @@ class Slurm:
     def start(self):
         here = self._folder
         self.network.ip("address add 127.0.0.9/8 dev lo")  # Slurm's lookups want an address besides 127.0.0.1
+        self.proctrack = "linuxproc" if not self._signals_task_alone else "cgroup" if self._make_cgroup() else "pgid"
         Path(self.env["SLURM_CONF"]).write_text("".join(f"{line}\n" for line in self._configuration()))
         (here / "key").touch(0o600)
         (here / "key").write_bytes(os.urandom(64))
@@ -68,6 +73,23 @@ class Slurm:
             self._daemon("slurmd", "-D", "-N", node)
         self._await_idle()
 
+    def _make_cgroup(self):
+        """Slurm is shown a child of our own freezer cgroup as the root. That takes cgroup v1."""
+        own = re.search(r"^\d+:freezer:/(.*)", Path("/proc/self/cgroup").read_text(), re.MULTILINE)
+        with suppress(OSError):
+            if own:
+                self._cgroup = Path(tempfile.mkdtemp(prefix="ftrun-tests-", dir=Path("/sys/fs/cgroup/freezer", own[1])))
+        if self._cgroup:
+            (self._folder / "freezer").symlink_to(self._cgroup)
+            (self._folder / "cgroup.conf").write_text(f"CgroupPlugin=cgroup/v1\nCgroupMountpoint={self._folder}\n")
+        return self._cgroup
+
+    def _remove_cgroup(self):
+        for folder, _, _ in os.walk(self._cgroup, topdown=False):
+            with suppress(OSError):  # busy until its processes have died
+                os.rmdir(folder)
+        return not self._cgroup.exists()
+
     def _configuration(self):
         here = self._folder
         yield from ("ClusterName=tests", f"SlurmctldHost={socket.gethostname().partition('.')[0]}(127.0.0.1)")
@@ -79,12 +101,14 @@ class Slurm:
         )
         yield from (f"StateSaveLocation={here}", f"SlurmdSpoolDir={here}/%n")
         yield from (f"SlurmctldPidFile={here}/controller.pid", f"SlurmdPidFile={here}/%n.pid")
-        yield from ("ProctrackType=proctrack/linuxproc", "SelectType=select/cons_tres", "SelectTypeParameters=CR_CPU")
+        yield f"ProctrackType=proctrack/{self.proctrack}"
+        yield from ("SelectType=select/cons_tres", "SelectTypeParameters=CR_CPU")
         yield from ("SlurmdParameters=config_overrides", "SchedulerParameters=batch_sched_delay=0,sched_interval=1")
-        yield from ("KillWait=30", "ReturnToService=2")
+        yield from ("KillWait=30", "ReturnToService=2", "PreemptType=preempt/partition_prio", "PreemptMode=REQUEUE")
         for port, node in enumerate(NODES, start=7001):
             yield f"NodeName={node} NodeHostname={node} NodeAddr=127.0.0.1 Port={port} CPUs=32"
         yield "PartitionName=all Nodes=ALL Default=YES"
+        yield "PartitionName=low Nodes=ALL PriorityTier=0 GraceTime=600"
 
     def _daemon(self, *command):
         self._daemons.append(self.spawn(*command, output=self._folder / "log"))
@@ -139,7 +163,7 @@ class Slurm:
         self.ask("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=test")
 
     def reset(self):
-        self.ask("scancel", "--partition=all", check=False)
+        self.ask("scancel", f"--user={os.getuid()}", check=False)
         until(lambda: self.kill(self.processes()) or not self.processes(), "the jobs' processes to end")
         if down := self.ask("sinfo", "--noheader", "--states=down", "--format=%N"):
             self.ask("scontrol", "update", f"NodeName={down}", "State=RESUME")
@@ -157,6 +181,8 @@ class Slurm:
         for daemon in self._daemons:
             daemon.wait()
         self.network.close()
+        if self._cgroup:
+            until(self._remove_cgroup, "the cgroups to empty")
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
@@ -167,12 +193,12 @@ def _environment(pid):
 
 
 @pytest.fixture(scope="module")
-def slurm_cluster():
+def slurm_cluster(request):
     if missing := [name for name in PROGRAMS if not shutil.which(name)]:
         give_up = pytest.fail if os.environ.get("CI") == "true" and os.geteuid() == 0 else pytest.skip
         give_up(f"{', '.join(missing)} not found; install slurmctld, slurmd, slurm-client, munge, etcd and iproute2")
     need_namespaces()
-    cluster = Slurm()
+    cluster = Slurm(signals_task_alone=getattr(request, "param", None) == "task-alone")
     try:
         cluster.start()
         yield cluster
@@ -184,3 +210,60 @@ def slurm_cluster():
 def slurm(slurm_cluster):
     yield slurm_cluster
     slurm_cluster.reset()
+
+
+class Work:
+    """A job's folder, with Slurm's commands run in it."""
+
+    def __init__(self, job, slurm):
+        self.job, self.slurm, self._outputs = job, slurm, []
+        (job.home / "tmp").mkdir()
+        self.env = {**job.env, "TMPDIR": str(job.home / "tmp")}
+
+    def script(self, body, name="job.py"):
+        path = self.job.home / self.job.script(body, name)
+        path.write_text(PRELUDE + path.read_text())
+        return name
+
+    def srun(self, *words, **env):
+        self._outputs.append(self.job.home / f"srun-{len(self._outputs)}.out")
+        return self.slurm.spawn("srun", *words, output=self._outputs[-1], env=self.env | env, cwd=self.job.home)
+
+    def sbatch(self, *words):
+        self._outputs.append(self.job.home / "sbatch.out")
+        return self.slurm.ask("sbatch", "--parsable", "-o", "sbatch.out", *words, env=self.env, cwd=self.job.home)
+
+    def field(self, job_id, name):
+        return re.search(rf"\b{name}=(\S+)", self.slurm.ask("scontrol", "show", "job", job_id))[1]
+
+    def outcome(self, job_id):
+        until(lambda: self.field(job_id, "JobState") not in ("PENDING", "RUNNING", "COMPLETING"), "the job's end")
+        return self.field(job_id, "JobState"), self.field(job_id, "ExitCode")
+
+    @property
+    def job_id(self):
+        return self.slurm.ask("squeue", "--noheader", "--states=running", "--format=%A")
+
+    @property
+    def output(self):
+        return "".join(path.read_text() for path in dict.fromkeys(self._outputs) if path.exists())
+
+    def nodes(self, generation, size):
+        """By rank, once all have started."""
+        until(lambda: len(self.job.notes(generation=generation)) >= size, f"generation {generation}")
+        return [note["node"] for note in self.job.started(generation, size)]
+
+    def exit_codes(self):
+        return sorted(event["code"] for event in self.job.journal("exit"))
+
+    def assert_nothing_is_left(self, killed_nodes=0):
+        until(lambda: not self.slurm.processes(), "the job's processes to end")
+        assert len(list(self.job.home.glob("tmp/ftrun-etcd-*"))) <= killed_nodes
+        assert not list(self.job.home.glob("state/ftrun/.slurm/*"))
+
+
+@pytest.fixture
+def work(job, slurm):
+    work = Work(job, slurm)
+    yield work
+    print(work.output[-8000:])

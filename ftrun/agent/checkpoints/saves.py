@@ -20,6 +20,7 @@ from ftrun.journal.events import Saved
 from ftrun.ledger import Ledger
 from ftrun.node.offloop import OffLoop
 from ftrun.node.processes.channel import Answer, Intent
+from ftrun.outcome import LastSave
 from ftrun.rendezvous.protocol.records import Checkpoint, Listing, Plan, Settlement, line
 from ftrun.settings import Settings
 
@@ -53,7 +54,7 @@ class Saves:
         self._journalled: tuple[str, float] | None = None
         self._timely: Completed | None = None
         self.newest: Checkpoint | None = None
-        self.last_completed: Completed | None = None  # by this job
+        self.last_save: LastSave | None = None  # how far the job has come on disk
         self.saved_at: dict[str, float] = {}  # of the whole ones, by name
 
     @property
@@ -142,7 +143,8 @@ class Saves:
             taken, follower.completed = follower.completed, []
             completed += taken if follower is self.main else []
         for save in completed:
-            self._timely, self.last_completed = self._timely if save.is_late else save, save
+            self._timely = self._timely if save.is_late else save
+            self.last_save = LastSave(save.series, save.reached or (save.order if save.is_numbered else ()))
             self.newest = Checkpoint(name=line(save.name), order=save.order, stamp=str(save.saved_at))
             self.saved_at = {line(save.name): save.saved_at}
             self._journal(save.name, save.saved_at)
@@ -273,8 +275,13 @@ class Saves:
     def _note(self, found: Survey, at_rest: bool) -> None:
         say = self._reporter.say_once
         if found.whole:
-            self.newest = _as_record(found.whole[0])
-            self._journal(found.whole[0].name, found.whole[0].saved_at)
+            top = found.whole[0]
+            self.newest = _as_record(top)
+            self._journal(top.name, top.saved_at)
+            # Training never moves on from the save that a script makes on SIGTERM.
+            position = top.reached or (() if top.stamp else top.order)
+            if not found.rival and (position or top.is_ours):
+                self.last_save = LastSave(top.series, position)
         self.saved_at = {line(it.name): it.saved_at for it in found.whole}
         if found.rival and self.main:
             say(f"{self.main.folder.root} belongs to {found.rival}; this job runs, but ftrun changes nothing there")

@@ -13,7 +13,8 @@ from msgspec import Struct
 from ftrun.agent.rank_specs import public_environment
 from ftrun.ctl.doctor.findings import Finding
 from ftrun.node.ports import PortReservation
-from ftrun.node.trials.tester import Order, Result, Tester
+from ftrun.node.trials.messages import Order, Result
+from ftrun.node.trials.tester import Tester
 from ftrun.rendezvous.protocol import pairing
 from ftrun.rendezvous.protocol.records import Trial
 from ftrun.words import plural

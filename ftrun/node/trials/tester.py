@@ -7,30 +7,11 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from msgspec import Struct
-
 from ftrun.node.json_line import Line
+from ftrun.node.trials.messages import Order, Result
 
 SLACK_S = 5.0
 Spawn = Callable[[Sequence[str], Mapping[str, str], int], object]  # arguments, environment, a descriptor to pass
-
-
-class Order(Struct, tag=True):
-    host: str
-    port: int
-    first_rank: int
-    ranks: int  # on this node
-    size: int
-    on_gpus: bool
-    timeout_s: float
-
-
-class Result(Struct):
-    error: str = ""
-    is_own: bool = False  # the error cannot be a partner's
-    compute_s: float = 0.0
-    exchange_s: float = 0.0
-    gpus: int = 0
 
 
 class Tester:

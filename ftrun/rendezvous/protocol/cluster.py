@@ -33,6 +33,10 @@ class ClusterView:
         gone = [last for name, last in known.view.gone.items() if name in roster and name not in members]
         self.last_records = self.seated + gone
 
+    @property
+    def are_pods(self) -> bool:
+        return any(member.returns for member in self.joined)
+
     def is_left_out(self, member: Member) -> bool:
         return member.id in self.left_out
 

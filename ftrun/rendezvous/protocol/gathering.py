@@ -100,7 +100,7 @@ def _await_enough_nodes(cluster: ClusterView) -> PlanAction:
         return cluster.waiting(f"waiting up to {timeout_s:g} s for nodes: {present} of {needed} have arrived")
     waited = f"after {timeout_s:g} s (join_timeout in --rdzv-conf)"
     reason = f"only {present} of the {plural(needed, 'node')} needed can run {waited}"
-    return cluster.write(plans.machines_failed(plan, reason), reason)
+    return cluster.write(plans.machines_failed(plan, reason, cluster.are_pods), reason)
 
 
 def _await_more_nodes(cluster: ClusterView, count: int, arrived: int, ready: int) -> PlanAction | None:
@@ -209,7 +209,8 @@ def _leave_out_stale(cluster: ClusterView, stale: Mapping[str, str]) -> PlanActi
         return cluster.waiting(f"waiting up to {timeout_s:g} s for the file system of {nodes[id_]}: {why}")
     plan = plans.with_departures(cluster.plan, overdue)
     if not usable_count(len(cluster.staying) - len(overdue), plan.config):
-        plan = plans.machines_failed(plan, "too few nodes see the checkpoints; --checkpoint-dir must be shared by all")
+        reason = "too few nodes see the checkpoints; --checkpoint-dir must be shared by all"
+        plan = plans.machines_failed(plan, reason, cluster.are_pods)
     return cluster.write(plan, "a file system has not caught up")
 
 

@@ -66,7 +66,8 @@ def _let_go(cluster: ClusterView) -> WritePlan | None:
         return None
     plan = plans.with_departures(plan, done)
     if not cluster.staying and len(done) == len(leaving):
-        return cluster.write(plans.machines_failed(plan, "no node is left that can run the job"), "all have left")
+        failed = plans.machines_failed(plan, "no node is left that can run the job", cluster.are_pods)
+        return cluster.write(failed, "all have left")
     return cluster.write(plan, "those that leave have ended their ranks")
 
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ftrun.node.trials.tester import Result
+from ftrun.node.trials.messages import Result
 from ftrun.rendezvous.protocol.records import Trial, line
 
 Group = tuple[str, ...]

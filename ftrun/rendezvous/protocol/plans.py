@@ -27,11 +27,11 @@ def verdict(plan: Plan, move: Literal["succeed", "fail", "stop"], exit_code: int
     return advance(replace(plan, waiting="", request=None, stalled=False, trials=None), move)
 
 
-def machines_failed(plan: Plan, reason: str) -> Plan:
+def machines_failed(plan: Plan, reason: str, are_pods: bool) -> Plan:
     faults = dict.fromkeys(plan.lost, "lost") | {benched.node: benched.reason for benched in plan.blame.benched}
     faults |= {suspect.node: suspect.reason for suspect in plan.suspects}
     faults |= {departure.node: departure.reason for departure in plan.departures if departure.kind == "node_unfit"}
     lines = [reason, *(f"  {node}: {why}" for node, why in faults.items())]
-    if faults:
+    if faults and not are_pods:  # a pod's name says nothing of its machine
         lines.append(f"to keep the next job off these nodes: sbatch --exclude={','.join(faults)}")
     return verdict(plan, "fail", EXIT_MACHINES_FAILED, "\n".join(lines))

@@ -21,7 +21,8 @@ _KEPT_S = 30 * 24 * 3600
 class Exit(records.Versioned, frozen=True, kw_only=True):
     exit_code: int
     reason: str = ""
-    is_verdict: bool = False
+    is_verdict: bool = False  # of the whole job, and not of one node
+    may_requeue: bool = False
 
 
 class _Progress(records.Versioned, frozen=True, kw_only=True):
@@ -40,38 +41,56 @@ class JobFiles:
         return cls(environ, cluster_name(environ), number(environ, "SLURM_RESTART_COUNT"))
 
     def note_start(self, step: int) -> None:
-        """So that a step which is killed outright does not inherit the verdict of the one before."""
-        self._write(f"step.{step}.started", records.Versioned())
+        """How the step will have ended if nothing more is heard of it. It may have been cancelled, so no requeue."""
+        unheard = Exit(exit_code=EXIT_MACHINES_FAILED, reason="no agent lived to tell how the job ended")
+        self._write(f"step.{step}.started", unheard)
         with suppress(OSError):
             for folder in self.folder.parent.iterdir():
                 if folder.stat().st_mtime < time.time() - _KEPT_S:
                     shutil.rmtree(folder)
 
-    def note_exit(self, step: int, outcome: Outcome) -> None:
+    def note_exit(self, step: int, outcome: Outcome, may_requeue: bool) -> None:
         """Nodes that end alike write the same file."""
-        name = f"step.{step}.{'verdict' if outcome.is_verdict else 'exit'}.{outcome.exit_code}"
-        self._write(name, Exit(exit_code=outcome.exit_code, reason=outcome.reason, is_verdict=outcome.is_verdict))
+        code, is_verdict = outcome.exit_code, outcome.is_verdict
+        end = Exit(exit_code=code, reason=outcome.reason, is_verdict=is_verdict, may_requeue=may_requeue)
+        self._write(f"step.{step}.{'verdict' if is_verdict else 'exit'}.{code}", end)
 
     def verdict(self) -> Exit | None:
         """Of the step that was heard of last. None if no ftrun has run. Raises OSError."""
         paths = sorted(self.folder.glob(f"{self.run}.step.*"), key=_order_of_writing)
-        if not paths:
-            return None
-        step = _step_of(paths[-1])
-        exits = [end for path in paths if _step_of(path) == step and (end := records.read(path, Exit))]
+        own = [path for path in paths if _step_of(path) == _step_of(paths[-1])]
+        own.sort(key=lambda path: path.suffix != ".started")  # another node may end before the first has begun
+        exits = [end for path in own if (end := records.read(path, Exit))]
         if verdicts := [end for end in exits if end.is_verdict]:
             return max(verdicts, key=lambda end: end.exit_code)  # there are several if the step ran several jobs
-        if exits:
-            return exits[-1]  # the job went on without the nodes that left before
-        return Exit(exit_code=EXIT_MACHINES_FAILED, reason="no agent lived to tell how the job ended")
+        return exits[-1] if exits else None  # the job went on without the nodes that left before
 
     def note_save(self, last_save: LastSave) -> None:
         self._write("progress", _Progress(last_save=last_save))
 
-    def earlier_saves(self) -> list[LastSave | None]:
-        """The last one of each earlier run."""
-        found = (records.read(self.folder / f"{run}.progress", _Progress) for run in range(self.run))
-        return [it.last_save if it else None for it in found]
+    def last_saves(self) -> list[LastSave | None]:
+        """Of each run, up to this one."""
+        found = (records.read(self.folder / f"{run}.progress", _Progress) for run in range(self.run + 1))
+        return [progress.last_save if progress else None for progress in found]
+
+    def note_stopping(self, node: str) -> None:
+        self._write(f"stopping.{node}", records.Versioned())
+
+    def note_stopped(self, node: str) -> None:
+        with suppress(OSError):
+            (self.folder / f"{self.run}.stopping.{node}").unlink()
+
+    def any_is_stopping(self) -> bool:
+        with suppress(OSError):
+            return any(self.folder.glob(f"{self.run}.stopping.*"))
+        return False
+
+    def is_first_to_tell(self, topic: str) -> bool:
+        try:
+            (self.folder / f"{self.run}.told.{topic}").touch(0o600, exist_ok=False)
+        except OSError as error:
+            return not isinstance(error, FileExistsError)
+        return True
 
     def _write(self, name: str, content: records.Versioned) -> None:
         with suppress(OSError):

@@ -27,13 +27,14 @@ from ftrun.node.ports import PortReservation
 from ftrun.rendezvous.stores.contract import Endpoint
 from ftrun.schedulers.slurm import control
 from ftrun.schedulers.slurm import record as records
-from ftrun.schedulers.slurm.record import RECORD_FILE, Offer, StepRecord
+from ftrun.schedulers.slurm.record import ETCD_MEMBERS, RECORD_FILE, Offer, StepRecord
 from ftrun.schedulers.slurm.step import Step
 from ftrun.settings import Settings
 
-ETCD_MEMBERS = 3
+_RESERVES = 3  # the nodes after the members, each of which may replace one
 OFFER_WAIT_S = 20.0
 _ETCD = "etcd 3.4 or later"
+_STATE_FIX = "set XDG_STATE_HOME to a folder that all nodes share"
 _PORTS = range(20000, 29000)  # below the ephemeral ones, and below torchrun's
 _RECORD_FIRST_S = 2.0
 _ANNOUNCE_AFTER_S = 10.0
@@ -68,7 +69,7 @@ class Meeting:
                 records.write(self.folder / RECORD_FILE, record)
             except OSError as error:
                 if record.store == "etcd" or record.endpoints[0].port != self._port:
-                    raise MachineError(f"cannot write to {self.folder}: {error.strerror}; set XDG_STATE_HOME") from None
+                    raise MachineError(f"cannot write to {self.folder}: {error.strerror}; {_STATE_FIX}") from None
             return record
 
     def _running_job(self) -> StepRecord | None:
@@ -92,13 +93,13 @@ class Meeting:
         if needs_company:
             raise UsageError(
                 f"--nnodes asks for at least {wanted.min_nodes} nodes, but this step has {nodes}, and no other step "
-                f"runs such a job to join; give srun --nodes={wanted.min_nodes} or more"
+                f"runs such a job to join; give the job and srun --nodes={wanted.min_nodes} or more"
             )
         return None
 
     def _found(self) -> StepRecord:
         step = self._step
-        hosts = control.addresses_of(step.nodes[:ETCD_MEMBERS])
+        hosts = control.addresses_of(step.nodes[: ETCD_MEMBERS + _RESERVES])
         record = self._on_tcp_store(hosts[0])
         try:
             outcome = self._why_no_etcd() or self._on_etcd(record, hosts)
@@ -119,7 +120,7 @@ class Meeting:
             return "--rdzv-backend asks for it"
         if len(self._step.nodes) < ETCD_MEMBERS:
             return f"etcd would need {ETCD_MEMBERS} nodes"
-        return None if _has_etcd() else f"{_ETCD} is not on PATH"
+        return None if etcd_version() else f"{_ETCD} is not on PATH"
 
     def _on_etcd(self, record: StepRecord, hosts: list[str]) -> StepRecord | str:
         """Or why not."""
@@ -135,6 +136,10 @@ class Meeting:
             if not offer.client_port:
                 return f"{_ETCD} is not on PATH on {node}"
             offers.append(offer)
+        # Reserves make no offer, so that nobody waits for them. One whose ports are taken does not serve.
+        for reserve in range(len(hosts) - ETCD_MEMBERS):
+            port = _PORTS[(self._port + 2 * reserve) % (len(_PORTS) - 1)]
+            offers.append(Offer(port, port + 1))
         for name, content in zip(("cert.pem", "key.pem"), new_key(hosts), strict=True):
             records.write(self.folder / name, content)
         return replace(
@@ -147,7 +152,7 @@ class Meeting:
         )
 
     def _offer(self) -> None:
-        offer = Offer(self._reserve_port(), self._reserve_port()) if _has_etcd() else Offer()
+        offer = Offer(self._reserve_port(), self._reserve_port()) if etcd_version() else Offer()
         records.make_folder(self.folder)
         records.write(self.folder / f"offer.{self._step.node_index}", offer)
 
@@ -188,17 +193,20 @@ class Meeting:
             min_nodes=wanted.min_nodes,
             max_nodes=wanted.max_nodes,
             command_digest=self._digest,
+            cluster=step.cluster,
+            requeues=step.requeues,
         )
 
 
 @functools.cache
-def _has_etcd() -> bool:
+def etcd_version() -> tuple[int, int] | None:
+    """None unless the one on PATH will do."""
     try:
         answer = subprocess.run(["etcd", "--version"], stdin=subprocess.DEVNULL, capture_output=True, timeout=10)
     except (OSError, subprocess.TimeoutExpired):
-        return False
-    version = re.search(rb"etcd Version: (\d+)\.(\d+)", answer.stdout)
-    return version is not None and (int(version[1]), int(version[2])) >= (3, 4)
+        return None
+    found = re.search(rb"etcd Version: (\d+)\.(\d+)", answer.stdout)
+    return version if found and (version := (int(found[1]), int(found[2]))) >= (3, 4) else None
 
 
 def _next_turn(step_name: str, step: Step) -> int:

@@ -16,6 +16,7 @@ from ftrun.journal.places import index_folder
 from ftrun.rendezvous.stores.contract import Credentials, Endpoint
 
 FORMAT_VERSION = 1
+ETCD_MEMBERS = 3
 RECORD_FILE = "rendezvous.json"
 T = TypeVar("T")
 
@@ -43,6 +44,9 @@ class StepRecord(Versioned, frozen=True, kw_only=True):
     min_nodes: int
     max_nodes: int
     command_digest: str
+    # An srun from outside the allocation is told neither of these.
+    cluster: str | None = None
+    requeues: int = 0
 
     @property
     def credentials(self) -> Credentials:

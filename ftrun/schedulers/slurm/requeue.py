@@ -2,79 +2,137 @@
 
 from __future__ import annotations
 
+import signal
+import time
 from collections.abc import Mapping, Sequence
 
 from ftrun.errors import EXIT_MACHINES_FAILED, EXIT_SIGNAL_BASE
 from ftrun.outcome import LastSave, Outcome
 from ftrun.schedulers.slurm import control
 from ftrun.schedulers.slurm.job_files import JobFiles
+from ftrun.settings import Settings
 from ftrun.text import say
 
 MAX_REQUEUES_WITHOUT_PROGRESS = 3
 MAX_REQUEUES_FOR_OVERWRITING = 20  # such a save may hold the same step each time
-_WARNING_WITHIN_S = 600.0  # of the limit, a signal is taken for sbatch's --signal
+# Slurm does not show sbatch's --signal, and may send it a minute early. So a signal is taken for it in the second half
+# of the job's time, but always in the last 3 minutes, and never before the last 11.
+_WARNING_WITHIN_S = (180.0, 660.0)
+_TEARDOWN_S = 5.0
+_POLL_S = 0.2
 
 
 class Requeuer:
-    def __init__(self, job: str, files: JobFiles, min_nodes: int) -> None:
-        self._job, self._files, self._min_nodes = job, files, min_nodes
-        self._is_done = False
+    """One node's part. To spare Slurm's controller, most nodes leave the asking to two of them."""
 
-    def obstacle(self) -> str | None:
-        """Asked at the start, while there is time to mend it."""
-        job = control.job(self._job)
-        if not job:
-            return "scontrol does not answer here"
-        if job.get("BatchFlag") == "0":
-            return "Slurm requeues only jobs that sbatch submitted"
-        return "Slurm may not requeue this job; add #SBATCH --requeue" if job.get("Requeue") == "0" else None
+    def __init__(self, job: str, files: JobFiles, settings: Settings, node_index: int) -> None:
+        self._job, self._files, self._settings = job, files, settings
+        self._node = settings.rendezvous.node_name or str(node_index)
+        self._is_first = node_index == 0
+        self._is_done = False
 
     def signalled(self, outcome: Outcome) -> None:
         """After the time limit Slurm kills ftrun too, perhaps before the ranks have saved. So this cannot wait."""
-        self._note_progress(outcome)
-        if outcome.speaks_for_job and not self._is_done and _has_timed_out(job := control.job(self._job)):
-            self._requeue(job, "its time is up", outcome, may_yet_save=True)
+        self._files.note_stopping(self._node)
+        if self._acts(outcome):
+            self._note_progress(outcome)
+            if _has_timed_out(job := control.job(self._job)) and not _is_stuck(self._files):
+                self._is_done = _requeue(job, self._files, "its time is up")
 
     def ended(self, outcome: Outcome) -> None:
-        self._note_progress(outcome)
         has_failed = outcome.exit_code == EXIT_MACHINES_FAILED
         was_stopped = outcome.was_signalled and outcome.exit_code > EXIT_SIGNAL_BASE
-        is_alone = has_failed and not outcome.is_verdict
-        if self._is_done or not (has_failed or was_stopped) or not (outcome.speaks_for_job or is_alone):
+        acts = self._acts(outcome) or (has_failed and not outcome.is_verdict)  # then it may be the last one left
+        if acts or self._is_done:
+            self._note_progress(outcome)
+        self._files.note_stopped(self._node)
+        if not acts or not (has_failed or was_stopped):
             return
+        if was_stopped:
+            self._await_other_nodes()
         job = control.job(self._job)
-        is_running = job.get("JobState") == "RUNNING"  # not if it was cancelled, or if Slurm has requeued it
-        if _has_timed_out(job):
-            self._requeue(job, "its time is up", outcome)
-        elif is_running and job.get("PreemptTime", "None") != "None":
-            self._requeue(job, "it is being preempted", outcome)
-        elif is_running and was_stopped and _is_near_limit(job):
-            self._requeue(job, "its time is nearly up", outcome)
-        elif is_running and has_failed and (outcome.is_verdict or outcome.lost_peer or self._has_too_few_nodes(job)):
-            self._requeue(job, "its machines failed", outcome)
-        elif not job:
+        if not job:
             say("cannot requeue the job: scontrol does not answer")
+        elif _has_timed_out(job):
+            _requeue_unless_stuck(job, self._files, "its time is up")
+        elif not _is_running(job):
+            return  # it was cancelled, or has been requeued
+        elif job.get("PreemptTime", "None") != "None":
+            _requeue(job, self._files, "it is being preempted")  # no fault of the job's, however often
+        elif was_stopped and _is_near_limit(job):
+            _requeue_unless_stuck(job, self._files, "its time is nearly up")
+        elif was_stopped:
+            _tell_once(self._files, "early", "not requeueing the job for a signal so long before its time limit")
+        elif outcome.is_verdict or outcome.lost_peer or self._has_too_few_nodes(job):
+            _requeue_unless_stuck(job, self._files, "its machines failed")
+
+    def _acts(self, outcome: Outcome) -> bool:
+        """The first node too, since the job's speaker may be changing just as the signal comes."""
+        return (outcome.speaks_for_job or self._is_first) and not self._is_done
+
+    def _await_other_nodes(self) -> None:
+        """A requeue signals their ranks once more, and leaves them only KillWait to finish saving."""
+        deadline = time.monotonic() + self._settings.shutdown_timeout_s + _TEARDOWN_S
+        # The guard has blocked the signals by now. A new SIGTERM means that Slurm's own patience is at an end.
+        while self._files.any_is_stopping() and time.monotonic() < deadline:
+            if signal.SIGTERM in signal.sigpending():
+                return
+            time.sleep(_POLL_S)
 
     def _has_too_few_nodes(self, job: Mapping[str, str]) -> bool:
         """Otherwise the others may be training on without this one."""
         nodes = job.get("NumNodes", "")
-        return nodes.isdecimal() and int(nodes) < max(self._min_nodes, 2)
+        return nodes.isdecimal() and int(nodes) < max(self._settings.rendezvous.min_nodes, 2)
 
     def _note_progress(self, outcome: Outcome) -> None:
         if outcome.last_save:
             self._files.note_save(outcome.last_save)
 
-    def _requeue(self, job: Mapping[str, str], why: str, outcome: Outcome, may_yet_save: bool = False) -> None:
-        if job.get("Restarts") != str(self._files.run):
-            return  # another node, or Slurm, was first
-        idle_runs = runs_without_progress([*self._files.earlier_saves(), outcome.last_save])
-        if idle_runs > MAX_REQUEUES_WITHOUT_PROGRESS:
-            if not may_yet_save:
-                say(f"not requeueing the job: its last {idle_runs} runs saved no newer checkpoint")
-            return
-        refusal = control.requeue(self._job, job)
-        self._is_done = refusal is None
-        say(f"cannot requeue the job: {refusal}" if refusal else f"requeued the job, as {why}")
+
+def obstacle(job_id: str) -> str | None:
+    """Asked at the start, while there is time to mend it."""
+    job = control.job(job_id)
+    if not job:
+        return "scontrol does not answer here"
+    if job.get("BatchFlag") == "0":
+        return "Slurm requeues only jobs that sbatch submitted"
+    return "Slurm may not requeue this job; add #SBATCH --requeue" if job.get("Requeue") == "0" else None
+
+
+def after_failed_step(job_id: str, files: JobFiles) -> None:
+    """For when the nodes left one by one, so that none of them knew the job to be over."""
+    if _is_running(job := control.job(job_id)):
+        _requeue_unless_stuck(job, files, "its machines failed")
+
+
+def _requeue_unless_stuck(job: Mapping[str, str], files: JobFiles, why: str) -> None:
+    if _is_stuck(files):
+        runs = runs_without_progress(files.last_saves())
+        _tell_once(files, "stuck", f"not requeueing the job: its last {runs} runs saved no newer checkpoint")
+    else:
+        _requeue(job, files, why)
+
+
+def _requeue(job: Mapping[str, str], files: JobFiles, why: str) -> bool:
+    """Whether this run of the job has now been requeued, by anyone."""
+    if job.get("Restarts") != str(files.run):
+        return True
+    _tell_once(files, "requeued", f"requeueing the job, as {why}")  # first, since the output may end with the request
+    # With `only_if_running`, Slurm itself keeps a scancel that has just come from being undone.
+    refusal = control.requeue(job, only_if_running=_is_running(job))
+    is_requeued = control.job(job["JobId"]).get("Restarts") not in (None, str(files.run))
+    if refusal and not is_requeued:
+        say(f"cannot requeue the job: {refusal}")
+    return is_requeued
+
+
+def _tell_once(files: JobFiles, topic: str, text: str) -> None:
+    if files.is_first_to_tell(topic):
+        say(text)
+
+
+def _is_stuck(files: JobFiles) -> bool:
+    return runs_without_progress(files.last_saves()) > MAX_REQUEUES_WITHOUT_PROGRESS
 
 
 def runs_without_progress(last_saves: Sequence[LastSave | None]) -> int:
@@ -92,10 +150,15 @@ def runs_without_progress(last_saves: Sequence[LastSave | None]) -> int:
     return idle_runs
 
 
+def _is_running(job: Mapping[str, str]) -> bool:
+    return job.get("JobState") == "RUNNING"
+
+
 def _has_timed_out(job: Mapping[str, str]) -> bool:
     return job.get("JobState") in ("COMPLETING", "TIMEOUT") and job.get("Reason") == "TimeLimit"
 
 
 def _is_near_limit(job: Mapping[str, str]) -> bool:
     left_s, run_s = control.time_left_s(job), control.seconds(job.get("RunTime", ""))
-    return left_s is not None and run_s is not None and left_s <= min(_WARNING_WITHIN_S, run_s)
+    least_s, most_s = _WARNING_WITHIN_S
+    return left_s is not None and left_s <= min(most_s, max(least_s, run_s or 0))

@@ -12,9 +12,9 @@ from ftrun.outcome import Outcome
 from ftrun.rendezvous.addresses import is_loopback
 from ftrun.rendezvous.stores.contract import Endpoint
 from ftrun.schedulers.interface import GivenOptions, Placement, RunAgent, Scheduler
-from ftrun.schedulers.slurm import control
+from ftrun.schedulers.slurm import control, requeue, survival
 from ftrun.schedulers.slurm.job_files import JobFiles
-from ftrun.schedulers.slurm.requeue import Requeuer
+from ftrun.schedulers.slurm.record import StepRecord
 from ftrun.schedulers.slurm.step import Step, number, read_step
 from ftrun.settings import Rendezvous, Settings
 from ftrun.text import say
@@ -30,7 +30,8 @@ class Slurm(Scheduler):
         self.signals_may_reach_ranks = "SLURM_STEP_ID" in environ
         self._files = JobFiles.of_job(environ)
         self._step_number = self._step.number if self._step else _IN_BATCH_SHELL
-        self._requeuer: Requeuer | None = None
+        self._requeuer: requeue.Requeuer | None = None
+        self._has_reported = False
 
     @staticmethod
     def is_present(environ: Mapping[str, str]) -> bool:
@@ -83,16 +84,17 @@ class Slurm(Scheduler):
         return ends_at - time.time() if left_s is None and ends_at else left_s
 
     def run(self, settings: Settings, run_agent: RunAgent) -> Outcome:
-        is_first = self._step is None or self._step.node_index == 0
-        if settings.requeue and self.job:
-            self._requeuer = Requeuer(self.job, self._files, settings.rendezvous.min_nodes)
-            if is_first and (obstacle := self._requeuer.obstacle()):
-                say(f"WARNING: --requeue will not work: {obstacle}")
+        node_index = self._step.node_index if self._step else 0
+        if settings.requeue and node_index == 0:
+            self._check_requeue()
 
         def run_and_requeue(settled: Settings) -> Outcome:
-            if is_first:
+            if settled.requeue and self.job:
+                self._requeuer = requeue.Requeuer(self.job, self._files, settled, node_index)
+            if node_index == 0:
                 self._files.note_start(self._step_number)
             outcome = run_agent(settled)
+            self.report(outcome)  # now, since Slurm may kill this process while it serves the other nodes
             if self._requeuer:
                 self._requeuer.ended(outcome)
             return outcome
@@ -101,14 +103,28 @@ class Slurm(Scheduler):
             return run_and_requeue(settings)
         from ftrun.schedulers.slurm import task
 
-        return task.run(settings, self._step, run_and_requeue)
+        return task.run(settings, self._step, run_and_requeue, self._join)
+
+    def _join(self, record: StepRecord) -> None:
+        """A replacement counts as a node of the step that it joins, whenever it leaves."""
+        self._step_number = record.step
+        if record.cluster:
+            self._files = JobFiles(self._environ, record.cluster, record.requeues)
+
+    def _check_requeue(self) -> None:
+        if obstacle := requeue.obstacle(self.job or ""):
+            say(f"WARNING: --requeue will not work: {obstacle}")
+        elif self._step and len(self._step.nodes) > 1 and (warning := survival.requeue_warning(self._environ)):
+            say(f"WARNING: {warning}")
 
     def signalled(self, outcome: Outcome) -> None:
         if self._requeuer:
             self._requeuer.signalled(outcome)
 
     def report(self, outcome: Outcome) -> None:
-        self._files.note_exit(self._step_number, outcome)
+        if not self._has_reported:
+            self._has_reported = True
+            self._files.note_exit(self._step_number, outcome, may_requeue=self._requeuer is not None)
 
     def _check_for_srun(self, rendezvous: Rendezvous, given: GivenOptions, notices: list[str]) -> None:
         nodes = number(self._environ, "SLURM_JOB_NUM_NODES")

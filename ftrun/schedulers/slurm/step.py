@@ -67,7 +67,10 @@ def _is_interactive_shell(environ: Mapping[str, str]) -> bool:
     if "SLURM_PTY_PORT" not in environ:
         return False
     task = number(environ, "SLURM_TASK_PID")
-    return task != os.getpid() and tree.has_terminal(task) is not False
+    if task == os.getpid():
+        return False
+    has_terminal = tree.has_terminal(task)
+    return os.isatty(0) if has_terminal is None else has_terminal  # a container may hide the task
 
 
 def cluster_name(environ: Mapping[str, str]) -> str:

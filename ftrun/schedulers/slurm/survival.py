@@ -20,6 +20,14 @@ def warning(environ: Mapping[str, str]) -> str | None:
     return f"Slurm will end this step when one node dies ({', '.join(faults)}); {_ADVICE}" if faults else None
 
 
+def requeue_warning(environ: Mapping[str, str]) -> str | None:
+    """The node that requeues the job is the last to leave."""
+    words = _srun_words(environ)
+    faults = [] if words is None else fatal_flags([*words, "--no-kill"], environ, control.configuration())
+    advice = "give srun --kill-on-bad-exit=0 --wait=0"
+    return f"Slurm may end this step before ftrun requeues the job ({', '.join(faults)}); {advice}" if faults else None
+
+
 def fatal_flags(words: Sequence[str], environ: Mapping[str, str], configuration: Mapping[str, str]) -> list[str]:
     """`words` are srun's own. A flag beats a variable, which beats the site's configuration."""
     line = " ".join(words)

@@ -6,15 +6,17 @@ import os
 import shutil
 import signal
 import time
+from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ftrun.errors import EXIT_MACHINES_FAILED, EXIT_SIGNAL_BASE, MachineError
 from ftrun.outcome import Outcome
 from ftrun.schedulers.interface import RunAgent
 from ftrun.schedulers.slurm import survival
-from ftrun.schedulers.slurm.meeting import ETCD_MEMBERS, Meeting
-from ftrun.schedulers.slurm.record import StepRecord
+from ftrun.schedulers.slurm.meeting import Meeting, etcd_version
+from ftrun.schedulers.slurm.record import ETCD_MEMBERS, StepRecord
 from ftrun.schedulers.slurm.step import Step
 from ftrun.settings import Rendezvous, Settings
 from ftrun.text import say
@@ -26,7 +28,8 @@ _ETCD_START_S = 60.0
 _VERDICT_S = 5.0
 
 
-def run(settings: Settings, step: Step, run_agent: RunAgent) -> Outcome:
+def run(settings: Settings, step: Step, run_agent: RunAgent, on_joining: Callable[[StepRecord], None]) -> Outcome:
+    """`on_joining` is told if the job is that of another step."""
     for number in (signal.SIGUSR1, signal.SIGUSR2):  # meant for ranks, and there are none yet
         signal.signal(number, lambda *_: None)
     meeting = Meeting(settings, step, os.environ, say)
@@ -35,21 +38,26 @@ def run(settings: Settings, step: Step, run_agent: RunAgent) -> Outcome:
         return run_agent(replace(settings, rendezvous=replace(settings.rendezvous, node_rank=None)))
     settings = replace(settings, rendezvous=_on_store(settings.rendezvous, record, step))
     founder, member = record.step == step.number, None
+    if not founder:
+        on_joining(record)
     try:
-        if founder and record.store == "etcd" and step.node_index < ETCD_MEMBERS:
+        if step.node in record.nodes[: len(record.peers)]:
             member = _start_member(record, step)
         may_lose_nodes = founder and record.min_nodes < len(step.nodes)
         if may_lose_nodes and step.node_index == 0 and (warning := survival.warning(os.environ)):
             say(warning)
         outcome = run_agent(settings)
-        if member:
-            _linger(member, settings, step, outcome.exit_code)
+        if member and not member.is_reserve():
+            _linger(member, settings, record, step, outcome.exit_code)
         return outcome
     finally:
+        serves = (member is not None and not member.is_reserve()) or settings.rendezvous.is_host
         if member:
             member.stop()
-        serves = member is not None or settings.rendezvous.is_host
-        if (serves and not record.answers()) or (not founder and step.node_index == 0):
+        if serves and not record.answers():  # the last to leave, who may be of another step than the key
+            name = Path(record.key_file).parent.name if record.key_file else meeting.folder.name
+            shutil.rmtree(meeting.folder.with_name(name), ignore_errors=True)
+        if not founder and step.node_index == 0:
             shutil.rmtree(meeting.folder, ignore_errors=True)
 
 
@@ -57,12 +65,13 @@ def _on_store(wanted: Rendezvous, record: StepRecord, step: Step) -> Rendezvous:
     founder, node_rank = record.step == step.number, wanted.node_rank
     if not founder:
         node_rank = record.nodes.index(step.node) if step.node in record.nodes else None
-    first = step.node_index % len(record.endpoints)  # spreads the agents over etcd's members
+    members, reserves = record.endpoints[:ETCD_MEMBERS], record.endpoints[ETCD_MEMBERS:]
+    first = step.node_index % len(members)  # spreads the agents over etcd's members
     return replace(
         wanted,
         job_id=record.job_id,
         store=record.store,
-        endpoints=record.endpoints[first:] + record.endpoints[:first],
+        endpoints=members[first:] + members[:first] + reserves,
         credentials=record.credentials,
         is_host=record.store == "tcp" and founder and step.node_index == 0,
         min_nodes=record.min_nodes,
@@ -72,25 +81,32 @@ def _on_store(wanted: Rendezvous, record: StepRecord, step: Step) -> Rendezvous:
     )
 
 
-def _start_member(record: StepRecord, step: Step) -> EtcdMember:
+def _start_member(record: StepRecord, step: Step) -> EtcdMember | None:
+    """None for a reserve that cannot serve, which the job does without."""
     from ftrun.schedulers.slurm.etcd_member import EtcdMember
 
+    index = record.nodes.index(step.node)
+    as_reserve = index >= ETCD_MEMBERS or record.step != step.number
     try:
-        return EtcdMember(record, step.node_index)
+        return EtcdMember(record, index, version, as_reserve) if (version := etcd_version()) else None
     except OSError as error:
-        raise MachineError(f"cannot start etcd on {step.node}: {error}; {_without_etcd(step)}") from None
+        if as_reserve:
+            return None
+        raise MachineError(f"cannot start etcd on {step.node}: {error}; {_without_etcd(record)}") from None
 
 
-def _without_etcd(step: Step) -> str:
-    return f"--rdzv-backend=c10d --nnodes={len(step.nodes)} does without it"
+def _without_etcd(record: StepRecord) -> str:
+    """Without --nnodes, that backend would mean one node, as under torchrun."""
+    sizes = dict.fromkeys(map(str, (record.min_nodes, record.max_nodes)))
+    return f"--rdzv-backend=c10d --nnodes={':'.join(sizes)} does without it"
 
 
-def _linger(member: EtcdMember, settings: Settings, step: Step, code: int) -> None:
+def _linger(member: EtcdMember, settings: Settings, record: StepRecord, step: Step, code: int) -> None:
     """The other agents have yet to see the verdict, or train on without this node."""
     from ftrun.rendezvous.stores.etcd.job import members_prefix
 
     if code == EXIT_MACHINES_FAILED and (words := member.last_words()) is not None:
-        say(f"etcd had ended on {step.node} ({words}); {_without_etcd(step)}")
+        say(f"etcd had ended on {step.node} ({words}); {_without_etcd(record)}")
     began, told = time.monotonic(), False
     stops = {signal.Signals[name] for name in settings.stop_signals}
 

@@ -48,7 +48,7 @@ class FutureRevision(StoreUnavailable):
 
 
 class ReplyTooLarge(StoreUnavailable):
-    """3.4.16's gateway takes 4 MiB from its own server."""
+    """For us, or for the gateway: that of 3.4.16 takes 4 MiB from its own server."""
 
 
 _BY_PHRASE: tuple[tuple[str, type[StoreUnavailable], str], ...] = (

@@ -300,7 +300,8 @@ class Gateway:
             chunk = await response.content.readany()
         into += chunk
         if len(into) > MAX_REPLY_BYTES:
-            raise StoreUnavailable(f"etcd at {self.endpoint} sent a reply of over {MAX_REPLY_BYTES >> 20} MiB")
+            problem = f"etcd at {self.endpoint} sent a reply of over {MAX_REPLY_BYTES >> 20} MiB"
+            raise etcd_errors.ReplyTooLarge(problem)
         return chunk
 
     def _decode(self, status: int, body: bytearray, reply: type[T]) -> T:

@@ -1,0 +1,104 @@
+"""The job's verdict and the decision to requeue, with a stand-in for scontrol."""
+
+import json
+import os
+
+import pytest
+
+from ftrun.ctl.main import main as ftctl
+from ftrun.launcher.options import cli
+from ftrun.outcome import LastSave, Outcome
+from ftrun.schedulers.slurm import control
+from ftrun.schedulers.slurm.job_files import JobFiles
+from ftrun.schedulers.slurm.requeue import Requeuer, runs_without_progress
+
+FAILED = Outcome(exit_code=75, is_verdict=True)
+STOPPED = Outcome(exit_code=143, was_signalled=True)
+
+
+@pytest.fixture
+def slurm_job(monkeypatch):
+    """Its fields, as scontrol shows them."""
+    fields = {"JobId": "7", "JobState": "RUNNING", "Restarts": "0", "NumNodes": "3", "PreemptTime": "None"}
+    fields |= {"TimeLimit": "04:00:00", "RunTime": "01:00:00"}
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.delenv("SLURM_RESTART_COUNT", raising=False)
+    monkeypatch.setattr(control, "job", lambda _: dict(fields))
+    monkeypatch.setattr(control, "requeue", lambda job, **_: fields.update(Restarts=str(int(job["Restarts"]) + 1)))
+    return fields
+
+
+def is_requeued(slurm_job, outcome):
+    run = slurm_job["Restarts"]
+    files = JobFiles(os.environ, "slurm", int(run))
+    Requeuer("7", files, cli.parse([__file__], {}), node_index=0).ended(outcome)
+    return slurm_job["Restarts"] != run
+
+
+@pytest.mark.parametrize(
+    ("outcome", "fields", "expected"),
+    [
+        (FAILED, {}, True),
+        (FAILED, {"JobState": "COMPLETING", "Reason": "None"}, False),
+        (Outcome(exit_code=75), {}, False),  # the other nodes may be training on
+        (Outcome(exit_code=1, is_verdict=True), {"RunTime": "03:59:00"}, False),
+        (Outcome(exit_code=143, is_verdict=True), {"RunTime": "03:59:00"}, False),  # ftctl stop
+        (Outcome(is_verdict=True, was_signalled=True), {"JobState": "COMPLETING", "Reason": "TimeLimit"}, False),
+        (STOPPED, {}, False),
+        (STOPPED, {"TimeLimit": "UNLIMITED"}, False),
+        (STOPPED, {"RunTime": "03:50:00"}, True),
+        (STOPPED, {"TimeLimit": "00:10:00", "RunTime": "00:01:00"}, False),
+        (STOPPED, {"TimeLimit": "00:01:00", "RunTime": "00:00:10"}, True),
+        (STOPPED, {"JobState": "COMPLETING", "Reason": "None", "PreemptTime": "2026-01-01T00:00:00"}, False),
+    ],
+)
+def test_what_is_requeued(slurm_job, outcome, fields, expected):
+    slurm_job |= fields
+    assert is_requeued(slurm_job, outcome) == expected
+
+
+def test_a_job_that_gets_nowhere_is_requeued_three_times_unless_it_is_preempted(slurm_job, capfd):
+    assert is_requeued(slurm_job, Outcome(exit_code=75, is_verdict=True, last_save=LastSave(position=(10,))))
+    assert [is_requeued(slurm_job, FAILED) for _ in range(4)] == [True, True, True, False]
+    assert "its last 4 runs saved no newer checkpoint" in capfd.readouterr().err
+    slurm_job["PreemptTime"] = "2026-01-01T00:00:00"
+    assert is_requeued(slurm_job, STOPPED)
+
+
+def test_only_a_save_beyond_all_earlier_ones_is_progress():
+    def idle_runs(*steps):
+        return runs_without_progress([LastSave(position=(step,)) if step else None for step in steps])
+
+    assert (idle_runs(10, 20), idle_runs(10, 10, None, 5), idle_runs(None, None, 10)) == (0, 3, 0)
+    assert (runs_without_progress([LastSave()] * 20), runs_without_progress([LastSave()] * 24)) == (0, 4)
+
+
+def test_the_verdict_is_that_of_the_last_step_whoever_left_when(slurm_job, capfd):
+    def verdict():
+        code = ftctl(["verdict"])
+        return code, "".join(capfd.readouterr())
+
+    files = JobFiles.of_job(os.environ)
+    assert verdict()[0] == 2
+    files.note_start(0)
+    files.note_exit(0, Outcome(exit_code=75), may_requeue=False)
+    files.note_exit(0, Outcome(is_verdict=True), may_requeue=False)
+    files.note_exit(0, STOPPED, may_requeue=False)
+    assert verdict() == (0, "job 7 succeeded\n")
+    files.note_start(1)
+    assert verdict() == (75, "job 7 ended with exit code 75: no agent lived to tell how the job ended\n")
+    files.note_exit(1, Outcome(exit_code=1, reason="it failed\nTraceback", is_verdict=True), may_requeue=True)
+    assert verdict() == (1, "job 7 ended with exit code 1: it failed\n")
+    assert ftctl(["verdict", "--json"]) == json.loads(capfd.readouterr().out)["exit_code"] == 1
+    assert slurm_job["Restarts"] == "0"
+
+
+def test_the_verdict_requeues_a_job_whose_nodes_left_one_by_one(slurm_job):
+    JobFiles.of_job(os.environ).note_exit(0, Outcome(exit_code=75), may_requeue=True)
+    assert (ftctl(["verdict"]), slurm_job["Restarts"]) == (75, "1")
+
+
+def test_there_is_no_verdict_outside_slurm(monkeypatch, capfd):
+    monkeypatch.delenv("SLURM_JOB_ID", raising=False)
+    assert ftctl(["verdict"]) == 2
+    assert "belongs in a Slurm batch script" in capfd.readouterr().err
