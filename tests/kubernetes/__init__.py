@@ -1,0 +1,1 @@
+"""The shipped Indexed Job on a real Kubernetes. scripts/kubernetes-check runs it."""
