@@ -14,6 +14,7 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
-srun --no-kill --kill-on-bad-exit=0 --wait=0 ftrun --requeue --shutdown-timeout=90 --checkpoint-dir=checkpoints \
-    examples/train.py --checkpoint-dir=checkpoints "$@"
+# join_timeout is how long the nodes wait for a lost one before the job goes back into the queue.
+srun --no-kill --kill-on-bad-exit=0 --wait=0 ftrun --requeue --shutdown-timeout=90 --rdzv-conf=join_timeout=90 \
+    --checkpoint-dir=checkpoints examples/train.py --checkpoint-dir=checkpoints "$@"
 ftctl verdict # once a node is lost, srun's own exit code says nothing of the others

@@ -14,7 +14,7 @@ _MAX_BYTES = 1 << 17
 
 class LastSave(msgspec.Struct, frozen=True):
     series: int = 0
-    position: tuple[int, ...] = ()  # compares within a series; empty for a file that is overwritten
+    position: tuple[int, ...] = ()  # compares within a series; empty if the name shows no step
 
 
 class Outcome(msgspec.Struct, frozen=True, kw_only=True):

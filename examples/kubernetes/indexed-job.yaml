@@ -1,5 +1,5 @@
 # Two pods that train together, and the etcd where they meet. See docs/kubernetes.md.
-# Set the image, the script and the resources. The claim `shared` must exist, and be ReadWriteMany.
+# Set the two images, the script and the resources. The claim `shared` must exist, and be ReadWriteMany.
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -78,7 +78,7 @@ spec:
       enableServiceLinks: false # etcd takes ETCD_* variables as options
       containers:
         - name: etcd
-          image: registry.k8s.io/etcd:3.6.4-0
+          image: your-etcd-image # 3.4 or later
           command:
             - etcd
             - --data-dir=/data/etcd

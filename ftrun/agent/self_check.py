@@ -31,6 +31,7 @@ class SelfCheck:
         # A pod's name says nothing of the machine that it gets next time.
         self._bad_nodes = None if context.settings.rendezvous.nodes_return else BadNodes(os.environ)
         self._past = self._remembered = ""
+        self._generation = self._troubled_in = -1
         self._looked_at = 0.0
         self._background: asyncio.Task[None] | None = None
 
@@ -58,16 +59,20 @@ class SelfCheck:
         me = self._me.member
         trouble = line(self._links.trouble() or (f"its checkpoint mount {self._mount_point} {gone}" if gone else ""))
         if trouble and not me.trouble:
+            self._troubled_in = self._generation
             self._context.reporter.say(f"WARNING: on {me.node}, {trouble}")
         # Once it has a seat, moving the ranks would cost more than an old fault is worth.
         self._me.report(events.Examined(trouble, line(self._links.doubt() or ("" if me.seat else self._past))))
 
     def tend(self, plan: Plan, last_progress: Callable[[], float | None]) -> None:
         """Counts the drops of links while ranks run, and notices when a node that waits has mended."""
-        me = self._me.member
+        me, self._generation = self._me.member, plan.generation
         if me.stage == "clearing" or (self._background and not self._background.done()):
             return
-        reason = next((suspect.reason for suspect in plan.suspects if suspect.member == me.id), self._remembered)
+        # Nodes with ranks look only before a launch. Until the next, a spare may just be the first to see an outage.
+        all_have_looked = plan.generation > self._troubled_in
+        proven = (it.reason for it in plan.suspects if it.member == me.id and (it.failed_check or all_have_looked))
+        reason = next(proven, self._remembered)
         if reason != self._remembered:
             self._background = asyncio.create_task(self.remember(reason))
         elif me.has_no_ranks and self._context.clock.now() - self._looked_at > _WHILE_IDLE_EVERY_S:

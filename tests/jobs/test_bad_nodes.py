@@ -59,6 +59,21 @@ def test_nodes_stay_if_the_job_needs_them_or_all_have_the_trouble(job, etcd, tmp
     assert "WARNING: on b, NVLink 0" in nodes[1].output and list(listed(job)) == marked
 
 
+def test_a_spare_that_is_only_the_first_to_see_an_outage_is_not_remembered(job, etcd, fake_gpus):
+    fake_gpus.set(0, links=1)
+    args = *job.on(etcd, 2), job.script(STEADY)
+    nodes = [start(job, name, *args, env=fake_gpus.env) for name in "ab"]
+    job.started(0, 2)
+    nodes.append(start(job, "c", *args, env=fake_gpus.env))
+    nodes[2].says("this node is a spare")
+    fake_gpus.set(0, links_down=1)
+    nodes[2].says("node c is at fault")
+    job.touch("crash-0")
+    job.started(1, 2)
+    job.touch("finish")
+    assert [node.exit_code() for node in nodes] == [0, 0, 0] and listed(job) == {}
+
+
 def test_a_spare_takes_over_at_once_from_a_node_whose_mount_has_gone(job, etcd):
     for name in ("disk", "the mount"):
         (job.home / name).mkdir()
@@ -153,6 +168,18 @@ def test_the_node_check_runs_first_and_after_a_failure_that_names_no_node(job, e
         nodes[0].output.count("testing 2 nodes") == 2 and "node b is at fault: it computes wrongly" in nodes[0].output
     )
     assert list(listed(job)) == ["b"]
+
+
+def test_a_node_whose_test_never_ends_is_named(job, etcd):
+    (job.home / "site").mkdir()
+    (job.home / "site/sitecustomize.py").write_text(
+        WRONG_PRODUCTS.replace("product = real(left, right)", "os.kill(os.getpid(), 19)  # as if stuck in the driver")
+    )
+    args = *job.on(etcd, "2:3"), "--node-check", "--rdzv-conf=last_call_timeout=100", job.script(STEADY)
+    first, _ = (start(job, name, *args) for name in "ac")
+    start(job, "b", *args, env={"PYTHONPATH": str(job.home / "site")})
+    first.says("node b is at fault")
+    assert seated(job, 0, 2) == ["a", "c"]
 
 
 def test_without_torch_the_node_check_says_so_and_the_job_runs(job, etcd):

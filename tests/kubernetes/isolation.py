@@ -1,4 +1,4 @@
-"""Keeps a kubelet, which takes the machine for its own, from changing it."""
+"""Namespaces, cgroups and private sysctls for a kubelet, which takes the machine for its own."""
 
 import os
 import signal

@@ -4,8 +4,10 @@ import random
 
 import pytest
 
-from ftrun.rendezvous.protocol import pairing
-from ftrun.rendezvous.protocol.records import Trial
+from ftrun.rendezvous.protocol import pairing, records
+from ftrun.rendezvous.protocol.decide import decide
+from ftrun.rendezvous.protocol.inputs import Observations, Timing, View
+from ftrun.rendezvous.protocol.records import JobConfig, Member, Plan, Trial
 
 
 def search(count, outcome):
@@ -73,6 +75,18 @@ def test_a_node_whose_partner_never_reports_is_not_named():
     worked = [Trial(round=1, group=("b", "c"))]
     trials = {"a": failed, "b": [*worked, failed[1]], "c": worked}
     assert pairing.judge(trials, {node: node for node in trials}, False).guilty == {}
+
+
+def test_one_node_that_has_lost_its_gpus_does_not_move_the_others_trials_to_cpus():
+    config = JobConfig(min_nodes=3, max_nodes=3, node_check=True)
+    ready = {"address": "", "config": config, "job": "j", "stage": "ready"}
+    members = {
+        name: Member(id=name, node=name, tester=records.TesterOffer(gpus=gpus, port=1), **ready)
+        for name, gpus in zip("abc", (8, 0, 8), strict=True)
+    }
+    view = View(version=7, plan=Plan(job="j", config=config), seat_known=True, members=members, roster={})
+    trials = decide(view, members["a"], Observations(), Timing(), 0, {}).for_plan.plan.trials
+    assert trials.on_gpus and [group.members for group in trials.groups] == [("a", "c")]
 
 
 def test_whatever_nodes_are_bad_a_sound_one_is_never_named():

@@ -2,15 +2,17 @@
 
 import json
 import os
+import threading
 
 import pytest
 
 from ftrun.ctl.main import main as ftctl
 from ftrun.launcher.options import cli
 from ftrun.outcome import LastSave, Outcome
-from ftrun.schedulers.slurm import control
-from ftrun.schedulers.slurm.job_files import JobFiles
+from ftrun.schedulers.slurm import control, job_files
+from ftrun.schedulers.slurm.job_files import Exit, JobFiles
 from ftrun.schedulers.slurm.requeue import Requeuer, runs_without_progress
+from ftrun.schedulers.slurm.scheduler import Slurm
 
 FAILED = Outcome(exit_code=75, is_verdict=True)
 STOPPED = Outcome(exit_code=143, was_signalled=True)
@@ -71,6 +73,8 @@ def test_only_a_save_beyond_all_earlier_ones_is_progress():
 
     assert (idle_runs(10, 20), idle_runs(10, 10, None, 5), idle_runs(None, None, 10)) == (0, 3, 0)
     assert (runs_without_progress([LastSave()] * 20), runs_without_progress([LastSave()] * 24)) == (0, 4)
+    assert runs_without_progress([LastSave(series=run, position=(10,)) for run in range(24)]) == 4
+    assert idle_runs(*range(1, 50)) == 0
 
 
 def test_the_verdict_is_that_of_the_last_step_whoever_left_when(slurm_job, capfd):
@@ -81,24 +85,52 @@ def test_the_verdict_is_that_of_the_last_step_whoever_left_when(slurm_job, capfd
     files = JobFiles.of_job(os.environ)
     assert verdict()[0] == 2
     files.note_start(0)
-    files.note_exit(0, Outcome(exit_code=75), may_requeue=False)
-    files.note_exit(0, Outcome(is_verdict=True), may_requeue=False)
-    files.note_exit(0, STOPPED, may_requeue=False)
+    files.note_exit(0, "a", Exit(exit_code=75))
+    files.note_exit(0, "b", Exit(exit_code=0, is_verdict=True))
+    files.note_exit(0, "c", Exit(exit_code=143))
     assert verdict() == (0, "job 7 succeeded\n")
     files.note_start(1)
     assert verdict() == (75, "job 7 ended with exit code 75: no agent lived to tell how the job ended\n")
-    files.note_exit(1, Outcome(exit_code=1, reason="it failed\nTraceback", is_verdict=True), may_requeue=True)
+    files.note_exit(1, "a", Exit(exit_code=1, reason="it failed\nTraceback", is_verdict=True, may_requeue=True))
     assert verdict() == (1, "job 7 ended with exit code 1: it failed\n")
     assert ftctl(["verdict", "--json"]) == json.loads(capfd.readouterr().out)["exit_code"] == 1
     assert slurm_job["Restarts"] == "0"
 
 
-def test_the_verdict_requeues_a_job_whose_nodes_left_one_by_one(slurm_job):
-    JobFiles.of_job(os.environ).note_exit(0, Outcome(exit_code=75), may_requeue=True)
-    assert (ftctl(["verdict"]), slurm_job["Restarts"]) == (75, "1")
+@pytest.mark.parametrize(("left", "requeues"), [("a", "0"), ("ab", "1")])
+def test_the_verdict_requeues_only_if_so_many_nodes_left_that_the_job_could_not_go_on(slurm_job, left, requeues):
+    files = JobFiles.of_job(os.environ)
+    files.note_start(0)
+    for node in left:
+        files.note_exit(0, node, Exit(exit_code=75, may_requeue=True, dispensable=1))
+    assert (ftctl(["verdict"]), slurm_job["Restarts"]) == (75, requeues)
+
+
+def test_one_job_that_succeeds_does_not_hide_another_whose_agent_was_killed(slurm_job):
+    for outcome in Outcome(exit_code=137), Outcome(is_verdict=True):
+        Slurm(os.environ).run(cli.parse([__file__], {}), lambda _, outcome=outcome: outcome)
+    assert ftctl(["verdict"]) == 137
+
+
+def test_a_home_folder_that_hangs_holds_up_neither_launch_nor_exit(slurm_job, monkeypatch):
+    answers = threading.Event()
+    monkeypatch.setattr(job_files, "ANSWER_S", 0.01)
+    monkeypatch.setattr(JobFiles, "_write", lambda *_: answers.wait())
+    try:
+        assert Slurm(os.environ).run(cli.parse([__file__], {}), lambda _: FAILED) == FAILED
+    finally:
+        answers.set()
 
 
 def test_there_is_no_verdict_outside_slurm(monkeypatch, capfd):
     monkeypatch.delenv("SLURM_JOB_ID", raising=False)
     assert ftctl(["verdict"]) == 2
     assert "belongs in a Slurm batch script" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(("name", "position"), [("step-7.pt", (7,)), ("ckpt-20250101-120000.pt", ())])
+def test_a_date_in_a_saves_name_is_no_position(job, name, position):
+    script = job.script(f"save('out/{name}'); sys.exit(3)")
+    job.run("--requeue", "--max-restarts=0", "--checkpoint-dir=out", script, code=1, env={"SLURM_JOB_ID": "7"})
+    (saved,) = JobFiles.of_job(job.env | {"SLURM_JOB_ID": "7"}).last_saves()
+    assert saved.position == position

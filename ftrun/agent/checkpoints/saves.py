@@ -21,6 +21,7 @@ from ftrun.ledger import Ledger
 from ftrun.node.offloop import OffLoop
 from ftrun.node.processes.channel import Answer, Intent
 from ftrun.outcome import LastSave
+from ftrun.rendezvous.protocol.policy import is_date
 from ftrun.rendezvous.protocol.records import Checkpoint, Listing, Plan, Settlement, line
 from ftrun.settings import Settings
 
@@ -144,7 +145,9 @@ class Saves:
             completed += taken if follower is self.main else []
         for save in completed:
             self._timely = self._timely if save.is_late else save
-            self.last_save = LastSave(save.series, save.reached or (save.order if save.is_numbered else ()))
+            self.last_save = LastSave(
+                save.series, save.reached or (_unless_date(save.order) if save.is_numbered else ())
+            )
             self.newest = Checkpoint(name=line(save.name), order=save.order, stamp=str(save.saved_at))
             self.saved_at = {line(save.name): save.saved_at}
             self._journal(save.name, save.saved_at)
@@ -279,7 +282,7 @@ class Saves:
             self.newest = _as_record(top)
             self._journal(top.name, top.saved_at)
             # Training never moves on from the save that a script makes on SIGTERM.
-            position = top.reached or (() if top.stamp else top.order)
+            position = top.reached or (() if top.stamp else _unless_date(top.order))
             if not found.rival and (position or top.is_ours):
                 self.last_save = LastSave(top.series, position)
         self.saved_at = {line(it.name): it.saved_at for it in found.whole}
@@ -293,6 +296,10 @@ class Saves:
                 "script must find its own and restarts earn nothing; name them with --checkpoint-pattern"
             )
         self._unrecognised_before = bool(found.unrecognised)
+
+
+def _unless_date(order: tuple[int, ...]) -> tuple[int, ...]:
+    return () if is_date(order) else order
 
 
 def _leading(flags: list[bool]) -> int:

@@ -39,8 +39,13 @@ def trial_of(result: Result, number: int, group: Group, generation: int = -1) ->
     )
 
 
-def judge(trials: Mapping[str, Sequence[Trial]], names: Mapping[str, str], on_gpus: bool) -> Findings:
-    """Only a wrong product convicts by itself. Otherwise it takes two failures, one of them with a sound partner."""
+def judge(
+    trials: Mapping[str, Sequence[Trial]], names: Mapping[str, str], on_gpus: bool, stuck: Collection[str] = ()
+) -> Findings:
+    """Only a wrong product convicts by itself. Otherwise it takes two failures, one of them with a sound partner.
+
+    One is enough for the nodes whose test is `stuck`, as they cannot be tried again.
+    """
     found, failures = Findings(), defaultdict[str, list[tuple[Group, str]]](list)
     for group, problem in _problems(trials, _NOISE_S[on_gpus]):
         found.tried.add(group)
@@ -55,7 +60,7 @@ def judge(trials: Mapping[str, Sequence[Trial]], names: Mapping[str, str], on_gp
             found.guilty[node] = f"it computes wrongly ({error})"
     found.sound -= found.guilty.keys()
     for node in found.unproven(list(failures)):
-        for group, problem in failures[node] if len(failures[node]) > 1 else ():
+        for group, problem in failures[node] if len(failures[node]) > 1 or node in stuck else ():
             if found.sound.issuperset(partners := [other for other in group if other != node]):
                 found.guilty[node] = f"it fails with {names[partners[0]]}, which works with others ({problem})"
     return found

@@ -43,7 +43,9 @@ def progress_of(plan: Plan, members: Sequence[Member]) -> Gain:
     if budget.best and budget.best.reached:
         timely = [(it, is_ours) for it, is_ours in timely if it.reached != budget.best.reached]
     newer = [it for it, is_ours in timely if it.order and _surpasses(it, is_ours, budget)]
-    if (newer and any(member.has_stepped for member in members)) or not all(map(_is_only_dated, newer)):
+    if (newer and any(member.has_stepped for member in members)) or any(
+        it.reached or not is_date(it.order) for it in newer
+    ):
         return "newer"
     snapshot = common_snapshot(members) if len(members) == plan.nodes else None
     if snapshot is not None and snapshot > _best_step(budget) and not any(member.late_snapshot for member in members):
@@ -56,10 +58,9 @@ def progress_of(plan: Plan, members: Sequence[Member]) -> Gain:
     return "none"
 
 
-def _is_only_dated(checkpoint: Checkpoint) -> bool:
+def is_date(order: Sequence[int]) -> bool:
     """A name that is the time of day is new at every save, and so says no more than one that is overwritten."""
-    first, *rest = checkpoint.order
-    return not checkpoint.reached and (first >= 20_000_101 or (2000 <= first < 2200 and len(rest) >= 2))
+    return bool(order) and (order[0] >= 20_000_101 or (2000 <= order[0] < 2200 and len(order) >= 3))
 
 
 def _timely(listing: Listing, late: Collection[Checkpoint]) -> list[tuple[Checkpoint, bool]]:

@@ -40,16 +40,18 @@ def check(cluster: ClusterView) -> PlanAction | None:
         return cluster.waiting(f"waiting for the node check on {some_of(member.node for member in awaited)}")
 
     convicted = {suspect.member for suspect in plan.suspects if suspect.failed_check}
-    able = {it.id: it for it in cluster.staying if it.tester and cluster.is_ready(it) and it.id not in convicted}
-    on_gpus = current.on_gpus if current else all(it.tester and it.tester.gpus for it in able.values())
-    nodes = sorted(member.id for member in able.values() if member.tester and (member.tester.gpus or not on_gpus))
-    names = {node: able[node].node for node in nodes}
-    trials = {node: [it for it in able[node].trials if it.generation == plan.generation] for node in nodes}
-    found = pairing.judge(trials, names, on_gpus)
+    ready = {it.id: it for it in cluster.staying if cluster.is_ready(it) and it.id not in convicted}
+    gpus = {node: member.tester.gpus for node, member in ready.items() if member.tester}
+    on_gpus = current.on_gpus if current else 2 * sum(map(bool, gpus.values())) > len(gpus)
+    nodes = sorted(node for node in gpus if gpus[node] or not on_gpus)
+    names = {node: member.node for node, member in ready.items()}
+    trials = {node: [it for it in ready[node].trials if it.generation == plan.generation] for node in sorted(ready)}
+    stuck = [node for node in trials if trials[node] and node not in gpus]
+    found = pairing.judge(trials, names, on_gpus, stuck)
     if groups := pairing.next_groups(nodes, found, number + 1):
         next_round = TrialRound(
             number=number + 1,
-            groups=tuple(_group([able[node] for node in group], on_gpus) for group in groups),
+            groups=tuple(_group([ready[node] for node in group], on_gpus) for group in groups),
             on_gpus=on_gpus,
             timeout_s=cluster.timing.trial_s * (_GPU_START_UP if on_gpus else 1),
         )
@@ -58,9 +60,11 @@ def check(cluster: ClusterView) -> PlanAction | None:
     guilty = [
         SuspectNode(member=it, node=names[it], reason=line(why), failed_check=True) for it, why in found.guilty.items()
     ]
-    if unproven := found.unproven(nodes) if found.problem and not guilty else []:
+    if unproven := found.unproven([*nodes, *stuck]) if found.problem and not guilty else []:
         nodes_named = some_of(names[node] for node in unproven)
         note = f"WARNING: the node check failed on {nodes_named} ({found.problem}), but singles out none; going on"
+    elif untested := sorted(names[node] for node in gpus.keys() - nodes):
+        note = f"WARNING: torch sees no GPU on {some_of(untested)}, so the node check has tested only the others"
     else:
         note = f"{plural(len(found.sound), 'node')} passed the node check" if found.sound else ""
     suspects = (*guilty, *plan.suspects)[:MAX_LISTED]

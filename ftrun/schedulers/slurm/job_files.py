@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import random
 import re
 import shutil
+import signal
+import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from ftrun.errors import EXIT_MACHINES_FAILED
 from ftrun.journal.places import index_folder
-from ftrun.outcome import LastSave, Outcome
+from ftrun.outcome import LastSave
 from ftrun.schedulers.slurm import record as records
 from ftrun.schedulers.slurm.step import cluster_name, number
 
 _KEPT_S = 30 * 24 * 3600
+_PRUNED_AT_ONCE = 50  # or each task of a large array would look at every other's folder
+ANSWER_S = 5.0
 
 
 class Exit(records.Versioned, frozen=True, kw_only=True):
@@ -23,6 +28,7 @@ class Exit(records.Versioned, frozen=True, kw_only=True):
     reason: str = ""
     is_verdict: bool = False  # of the whole job, and not of one node
     may_requeue: bool = False
+    dispensable: int = 0  # how many of the step's nodes the job can do without
 
 
 class _Progress(records.Versioned, frozen=True, kw_only=True):
@@ -43,17 +49,20 @@ class JobFiles:
     def note_start(self, step: int) -> None:
         """How the step will have ended if nothing more is heard of it. It may have been cancelled, so no requeue."""
         unheard = Exit(exit_code=EXIT_MACHINES_FAILED, reason="no agent lived to tell how the job ended")
-        self._write(f"step.{step}.started", unheard)
-        with suppress(OSError):
-            for folder in self.folder.parent.iterdir():
+
+        def work() -> None:
+            self._write(f"step.{step}.started", unheard)
+            folders = list(self.folder.parent.iterdir())
+            for folder in random.sample(folders, min(len(folders), _PRUNED_AT_ONCE)):
                 if folder.stat().st_mtime < time.time() - _KEPT_S:
                     shutil.rmtree(folder)
 
-    def note_exit(self, step: int, outcome: Outcome, may_requeue: bool) -> None:
-        """Nodes that end alike write the same file."""
-        code, is_verdict = outcome.exit_code, outcome.is_verdict
-        end = Exit(exit_code=code, reason=outcome.reason, is_verdict=is_verdict, may_requeue=may_requeue)
-        self._write(f"step.{step}.{'verdict' if is_verdict else 'exit'}.{code}", end)
+        _unless_it_hangs(work)
+
+    def note_exit(self, step: int, node: str, end: Exit) -> None:
+        """Nodes that know the same verdict write the same file."""
+        name = f"verdict.{end.exit_code}" if end.is_verdict else f"exit.{node}"
+        _unless_it_hangs(lambda: self._write(f"step.{step}.{name}", end))
 
     def verdict(self) -> Exit | None:
         """Of the step that was heard of last. None if no ftrun has run. Raises OSError."""
@@ -63,7 +72,10 @@ class JobFiles:
         exits = [end for path in own if (end := records.read(path, Exit))]
         if verdicts := [end for end in exits if end.is_verdict]:
             return max(verdicts, key=lambda end: end.exit_code)  # there are several if the step ran several jobs
-        return exits[-1] if exits else None  # the job went on without the nodes that left before
+        left = sum(path.suffix != ".started" for path in own)
+        if left < len(exits) and left <= exits[-1].dispensable:
+            return exits[0]  # the job went on without those that left, and was then killed
+        return exits[-1] if exits else None
 
     def note_save(self, last_save: LastSave) -> None:
         self._write("progress", _Progress(last_save=last_save))
@@ -96,6 +108,19 @@ class JobFiles:
         with suppress(OSError):
             records.make_folder(self.folder)
             records.write(Path(self.folder, f"{self.run}.{name}"), content)
+
+
+def _unless_it_hangs(work: Callable[[], None]) -> None:
+    """A home folder that does not answer must hold up neither the launch nor the exit."""
+
+    def run() -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they are for the guard
+        with suppress(OSError):
+            work()
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    thread.join(ANSWER_S)
 
 
 def _step_of(path: Path) -> str:

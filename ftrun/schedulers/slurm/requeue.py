@@ -14,7 +14,7 @@ from ftrun.settings import Settings
 from ftrun.text import say
 
 MAX_REQUEUES_WITHOUT_PROGRESS = 3
-MAX_REQUEUES_FOR_OVERWRITING = 20  # such a save may hold the same step each time
+MAX_REQUEUES_ON_UNCERTAIN_SAVES = 20  # one that shows no step, or starts a series, may hold the same step each time
 # Slurm does not show sbatch's --signal, and may send it a minute early. So a signal is taken for it in the second half
 # of the job's time, but always in the last 3 minutes, and never before the last 11.
 _WARNING_WITHIN_S = (180.0, 660.0)
@@ -138,14 +138,15 @@ def _is_stuck(files: JobFiles) -> bool:
 def runs_without_progress(last_saves: Sequence[LastSave | None]) -> int:
     """In a row, at the end. A script that starts over in each run gets no further than before."""
     best: dict[int, tuple[int, ...]] = {}
-    idle_runs = overwrites = 0
+    idle_runs = uncertain = 0
     for save in last_saves:
-        if save and save.position:
-            has_progressed = save.position > best.get(save.series, ())
-            best[save.series] = max(save.position, best.get(save.series, ()))
+        if save and save.position and save.series in best:
+            has_progressed = save.position > best[save.series]
         else:
-            overwrites += save is not None
-            has_progressed = save is not None and overwrites <= MAX_REQUEUES_FOR_OVERWRITING
+            uncertain += save is not None
+            has_progressed = save is not None and uncertain <= MAX_REQUEUES_ON_UNCERTAIN_SAVES
+        if save:
+            best[save.series] = max(save.position, best.get(save.series, ()))
         idle_runs = 0 if has_progressed else idle_runs + 1
     return idle_runs
 

@@ -13,7 +13,7 @@ from ftrun.rendezvous.addresses import is_loopback
 from ftrun.rendezvous.stores.contract import Endpoint
 from ftrun.schedulers.interface import GivenOptions, Placement, RunAgent, Scheduler
 from ftrun.schedulers.slurm import control, requeue, survival
-from ftrun.schedulers.slurm.job_files import JobFiles
+from ftrun.schedulers.slurm.job_files import Exit, JobFiles
 from ftrun.schedulers.slurm.record import StepRecord
 from ftrun.schedulers.slurm.step import Step, number, read_step
 from ftrun.settings import Rendezvous, Settings
@@ -31,6 +31,7 @@ class Slurm(Scheduler):
         self._files = JobFiles.of_job(environ)
         self._step_number = self._step.number if self._step else _IN_BATCH_SHELL
         self._requeuer: requeue.Requeuer | None = None
+        self._rendezvous: Rendezvous | None = None
         self._has_reported = False
 
     @staticmethod
@@ -89,6 +90,7 @@ class Slurm(Scheduler):
             self._check_requeue()
 
         def run_and_requeue(settled: Settings) -> Outcome:
+            self._rendezvous = settled.rendezvous
             if settled.requeue and self.job:
                 self._requeuer = requeue.Requeuer(self.job, self._files, settled, node_index)
             if node_index == 0:
@@ -122,9 +124,17 @@ class Slurm(Scheduler):
             self._requeuer.signalled(outcome)
 
     def report(self, outcome: Outcome) -> None:
-        if not self._has_reported:
-            self._has_reported = True
-            self._files.note_exit(self._step_number, outcome, may_requeue=self._requeuer is not None)
+        if self._has_reported:
+            return
+        self._has_reported, step, rendezvous = True, self._step, self._rendezvous
+        end = Exit(
+            exit_code=outcome.exit_code,
+            reason=outcome.reason,
+            is_verdict=outcome.is_verdict or (rendezvous is not None and rendezvous.store == "memory"),
+            may_requeue=self._requeuer is not None,
+            dispensable=max(len(step.nodes) - rendezvous.min_nodes, 0) if step and rendezvous else 0,
+        )
+        self._files.note_exit(self._step_number, step.node if step else "batch", end)
 
     def _check_for_srun(self, rendezvous: Rendezvous, given: GivenOptions, notices: list[str]) -> None:
         nodes = number(self._environ, "SLURM_JOB_NUM_NODES")
