@@ -7,6 +7,7 @@ import sys
 from contextlib import ExitStack, closing
 
 import pytest
+import torch
 from support.etcd import Etcd
 from support.ftctl import ftctl
 from support.jobs import PATIENCE_S
@@ -138,6 +139,7 @@ def test_three_healthy_nodes_under_srun(job, slurm):
 
 
 @pytest.mark.xdist_group("slurm")
+@pytest.mark.skipif(bool(torch.version.cuda), reason="a CUDA build would try to compute on the fake GPUs")
 def test_the_odd_node_is_named_under_srun(job, slurm, fake_gpus):
     """n2 lacks the shared folder, a GPU, and the network interface."""
     (job.home / "c").mkdir()

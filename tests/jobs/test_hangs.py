@@ -146,9 +146,9 @@ def test_a_long_stall_without_proof_is_told_and_left_alone(job):
         dist.destroy_process_group()
     """)
     node = job.start("--nproc-per-node=3", "--max-restarts=0", script, short_deadlines=True)
-    node.says("--hang-timeout would restart")
+    node.says("evaluate (")  # on a busy machine, a slow import is told of first
     job.touch("evaluated")
-    assert node.exit_code() == 0 and "evaluate (" in node.output
+    assert node.exit_code() == 0 and "--hang-timeout would restart" in node.output
 
 
 def test_odd_but_healthy_ranks_are_left_alone_by_default(job):
@@ -192,7 +192,7 @@ def test_heartbeats_alone_are_enough_to_see_a_hang(job):
 
 
 def test_a_torch_without_the_private_calls_is_said_once(job):
-    blind = "del torch._C._distributed_c10d._dump_fr_trace_json"
+    blind = "[vars(torch._C._distributed_c10d).pop(f'_dump_{kind}_trace_json', 0) for kind in ('fr', 'nccl')]"
     script = training(job, once(1, "time.sleep(600)", blind))
     node = job.run("--nproc-per-node=2", "--hang-timeout=4", "--max-restarts=0", script, code=1)
     assert node.output.count("does not show its flight recorder") == 1 and "no rank has made progress" in node.output

@@ -10,6 +10,7 @@ from support.jobs import REPO, alive
 SABOTAGED = """
 import runpy, torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+torch.cuda.device_count = lambda: 0  # a CUDA build would count the fake GPUs
 steps = iter(range(10**9))
 def fault():
     {fault}

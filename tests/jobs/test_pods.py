@@ -79,6 +79,16 @@ def evict_and_replace(job, options, index):
     assert termination_log(job, f"job-{1 - index}") == ""
 
 
+def test_deleting_a_pod_whose_ranks_have_finished_does_not_end_the_others(job):
+    options, script = static(), job.script("meet(); RANK or wait_for('finish')")
+    first, second = (pod(job, f"job-{number}", "--debug", *options(number), script) for number in range(2))
+    second.says("this node is finished")
+    evict(second)
+    assert second.exit_code() == 0
+    job.touch("finish")
+    assert first.exit_code() == 0 and job.generations() == 1
+
+
 def test_the_others_wait_for_an_evicted_pod(job, etcd):
     evict_and_replace(job, lambda _: job.on(etcd, 2), 1)
 

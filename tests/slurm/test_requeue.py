@@ -107,9 +107,16 @@ def test_the_verdict_requeues_only_if_so_many_nodes_left_that_the_job_could_not_
 
 
 def test_one_job_that_succeeds_does_not_hide_another_whose_agent_was_killed(slurm_job):
-    for outcome in Outcome(exit_code=137), Outcome(is_verdict=True):
-        Slurm(os.environ).run(cli.parse([__file__], {}), lambda _, outcome=outcome: outcome)
+    for node, outcome in enumerate([Outcome(exit_code=137), Outcome(is_verdict=True)]):
+        step = {"SLURM_STEP_ID": "0", "SLURM_STEP_NODELIST": "a,b", "SLURM_NODEID": str(node)}
+        Slurm(os.environ | step).run(cli.parse([__file__], {}), lambda _, outcome=outcome: outcome)
     assert ftctl(["verdict"]) == 137
+
+
+def test_a_retry_in_the_batch_shell_gives_the_verdict(slurm_job):
+    for outcome in FAILED, Outcome(is_verdict=True):
+        Slurm(os.environ).run(cli.parse([__file__], {}), lambda _, outcome=outcome: outcome)
+    assert ftctl(["verdict"]) == 0
 
 
 def test_a_home_folder_that_hangs_holds_up_neither_launch_nor_exit(slurm_job, monkeypatch):

@@ -156,6 +156,14 @@ def test_in_an_interactive_shell_ftrun_runs_alone_and_srun_ftrun_is_one_job(work
     assert runs == [("alone", "1"), ("together", "2"), ("together", "2")]
 
 
+def test_a_batch_job_does_not_take_the_step_that_submitted_it_for_its_own(work, job, slurm):
+    script = work.script('note("run", size=os.environ["WORLD_SIZE"])')
+    submit = f"test $SLURM_PROCID != 0 || sbatch -N1 -n1 --wrap='ftrun --nproc-per-node=2 {script}; touch ended'"
+    slurm.ask("srun", "-N2", "sh", "-c", submit, env=work.env, cwd=job.home)
+    until((job.home / "ended").exists)
+    assert [note["size"] for note in job.notes("run")] == ["2", "2"]
+
+
 def example(work, name):
     (work.job.home / "examples").symlink_to(REPO / "examples")
     return f"examples/{name}.sbatch"

@@ -19,8 +19,8 @@ from ftrun.ctl.doctor import all_reduce, machine, storage
 from ftrun.ctl.doctor.all_reduce import Readiness, Reducer
 from ftrun.ctl.doctor.findings import Check, Finding, merge, run_checks
 from ftrun.ctl.doctor.peers import Peer, PeerGroup
-from ftrun.node.trials import tester
-from ftrun.node.trials.tester import Order
+from ftrun.node.trials import messages
+from ftrun.node.trials.messages import Order
 from ftrun.schedulers.slurm.record import ETCD_MEMBERS
 from ftrun.schedulers.slurm.step import Step
 from ftrun.settings import Rendezvous
@@ -104,7 +104,7 @@ class DoctorRun:
 
     def _trial(
         self, ready: dict[int, Readiness], groups: Sequence[Sequence[int]], on_gpus: bool
-    ) -> dict[int, tester.Result]:
+    ) -> dict[int, messages.Result]:
         orders = {}
         for group in map(sorted, groups):  # so that this node hosts its group, at the address that the others know
             ranks = [ready[node].gpus if on_gpus else 1 for node in group]
@@ -118,10 +118,10 @@ class DoctorRun:
         deadline, results = time.monotonic() + self._timeout_s + _SLACK_S, {}
         for node in sorted(orders):
             if node:
-                result = self._group.others[node - 1].line.receive(tester.Result, deadline)
+                result = self._group.others[node - 1].line.receive(messages.Result, deadline)
             else:
                 result = self._reducer.carry_out(replace(orders[0], host="127.0.0.1")) if self._reducer else None
-            results[node] = result or tester.Result("it fell silent")
+            results[node] = result or messages.Result("it fell silent")
         return results
 
     def _follow(self, first: Peer) -> Result:

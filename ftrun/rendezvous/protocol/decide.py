@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from ftrun.errors import EXIT_MACHINES_FAILED
+from ftrun.errors import EXIT_DONE, EXIT_MACHINES_FAILED
 from ftrun.rendezvous.protocol import leader, plans, root_cause
 from ftrun.rendezvous.protocol.actions import (
     Decision,
@@ -60,6 +60,8 @@ def _exit(known: DecisionInput) -> Exit | None:
     is_free_to_go = not (me.serves_store and me.job)  # otherwise the leader turns its departure into a verdict
     if is_free_to_go and view.plan and (sent_away := view.plan.departure_of(me.id)):
         return Exit(sent_away.reason, sent_away.exit_code)
+    if is_free_to_go and me.returns and me.stage == "finished" and me.departure and me.departure.kind == "signal":
+        return Exit("this pod's ranks had finished, so the others go on without it", EXIT_DONE)
     if is_free_to_go and me.departure and me.has_no_ranks:
         # The plan should record the departure, but a signal's sender will not wait long, nor will a dead store answer.
         is_hurried = me.departure.kind == "signal" or view.problem

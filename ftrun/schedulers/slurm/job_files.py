@@ -21,6 +21,7 @@ from ftrun.schedulers.slurm.step import cluster_name, number
 _KEPT_S = 30 * 24 * 3600
 _PRUNED_AT_ONCE = 50  # or each task of a large array would look at every other's folder
 ANSWER_S = 5.0
+IN_BATCH_SHELL = -1  # in place of a step's number
 
 
 class Exit(records.Versioned, frozen=True, kw_only=True):
@@ -51,6 +52,9 @@ class JobFiles:
         unheard = Exit(exit_code=EXIT_MACHINES_FAILED, reason="no agent lived to tell how the job ended")
 
         def work() -> None:
+            if step == IN_BATCH_SHELL:  # each run there stands for a step, so a retry's verdict replaces the first
+                for path in self.folder.glob(f"{self.run}.step.{step}.*"):
+                    path.unlink()
             self._write(f"step.{step}.started", unheard)
             folders = list(self.folder.parent.iterdir())
             for folder in random.sample(folders, min(len(folders), _PRUNED_AT_ONCE)):

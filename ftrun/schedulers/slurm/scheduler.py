@@ -13,13 +13,11 @@ from ftrun.rendezvous.addresses import is_loopback
 from ftrun.rendezvous.stores.contract import Endpoint
 from ftrun.schedulers.interface import GivenOptions, Placement, RunAgent, Scheduler
 from ftrun.schedulers.slurm import control, requeue, survival
-from ftrun.schedulers.slurm.job_files import Exit, JobFiles
+from ftrun.schedulers.slurm.job_files import IN_BATCH_SHELL, Exit, JobFiles
 from ftrun.schedulers.slurm.record import StepRecord
 from ftrun.schedulers.slurm.step import Step, number, read_step
 from ftrun.settings import Rendezvous, Settings
 from ftrun.text import say
-
-_IN_BATCH_SHELL = -1  # in place of a step's number
 
 
 class Slurm(Scheduler):
@@ -29,7 +27,7 @@ class Slurm(Scheduler):
         self.job = environ.get("SLURM_JOB_ID")
         self.signals_may_reach_ranks = "SLURM_STEP_ID" in environ
         self._files = JobFiles.of_job(environ)
-        self._step_number = self._step.number if self._step else _IN_BATCH_SHELL
+        self._step_number = self._step.number if self._step else IN_BATCH_SHELL
         self._requeuer: requeue.Requeuer | None = None
         self._rendezvous: Rendezvous | None = None
         self._has_reported = False

@@ -5,7 +5,9 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from ftrun.errors import UsageError
 from ftrun.node.processes import tree
@@ -40,7 +42,7 @@ class Step:
 def read_step(environ: Mapping[str, str]) -> Step | None:
     """None outside Slurm, and in a batch or interactive shell: there, no other node runs the same command."""
     needed = "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_STEP_NODELIST", "SLURM_NODEID"
-    if not all(environ.get(name) for name in needed) or _is_interactive_shell(environ):
+    if not all(environ.get(name) for name in needed) or _is_interactive_shell(environ) or _is_batch(environ):
         return None
     job, step, index = (number(environ, name) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_NODEID"))
     if not 0 <= step < _FIRST_SPECIAL_STEP:
@@ -71,6 +73,14 @@ def _is_interactive_shell(environ: Mapping[str, str]) -> bool:
         return False
     has_terminal = tree.has_terminal(task)
     return os.isatty(0) if has_terminal is None else has_terminal  # a container may hide the task
+
+
+def _is_batch(environ: Mapping[str, str]) -> bool:
+    """A job that was submitted from inside a step inherits that step's variables, but gets a task of its own."""
+    with suppress(OSError):
+        words = Path(f"/proc/{number(environ, 'SLURM_TASK_PID')}/cmdline").read_bytes().split(b"\0")
+        return any(word.endswith(b"/slurm_script") for word in words[:3])  # the interpreter may have an option
+    return False
 
 
 def cluster_name(environ: Mapping[str, str]) -> str:
