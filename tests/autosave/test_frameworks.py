@@ -37,6 +37,11 @@ def steps(job, **matching):
     return [note["step"] for note in job.notes("step", rank=0, **matching)]
 
 
+def need_trainer():
+    if sys.version_info < (3, 11):
+        pytest.skip("the transformers that --autosave takes needs Python 3.11")
+
+
 def assert_same_weights(job):
     ours, theirs = ({note["rank"]: note["digest"] for note in job.notes(kind)} for kind in ("weights", "reference"))
     assert ours and ours == theirs
@@ -45,6 +50,8 @@ def assert_same_weights(job):
 @pytest.mark.parametrize("name", SETUPS)
 def test_kills_at_seeded_points_end_with_the_same_weights(job, name):
     (script, ranks, orders), dice = SETUPS[name], random.Random(f"{SEED} {name}")
+    if script == TRAINER:
+        need_trainer()
     fates = [
         {"step": step, "where": PLACES[(index + SEED + list(SETUPS).index(name)) % 4], "lines": dice.randint(1, 12)}
         for index, step in enumerate(sorted(dice.sample([2, 3, 4, 6, 7, 8, 9, 11, 12, 13], KILLS)))
@@ -60,6 +67,7 @@ def test_kills_at_seeded_points_end_with_the_same_weights(job, name):
 
 
 def test_a_stopped_trainer_goes_on_in_the_next_job_and_the_scripts_saves_stay_its_own(job):
+    need_trainer()
     settings = {"save_strategy": "steps", "save_steps": 4, "save_total_limit": 2, "max_steps": 10**6}
     order(job, settings=settings, pause_s=0.05)
     node = job.start("--autosave", TRAINER)
@@ -106,6 +114,7 @@ def test_lightning_keeps_its_best_model_and_its_autosave_loads_without_the_optio
 @pytest.mark.skipif(KILLS == 1, reason="takes four minutes; set AUTOSAVE_KILLS to 2 or more")
 @pytest.mark.timeout(900)
 def test_a_trainer_that_meets_slurms_time_limit_twice_trains_no_step_twice(job, slurm):
+    need_trainer()
     order(job, pause_s=0.5, settings={"max_steps": 200})
     (job.home / "job.sbatch").write_text(
         f"#!/bin/bash\nsrun {sys.executable} -m ftrun --requeue --autosave --nproc-per-node=2 {TRAINER}\n"

@@ -26,7 +26,7 @@ from ftrun.worker.frameworks.resuming import Named, was_looked_up
 from ftrun.worker.frameworks.saver import Framework, size_bytes, trained_tensors
 from ftrun.worker.frameworks.session import Session, decline
 
-TESTED = (5, 20), (5, 27)
+TESTED = (5, 27), (5, 27)
 _NOT_SETTINGS = ("output_dir", "logging_dir", "run_name", "local_rank", "resume_from_checkpoint", "hub_token")
 Method = Callable[..., Any]
 
