@@ -236,6 +236,15 @@ def test_a_failed_health_check_keeps_a_node_out(job, check, told):
     assert told in node.output and not job.notes() and not node.processes()
 
 
+def test_a_bad_node_that_arrives_first_does_not_fail_the_job(job, etcd):
+    options = *job.on(etcd, "1:2"), "--rdzv-conf=last_call_timeout=600"
+    bad = job.start(*options, "--health-check=false", job.script(""))
+    job.until(lambda: any(it["plan"].get("waiting") for it in job.journal("plan")), "it to wait for others")
+    job.run(*options[:-1], job.script(""))
+    assert (bad.exit_code(), places(job, 0, size=1)) == (75, ["n1"])
+    assert "no node is left" not in bad.output
+
+
 def test_a_killed_ftrun_is_replaced_and_does_not_stop_the_job(job, etcd):
     options = *job.on(etcd, 2), job.script(STEADY)
     staying, killed = job.start(*options), job.start(*options)

@@ -115,3 +115,15 @@ def test_failed_machines_and_a_preemption_with_grace_time_are_requeued(work, job
     await_ranks(job, "saved", 2, run=1)
     for why in ("its machines failed", "it is being preempted"):
         assert work.output.count(f"requeueing the job, as {why}") == 1
+
+
+@task_alone
+def test_the_manuals_lines_keep_the_output_after_scancel_and_submit_with_no_bad_nodes(work, job, slurm):
+    script = work.script(SAVES_ON_SIGNALS + '    print("saved by rank", RANK)\n')
+    (job.home / "job.sbatch").write_text(f"#!/bin/bash\ntrap : TERM\nsrun ftrun {script}\n")
+    submission = 'sbatch --parsable -N2 -o sbatch.out --exclude="$(ftctl bad-nodes)" job.sbatch'
+    job_id = slurm.ask("sh", "-c", submission, env=work.env, cwd=job.home)
+    await_ranks(job, "ready", 2)
+    slurm.ask("scancel", job_id)
+    assert work.outcome(job_id)[0] == "CANCELLED"
+    assert (job.home / "sbatch.out").read_text().count("saved by rank") == 2

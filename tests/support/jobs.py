@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-PATIENCE_S = 120  # only reached when a test is about to fail
+PATIENCE_S = 300  # only reached by a failing test: beside the other workers, a framework's job takes two minutes
 REPO = Path(__file__).resolve().parents[2]
 WITH_SHORT_DEADLINES = str(REPO / "tests/support/short_deadlines.py")
 

@@ -50,7 +50,7 @@ def lead(known: DecisionInput) -> PlanAction:
     return arrivals or _let_go(cluster) or _honour_request(cluster) or suspects.name(cluster) or step(cluster)
 
 
-def _let_go(cluster: ClusterView) -> WritePlan | None:
+def _let_go(cluster: ClusterView) -> PlanAction | None:
     plan = cluster.plan
     leaving = [(it, it.departure) for it in cluster.joined if it.departure and not plan.departure_of(it.id)]
     for member, departure in leaving:
@@ -66,6 +66,10 @@ def _let_go(cluster: ClusterView) -> WritePlan | None:
         return None
     plan = plans.with_departures(plan, done)
     if not cluster.staying and len(done) == len(leaving):
+        timing = cluster.timing
+        may_be_first = plan.generation < 0 and len(plan.departures) < (timing.expected_nodes or plan.config.max_nodes)
+        if may_be_first and not cluster.timers.expired(Timer.BETTER_NODES, timing.last_call_s):
+            return cluster.waiting(f"waiting up to {timing.last_call_s:g} s for a node that can run the job")
         failed = plans.machines_failed(plan, "no node is left that can run the job", cluster.are_pods)
         return cluster.write(failed, "all have left")
     return cluster.write(plan, "those that leave have ended their ranks")
