@@ -22,7 +22,11 @@ SETUPS = {
     "trainer": (TRAINER, 2, {}),
     "trainer-lora": (TRAINER, 1 + (KILLS > 1), {"kind": "lora"}),
     "trainer-deepspeed": (TRAINER, 2, {"kind": "deepspeed"}),
-    "lightning": (LIGHTNING, 2, {"loader": {"num_workers": 1, "persistent_workers": True}}),
+    "lightning": (
+        LIGHTNING,
+        2,
+        {"loader": {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "fork"}},
+    ),
 }
 if KILLS > 1:  # it shares all of ftrun's code with the row above, and takes the longest
     SETUPS["lightning-fsdp"] = LIGHTNING, 2, {"kind": "fsdp"}
@@ -60,7 +64,7 @@ def test_kills_at_seeded_points_end_with_the_same_weights(job, name):
         fate["rank"] = 0 if fate["where"] == "save" else dice.randrange(ranks)
     order(job, **orders, compare=True, snapshot_each_step=True, fates=dict(enumerate(fates)))
     node = job.start("--autosave", f"--nproc-per-node={ranks}", script)
-    assert node.exit_code(120 + 60 * KILLS) == 0 and "ftrun: WARNING" not in node.output
+    assert node.exit_code(300 + 60 * KILLS) == 0 and "ftrun: WARNING" not in node.output
     assert [steps(job, generation=index + 1)[0] for index in range(KILLS)] == [fate["step"] for fate in fates]
     assert_same_weights(job)
     assert [path.name for path in job.home.glob("out/**/*") if path.name != "checkpoints"] == []

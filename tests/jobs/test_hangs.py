@@ -52,7 +52,7 @@ class Shards(torch.utils.data.Dataset):
             time.sleep(600)
         read_from_a_dead_mount()
 def next_batch():
-    next(iter(torch.utils.data.DataLoader(Shards(), num_workers=2)))
+    next(iter(torch.utils.data.DataLoader(Shards(), num_workers=2, multiprocessing_context="fork")))
 """
 
 

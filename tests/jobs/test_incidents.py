@@ -73,7 +73,8 @@ def test_a_failed_dataloader_worker_among_many(job):
         raise RuntimeError("CUDA error: initialization error")
     def announce(_):
         note("worker")
-    next(iter(torch.utils.data.DataLoader(range(99), num_workers=20, collate_fn=collate, worker_init_fn=announce)))
+    workers = {"num_workers": 20, "worker_init_fn": announce, "multiprocessing_context": "fork"}
+    next(iter(torch.utils.data.DataLoader(range(99), collate_fn=collate, **workers)))
     """
     node = start(job, 0, fault, "--nproc-per-node=2")
     job.started(1, size=2)

@@ -89,7 +89,7 @@ def test_a_rank_with_dataloader_workers_gets_to_save(job):
     script = job.script("""
         import torch
         signal.signal(signal.SIGTERM, lambda *_: touch("asked"))
-        batches = iter(torch.utils.data.DataLoader(range(10**6), num_workers=1))
+        batches = iter(torch.utils.data.DataLoader(range(10**6), num_workers=1, multiprocessing_context="fork"))
         next(batches)
         note("listening")
         wait_for("asked")
