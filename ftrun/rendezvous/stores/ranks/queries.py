@@ -8,7 +8,7 @@ import re
 from enum import IntEnum
 from pathlib import Path
 
-_HEADER = "include/torch/csrc/distributed/c10d/TCPStoreBackend.hpp"
+_HEADER = "include/torch/csrc/distributed/c10d/**/TCPStoreBackend.hpp"  # torch 2.14 has it in a subfolder
 MAGIC = 0x3C85F7CE
 
 
@@ -42,7 +42,7 @@ def torch_is_known(folder: str | None) -> bool:
     try:
         if folder is None and (spec := importlib.util.find_spec("torch")) and spec.origin:
             folder = os.path.dirname(spec.origin)
-        return folder is not None and is_known(Path(folder, _HEADER))
+        return folder is not None and any(map(is_known, Path(folder).glob(_HEADER)))
     except (OSError, ValueError, ImportError):
         return False
 
