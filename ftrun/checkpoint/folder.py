@@ -14,6 +14,7 @@ from pathlib import Path, PurePosixPath
 
 from msgspec.structs import replace
 
+from ftrun.checkpoint import mounts
 from ftrun.checkpoint.inspect import checkpointers
 from ftrun.checkpoint.inspect.choice import choose, is_resumable
 from ftrun.checkpoint.inspect.contents import Contents, Inspector, Weight
@@ -165,6 +166,9 @@ class CheckpointFolder:
         rival = self.ownership.rival(self.job, wait)
         self.learn(self.job)
         look = self.look(fresh)
+        if self.last_survey:
+            folders = {entry.path for entry in self.last_survey.look.entries if entry.is_dir}
+            mounts.forget(self.root / name for name in folders - {entry.path for entry in look.entries})
         judges = [judge for judge in look.judges if judge.are_checkpoints]
         chosen = self._choose(judges)
         whole = tuple(map(self._describe, chosen))

@@ -45,8 +45,16 @@ def _mount_points() -> set[str]:
         return {re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), row.split(" ")[4]) for row in mounts}
 
 
+def forget(paths: Iterable[Path]) -> None:
+    """Drop moved folders from this node's cache, or their old files seem to be in new folders of the same name."""
+    for path in paths:
+        # Only an attempt to create a name makes Linux ask the server again. This one always fails: "/" is a folder.
+        with suppress(OSError):
+            os.link("/", path)
+
+
 def await_forgotten(paths: Iterable[Path]) -> None:
-    """When another node has moved a folder, this one's cache may still show it, and a save into it would fail."""
+    """An older kernel, or the file system's own cache, may show a moved folder even after `forget`."""
     deadline = time.monotonic() + _CACHE_S
     for path in paths:
         with suppress(OSError):

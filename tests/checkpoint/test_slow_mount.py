@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -119,6 +120,25 @@ def test_two_slow_mounts_with_caches_and_clocks_hours_apart(job, etcd, disk, mou
     run_on_two(job, etcd, wrappers, *filter(None, [flag]), plain(job, SHARDED), death)
     assert resumed(job, rank=0) == resumed(job, rank=1) == [0, 2] and names_set_aside(disk) == moved
     assert [step_in(path) for path in sorted(disk.glob("step-*/*"))] == [1, 1, 2, 2, 3, 3]
+
+
+def test_a_node_can_save_again_in_a_folder_that_another_node_set_aside_and_made_anew(job, disk, mounted):
+    write(disk / "step-1/model_rank0.pt", 1)
+    write(disk / "step-2/model_rank0.pt", 2, torn=True)
+    this_node = """if True:
+        import os
+        from ftrun.checkpoint.folder import CheckpointFolder
+        folder = CheckpointFolder("out")
+        assert [repair.name for repair in folder.survey().torn] == ["step-2"]
+        CheckpointFolder("disk").settle("step-1")
+        assert not folder.survey().torn and not os.path.lexists("disk/step-2")
+        os.mkdir("disk/step-2")
+        os.makedirs("out/step-2", exist_ok=True)
+        open("out/step-2/model_rank0.pt", "wb").close()
+    """
+    wrapper = mounted("-o attr_timeout=0,entry_timeout=600")
+    subprocess.run([*wrapper, sys.executable, "-c", this_node], cwd=job.home, check=True)
+    assert os.listdir(disk / "step-2") == ["model_rank0.pt"]
 
 
 @pytest.mark.parametrize("skew_s", [7200, -7200], ids=["ahead", "behind"])
