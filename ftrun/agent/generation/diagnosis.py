@@ -23,6 +23,7 @@ from ftrun.text import printable
 MAX_FRAMES, MAX_WORKER_FRAMES = 10, 6
 MAX_STACKS = 8  # of one node, in its member record
 DEADLINE_S = 8.0
+_MULTIPROCESSINGS_OWN = re.compile(r"/multiprocessing/(resource_tracker|forkserver)\.py:")
 _LIBRARY_PATH = re.compile(r"\((?:[^()]*/site-packages|[^()]*/lib/python[\d.]+)/")
 
 
@@ -69,8 +70,9 @@ def _keep(path: Path, dumps: Sequence[Dump]) -> None:
 def _condense(dumps: Sequence[Dump]) -> str:
     rows = _shorten(dumps[0].frames, MAX_FRAMES)
     # Beyond _bootstrap is the stack that forked it.
-    workers = (tuple(takewhile(lambda frame: "_bootstrap (" not in frame, dump.frames)) for dump in dumps[1:])
-    for own, count in Counter(filter(None, workers)).most_common()[::-1][:3]:
+    stacks = (tuple(takewhile(lambda frame: "_bootstrap (" not in frame, dump.frames)) for dump in dumps[1:])
+    workers = Counter(own for own in stacks if own and not any(map(_MULTIPROCESSINGS_OWN.search, own)))
+    for own, count in workers.most_common()[::-1][:3]:
         rows.append(f"{count} of its worker processes:")
         rows += [f"    {row}" for row in _shorten(own, MAX_WORKER_FRAMES)]
     return "\n".join(rows)

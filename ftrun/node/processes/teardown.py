@@ -22,6 +22,7 @@ BETWEEN_FILES_S = 0.3  # a checkpoint may be several files
 _QUIET_KILL_S = 5.0
 _POLL_S = 0.05
 _DATA_LOADER = "pt_data_worker"  # what torch names them
+_FORK_SERVER = b"from multiprocessing.forkserver import main"
 _CLOCK_REALTIME_COARSE = 5
 
 
@@ -98,7 +99,7 @@ class RankStopper:
             spared = tree.with_descendants([exiting.child.pid]) if exiting else []
             pids = [pid for pid in self._children.job_pids() if pid not in spared]
             # A rank raises when one of its DataLoader workers dies, and then never gets to save.
-            loaders = [pid for pid in pids if mode.graceful and tree.status_of(pid).get("Name") == _DATA_LOADER]
+            loaders = _loaders_among(pids) if mode.graceful else []
             send = tree.signal_each if loaders else tree.signal_groups
             send((pid for pid in pids if pid not in loaders), mode.number)
         blocked: dict[int, object] = {}
@@ -139,6 +140,13 @@ class RankStopper:
                 self._say(f"waiting up to {self._timeout_s:g} s (--shutdown-timeout) for {path} to be written")
             self._saw_writer_at, self._written = time.monotonic(), path
         return time.monotonic() < self._saw_writer_at + BETWEEN_FILES_S
+
+
+def _loaders_among(pids: Sequence[int]) -> list[int]:
+    """DataLoader workers, and the fork server that started them: a worker exits when its parent does."""
+    workers = {pid for pid in pids if tree.status_of(pid).get("Name") == _DATA_LOADER}
+    parents = (pid for pid in pids if workers and not workers.isdisjoint(tree.children_of(pid)))
+    return [*workers, *(pid for pid in parents if _FORK_SERVER in tree.command_line(pid))]
 
 
 def _raised_at(rank: Rank) -> float:

@@ -95,6 +95,12 @@ def status_of(pid: int) -> dict[str, str]:
         return {}
 
 
+def command_line(pid: int) -> bytes:
+    with suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as words:
+        return words.read()
+    return b""
+
+
 def start_ticks(pid: int) -> int | None:
     """When it started, which tells it from a later process with its pid. None once it has exited."""
     fields = _stat(pid)
