@@ -40,10 +40,15 @@ class RankStoreHost:
         most_ranks = min(_MOST_RANKS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _FILES_PER_RANK)
         can_serve = plan.world_size <= most_ranks and os.environ.get(_OFF_SWITCH) != "1"
         self._port = plan.master_port if can_serve else 0
+        rendezvous = self._settings.rendezvous
         if not self._settings.hook:
             is_served = can_serve and await (self._serve(None) if seat.group_rank == 0 else self._is_known(None))
-            return {_SERVED_VARIABLE: str(is_served)}
-        rendezvous = self._settings.rendezvous
+            variables = {_SERVED_VARIABLE: str(is_served)}
+            if is_served and rendezvous.static and rendezvous.store == "tcp":
+                # From 2.14 on, torch joins the agent's store only if a tcp:// URL repeats these two.
+                given = rendezvous.endpoints[0]
+                variables |= {"MASTER_ADDR": given.host, "MASTER_PORT": str(given.port)}
+            return variables
         agents_port = rendezvous.endpoints[0].port if rendezvous.store == "tcp" else 0
         return {_SERVED_VARIABLE: "False", _HOOKS_VARIABLE: f"{plan.master_port} {agents_port} {can_serve:d}"}
 

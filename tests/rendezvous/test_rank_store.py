@@ -177,8 +177,6 @@ def test_a_given_port_that_was_taken_between_generations_is_named(job):
     ids=["hook", "no hook", "rank 0 serves"],
 )
 def test_a_url_on_the_master_port_finds_an_empty_store_in_each_generation(job, options, env):
-    if options and hasattr(sys.modules["torch.distributed.rendezvous"], "_agent_store_serves"):
-        pytest.skip("without the hook, this torch meets the agent at MASTER_PORT alone")
     script = """
         import torch.distributed as dist
         dist.init_process_group("gloo", f"tcp://127.0.0.1:{sys.argv[1]}", rank=RANK, world_size=2)
