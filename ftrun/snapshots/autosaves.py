@@ -102,9 +102,10 @@ class Autosaves:
         (folder := self._home / f"{_RESTORED}{os.urandom(8).hex()}").mkdir()
         return folder
 
-    def has_reached(self, slot: Slot, header: Header) -> bool:
+    def has_reached(self, slot: Slot, header: Header, or_later: bool = False) -> bool:
         new = manifest_of(slot, header)
-        return any(note.step == new.step and note.run == new.run for note in self.notes())
+        steps = [note.step for note in self.notes() if note.run == new.run]
+        return new.step in steps or (or_later and max(steps, default=-1) > new.step)
 
     def add_slot(self, slot: Slot, header: Header) -> None:
         """By the rank's agent or by its peer, even both at once."""

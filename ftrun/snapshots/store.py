@@ -92,9 +92,14 @@ def _write_autosave(part: Part, occasion: Occasion) -> tuple[bool, Path | None]:
     autosaves = Autosaves(Path(manifest_of(*part[0]).run.folder))
     if autosaves.has_reached(*part[0]):
         return True, None
-    for slot, header in part:
-        autosaves.add_slot(slot, header)
-    path = autosaves.commit(autosaves.folder_for(part.header), keeps_older=occasion == "failure")
+    try:
+        for slot, header in part:
+            autosaves.add_slot(slot, header)
+        path = autosaves.commit(autosaves.folder_for(part.header), keeps_older=occasion == "failure")
+    except FileNotFoundError:
+        if autosaves.has_reached(*part[0], or_later=True):  # another node has just committed, and cleared up
+            return True, None
+        raise
     return path is not None, path
 
 

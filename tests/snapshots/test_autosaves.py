@@ -7,20 +7,26 @@ import pytest
 from msgspec.structs import replace
 from support.jobs import REPO
 
-from ftrun.snapshots import packing
+from ftrun.snapshots import autosaves, packing
 from ftrun.snapshots.autosaves import Autosaves, versions_of
 from ftrun.snapshots.slot import Header, Run, Slot
+from ftrun.snapshots.store import Part, write_newest
 
 RUN = Run(job="j", call=0, folder="", script="s", arguments="a", settings="t", model="m")
 
 
-def add(root, step, rank=0, world_size=1, run=RUN, file=None):
+def snapshot(root, step, rank=0, world_size=1, run=RUN, file=None):
     name, scratch, slot = f"checkpoint-{step}", root.parent / "scratch", Slot()
     (scratch / name).mkdir(parents=True, exist_ok=True)
     (scratch / (file := file or f"{name}/{rank}.pt")).write_text("state")
     sizes = packing.pack(slot, scratch, packing.Manifest(run=run, step=step, name=name, files=[(file, 5)]))
     sized = dict(zip(("shard_bytes", "metadata_bytes"), sizes, strict=True))
     slot.seal(header := Header(id="a", step=step, rank=rank, world_size=world_size, keep=1, taken_at=0, **sized))
+    return slot, header
+
+
+def add(root, step, **options):
+    slot, header = snapshot(root, step, **options)
     Autosaves(root).add_slot(slot, header)
     return Autosaves(root).folder_for(header)
 
@@ -44,6 +50,21 @@ def test_a_save_appears_only_with_every_ranks_files_and_a_later_job_can_complete
     Autosaves(root).commit_what_is_whole()
     assert sorted(os.listdir(root / "checkpoint-5")) == ["0.pt", "1.pt"]
     assert os.listdir(root / ".ftrun/autosaves") == ["checkpoint-5.json"]
+
+
+@pytest.mark.parametrize("their_step", [5, 6])
+def test_a_writer_that_another_node_overtakes_reports_no_error(root, monkeypatch, their_step):
+    run = replace(RUN, folder=str(root))
+
+    def overtaken(slot, manifest, draft, sync):
+        monkeypatch.undo()
+        save(root, their_step, run=run)  # which clears the draft away
+        draft.parent.mkdir()  # as this writer does for its next file
+        (draft / "0.pt").touch()
+
+    monkeypatch.setattr(autosaves, "unpack", overtaken)
+    assert write_newest([Part([snapshot(root, 5, run=run)])], None, "failure") is None
+    assert names(root) == [f"checkpoint-{their_step}"]
 
 
 def test_only_the_same_runs_untouched_autosaves_are_deleted(root):
