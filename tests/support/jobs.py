@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -59,11 +60,16 @@ STEADY = """
 
 
 def until(condition, what="a condition", patience_s=PATIENCE_S):
-    deadline = time.monotonic() + patience_s
+    deadline, before_s = time.monotonic() + patience_s, _cpu_s()
     while not (result := condition()):
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
-        time.sleep(0.02)
+        time.sleep(min(0.5, max(0.02, 10 * (_cpu_s() - before_s))))  # a costly look would take a core from the jobs
+        before_s = _cpu_s()
     return result
+
+
+def _cpu_s():
+    return time.thread_time() + sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
 
 def alive(pid):
@@ -196,7 +202,7 @@ class Job:
 
 
 def _matching(paths, event, fields):
-    lines = [line for path in paths if path.exists() for line in path.read_text().split("\n")[:-1] if line]
+    lines = [line for path in paths if path.exists() for line in path.read_text().split("\n")[:-1] if event in line]
     wanted = {"event": event, **fields}.items()
     return [record for record in map(json.loads, lines) if wanted <= record.items()]
 
