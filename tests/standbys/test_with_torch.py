@@ -1,5 +1,8 @@
 """Standbys under real training."""
 
+import os
+import signal
+
 import pytest
 
 TRAIN = """
@@ -45,6 +48,22 @@ def test_warm_ranks_resume_from_a_snapshot_with_random_streams_of_their_own(job,
     (recovery,) = job.until(lambda: job.journal("recovery"))
     stages = {f"{each}_s" for each in ("detect", "teardown", "gpu_release", "rendezvous", "start", "first_step")}
     assert stages <= set(recovery)
+
+
+@pytest.mark.parametrize("rank_0_serves", ["0", "1"])
+def test_a_warm_rank_waits_for_a_cold_ones_imports_beyond_the_scripts_timeout(job, parking, rank_0_serves):
+    parking.install("lib", "time.sleep(30 if 'ftrun: standby' in open('/proc/self/cmdline').read() else 0)")
+    script = """
+        import datetime, torch.distributed as dist, lib
+        time.sleep(12 if (GENERATION, RANK) == (1, 1) else 0)  # the rest of its imports
+        dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=10 if GENERATION == 1 else 300))
+    """
+    env = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": rank_0_serves}
+    parking.start(script, "--nproc-per-node=2", env=env)
+    pids = parking.parked_with_all(2)
+    os.kill(parking.events("parked", local_rank=1)[-1]["pid"], signal.SIGKILL)
+    assert parking.restart()["generation"] == 1
+    assert [parking.ready(1, rank)["pid"] in pids for rank in range(2)] == [True, False]
 
 
 @pytest.mark.timeout(700)

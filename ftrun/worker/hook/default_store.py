@@ -11,6 +11,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
+from . import head_start
 from .agent_socket import AgentSocket
 
 _AT_MOST_S = 60.0  # of waiting for the port; then torch's own retries and errors take over
@@ -25,6 +26,7 @@ class _Launch(NamedTuple):
     master_port: int
     agents_port: int  # or 0
     can_be_served: bool
+    is_restart: bool
 
 
 _done = _has_told_children = False
@@ -36,7 +38,8 @@ def note_launch(agent: AgentSocket) -> None:
     global _launch
     if numbers := [int(word) for word in os.environ.pop("_FTRUN_STORE", "").split()]:
         address, is_first_node = os.environ.get("MASTER_ADDR", ""), os.environ.get("GROUP_RANK") == "0"
-        _launch = _Launch(agent, address, is_first_node, numbers[0], numbers[1], bool(numbers[2]))
+        is_restart = os.environ.get("FTRUN_GENERATION") != "0"
+        _launch = _Launch(agent, address, is_first_node, numbers[0], numbers[1], bool(numbers[2]), is_restart)
 
 
 def route_default_store() -> None:
@@ -65,6 +68,7 @@ def _create_store(
     **options: Any,
 ) -> Any:
     uses_agent_store, is_client = module._torchelastic_use_agent_store, False
+    is_for_a_world = sys._getframe(2).f_code.co_name == "init_process_group"
     with suppress(OSError, ValueError, TypeError, OverflowError, AttributeError):  # torch says what is wrong
         if _launch and port and port == _launch.agents_port:
             # The agents' port is the same in every generation, so a late rank could reach a newer store through it.
@@ -72,7 +76,9 @@ def _create_store(
         if _launch and port == _launch.master_port:
             is_client = _is_served(_launch) if _launch.is_first_node else _is_elsewhere(_launch, hostname, rank)
         if rank > 0 or is_client:
-            _await_port(hostname, port, min(_AT_MOST_S, timeout.total_seconds() / 10))
+            _await_port(hostname, port, head_start.left_s + min(_AT_MOST_S, timeout.total_seconds() / 10))
+        elif is_for_a_world:  # rank 0 waits for the others as it makes the store; torch then sets the timeout anew
+            timeout += type(timeout)(seconds=head_start.left_s)
     try:
         if is_client or _has_told_children:
             module._torchelastic_use_agent_store = lambda: is_client
@@ -82,10 +88,11 @@ def _create_store(
         raise
     finally:
         module._torchelastic_use_agent_store = uses_agent_store
+    if is_for_a_world and _launch and _launch.is_restart:
+        head_start.await_cold_ranks(store, world_size)
     if not (hasattr(store, "check") and store.check([_AGENTS_KEY])):
         return store
     _tell_children()
-    is_for_a_world = sys._getframe(2).f_code.co_name == "init_process_group"
     return _apart_from_earlier_worlds(store, rank, world_size) if is_for_a_world else store
 
 

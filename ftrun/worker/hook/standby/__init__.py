@@ -12,6 +12,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
+from .. import head_start
 from ..agent_socket import AgentSocket
 from . import process
 from .preloaded import PreloadedModules
@@ -38,7 +39,7 @@ def serve(
         on_import()
         modules.hide()
         gc.collect()  # or the first full collection would fall into the recovery
-        import_s = time.monotonic() - began
+        import_s = head_start.left_s = time.monotonic() - began
         agent.send({"type": "parked", "modules": len(modules), "import_s": import_s, "libraries": modules.libraries})
         wake = cast("Wake", _next_order(agent))
     except LeaveOut as refusal:
