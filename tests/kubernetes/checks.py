@@ -5,9 +5,20 @@ import traceback
 from contextlib import contextmanager
 
 from .cluster import until
-from .job import TRAIN, Job
+from .job import COUNT, TRAIN, Job
 
-PROMPTLY_S = 20  # well within the manifest's shutdown timeout and grace period
+PROMPTLY_S = 45  # within the manifest's shutdown timeout and grace period
+
+
+def with_torch(start):
+    """The rank that stays is warm, and the new pod's imports take longer than the script's timeout."""
+    job = _training(start, TRAIN)
+    until("parked standbys", lambda: job.parked() >= 2)
+    with _survives(job, "a deleted pod", replaced=[1]) as pods:
+        job.kubectl("delete", "pod", pods[1]["metadata"]["name"], "--wait=false")
+    assert {note["generation"] for note in job.notes("resumed")} == {0, 1}, "it took more than one restart"
+    _finishes(job)
+    _has_undisturbed_weights(job)
 
 
 def faults(start):
@@ -39,9 +50,9 @@ def all_pods(start):
         job.kubectl("delete", "pod", *(pod["metadata"]["name"] for pod in pods.values()), "--wait=false")
     with _survives(job, "ftctl stop", replaced=[0, 1]) as pods:
         job.execute(pods[0], "ftctl", "stop", "--rdzv-endpoint=train-etcd:2379", "--rdzv-id=train")
-    with _survives(job, "the Job suspended and resumed", replaced=[0, 1]):
+    with _survives(job, "the Job suspended and resumed", replaced=[0, 1]) as pods:
         job.kubectl("patch", "job", "train", '--patch={"spec": {"suspend": true}}')
-        until("the pods to end", lambda: not job.pods(), PROMPTLY_S)
+        until("the pods to end", lambda: set(_uids(pods.values())).isdisjoint(_uids(job.pods())), PROMPTLY_S)
         job.kubectl("patch", "job", "train", '--patch={"spec": {"suspend": false}}')
     _finishes(job)
 
@@ -52,11 +63,11 @@ def failing_script(start):
 
 
 def wrong_usage(start):
-    _fails(start("--node-timeout=soon", TRAIN), 2, "--node-timeout")
+    _fails(start("--node-timeout=soon", COUNT), 2, "--node-timeout")
 
 
 def unfit_machines(start):
-    job = start("--health-check=test -e /shared/mended", TRAIN)
+    job = start("--health-check=test -e /shared/mended", COUNT)
     exits = until("a pod to fail", job.exits)
     assert {it["exitCode"] for it in exits} == {75}, exits
     (job.home / "mended").touch()
@@ -78,10 +89,9 @@ def deleted_manifest(start):
     _ends(job)
 
 
-ALL = {
-    check.__name__.replace("_", "-"): check
-    for check in (faults, etcd, all_pods, failing_script, wrong_usage, unfit_machines, deleted_job, deleted_manifest)
-}
+_SURVIVED = faults, with_torch, etcd, all_pods
+_ENDED = failing_script, wrong_usage, unfit_machines, deleted_job, deleted_manifest
+ALL = {check.__name__.replace("_", "-"): check for check in (*_SURVIVED, *_ENDED)}
 
 
 def run(cluster, names):
@@ -107,8 +117,8 @@ def _holds(cluster, name):
     return True
 
 
-def _training(start):
-    job = start(TRAIN)
+def _training(start, script=COUNT):
+    job = start(script)
     until("the first save", lambda: job.notes("saved"))
     assert sorted(note["rank"] for note in job.notes("resumed")) == [0, 1], (
         "expected one rank for each CPU of the limit"
@@ -142,12 +152,15 @@ def _survives(job, fault, replaced):
 
 
 def _finishes(job):
-    import torch
-    from chaos import train
-
     (job.home / "finish").touch()
     assert (verdict := until("the Job's end", job.verdict)).startswith("Complete"), verdict
     assert not job.status().get("failed"), "a fault counted against the backoff limit"
+
+
+def _has_undisturbed_weights(job):
+    import torch
+    from chaos import train
+
     result, expected = torch.load(job.home / "result.pt"), train.fresh_state()
     while expected["step"] < result["step"]:
         train.advance(expected)

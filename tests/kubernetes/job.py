@@ -5,11 +5,12 @@ import sys
 
 import yaml
 
-from .cluster import IMAGE, until
+from .cluster import until
+from .node import IMAGE
 from .programs import PATH, REPO
 
 MANIFEST = REPO / "examples/kubernetes/indexed-job.yaml"
-TRAIN = str(REPO / "tests/chaos/train.py")
+TRAIN, COUNT = str(REPO / "tests/chaos/train.py"), str(REPO / "tests/kubernetes/count.py")
 BORROWED = sorted({"/usr", sys.base_prefix, sys.prefix, str(REPO)})  # in place of an image that holds them
 
 
@@ -61,6 +62,10 @@ class Job:
         ends = [it for it in self.status().get("conditions", []) if it["type"] in ("Complete", "Failed")]
         return ends and f"{ends[0]['type']}: {ends[0]['reason']}"
 
+    def parked(self):
+        """How many pods have had a standby ready."""
+        return sum('"parked"' in path.read_text() for path in self.home.glob("train/logs/*/journal.jsonl"))
+
     def notes(self, event, since=0):
         path = self.home / "notes.jsonl"
         notes = map(json.loads, path.read_text().split("\n")[:-1] if path.exists() else [])
@@ -80,8 +85,9 @@ def _adapted(args):
     (container,) = pods["Job"]["containers"]
     container |= {
         "workingDir": "/shared",
-        "args": ["--checkpoint-dir=checkpoints/run", *args],  # where the test's script saves
-        "resources": {"requests": {"cpu": "100m"}, "limits": {"cpu": "1"}},  # so `auto` means one rank
+        # The test's scripts save there. With no GPU, `auto` would import torch to come to the same count as `cpu`.
+        "args": ["--checkpoint-dir=checkpoints/run", "--nproc-per-node=cpu", *args],
+        "resources": {"requests": {"cpu": "100m"}, "limits": {"cpu": "1"}},  # so one rank
     }
     return documents
 
