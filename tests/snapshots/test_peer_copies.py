@@ -3,6 +3,7 @@
 import asyncio
 import os
 import socket
+from contextlib import suppress
 from types import SimpleNamespace
 
 import pytest
@@ -93,7 +94,8 @@ def test_a_copy_that_is_damaged_on_its_way_is_not_kept(fault):
 
         async def relay(reader, writer):
             from_holder, to_holder = await asyncio.open_connection("127.0.0.1", holder.me.port)
-            await asyncio.gather(carry(reader, to_holder, 2_000_000), carry(from_holder, writer, -1))
+            with suppress(ConnectionResetError):  # either end hangs up on the damage
+                await asyncio.gather(carry(reader, to_holder, 2_000_000), carry(from_holder, writer, -1))
 
         await sender.send(part(1))
         async with await asyncio.start_server(relay, "127.0.0.1", family=socket.AF_INET) as server:
