@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 from support.ftctl import ftctl
 
@@ -31,6 +32,18 @@ def slowed(host):
         yield
     finally:
         run(*host.enter, "tc", "qdisc", "del", "dev", "eth0", "root")
+
+
+@contextmanager
+def delayed(host):
+    hosts_but_not_etcd = "10.77.0.0/25"
+    command = *host.enter, sys.executable, Path(__file__).with_name("delay.py"), hosts_but_not_etcd, "0.05"
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as delay:
+        try:
+            assert delay.stdout.readline() == b"ready\n"
+            yield
+        finally:
+            delay.kill()
 
 
 def train_beside(job, hosts, etcd, fault, while_training):
