@@ -1,5 +1,6 @@
 """Naming a bad node from trials in pairs."""
 
+import itertools
 import random
 
 import pytest
@@ -96,3 +97,14 @@ def test_whatever_nodes_are_bad_a_sound_one_is_never_named():
         bad = {f"n{index:02}" for index in chance.sample(range(count), chance.randint(1, count))}
         found, _ = search(count, lambda node, group, _, bad=bad: {"error": "no result"} if bad & set(group) else {})
         assert found.guilty.keys() <= bad and not found.sound & bad
+
+
+@pytest.mark.parametrize("count", [4, 5, 6, 9])
+def test_a_partner_that_goes_bad_after_it_has_passed_gets_no_sound_node_named(count):
+    nodes = [f"n{index:02}" for index in range(count)]
+    for first, second in itertools.permutations(nodes, 2):
+
+        def outcome(node, group, number, first=first, second=second):
+            return {"error": "no result"} if first in group or (second in group and number > 1) else {}
+
+        assert search(count, outcome)[0].guilty.keys() - {second} == {first}

@@ -42,9 +42,10 @@ def trial_of(result: Result, number: int, group: Group, generation: int = -1) ->
 def judge(
     trials: Mapping[str, Sequence[Trial]], names: Mapping[str, str], on_gpus: bool, stuck: Collection[str] = ()
 ) -> Findings:
-    """Only a wrong product convicts by itself. Otherwise it takes two failures, one of them with a sound partner.
+    """Only a wrong product convicts by itself. Otherwise it takes failures in two groups whose others have passed.
 
-    One is enough for the nodes whose test is `stuck`, as they cannot be tried again.
+    One might be the fault of a partner that has gone bad since. It is enough only for the nodes whose test is `stuck`,
+    as they cannot be tried again.
     """
     found, failures = Findings(), defaultdict[str, list[tuple[Group, str]]](list)
     for group, problem in _problems(trials, _NOISE_S[on_gpus]):
@@ -60,9 +61,13 @@ def judge(
             found.guilty[node] = f"it computes wrongly ({error})"
     found.sound -= found.guilty.keys()
     for node in found.unproven(list(failures)):
-        for group, problem in failures[node] if len(failures[node]) > 1 or node in stuck else ():
-            if found.sound.issuperset(partners := [other for other in group if other != node]):
-                found.guilty[node] = f"it fails with {names[partners[0]]}, which works with others ({problem})"
+        reasons = {
+            group: f"it fails with {names[partners[0]]}, which works with others ({problem})"
+            for group, problem in failures[node]
+            if found.sound.issuperset(partners := [other for other in group if other != node])
+        }
+        if len(reasons) >= (1 if node in stuck else 2):
+            found.guilty[node] = list(reasons.values())[-1]
     return found
 
 
@@ -107,9 +112,15 @@ def next_groups(nodes: Sequence[str], found: Findings, number: int) -> list[Grou
     if number == 1:
         pairs = _pairs(nodes)
         return [*pairs[:-1], tuple(sorted(nodes[2 * len(pairs) - 2 :]))]  # with an odd count, the last has three
-    sound, rest = _rotated(sound, number), _rotated(unproven[len(sound) :], number - 1)
-    groups = [tuple(sorted(pair)) for pair in zip(unproven, sound, strict=False)] + _pairs(rest, found.tried)
-    return groups and groups + _pairs(sound[len(unproven) :])  # the sound ones show what time is usual
+    sound, groups, rest = _rotated(sound, number), [], []
+    for node in unproven:
+        if partner := next((other for other in sound if tuple(sorted((node, other))) not in found.tried), None):
+            sound.remove(partner)
+            groups.append(tuple(sorted((node, partner))))
+        else:
+            rest.append(node)
+    groups += _pairs(_rotated(rest, number - 1), found.tried)
+    return groups and groups + _pairs(sound)  # the sound ones show what time is usual
 
 
 def _rotated(nodes: list[str], by: int) -> list[str]:
