@@ -3,7 +3,7 @@
 import asyncio
 import os
 import socket
-from contextlib import suppress
+from contextlib import closing, suppress
 from types import SimpleNamespace
 
 import pytest
@@ -94,7 +94,8 @@ def test_a_copy_that_is_damaged_on_its_way_is_not_kept(fault):
 
         async def relay(reader, writer):
             from_holder, to_holder = await asyncio.open_connection("127.0.0.1", holder.me.port)
-            with suppress(ConnectionResetError):  # either end hangs up on the damage
+            # Either end hangs up on the damage, and from Python 3.12 the server waits for what is left open.
+            with closing(writer), closing(to_holder), suppress(ConnectionError):
                 await asyncio.gather(carry(reader, to_holder, 2_000_000), carry(from_holder, writer, -1))
 
         await sender.send(part(1))
