@@ -139,10 +139,11 @@ class LocalNode:
         )
         generation = Generation(self._context, services, plan, seat, self._stopwatch)
         specs = await generation.prepare()
-        if self._port:
-            self._port.release()  # only now, so that nobody else takes it
+        settings = self._context.settings
+        if self._port and (settings.command.kind == "program" or not settings.hook):
+            self._port.release()  # only the hook can let every kind of server past the reservation
         self._rank_store.close()
-        self._checks.given_port(self._context.settings.rendezvous, seat)
+        self._checks.given_port(settings.rendezvous, seat)
         for_store = await self._rank_store.begin(plan, seat)
         generation.start([dataclasses.replace(spec, env={**spec.env, **for_store}) for spec in specs])
         self._generation, self._stopwatch = generation, None

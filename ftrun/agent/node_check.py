@@ -66,8 +66,7 @@ class NodeCheck:
             timeout_s=trials.timeout_s,
         )
         result = Result("its tester has ended")
-        if self._tester and self._port:
-            self._port.release()
+        if self._tester:
             try:
                 result = await self._calls.call(partial(self._tester.carry_out, order), order.timeout_s + 3 * SLACK_S)
             except OSError as error:

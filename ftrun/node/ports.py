@@ -6,13 +6,18 @@ import socket
 
 
 class PortReservation:
-    """Keeps a port from being handed to anybody else until rank 0 needs it."""
+    """Linux hands a reserved port to nobody, but a server that asks for it with SO_REUSEADDR, as torch's does, gets it.
+
+    A given port is only checked in the family of `address`. Raises OSError if somebody has it.
+    """
 
     def __init__(self, address: str, port: int = 0) -> None:
-        self._socket = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
+        both = not port and socket.has_dualstack_ipv6()  # as the ranks' store listens
+        self._socket = socket.socket(socket.AF_INET6 if both or ":" in address else socket.AF_INET)
         try:
-            if port:  # a given port may still have the last generation's connections lingering on it
-                self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            if both:
+                self._socket.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             self._socket.bind(("", port))
         except OSError:
             self._socket.close()

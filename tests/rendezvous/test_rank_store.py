@@ -7,9 +7,11 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from functools import partial
 
 import pytest
 from support.etcd import free_ports
+from support.jobs import until
 from support.stores import on_a_loop, opened
 
 from ftrun.rendezvous.stores.contract import Endpoint
@@ -137,13 +139,40 @@ def test_the_store_outlives_rank_0_and_a_second_world_or_another_port_works(job)
     job.run("--nproc-per-node=2", "--max-restarts=0", job.script(script), *free_ports(1))
 
 
-def test_a_script_that_does_not_meet_through_torch_has_the_master_port_to_itself(job):
-    script = """
+@pytest.mark.parametrize("words", [(), ("--no-python", sys.executable, "-I")], ids=["with the hook", "a program"])
+@pytest.mark.parametrize("serve", ["socket.create_server(where)", "link.bind(where); link.listen()"])
+def test_a_script_that_does_not_meet_through_torch_has_the_master_port_to_itself(job, words, serve):
+    script = f"""
         import socket
         assert os.environ["TORCHELASTIC_USE_AGENT_STORE"] == "False"
-        socket.create_server(("", int(os.environ["MASTER_PORT"])))
+        link, where = socket.socket(), ("", int(os.environ["MASTER_PORT"]))
+        {serve}
     """
-    job.run("--max-restarts=0", job.script(script))
+    job.run("--max-restarts=0", *words, job.script(script))
+
+
+@pytest.mark.parametrize(
+    "env", [{}, {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}], ids=["agent serves", "rank 0 serves"]
+)
+def test_no_other_program_gets_the_master_port_while_the_script_starts(job, env):
+    script = """
+        note("port", port=int(os.environ["MASTER_PORT"]))
+        wait_for(f"tried {GENERATION}")
+        import torch.distributed as dist
+        dist.init_process_group("gloo")
+        os._exit(0 if GENERATION else 3)
+    """
+    node = job.start("--max-restarts=1", job.script(script), env=env)
+    for generation in range(2):
+        [note] = until(partial(job.notes, "port", generation=generation))
+        # Linux never picks a port for a socket that could not have it by asking.
+        for family in (socket.AF_INET, socket.AF_INET6)[: 1 + socket.has_dualstack_ipv6()]:
+            with socket.socket(family) as other, pytest.raises(OSError, match="already in use"):
+                if family == socket.AF_INET6:
+                    other.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+                other.bind(("", note["port"]))
+        job.touch(f"tried {generation}")
+    assert node.exit_code() == 0
 
 
 def test_a_script_may_open_the_store_by_itself_and_a_child_may_form_a_world_there(job):

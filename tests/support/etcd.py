@@ -8,25 +8,29 @@ import json
 import os
 import shutil
 import signal
-import socket
 import ssl
 import subprocess
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import pytest
 
+from ftrun.node.ports import PortReservation
 from ftrun.rendezvous.stores.contract import Credentials, Endpoint
 
 START_TIMEOUT_S = 60.0
+_MOST_RESERVED = 64
+_reserved: list[PortReservation] = []
 
 
 def free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+    """They stay reserved, or another test might be handed one before this test's server has started."""
+    _reserved.extend(PortReservation("") for _ in range(count))
+    while len(_reserved) > _MOST_RESERVED:
+        _reserved.pop(0).release()
+    return [reservation.port for reservation in _reserved[-count:]]
 
 
 class EtcdMember:

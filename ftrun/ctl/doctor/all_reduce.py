@@ -26,7 +26,7 @@ RunGroups = Callable[[Sequence[Sequence[int]]], Mapping[int, Result]]  # all at 
 class Readiness(Struct):
     error: str
     gpus: int
-    port: int  # free on that node
+    port: int  # reserved on that node
 
 
 class Reducer(Tester):
@@ -34,6 +34,7 @@ class Reducer(Tester):
 
     def __init__(self, python: str) -> None:
         super().__init__(python, public_environment(), self._spawn)
+        self._port = PortReservation("")
 
     def _spawn(self, argv: Sequence[str], env: Mapping[str, str], fd: int) -> None:
         null = subprocess.DEVNULL
@@ -43,13 +44,13 @@ class Reducer(Tester):
 
     def ready(self, deadline: float, timeout_s: float) -> Readiness:
         """Has torch been imported by the deadline, and does a trial work on this node alone?"""
-        imported, reservation = self.await_import(deadline), PortReservation("")
-        reservation.release()
+        imported, port = self.await_import(deadline), self._port.port
         ranks = imported.gpus or 1
-        alone = Order("127.0.0.1", reservation.port, 0, ranks, ranks, bool(imported.gpus), timeout_s)
-        return Readiness(imported.error or self.carry_out(alone).error, imported.gpus, reservation.port)
+        alone = Order("127.0.0.1", port, 0, ranks, ranks, bool(imported.gpus), timeout_s)
+        return Readiness(imported.error or self.carry_out(alone).error, imported.gpus, port)
 
     def close(self) -> None:
+        self._port.release()
         with suppress(ProcessLookupError, subprocess.TimeoutExpired):
             os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait(5)

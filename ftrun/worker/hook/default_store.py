@@ -42,6 +42,12 @@ def note_launch(agent: AgentSocket) -> None:
         _launch = _Launch(agent, address, is_first_node, numbers[0], numbers[1], bool(numbers[2]), is_restart)
 
 
+def note_bind(link: socket.socket, address: Any) -> None:
+    """Lets a script's own server past the agent's reservation of MASTER_PORT."""
+    if _launch and link.type == socket.SOCK_STREAM and address[1] == _launch.master_port:
+        link.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+
+
 def route_default_store() -> None:
     """Does nothing until torch has defined its ways to meet, or if they are not as we know them."""
     global _done

@@ -9,7 +9,7 @@ import sys
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from . import libraries, saving
+from . import default_store, libraries, saving
 from .agent_socket import AgentSocket
 from .descriptors import is_open_here
 
@@ -46,6 +46,7 @@ class FileWatch:
             "shutil.rmtree": self._remove_tree,
             "shutil.copyfile": self._copy,
             "socket.connect": self._connect,
+            "socket.bind": default_store.note_bind,  # here, as each audit hook costs time on every event
             libraries.FIRST_STEP_EVENT: lambda: self._agent.send({"type": "stepped"}),
             libraries.WRITE_EVENT: self._write,
             libraries.LOAD_EVENT: self._load,
