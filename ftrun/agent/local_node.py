@@ -139,11 +139,10 @@ class LocalNode:
         )
         generation = Generation(self._context, services, plan, seat, self._stopwatch)
         specs = await generation.prepare()
-        settings = self._context.settings
-        if self._port and (settings.command.kind == "program" or not settings.hook):
-            self._port.release()  # only the hook can let every kind of server past the reservation
+        if self._port and not self._rank_store.keeps_port_reserved:
+            self._port.release()  # only now, so that nobody else takes it
         self._rank_store.close()
-        self._checks.given_port(settings.rendezvous, seat)
+        self._checks.given_port(self._context.settings.rendezvous, seat)
         for_store = await self._rank_store.begin(plan, seat)
         generation.start([dataclasses.replace(spec, env={**spec.env, **for_store}) for spec in specs])
         self._generation, self._stopwatch = generation, None

@@ -35,6 +35,11 @@ class RankStoreHost:
         self._serving: asyncio.Task[bool] | None = None
         self._store: RankStore | None = None
 
+    @property
+    def keeps_port_reserved(self) -> bool:
+        """While the ranks run. A script's own server may need the hook to get past the reservation."""
+        return self._settings.hook and self._settings.command.kind != "program" and os.environ.get(_OFF_SWITCH) != "1"
+
     async def begin(self, plan: Plan, seat: Seat) -> dict[str, str]:
         """Returns the variables that tell the ranks. With the hook, nothing is served until a rank asks."""
         most_ranks = min(_MOST_RANKS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _FILES_PER_RANK)

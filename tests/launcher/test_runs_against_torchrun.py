@@ -185,10 +185,10 @@ def test_tcp_init_finds_the_given_master_port(job):
 
 def test_two_nodes_train_over_ipv6(job):
     try:
-        with socket.create_server(("::1", 0), family=socket.AF_INET6) as probe:
-            port = probe.getsockname()[1]
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
     except OSError:
         pytest.skip("this machine has no IPv6 loopback")
+    [port] = free_ports(1)
     words = "--nnodes=2", "--rdzv-backend=c10d", f"--rdzv-endpoint=[::1]:{port}", job.script(ALL_REDUCE, prelude="")
     for node in [job.start(*words, "env://") for _ in range(2)]:
         assert node.exit_code() == 0

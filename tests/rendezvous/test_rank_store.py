@@ -151,10 +151,15 @@ def test_a_script_that_does_not_meet_through_torch_has_the_master_port_to_itself
     job.run("--max-restarts=0", *words, job.script(script))
 
 
-@pytest.mark.parametrize(
-    "env", [{}, {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}], ids=["agent serves", "rank 0 serves"]
-)
-def test_no_other_program_gets_the_master_port_while_the_script_starts(job, env):
+def test_with_torchruns_off_switch_a_child_process_has_the_master_port_to_itself(job):
+    script = """
+        serve = f"import socket; socket.socket().bind(('', {os.environ['MASTER_PORT']}))"
+        subprocess.run([sys.executable, "-c", serve], check=True)
+    """
+    job.run("--max-restarts=0", job.script(script), env={"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"})
+
+
+def test_no_other_program_gets_the_master_port_while_the_script_starts(job):
     script = """
         note("port", port=int(os.environ["MASTER_PORT"]))
         wait_for(f"tried {GENERATION}")
@@ -162,7 +167,7 @@ def test_no_other_program_gets_the_master_port_while_the_script_starts(job, env)
         dist.init_process_group("gloo")
         os._exit(0 if GENERATION else 3)
     """
-    node = job.start("--max-restarts=1", job.script(script), env=env)
+    node = job.start("--max-restarts=1", job.script(script))
     for generation in range(2):
         [note] = until(partial(job.notes, "port", generation=generation))
         # Linux never picks a port for a socket that could not have it by asking.

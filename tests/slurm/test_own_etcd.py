@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import socket
 from pathlib import Path
 
 import psutil
@@ -51,6 +52,19 @@ def kill(node):
     for process in psutil.Process(node.process.pid).children(recursive=True):
         process.suspend()
     node.kill()  # its etcd has no mark, and dies with it
+
+
+def test_no_other_program_gets_the_ports_of_members_that_are_slow_to_start(job, start):
+    held_up = f'[ "$1" = --version ] || until [ -e {job.home}/tried ]; do sleep 0.02; done'
+    put_on_path(job, "etcd", f'{held_up}\nexec {shutil.which("etcd")} "$@"')
+    nodes = [start("1-3", index, job.script("")) for index in range(3)]
+    until(lambda: all(map(etcd_of, nodes)), "the members' processes")
+    [record] = find_records(job.env)
+    for endpoint in (*record.endpoints, *record.peers):
+        with socket.socket() as other, pytest.raises(OSError, match="already in use"):
+            other.bind(("", endpoint.port))
+    job.touch("tried")
+    assert [node.exit_code() for node in nodes] == [0, 0, 0]
 
 
 def test_one_of_two_reserves_replaces_a_lost_member_and_the_job_outlives_the_next_loss(job, start):

@@ -7,6 +7,7 @@ any record.
 
 from __future__ import annotations
 
+import atexit
 import functools
 import hashlib
 import itertools
@@ -17,7 +18,7 @@ import tempfile
 import time
 import zlib
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -52,25 +53,23 @@ class Meeting:
         self._port = self._wishes.port or _PORTS[zlib.crc32(name.encode()) % len(_PORTS)]
         command = settings.command
         self._digest = hashlib.sha256(ascii((command.target, command.args, os.getcwd())).encode()).hexdigest()
-        self._reservations = ExitStack()
 
     def hold(self) -> StepRecord | None:
         """None for a node that trains alone. Blocks."""
-        with self._reservations:
-            if self._step.node_index:
-                return self._follow()
-            record = self._running_job()
-            if record is None and self._rendezvous.max_nodes > 1:
-                record = self._found()
-            if record is None or (record.step != self._step.number and len(self._step.nodes) == 1):
-                return record
-            try:
-                records.make_folder(self.folder)
-                records.write(self.folder / RECORD_FILE, record)
-            except OSError as error:
-                if record.store == "etcd" or record.endpoints[0].port != self._port:
-                    raise MachineError(f"cannot write to {self.folder}: {error.strerror}; {_STATE_FIX}") from None
+        if self._step.node_index:
+            return self._follow()
+        record = self._running_job()
+        if record is None and self._rendezvous.max_nodes > 1:
+            record = self._found()
+        if record is None or (record.step != self._step.number and len(self._step.nodes) == 1):
             return record
+        try:
+            records.make_folder(self.folder)
+            records.write(self.folder / RECORD_FILE, record)
+        except OSError as error:
+            if record.store == "etcd" or record.endpoints[0].port != self._port:
+                raise MachineError(f"cannot write to {self.folder}: {error.strerror}; {_STATE_FIX}") from None
+        return record
 
     def _running_job(self) -> StepRecord | None:
         """One that this step is too small to be, and so is meant to join."""
@@ -112,7 +111,7 @@ class Meeting:
             PortReservation("", self._port).release()
         except OSError:
             if not self._wishes.port:
-                return replace(record, endpoints=(Endpoint(hosts[0], self._reserve_port()),))
+                return replace(record, endpoints=(Endpoint(hosts[0], _reserve_port()),))
         return record
 
     def _why_no_etcd(self) -> str | None:
@@ -152,14 +151,9 @@ class Meeting:
         )
 
     def _offer(self) -> None:
-        offer = Offer(self._reserve_port(), self._reserve_port()) if etcd_version() else Offer()
+        offer = Offer(_reserve_port(), _reserve_port()) if etcd_version() else Offer()
         records.make_folder(self.folder)
         records.write(self.folder / f"offer.{self._step.node_index}", offer)
-
-    def _reserve_port(self) -> int:
-        reservation = PortReservation("")
-        self._reservations.callback(reservation.release)
-        return reservation.port
 
     def _follow(self) -> StepRecord:
         step, wanted = self._step, self._rendezvous
@@ -220,3 +214,9 @@ def _next_turn(step_name: str, step: Step) -> int:
             pass
         break
     return turn
+
+
+def _reserve_port() -> int:
+    reservation = PortReservation("")
+    atexit.register(reservation.release)  # its server starts only after the meeting
+    return reservation.port
