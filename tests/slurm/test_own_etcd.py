@@ -55,10 +55,10 @@ def kill(node):
 
 
 def test_no_other_program_gets_the_ports_of_members_that_are_slow_to_start(job, start):
-    held_up = f'[ "$1" = --version ] || until [ -e {job.home}/tried ]; do sleep 0.02; done'
+    held_up = f'[ "$1" = --version ] || until [ -e {job.home}/tried ]; do touch {job.home}/held.$$; sleep 0.02; done'
     put_on_path(job, "etcd", f'{held_up}\nexec {shutil.which("etcd")} "$@"')
     nodes = [start("1-3", index, job.script("")) for index in range(3)]
-    until(lambda: all(map(etcd_of, nodes)), "the members' processes")
+    until(lambda: len(list(job.home.glob("held.*"))) == 3, "the members' processes")
     [record] = find_records(job.env)
     for endpoint in (*record.endpoints, *record.peers):
         with socket.socket() as other, pytest.raises(OSError, match="already in use"):
