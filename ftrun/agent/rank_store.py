@@ -29,6 +29,7 @@ _LOOKUP_S = 10.0
 class RankStoreHost:
     def __init__(self, settings: Settings, share_port: Callable[[RankHandler | None], None]) -> None:
         self._settings, self._share_port = settings, share_port
+        self._is_switched_off = os.environ.get(_OFF_SWITCH) == "1"
         self._lookups = OffLoop("torch")
         self._known_torch: set[str | None] = set()
         self._port = 0  # on which this node may serve in this generation
@@ -38,12 +39,12 @@ class RankStoreHost:
     @property
     def keeps_port_reserved(self) -> bool:
         """While the ranks run. A script's own server may need the hook to get past the reservation."""
-        return self._settings.hook and self._settings.command.kind != "program" and os.environ.get(_OFF_SWITCH) != "1"
+        return self._settings.hook and self._settings.command.kind != "program" and not self._is_switched_off
 
     async def begin(self, plan: Plan, seat: Seat) -> dict[str, str]:
         """Returns the variables that tell the ranks. With the hook, nothing is served until a rank asks."""
         most_ranks = min(_MOST_RANKS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _FILES_PER_RANK)
-        can_serve = plan.world_size <= most_ranks and os.environ.get(_OFF_SWITCH) != "1"
+        can_serve = plan.world_size <= most_ranks and not self._is_switched_off
         self._port = plan.master_port if can_serve else 0
         rendezvous = self._settings.rendezvous
         if not self._settings.hook:
