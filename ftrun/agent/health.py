@@ -33,9 +33,12 @@ class NodeHealth:
     async def open(self) -> None:
         nproc = self._settings.nproc
         try:
-            self._gpus = await self._driver.call(lambda: detect_accelerators(os.environ).watch(nproc), DRIVER_TIMEOUT_S)
+            found = await self._driver.call(lambda: detect_accelerators(os.environ), DRIVER_TIMEOUT_S)
+            self._gpus = await self._driver.call(lambda: found.watch(nproc), DRIVER_TIMEOUT_S)
         except NoAnswer as error:
             raise MachineError(f"{error}; check nvidia-smi or amd-smi on this node") from None
+        if found.trouble:
+            self._reporter.say(f"the job runs without a watch on this node's GPUs, as {found.trouble}")
         if 0 < self._gpus.visible < nproc and self._gpus.label(0):
             self._reporter.say(f"there are more ranks on this node ({nproc}) than GPUs ({self._gpus.visible})")
 

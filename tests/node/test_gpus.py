@@ -243,8 +243,25 @@ def test_new_uncorrectable_errors_and_failed_remapping_are_faults(agent, fake_gp
     assert agent.watch().fault() is None
     fake_gpus.set(0, uncorrectable=5)
     assert agent.fault() == "GPU 0 has uncorrectable memory errors (2 since the job started)"
+    agent.watch()
     fake_gpus.set(1, remap_failed=1)
-    assert agent.watch().fault() == "GPU 1 has uncorrectable memory errors in rows that it could not remap"
+    assert agent.fault() == "GPU 1 has uncorrectable memory errors in rows that it could not remap"
+    assert agent.watch().fault() is None, "the flag of an earlier job bars no node"
+
+
+def test_a_gpu_is_not_free_while_its_driver_asks_for_a_drain(agent, fake_gpus):
+    agent.watch()
+    fake_gpus.set(1, recovery_action=3, remap_failed=1)
+    assert (agent.fault(), agent.held()) == (None, ["GPU 1: it needs a reset, as its driver still asks for a drain"])
+    fake_gpus.set(1, recovery_action=0)
+    assert (agent.fault(), agent.held()) == (None, [])
+
+
+@pytest.mark.parametrize("binding", ["raise ModuleNotFoundError('pynvml')", "class NVMLError(Exception): pass"])
+def test_a_missing_or_old_binding_costs_the_watch_and_not_the_job(job, fake_gpus, binding):
+    job.script(binding, name="pynvml.py", prelude="")
+    node = job.run(job.script(""), env=fake_gpus.env | {"PYTHONPATH": str(job.home)})
+    assert len(job.notes()) == 1 and "runs without a watch on this node's GPUs" in node.output
 
 
 @pytest.mark.parametrize("xid", [46, 109, 110, 136, 143, 144, 150, 156, 158])

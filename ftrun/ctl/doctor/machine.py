@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import psutil
 
 from ftrun.ctl.doctor.findings import Finding
+from ftrun.node.accelerators.detect import detect_accelerators
 from ftrun.node.accelerators.gpu_memory import TOLERANCE_BYTES
 from ftrun.node.accelerators.nvidia.visible_gpus import in_cuda_order, select_visible
 from ftrun.node.processes.stacks import find_py_spy
@@ -44,6 +45,10 @@ def check_gpus(note_count: Callable[[int], None]) -> Iterator[Finding]:
         note_count(0)
         yield Finding("gpus", "skip", "there is no NVIDIA driver")
         return
+    if trouble := detect_accelerators(os.environ).trouble:
+        problem, _, fix = trouble.rpartition("; ")
+        yield Finding("gpus", "warn", problem, fix)
+        return
     from ftrun.node.accelerators.nvidia import nvml
 
     if not nvml.start():
@@ -52,8 +57,8 @@ def check_gpus(note_count: Callable[[int], None]) -> Iterator[Finding]:
     gpus = select_visible(in_cuda_order(nvml.list_gpus(), os.environ), os.environ)
     if not gpus:
         yield Finding("gpus", "warn", "no GPU is visible", "check CUDA_VISIBLE_DEVICES, or ask Slurm for --gpus")
-    elif trouble := [finding for gpu in gpus for finding in _examine(gpu)]:
-        yield from trouble
+    elif findings := [finding for gpu in gpus for finding in _examine(gpu)]:
+        yield from findings
     else:
         note_count(len(gpus))
         yield Finding("gpus", "ok", f"{plural(len(gpus), 'GPU')}, sound and free")
@@ -67,7 +72,7 @@ def _examine(gpu: Device) -> Iterator[Finding]:
         yield Finding("gpus", "fail", f"{name} has fallen off the bus or needs a reset", GPU_FIX)
         return
     if nvml.row_remapping_failed(gpu):
-        yield Finding("gpus", "fail", f"{name} has bad memory rows that it could not remap", GPU_FIX)
+        yield Finding("gpus", "warn", f"{name} has had bad memory rows that it could not remap", GPU_FIX)
     elif errors := nvml.uncorrectable_errors(gpu):
         yield Finding("gpus", "warn", f"{name} has had {plural(errors, 'uncorrectable memory error')}", GPU_FIX)
     usage = nvml.usage(gpu)

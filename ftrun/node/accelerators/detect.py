@@ -14,8 +14,12 @@ from ftrun.node.accelerators.interface import Accelerators
 def detect_accelerators(environ: Mapping[str, str], root: Path = Path("/")) -> Accelerators:
     """A maker's binding is imported only where its driver is."""
     if _has_library("libnvidia-ml.so.1"):
-        from ftrun.node.accelerators.nvidia.gpus import NvidiaGpus
-
+        try:
+            from ftrun.node.accelerators.nvidia.gpus import NvidiaGpus
+        except ImportError as error:
+            # PyPI's `pynvml` 11 hides nvidia-ml-py's module of that name, and pip sees no conflict.
+            advice = "run `pip uninstall pynvml`, then `pip install --force-reinstall nvidia-ml-py`"
+            return Accelerators(environ, f"NVIDIA's Python binding is missing or too old ({error}); {advice}")
         return NvidiaGpus(environ)
     return AmdGpus(environ, root) if (root / DRIVER_FOLDER).exists() else Accelerators(environ)
 

@@ -10,7 +10,7 @@ from ftrun.node.links import Link
 
 @dataclass(frozen=True)
 class Held:
-    """Memory that the job has not given back."""
+    """Why a GPU is not free yet: the job has not given its memory back, or the driver is still draining it."""
 
     gpu: str
     detail: str
@@ -53,8 +53,9 @@ class Accelerators:
 
     may_be_for_graphics = False  # the driver is there on many machines whose torch cannot use it
 
-    def __init__(self, environ: Mapping[str, str]) -> None:
+    def __init__(self, environ: Mapping[str, str], trouble: str = "") -> None:
         self._environ = environ
+        self.trouble = trouble  # why GPUs that may well be there cannot be seen, and what to do about it
 
     def count(self) -> int:
         return 0

@@ -10,9 +10,42 @@ from typing import Any
 
 import pynvml
 
+# By name, so that a binding which is too old fails here and not in the middle of a job.
+from pynvml import (
+    NVML_DEVICE_MIG_ENABLE,
+    NVML_FEATURE_DISABLED,
+    NVML_MEMORY_ERROR_TYPE_UNCORRECTED,
+    NVML_NVLINK_MAX_LINKS,
+    NVML_VOLATILE_ECC,
+    NVMLError,
+    nvmlDeviceGetComputeInstanceId,
+    nvmlDeviceGetCount,
+    nvmlDeviceGetFieldValues,
+    nvmlDeviceGetGpuInstanceId,
+    nvmlDeviceGetHandleByIndex,
+    nvmlDeviceGetMaxMigDeviceCount,
+    nvmlDeviceGetMemoryInfo,
+    nvmlDeviceGetMigDeviceHandleByIndex,
+    nvmlDeviceGetMigMode,
+    nvmlDeviceGetName,
+    nvmlDeviceGetNumaNodeId,
+    nvmlDeviceGetNvLinkState,
+    nvmlDeviceGetPciInfo,
+    nvmlDeviceGetRemappedRows,
+    nvmlDeviceGetTotalEccErrors,
+    nvmlDeviceGetUUID,
+    nvmlDeviceRegisterEvents,
+    nvmlEventSetCreate,
+    nvmlEventSetWait_v2,
+    nvmlEventTypeXidCriticalError,
+    nvmlInit,
+    nvmlMemory_v2,
+    nvmlShutdown,
+)
+
 from ftrun.node.accelerators.gpu_memory import Usage
 
-Error: type[Exception] = pynvml.NVMLError
+Error: type[Exception] = NVMLError
 
 _LOST = (15, 16)  # GPU_IS_LOST, RESET_REQUIRED
 _UNAVAILABLE = (3, 4, 13, 25)  # NOT_SUPPORTED, NO_PERMISSION, FUNCTION_NOT_FOUND, ARGUMENT_VERSION_MISMATCH
@@ -38,14 +71,14 @@ class Device:
 
 def start() -> bool:
     try:
-        pynvml.nvmlInit()
+        nvmlInit()
     except Error:
         return False
     return True
 
 
 def stop() -> None:
-    _optional(pynvml.nvmlShutdown)
+    _optional(nvmlShutdown)
 
 
 def means_lost(error: Exception) -> bool:
@@ -55,35 +88,35 @@ def means_lost(error: Exception) -> bool:
 def list_gpus() -> list[Device]:
     """In PCI order, less the ones that this process may not use, which CUDA does not count either."""
     gpus = []
-    for index in range(_optional(pynvml.nvmlDeviceGetCount) or 0):
+    for index in range(_optional(nvmlDeviceGetCount) or 0):
         try:
-            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+            handle = nvmlDeviceGetHandleByIndex(index)
         except Error as error:
             if not _means_unavailable(error):
                 gpus.append(Device(str(index), None, None))
             continue
-        model = _optional(pynvml.nvmlDeviceGetName, handle) or ""
-        is_numa_node = _optional(pynvml.nvmlDeviceGetNumaNodeId, handle) is not None or bool(_GRACE.search(model))
+        model = _optional(nvmlDeviceGetName, handle) or ""
+        is_numa_node = _optional(nvmlDeviceGetNumaNodeId, handle) is not None or bool(_GRACE.search(model))
         instances = tuple(replace(it, is_numa_node=is_numa_node) for it in _instances(index, handle))
         gpus.append(Device(str(index), handle, handle, _uuid(handle), model, instances, is_numa_node=is_numa_node))
     return gpus
 
 
 def _instances(index: int, board: Any) -> Iterator[Device]:
-    mode = _optional(pynvml.nvmlDeviceGetMigMode, board)
-    if not mode or mode[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
+    mode = _optional(nvmlDeviceGetMigMode, board)
+    if not mode or mode[0] != NVML_DEVICE_MIG_ENABLE:
         return
-    for slot in range(_optional(pynvml.nvmlDeviceGetMaxMigDeviceCount, board) or 0):
-        if handle := _optional(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, board, slot):
+    for slot in range(_optional(nvmlDeviceGetMaxMigDeviceCount, board) or 0):
+        if handle := _optional(nvmlDeviceGetMigDeviceHandleByIndex, board, slot):
             ids = (
-                _optional(pynvml.nvmlDeviceGetGpuInstanceId, handle),
-                _optional(pynvml.nvmlDeviceGetComputeInstanceId, handle),
+                _optional(nvmlDeviceGetGpuInstanceId, handle),
+                _optional(nvmlDeviceGetComputeInstanceId, handle),
             )
             yield Device(f"{index} (MIG {slot})", handle, board, _uuid(handle), instance_ids=ids)
 
 
 def pci_address(device: Device) -> str:
-    pci = _optional(pynvml.nvmlDeviceGetPciInfo, device.board) if device.board else None
+    pci = _optional(nvmlDeviceGetPciInfo, device.board) if device.board else None
     return f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0" if pci else "unknown"
 
 
@@ -111,9 +144,9 @@ def usage(device: Device) -> Usage:
 
 
 def _used_bytes(device: Device) -> int | None:
-    for version in (pynvml.nvmlMemory_v2, None):
+    for version in (nvmlMemory_v2, None):
         try:
-            return int(pynvml.nvmlDeviceGetMemoryInfo(device.handle, version).used)
+            return int(nvmlDeviceGetMemoryInfo(device.handle, version).used)
         except Error as error:
             if not _means_unavailable(error):
                 raise
@@ -132,29 +165,29 @@ def is_lost(device: Device) -> bool:
 
 def uncorrectable_errors(device: Device) -> int | None:
     """Since the driver was loaded."""
-    kind, period = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
-    count: int | None = _optional(pynvml.nvmlDeviceGetTotalEccErrors, device.board, kind, period)
+    kind, period = NVML_MEMORY_ERROR_TYPE_UNCORRECTED, NVML_VOLATILE_ECC
+    count: int | None = _optional(nvmlDeviceGetTotalEccErrors, device.board, kind, period)
     return count
 
 
 def row_remapping_failed(device: Device) -> bool:
-    rows = _optional(pynvml.nvmlDeviceGetRemappedRows, device.board)
+    rows = _optional(nvmlDeviceGetRemappedRows, device.board)
     return bool(rows and rows[3])
 
 
 def recovery_action(device: Device) -> int | None:
     """The driver's own verdict, if it gives one."""
-    fields = _optional(pynvml.nvmlDeviceGetFieldValues, device.board, [_RECOVERY_ACTION])
+    fields = _optional(nvmlDeviceGetFieldValues, device.board, [_RECOVERY_ACTION])
     return int(fields[0].value.uiVal) if fields and fields[0].nvmlReturn == 0 else None
 
 
 def links_that_are_up(device: Device) -> list[int]:
-    return [link for link in range(pynvml.NVML_NVLINK_MAX_LINKS) if is_link_up(device, link)]
+    return [link for link in range(NVML_NVLINK_MAX_LINKS) if is_link_up(device, link)]
 
 
 def is_link_up(device: Device, link: int) -> bool | None:
-    state = _optional(pynvml.nvmlDeviceGetNvLinkState, device.board, link)
-    return None if state is None else state != pynvml.NVML_FEATURE_DISABLED
+    state = _optional(nvmlDeviceGetNvLinkState, device.board, link)
+    return None if state is None else state != NVML_FEATURE_DISABLED
 
 
 class Xids:
@@ -162,16 +195,14 @@ class Xids:
 
     def __init__(self, gpus: Sequence[Device]) -> None:
         self._devices = [device for gpu in gpus if gpu.handle for device in gpu.instances or (gpu,)]
-        self._events = _optional(pynvml.nvmlEventSetCreate)
+        self._events = _optional(nvmlEventSetCreate)
         for gpu in gpus:
             if self._events and gpu.handle:
-                _optional(
-                    pynvml.nvmlDeviceRegisterEvents, gpu.board, pynvml.nvmlEventTypeXidCriticalError, self._events
-                )
+                _optional(nvmlDeviceRegisterEvents, gpu.board, nvmlEventTypeXidCriticalError, self._events)
 
     def drain(self) -> Iterator[tuple[Device, int]]:
         for _ in range(_MAX_EVENTS_PER_POLL if self._events else 0):
-            event = _optional(pynvml.nvmlEventSetWait_v2, self._events, 0)
+            event = _optional(nvmlEventSetWait_v2, self._events, 0)
             if event is None:
                 return
             for device in self._devices:
@@ -185,7 +216,7 @@ def _address(handle: Any) -> int | None:
 
 
 def _uuid(handle: Any) -> str:
-    return _optional(pynvml.nvmlDeviceGetUUID, handle) or ""
+    return _optional(nvmlDeviceGetUUID, handle) or ""
 
 
 def _means_unavailable(error: Exception) -> bool:

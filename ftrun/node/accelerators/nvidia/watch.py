@@ -34,6 +34,7 @@ _HARDWARE_XIDS = {
 _DOUBLE_BIT, _CONTAINED = 48, 94
 # With the other actions the GPU can go on being used, or can again once the ranks have ended.
 _UNUSABLE_UNTIL = {1: "a reset", 2: "a reboot", 6: "a reset of its bus", 7: "a reboot"}
+_DRAIN_P2P = 3  # passes once no process uses the GPU. If it stays, the GPU needs a reset
 
 
 class NvidiaWatch(GpuWatch):
@@ -52,9 +53,12 @@ class NvidiaWatch(GpuWatch):
         self._job: dict[int, int | None] = {}
         self._ledgers: dict[Device, MemoryLedger] = {}
         self._errors_at_start: dict[Device, int | None] = {}
+        self._old_remapping_failures: set[Device] = set()  # the flag stays set for the GPU's whole life
         # Of hidden devices too, since a script may set CUDA_VISIBLE_DEVICES for itself.
         for device in (device for gpu in gpus if gpu.handle for device in gpu.instances or (gpu,)):
             self._errors_at_start[device] = nvml.uncorrectable_errors(device)
+            if nvml.row_remapping_failed(device):
+                self._old_remapping_failures.add(device)
             with contextlib.suppress(nvml.Error):
                 self._ledgers[device] = MemoryLedger(device.label, nvml.usage(device))
 
@@ -84,6 +88,8 @@ class NvidiaWatch(GpuWatch):
             try:
                 if held := ledger.held(nvml.usage(device), self._job):
                     found.append(held)
+                elif nvml.recovery_action(device) == _DRAIN_P2P:
+                    found.append(Held(device.label, "it needs a reset, as its driver still asks for a drain"))
             except nvml.Error as error:
                 if not nvml.means_lost(error):
                     found.append(Held(device.label, f"its memory cannot be read ({error})"))
@@ -119,11 +125,11 @@ class NvidiaWatch(GpuWatch):
         reported = f"reported Xid {xids[0]} ({_HARDWARE_XIDS[xids[0]]})" if xids else None
         if nvml.is_lost(device):
             return reported or "is lost: it has fallen off the bus or needs a reset"
-        if nvml.row_remapping_failed(device):
-            return "has uncorrectable memory errors in rows that it could not remap"
         if (action := nvml.recovery_action(device)) is not None:
             needs = f"needs {_UNUSABLE_UNTIL[action]}, its driver says" if action in _UNUSABLE_UNTIL else None
             return f"{reported} and {needs}" if needs and reported else needs
+        if nvml.row_remapping_failed(device) and device not in self._old_remapping_failures:
+            return "has uncorrectable memory errors in rows that it could not remap"
         # Errors from before the job were contained, or their memory was retired.
         before = self._errors_at_start.get(device)
         if not reported and before is not None and errors is not None and errors > before:
