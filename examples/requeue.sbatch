@@ -14,7 +14,9 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
+# When a rank runs out of memory, ftrun restarts it. Slurm must not end the step for that.
+export SLURM_OOM_KILL_STEP=0
 # join_timeout is how long the nodes wait for a lost one before the job goes back into the queue.
 srun --no-kill --kill-on-bad-exit=0 --wait=0 ftrun --requeue --shutdown-timeout=90 --rdzv-conf=join_timeout=90 \
     --checkpoint-dir=checkpoints examples/train.py --checkpoint-dir=checkpoints "$@"
-ftctl verdict # once a node is lost, srun's own exit code says nothing of the others
+ftctl verdict # srun's own exit code is wrong after a lost node, or an out-of-memory kill that the job survived

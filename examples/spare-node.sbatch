@@ -10,6 +10,8 @@
 #SBATCH --time=1:00:00
 #SBATCH --no-kill
 
+# When a rank runs out of memory, ftrun restarts it. Slurm must not end the step for that.
+export SLURM_OOM_KILL_STEP=0
 srun --no-kill --kill-on-bad-exit=0 --wait=0 ftrun --nnodes=$((SLURM_JOB_NUM_NODES - 1)) --checkpoint-dir=checkpoints \
     examples/train.py --checkpoint-dir=checkpoints "$@"
-ftctl verdict # once a node is lost, srun's own exit code says nothing of the others
+ftctl verdict # srun's own exit code is wrong after a lost node, or an out-of-memory kill that the job survived

@@ -27,6 +27,7 @@ class Outcome(msgspec.Struct, frozen=True, kw_only=True):
     is_verdict: bool = False  # otherwise the job may go on without this node
     lost_peer: bool = False  # it ended only because a node that it cannot do without went away
     was_signalled: bool = False
+    was_killed: bool = False  # the agent, as by the out-of-memory killer, while nobody was stopping the job
 
 
 class SharedOutcome:

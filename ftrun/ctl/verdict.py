@@ -31,6 +31,6 @@ def run(environ: Mapping[str, str], print_json: Callable[[object], None] | None)
         how = "succeeded" if end.exit_code == EXIT_DONE else f"ended with exit code {end.exit_code}"
         why = end.reason.partition("\n")[0] if end.exit_code else ""
         print(printable(f"job {job} {how}: {why}" if why else f"job {job} {how}"), flush=True)
-    if end.exit_code == EXIT_MACHINES_FAILED and end.may_requeue:
+    if end.may_requeue and (end.exit_code == EXIT_MACHINES_FAILED or end.was_killed):
         requeue.after_failed_step(job, files)
     return end.exit_code

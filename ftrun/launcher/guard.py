@@ -62,7 +62,8 @@ def run(settings: Settings, on_stop: Callable[[Outcome], None]) -> Outcome:
     if status < 0:
         reason = f"the agent (pid {agent_pid}) was killed by signal {-status}; its ranks have been ended"
         say(reason)
-        return replace(outcome, exit_code=EXIT_SIGNAL_BASE - status, reason=reason)
+        was_killed = not outcome.was_signalled
+        return replace(outcome, exit_code=EXIT_SIGNAL_BASE - status, reason=reason, was_killed=was_killed)
     return outcome
 
 

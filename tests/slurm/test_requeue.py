@@ -106,6 +106,13 @@ def test_the_verdict_requeues_only_if_so_many_nodes_left_that_the_job_could_not_
     assert (ftctl(["verdict"]), slurm_job["Restarts"]) == (75, requeues)
 
 
+def test_the_verdict_requeues_a_job_whose_last_agent_was_killed(slurm_job):
+    files = JobFiles.of_job(os.environ)
+    files.note_start(0)
+    files.note_exit(0, "a", Exit(exit_code=137, may_requeue=True, was_killed=True))
+    assert (ftctl(["verdict"]), slurm_job["Restarts"]) == (137, "1")
+
+
 def test_one_job_that_succeeds_does_not_hide_another_whose_agent_was_killed(slurm_job):
     for node, outcome in enumerate([Outcome(exit_code=137), Outcome(is_verdict=True)]):
         step = {"SLURM_STEP_ID": "0", "SLURM_STEP_NODELIST": "a,b", "SLURM_NODEID": str(node)}

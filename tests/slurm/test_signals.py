@@ -127,3 +127,22 @@ def test_the_manuals_lines_keep_the_output_after_scancel_and_submit_with_no_bad_
     slurm.ask("scancel", job_id)
     assert work.outcome(job_id)[0] == "CANCELLED"
     assert (job.home / "sbatch.out").read_text().count("saved by rank") == 2
+
+
+def test_of_an_array_only_the_task_that_is_warned_is_requeued(work, job, slurm):
+    script = work.script("note('task', task=os.environ['SLURM_ARRAY_TASK_ID']); wait_for('finish')")
+    command = f"srun ftrun --requeue {script}"
+    array = work.sbatch("--array=1-2", "-N1", "--time=2", "--requeue", "--job-name=a ArrayTaskId=1", "--wrap", command)
+    until(lambda: len(job.notes("task")) == 2, "both tasks")
+    slurm.ask("scancel", "--signal=TERM", f"{array}_2")  # the last task has the array's own id
+    until(lambda: work.field(f"{array}_2", "Restarts") == "1", "the requeue")
+    assert (work.field(f"{array}_1", "Restarts"), work.field(f"{array}_1", "JobState")) == ("0", "RUNNING")
+
+
+def test_a_job_whose_agents_were_all_killed_is_requeued(work, job, slurm):
+    script = work.script("note('agent', agent=os.getppid()); wait_for('finish')")
+    command = f"srun --no-kill --kill-on-bad-exit=0 --wait=0 ftrun --requeue {script}"
+    job_id = work.sbatch("-N2", "--requeue", "--wrap", command)
+    until(lambda: len(job.notes("agent")) == 2, "both agents")
+    slurm.kill([note["agent"] for note in job.notes("agent")])
+    until(lambda: work.field(job_id, "Restarts") == "1", "the requeue")

@@ -36,10 +36,12 @@ def configuration() -> dict[str, str]:
 
 def job(job_id: str) -> dict[str, str]:
     """Its fields. Of one that appears twice the first counts, since the user's own texts come late."""
-    # The first task of an array shares its id with all the others.
+    # The last task of an array has the array's own id, so Slurm shows all the tasks for it.
     own = next((row for row in _show("job", job_id).splitlines() if row.startswith(f"JobId={job_id} ")), "")
-    after_name = own[max(own.find(" UserId="), 0) :]
-    return {**dict(reversed(re.findall(r" (\w+)=(\S*)", after_name))), "JobId": job_id} if own else {}
+    # The job's name may hold anything. The ids come before it, and all other fields after it.
+    ids, _, rest = own.partition(" JobName=")
+    fields = re.findall(r"(?:^| )(\w+)=(\S*)", ids + rest[max(rest.find(" UserId="), 0) :])
+    return dict(reversed(fields))
 
 
 def time_left_s(job: Mapping[str, str]) -> float | None:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import random
 import re
 import shutil
 import signal
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -29,6 +30,7 @@ class Exit(records.Versioned, frozen=True, kw_only=True):
     reason: str = ""
     is_verdict: bool = False  # of the whole job, and not of one node
     may_requeue: bool = False
+    was_killed: bool = False  # its agent, and not because the job was being stopped
     dispensable: int = 0  # how many of the step's nodes the job can do without
 
 
@@ -80,6 +82,12 @@ class JobFiles:
         if left < len(exits) and left <= exits[-1].dispensable:
             return exits[0]  # the job went on without those that left, and was then killed
         return exits[-1] if exits else None
+
+    def have_left(self, step: int, nodes: Collection[str]) -> bool:
+        """Whether each of these nodes has ended without knowing of a verdict."""
+        with suppress(OSError):
+            return {f"{self.run}.step.{step}.exit.{node}" for node in nodes} <= set(os.listdir(self.folder))
+        return False
 
     def note_save(self, last_save: LastSave) -> None:
         self._write("progress", _Progress(last_save=last_save))

@@ -39,8 +39,9 @@ class Requeuer:
             if _has_timed_out(job := control.job(self._job)) and not _is_stuck(self._files):
                 self._is_done = _requeue(job, self._files, "its time is up")
 
-    def ended(self, outcome: Outcome) -> None:
-        has_failed = outcome.exit_code == EXIT_MACHINES_FAILED
+    def ended(self, outcome: Outcome, is_last_node: bool = False) -> None:
+        """`is_last_node` says that all other nodes of the step have ended already."""
+        has_failed = outcome.exit_code == EXIT_MACHINES_FAILED or outcome.was_killed
         was_stopped = outcome.was_signalled and outcome.exit_code > EXIT_SIGNAL_BASE
         acts = self._acts(outcome) or (has_failed and not outcome.is_verdict)  # then it may be the last one left
         if acts or self._is_done:
@@ -63,7 +64,7 @@ class Requeuer:
             _requeue_unless_stuck(job, self._files, "its time is nearly up")
         elif was_stopped:
             _tell_once(self._files, "early", "not requeueing the job for a signal so long before its time limit")
-        elif outcome.is_verdict or outcome.lost_peer or self._has_too_few_nodes(job):
+        elif outcome.is_verdict or outcome.lost_peer or is_last_node or self._has_too_few_nodes(job):
             _requeue_unless_stuck(job, self._files, "its machines failed")
 
     def _acts(self, outcome: Outcome) -> bool:

@@ -96,7 +96,7 @@ class Slurm(Scheduler):
             outcome = run_agent(settled)
             self.report(outcome)  # now, since Slurm may kill this process while it serves the other nodes
             if self._requeuer:
-                self._requeuer.ended(outcome)
+                self._requeuer.ended(outcome, is_last_node=outcome.was_killed and self._have_all_left())
             return outcome
 
         if self._step is None or settings.rendezvous.meeting is None:
@@ -104,6 +104,9 @@ class Slurm(Scheduler):
         from ftrun.schedulers.slurm import task
 
         return task.run(settings, self._step, run_and_requeue, self._join)
+
+    def _have_all_left(self) -> bool:
+        return self._step is not None and self._files.have_left(self._step_number, self._step.nodes)
 
     def _join(self, record: StepRecord) -> None:
         """A replacement counts as a node of the step that it joins, whenever it leaves."""
@@ -130,6 +133,7 @@ class Slurm(Scheduler):
             reason=outcome.reason,
             is_verdict=outcome.is_verdict or (rendezvous is not None and rendezvous.store == "memory"),
             may_requeue=self._requeuer is not None,
+            was_killed=outcome.was_killed,
             dispensable=max(len(step.nodes) - rendezvous.min_nodes, 0) if step and rendezvous else 0,
         )
         self._files.note_exit(self._step_number, step.node if step else "batch", end)
