@@ -218,6 +218,7 @@ def test_notices():
         ("--no-python absent", "the program 'absent' was not found"),
         ("--no-python ./train.py", "chmod"),
         ("--chekpoint-dir=x train.py", "the nearest is --checkpoint-dir"),
+        ("--resume=x train.py", "ambiguous; write one of --resume-arg, --resume-from"),
         ("--check=x train.py", "ambiguous; write one of --checkpoint-dir, --checkpoint-pattern"),
         ("--nproc-per-node train.py", "--nproc-per-node is 'train.py'"),
         ("--nproc-per-node=gpu train.py", "no GPU is visible"),

@@ -11,8 +11,6 @@ from ftrun.node.output.console import open_consoles
 from ftrun.rendezvous.protocol.records import line
 from ftrun.text import printable, wants_colour
 
-_MAX_SAID_ONCE = 100
-
 
 class Reporter:
     """`speaks_for_all` is False where the nodes' output is merged and this is not the first."""
@@ -49,7 +47,7 @@ class Reporter:
         self.say(text, on_console=self._speaks_for_all)
 
     def say_once(self, text: str) -> None:
-        if text not in self._said_once and len(self._said_once) < _MAX_SAID_ONCE:
+        if text not in self._said_once:
             self._said_once.add(text)
             self.say(text)
 

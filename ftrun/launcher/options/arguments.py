@@ -53,9 +53,7 @@ def _find(typed: str) -> Option[object]:
         if spelling.startswith(typed)
     ]
     older_matches = [option for option in torchrun_matches if not option.since_torch_2_14]
-    first_release = min((option.release for option in matches), default=0)
-    earliest_matches = [option for option in matches if option.release == first_release]
-    for candidates in (older_matches, torchrun_matches, earliest_matches):
+    for candidates in (older_matches, torchrun_matches, matches):
         if len(candidates) == 1:
             return candidates[0]
     if matches:

@@ -52,9 +52,7 @@ class Option(Generic[T_co]):
     from_torchrun: bool = False
     has_pet_variable: bool = True  # of torchrun's options, a few have none
     answered_at_once: bool = False  # it prints something and starts no job, so only the command line sets it
-    # An abbreviation keeps the meaning that it had in an earlier release, of ftrun or of torch.
-    release: int = 1
-    since_torch_2_14: bool = False
+    since_torch_2_14: bool = False  # so it must not take an abbreviation away from one of torchrun's older options
 
     @property
     def flag(self) -> str:

@@ -68,7 +68,7 @@ _CHECKPOINTS = Group("Checkpoints")
 AUTOSAVE: Option[bool] = _CHECKPOINTS.add(Option(
     "autosave", None, values.boolean, Settings.autosave,
     "save and resume a Hugging Face Trainer or Lightning script on its behalf",
-    field="autosave", release=2,
+    field="autosave",
 ))
 CHECKPOINT_DIR: Option[Path | None] = _CHECKPOINTS.add(Option(
     "checkpoint-dir", "DIR", values.checkpoint_dir, Settings.checkpoint_dir,
@@ -88,12 +88,12 @@ RESUME_ARG: Option[tuple[str, ...]] = _CHECKPOINTS.add(Option(
 RESUME_FROM: Option[str] = _CHECKPOINTS.add(Option(
     "resume-from", "PATH|none", values.resume_from, Settings.resume_from,
     "roll back to this checkpoint, or start afresh; applied once",
-    field="resume_from", release=2,
+    field="resume_from",
 ))
 REHEARSE: Option[bool] = _CHECKPOINTS.add(Option(
     "rehearse", None, values.boolean, Settings.rehearse,
     "kill a rank after the first save, and say whether the script resumed",
-    field="rehearse", release=2,
+    field="rehearse",
 ))
 
 _RECOVERY = Group("Recovery")
@@ -109,7 +109,7 @@ MAX_RESTARTS_WITHOUT_PROGRESS: Option[int | None] = _RECOVERY.add(Option(
 RESTART_DELAY: Option[float] = _RECOVERY.add(Option(
     "restart-delay", "T", values.duration_s, Settings.restart_delay_s,
     "the first pause between restarts that get nowhere (default 15s)",
-    field="restart_delay_s", release=2,
+    field="restart_delay_s",
 ))
 HANG_TIMEOUT: Option[float | Literal["auto"] | None] = _RECOVERY.add(Option(
     "hang-timeout", "T", values.hang_timeout_s, Settings.hang_timeout_s,
@@ -138,12 +138,12 @@ SIGNALS_TO_HANDLE: Option[tuple[str, ...]] = _RECOVERY.add(Option(
 REQUEUE: Option[bool] = _RECOVERY.add(Option(
     "requeue", None, values.boolean, Settings.requeue,
     "under Slurm, requeue the job after a time limit, a preemption or failed machines",
-    field="requeue", release=2,
+    field="requeue",
 ))
 NODE_CHECK: Option[bool] = _RECOVERY.add(Option(
     "node-check", None, values.boolean, Settings.node_check,
     "test the nodes in pairs before the first launch, and after a failure that names none",
-    field="node_check", release=2,
+    field="node_check",
 ))
 HEALTH_CHECK: Option[str | None] = _RECOVERY.add(Option(
     "health-check", "COMMAND", str, Settings.health_check,
@@ -162,12 +162,11 @@ NO_STANDBY: Option[bool] = _RECOVERY.add(Option(
 STANDBY_IMPORT: Option[tuple[str, ...]] = _RECOVERY.add(Option(
     "standby-import", "MODULE", values.modules, Settings.standby_imports,
     "let standbys preload this library too; may be repeated",
-    field="standby_imports", form=COMMA_LIST, is_repeatable=True, release=2,
+    field="standby_imports", form=COMMA_LIST, is_repeatable=True,
 ))
 NO_HOOK: Option[bool] = _RECOVERY.add(Option(
     "no-hook", None, values.boolean, False,
     "run nothing of ftrun's inside the ranks",
-    release=2,
 ))
 
 _NODES = Group("Several nodes")
@@ -275,7 +274,7 @@ ON_EVENT: Option[str | None] = _OUTPUT.add(Option(
 DEBUG: Option[bool] = _OUTPUT.add(Option(
     "debug", None, values.boolean, Settings.debug,
     "print each decision of this agent, with its reason",
-    field="debug", release=2,
+    field="debug",
 ))
 METRICS_ADDR: Option[Endpoint | None] = _OUTPUT.add(Option(
     "metrics-addr", "HOST:PORT", values.listening_address, Settings.metrics_addr,
