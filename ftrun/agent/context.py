@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ftrun.agent.clock import Clock
+from ftrun.agent.delivery import Delivery
 from ftrun.agent.own_member import OwnMember
 from ftrun.agent.reporting.reporter import Reporter
 from ftrun.node.offloop import OffLoop
@@ -20,6 +21,7 @@ class AgentContext:
     me: OwnMember
     clock: Clock
     reporter: Reporter
+    delivery: Delivery
     children: Children
     logs: OffLoop  # for whatever touches the log folder
     current_plan: Callable[[], Plan | None]  # of our job; the store client holds it

@@ -124,8 +124,11 @@ class RankSpecs:
         shown = (teed or not redirected) and (logs.console_ranks is None or local_rank in logs.console_ranks)
         console = self.consoles[stream] if shown else None
         file = self.folder / str(local_rank) / f"{name}.log" if self.folder and (teed or redirected) else None
+        if redirected and not file and logs.directory != Path(os.devnull):
+            console = self.consoles[stream]  # the log folder could not be made
+        fallback = self.consoles[stream] if file and not console else None
         if not teed:
-            return Route(console, file)
+            return Route(console, file, fallback=fallback, generation=self.plan.generation)
         names = {"role_name": self.settings.role, "local_rank": local_rank, "rank": self.seat.first_rank + local_rank}
         filters = logs.stdout_filters if stream == STDOUT else logs.stderr_filters
         return Route(
@@ -134,6 +137,8 @@ class RankSpecs:
             prefix=os.fsencode(Template(logs.prefix_template).safe_substitute(names, hostname=os.uname().nodename)),
             filters=tuple(map(os.fsencode, filters)),
             filtered_file=self.folder / f"filtered_{name}.log" if self.folder and filters else None,
+            fallback=fallback,
+            generation=self.plan.generation,
         )
 
 

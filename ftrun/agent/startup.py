@@ -18,6 +18,7 @@ from ftrun import __version__
 from ftrun.agent.clock import SystemClock
 from ftrun.agent.context import AgentContext
 from ftrun.agent.control import serve_control_files
+from ftrun.agent.delivery import Delivery
 from ftrun.agent.local_node import LocalNode
 from ftrun.agent.loop import Agent
 from ftrun.agent.notifier import Notifier
@@ -27,7 +28,7 @@ from ftrun.agent.reporting.announcer import Announcer, in_full
 from ftrun.agent.reporting.reporter import Reporter
 from ftrun.agent.signals import Signals
 from ftrun.agent.stores import open_store
-from ftrun.errors import EXIT_SIGNAL_BASE, FtrunError, UsageError
+from ftrun.errors import EXIT_SIGNAL_BASE, EXIT_TRAINING_FAILED, FtrunError, UsageError
 from ftrun.journal import events as journal
 from ftrun.journal.log_folder import make_log_folder
 from ftrun.node.offloop import OffLoop
@@ -81,6 +82,7 @@ class AgentProcess:
             me=self._me,
             clock=clock,
             reporter=reporter,
+            delivery=Delivery(reporter),
             children=Children(),
             logs=OffLoop("the log folder"),
             current_plan=lambda: client.plan,
@@ -94,10 +96,25 @@ class AgentProcess:
         if self._notifier:
             client.subscribe(self._notifier.plan_changed)
         self._decided_at = time.monotonic()
-        self._stopped_by = 0  # a signal that came before the agent was connected
+        self._stopped_by = 0  # the first signal that told it to stop
         self._setting_up = asyncio.create_task(self._set_up())
 
     async def run(self) -> Outcome:
+        try:
+            outcome = await self._take_part()
+        finally:
+            # After the store has been left, so that no other node waits for this one's reader.
+            loss = await self._context.delivery.complete()
+        if not loss:
+            return outcome
+        reason = f"some of the ranks' output is lost: {loss}"
+        if outcome.exit_code:
+            self._reporter.say(reason)
+            return outcome
+        code = EXIT_SIGNAL_BASE + self._stopped_by if self._stopped_by else EXIT_TRAINING_FAILED
+        return replace(outcome, exit_code=self._reporter.exit(code, reason), reason=reason)
+
+    async def _take_part(self) -> Outcome:
         background: list[asyncio.Task[None]] = []  # the loop itself keeps no task alive
         try:
             await self._setting_up
@@ -141,11 +158,12 @@ class AgentProcess:
         """SIGKILL stands for the guard's death."""
         if number not in self._stops and number != signal.SIGKILL:
             self._node.pass_on(number, delivered)
-        elif self._setting_up.cancel():
-            self._stopped_by = number
-        else:
-            is_second_ctrl_c = self._me.member.departure is not None and number == signal.SIGINT
-            self._node.stop(number, delivered, at_once=is_second_ctrl_c or number == signal.SIGKILL)
+            return
+        at_once = number == signal.SIGKILL or (self._me.member.departure is not None and number == signal.SIGINT)
+        self._stopped_by = self._stopped_by or number
+        self._context.delivery.allow(0 if at_once else self._settings.shutdown_timeout_s)
+        if not self._setting_up.cancel():
+            self._node.stop(number, delivered, at_once)
             was_killed, name = number == signal.SIGKILL, signal.Signals(number).name
             self._announcer.signalled("ftrun was killed" if was_killed else f"got {name}")
             reason = "its ftrun was killed" if was_killed else f"it got {name}"

@@ -1,6 +1,7 @@
 """A rank cannot tell ftrun from plain Python, and its output is never in the job's way."""
 
 import fcntl
+import json
 import os
 import pty
 import select
@@ -57,13 +58,62 @@ def test_endless_binary_output_does_not_hide_a_failure(job):
     assert job.generations() == 2
 
 
-@pytest.mark.parametrize("reader", ["never reads", "has gone"])
-def test_a_dead_end_for_output_does_not_stall_the_job(job, reader):
+ROWS = """
+    from ftrun.worker import heartbeat
+    for row in range(int(sys.argv[1]) if RANK == 0 else 0):
+        heartbeat()
+        print(GENERATION, row, "x" * 1000)
+        row == 8000 and touch(f"nearly full {GENERATION}")
+    if RANK and not GENERATION:
+        wait_for("crash")
+        os._exit(1)
+"""
+
+
+def rows_of(stream, generation):
+    return [int(row.split()[1]) for row in stream if row.startswith(b"%d " % generation)]
+
+
+def test_the_job_waits_at_its_end_for_a_reader_that_has_paused(job):
+    node = job.start(job.script(ROWS), 2000, stdout=subprocess.PIPE)
+    node.says("waiting for the rest of their output to be read")
+    assert (rows_of(node.process.stdout, 0), node.exit_code()) == (list(range(2000)), 0)
+
+
+def test_a_paused_reader_holds_the_ranks_up_but_not_the_restart(job, etcd):
+    node = job.start(*job.on(etcd, 1), "--nproc-per-node=2", job.script(ROWS), 12_000, stdout=subprocess.PIPE)
+    job.until((job.home / "nearly full 0").exists)
+    job.touch("crash")
+    job.started(1, size=2)
+    assert (rows_of(node.process.stdout, 1), node.exit_code()) == (list(range(12_000)), 0)
+
+
+def test_ranks_that_wait_for_the_reader_do_not_hang(job):
+    node = job.start("--hang-timeout=1", "--max-restarts=0", job.script(ROWS), 12_000, stdout=subprocess.PIPE)
+    job.until((job.home / "nearly full 0").exists)
+
+    def still_s():
+        state = json.loads(next(job.home.glob("state/ftrun/*/state.json")).read_text())
+        return state["at"] - (state["moved_at"] or state["at"])
+
+    job.until(lambda: still_s() > 4)
+    assert (len(rows_of(node.process.stdout, 0)), node.exit_code()) == (12_000, 0)
+
+
+def test_a_signal_ends_the_wait_for_a_reader_and_the_exit_code_says_so(job):
+    node = job.start("--shutdown-timeout=1", job.script(ROWS), 2000, stdout=subprocess.PIPE)
+    node.says("waiting for the rest of their output to be read")
+    node.process.terminate()
+    assert node.exit_code() == 143 and "output is lost: ftrun was stopped" in node.output
+
+
+@pytest.mark.parametrize("why", ["Broken pipe", "No space left on device"])
+def test_output_that_cannot_be_written_does_not_stop_the_job_but_fails_it(job, why):
     unread, pipe = os.pipe()
-    if reader == "has gone":
-        os.close(unread)
-    job.run(job.script(FLOOD), stdout=pipe, stderr=pipe)
-    assert job.generations() == 2
+    os.close(unread)
+    with open(pipe if why == "Broken pipe" else "/dev/full", "wb") as dead_end:
+        node = job.run(job.script(FLOOD), stdout=dead_end, code=1)
+    assert job.generations() == 2 and f"output is lost: {why}" in node.output
 
 
 def test_closed_streams_are_harmless(job):
@@ -126,7 +176,8 @@ def test_a_terminal_stays_a_terminal(job):
     assert job.notes("terminal", is_one=[True] * 3, columns=111)
 
 
-def test_a_full_disk_under_the_logs_stops_nothing(job):
+@pytest.mark.parametrize(("option", "prefix"), [("--tee=1", "[default0]:"), ("--redirects=1", "")])
+def test_a_full_disk_under_the_logs_stops_nothing_and_loses_nothing(job, option, prefix):
     script = job.script("""
         if GENERATION == 0:
             next_log = pathlib.Path(os.environ["TORCHELASTIC_ERROR_FILE"]).parents[2] / "attempt_1/0/stdout.log"
@@ -135,8 +186,8 @@ def test_a_full_disk_under_the_logs_stops_nothing(job):
             sys.exit(1)
         print("still here")
     """)
-    node = job.run("--tee=1", script)
-    assert "No space left on device" in node.output and "[default0]:still here" in node.output
+    node = job.run(option, script)
+    assert "No space left on device" in node.output and node.output.count(f"{prefix}still here") == 1
 
 
 def test_compiled_code_does_not_meet_the_hook(job):

@@ -59,6 +59,7 @@ class LocalRanks:
                 self._fail(rank, replace(cause, permanent=not isinstance(error, BlockingIOError | MemoryError)))
                 return
             self.ranks.append(rank)
+            self._context.delivery.follow(rank.relays)
 
     def restart_for(self, rank: Rank, what: str) -> None:
         """End the generation, as nobody's fault."""

@@ -55,6 +55,10 @@ class Progress:
     def follow(self, ranks: Sequence[Rank]) -> None:
         self._tracks = [_Track(rank) for rank in ranks]
 
+    def excuse(self) -> None:
+        """The ranks cannot have moved until now, so their standing still is no sign of a hang."""
+        self._moved_at = self._now()
+
     def longest_pause_to_allow_s(self, after_hang: bool) -> float:
         """For the next generation. A hang may have been a pause longer than any so far, so it gets twice the time."""
         doubled_s = 2 * self.quiet_s / AUTO_MARGIN if after_hang and self._hang_timeout_s == "auto" else 0.0

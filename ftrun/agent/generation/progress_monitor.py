@@ -35,6 +35,8 @@ class ProgressMonitor:
 
     async def watch(self) -> None:
         progress = self._progress
+        if self._context.delivery.holds_ranks_up:
+            progress.excuse()
         self._journal(is_last=False)
         self._me.report(events.PaceMeasured(progress.waiting_percent))
         self._warn_if_blind()

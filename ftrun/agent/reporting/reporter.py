@@ -68,5 +68,4 @@ class Reporter:
     def close(self) -> None:
         for journal in self._journals:
             journal.close(5)
-        self.stdout.flush()
-        self.stderr.flush()
+        self.stderr.flush(5)

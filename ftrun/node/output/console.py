@@ -1,61 +1,56 @@
-"""ftrun's own stdout and stderr, shared by all ranks, and harmless when closed or never read."""
+"""ftrun's own stdout and stderr, which all ranks share."""
 
 from __future__ import annotations
 
 import os
 import select
 import threading
-import time
 from collections import deque
 from contextlib import suppress
 
 BUFFER_BYTES = 8 << 20
-UNREAD_AFTER_S = 5.0  # a slow reader slows the ranks, as it would python; one that has stopped must not
 _WRITE_BYTES = 1 << 16
 
 
 class Console:
+    """A queue in front of one descriptor. A slow reader holds up the ranks, as it would Python, but never the agent."""
+
     def __init__(self, fd: int) -> None:
         self.fd = fd
         self.is_terminal = os.isatty(fd)
+        self.loss = ""  # why some of the ranks' output could not be written
         self._changed = threading.Condition()
-        self._chunks: deque[bytes] = deque()
+        self._chunks: deque[tuple[object, bytes]] = deque()  # each with its source
         self._queued_bytes = 0
-        self._dropped_bytes = 0
-        self._moved_at = time.monotonic()
         self._line_owner: object = None  # who left the current line unfinished
         self._line_is_prefixed = False
+        self._generation = 0  # of the ranks that wrote last
         threading.Thread(target=self._pump, name=f"console {fd}", daemon=True).start()
+
+    @property
+    def is_full(self) -> bool:
+        return self._queued_bytes > BUFFER_BYTES
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._queued_bytes
 
     def say(self, text: str) -> None:
         """Queue whole lines of our own. Never blocks."""
         with self._changed:
-            if self._queued_bytes < 2 * BUFFER_BYTES:
-                self._append(self, text.encode(errors="backslashreplace"), b"", own_line=True)
+            self._append(self, text.encode(errors="backslashreplace"), b"", own_line=True)
 
-    def relay(self, source: object, data: bytes, prefix: bytes = b"") -> None:
-        """Queue a rank's output, in which every line but the first already has its prefix."""
+    def relay(self, source: object, generation: int, data: bytes, prefix: bytes = b"") -> None:
+        """Queue a rank's output, in which every line but the first already has its prefix. Blocks while it is full."""
         with self._changed:
-            if not self._await(BUFFER_BYTES):
-                self._dropped_bytes += len(data)
-                return
-            if self._dropped_bytes:
-                notice = f"ftrun: {self._dropped_bytes} bytes of output were dropped while nobody read it\n"
-                self._dropped_bytes = 0
-                self._append(self, notice.encode(), b"", own_line=True)
-            self._append(source, data, prefix, own_line=bool(prefix))
+            self._changed.wait_for(lambda: not self.is_full)
+            # A rank may have been killed in the middle of a line, which must not spoil its successor's first.
+            self._append(source, data, prefix, own_line=bool(prefix) or generation != self._generation)
+            self._generation = generation
 
-    def flush(self) -> None:
+    def flush(self, timeout_s: float) -> None:
         with self._changed:
-            self._await(0)
-
-    def _await(self, at_most_bytes: int) -> bool:
-        while self._queued_bytes > at_most_bytes:
-            left_s = self._moved_at + UNREAD_AFTER_S - time.monotonic()
-            if left_s <= 0:
-                return False
-            self._changed.wait(left_s)
-        return True
+            self._changed.wait_for(lambda: self.is_empty, timeout_s)
 
     def _append(self, source: object, data: bytes, prefix: bytes, own_line: bool) -> None:
         if self._line_owner is not source or source is self:
@@ -63,9 +58,7 @@ class Console:
             data = (b"\n" if interrupts else b"") + prefix + data
         self._line_owner = None if data.endswith(b"\n") else source
         self._line_is_prefixed = bool(prefix)
-        if not self._queued_bytes:
-            self._moved_at = time.monotonic()
-        self._chunks.append(data)
+        self._chunks.append((source, data))
         self._queued_bytes += len(data)
         self._changed.notify_all()
 
@@ -73,24 +66,28 @@ class Console:
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._chunks)
-                data = memoryview(self._chunks.popleft())
+                source, chunk = self._chunks.popleft()
+            data = memoryview(chunk)
             while data:
-                written = self._write(data[:_WRITE_BYTES] if len(data) > 2 * _WRITE_BYTES else data)
+                written = self._write(source, data[:_WRITE_BYTES] if len(data) > 2 * _WRITE_BYTES else data)
                 data = data[written:]
                 with self._changed:
                     self._queued_bytes -= written
-                    self._moved_at = time.monotonic()
                     self._changed.notify_all()
 
-    def _write(self, data: memoryview) -> int:
+    def _write(self, source: object, data: memoryview) -> int:
         try:
             return os.write(self.fd, data)
         except BlockingIOError:  # somebody who shares the descriptor made it non-blocking
             with suppress(OSError):
                 select.select([], [self.fd], [])
             return 0
-        except OSError:
-            return len(data)  # closed, hung up or full: the training matters more than its output
+        except OSError as error:
+            # The reader has gone, or the disk is full. Training goes on, but the job must not pass for a success.
+            # A terminal that has hung up is different: nobody was going to keep what it showed.
+            if source is not self and not self.is_terminal:
+                self.loss = error.strerror or str(error)
+            return len(data)
 
 
 def open_consoles() -> tuple[Console, Console]:

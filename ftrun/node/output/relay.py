@@ -30,6 +30,8 @@ class Route:
     prefix: bytes = b""
     filters: Sequence[bytes] = ()  # lines that hold one of these are also copied to `filtered_file`
     filtered_file: Path | None = None
+    fallback: Console | None = None  # takes what cannot be written to `file`
+    generation: int = 0
 
     @property
     def is_terminal(self) -> bool:
@@ -91,6 +93,11 @@ class Relay:
             readable.register(self._fd, select.POLLIN)
             return not self._busy and not readable.poll(0)
 
+    @property
+    def has_delivered(self) -> bool:
+        """All that has been written so far. A process outside the job may hold the stream open, so it need not end."""
+        return self.caught_up and not self._held
+
     def _carry(self) -> None:
         readable = select.poll()
         readable.register(self._fd, select.POLLIN)
@@ -123,8 +130,8 @@ class Relay:
         if self._scan:
             self._scan(self.tail[-1024:].rpartition(b"\n")[2] + data)
         self.tail = (self.tail + data[-TAIL_BYTES:])[-TAIL_BYTES:]
-        if route.file:
-            self._append(route.file, data)
+        if route.file and (unwritten := self._append(route.file, data)) and route.fallback:
+            route.fallback.relay(self, route.generation, unwritten)
         if route.console:
             lines, newline, rest = data.rpartition(b"\n")
             if newline:
@@ -149,9 +156,10 @@ class Relay:
             data = data[:-1].replace(b"\n", b"\n" + prefix) + data[-1:]
             if b"\r" in data:  # a progress bar redraws its line, prefix and all
                 data = b"\r\n".join(part.replace(b"\r", b"\r" + prefix) for part in data.split(b"\r\n"))
-        route.console.relay(self, data, prefix)
+        route.console.relay(self, route.generation, data, prefix)
 
-    def _append(self, path: Path, data: bytes) -> None:
+    def _append(self, path: Path, data: bytes) -> bytes:
+        """Returns what could not be written."""
         try:
             if path not in self._files:
                 self._files[path] = None
@@ -160,4 +168,5 @@ class Relay:
                 while data:
                     data = data[os.write(fd, data) :]
         except OSError as error:
-            self._on_trouble(f"cannot write rank output under {path.parent}: {error.strerror}; training goes on")
+            self._on_trouble(f"cannot write rank output under {path.parent}: {error.strerror}; it is shown instead")
+        return data

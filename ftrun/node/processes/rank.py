@@ -83,7 +83,7 @@ class Rank:
         self._loop = asyncio.get_running_loop()
         self._questions = 0
         self._heard = asyncio.Event()
-        self._relays: list[Relay] = []
+        self.relays: list[Relay] = []
 
     def start(self, children: Children) -> None:
         """Raises OSError if the program cannot be run."""
@@ -123,8 +123,8 @@ class Rank:
             self._loop.call_soon_threadsafe(self._warn, text)
 
         for route, scan, ends in zip(self.spec.routes, (self._scan, None), streams, strict=False):
-            self._relays.append(Relay(route, warn, scan, ends))
-        return self._relays[-1].rank_fd, self._relays[0].rank_fd
+            self.relays.append(Relay(route, warn, scan, ends))
+        return self.relays[-1].rank_fd, self.relays[0].rank_fd
 
     def _scan(self, data: bytes) -> None:
         if not self.watchdog and (found := find_watchdog_line(data)):
@@ -163,7 +163,7 @@ class Rank:
     @property
     def last_output(self) -> str:
         """The end of its stderr, or of its stdout if it wrote no errors."""
-        return next((relay.tail for relay in self._relays if relay.tail.strip()), b"").decode(errors="replace")
+        return next((relay.tail for relay in self.relays if relay.tail.strip()), b"").decode(errors="replace")
 
     async def ask(self, timeout_s: float, question: Question | None = None) -> Pulse | None:
         """A fresh report from the probe; None from a rank that is gone, stopped, or holding the GIL."""
@@ -188,12 +188,12 @@ class Rank:
     async def drain(self, timeout_s: float, to_the_end: bool = False) -> None:
         deadline = self._loop.time() + timeout_s
         while self._loop.time() < deadline:
-            if all(relay.ended if to_the_end else relay.caught_up for relay in self._relays):
+            if all(relay.ended if to_the_end else relay.caught_up for relay in self.relays):
                 return
             await asyncio.sleep(0.001)
 
     def resize(self) -> None:
-        for relay in self._relays:
+        for relay in self.relays:
             relay.resize()
 
     def close(self) -> None:
