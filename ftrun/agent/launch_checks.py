@@ -10,9 +10,6 @@ from functools import partial
 
 from ftrun.agent.reporting.reporter import Reporter
 from ftrun.node.offloop import NoAnswer, OffLoop
-from ftrun.node.ports import PortReservation
-from ftrun.rendezvous.protocol.records import Seat
-from ftrun.settings import Rendezvous
 from ftrun.words import mebibytes
 
 _LOOKUP_S = 1.0
@@ -38,15 +35,6 @@ class LaunchChecks:
         except (OSError, UnicodeError):
             advice = "give the first node a --local-addr that all can reach"
             self._reporter.say(f"WARNING: MASTER_ADDR={address} does not resolve on this node; {advice}")
-
-    def given_port(self, rendezvous: Rendezvous, seat: Seat) -> None:
-        """It was free when the job began."""
-        if rendezvous.master_port and seat.group_rank == 0:
-            try:
-                PortReservation(rendezvous.local_addr or "", rendezvous.master_port).release()
-            except OSError:
-                port = f"{rendezvous.master_port} ({rendezvous.endpoint_option})"
-                self._reporter.say(f"WARNING: another process has taken port {port}; without it ftrun picks a free one")
 
     def shared_memory(self) -> None:
         """Killed ranks leave their segments behind. They may be anybody's, so ftrun removes none."""

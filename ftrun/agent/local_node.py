@@ -25,9 +25,8 @@ from ftrun.agent.self_check import SelfCheck
 from ftrun.agent.standbys import Standbys
 from ftrun.agent.stopwatch import Stopwatch
 from ftrun.checkpoint.follow import Activity
-from ftrun.errors import EXIT_MACHINES_FAILED, MachineError, UsageError
+from ftrun.errors import EXIT_MACHINES_FAILED, MachineError
 from ftrun.journal.control_files import Spent
-from ftrun.node.ports import PortReservation
 from ftrun.node.processes import error_files
 from ftrun.node.processes.identity import known_dead
 from ftrun.node.processes.teardown import RankStopper, StopMode
@@ -62,7 +61,6 @@ class LocalNode:
         )
         self._generation: Generation | None = None  # the last one here, which may have ended
         self._roster = ""  # its
-        self._port: PortReservation | None = None
         self._stopwatch: Stopwatch | None = None  # of the recovery that is under way
         self._stop: StopMode | None = None  # once a signal has told this node to stop
 
@@ -72,14 +70,8 @@ class LocalNode:
 
     async def open(self) -> None:
         """Raises FtrunError for what would keep any rank from starting."""
-        rendezvous = self._context.settings.rendezvous
+        self._rank_store.open()
         await self._saves.check_resume_from()
-        if port := rendezvous.master_port:
-            try:
-                PortReservation(rendezvous.local_addr or "", port).release()
-            except OSError as error:
-                option = rendezvous.endpoint_option
-                raise UsageError(f"port {port} ({option}) cannot be used: {error.strerror}; choose another") from None
         await self._health.open()
         await self._self_check.open()
 
@@ -139,10 +131,6 @@ class LocalNode:
         )
         generation = Generation(self._context, services, plan, seat, self._stopwatch)
         specs = await generation.prepare()
-        if self._port and not self._rank_store.keeps_port_reserved:
-            self._port.release()  # only now, so that nobody else takes it
-        self._rank_store.close()
-        self._checks.given_port(self._context.settings.rendezvous, seat)
         for_store = await self._rank_store.begin(plan, seat)
         generation.start([dataclasses.replace(spec, env={**spec.env, **for_store}) for spec in specs])
         self._generation, self._stopwatch = generation, None
@@ -165,7 +153,7 @@ class LocalNode:
             await self._persist(planned=kind in _PLANNED)
         if not self._stop:
             await self._listing.after_teardown()
-        self._me.report(events.Ready(self._reserve_port()))
+        self._me.report(events.Ready(self._rank_store.reserve_port()))
 
     async def quarantine(self, order: Settlement) -> None:
         await self._saves.settle(order)
@@ -190,6 +178,7 @@ class LocalNode:
             self._stopper.hurry()  # a script that has started over must not get to save on its way out
         if self._running and (fault := await self._running.end(None, self._stop)):
             self._context.reporter.say(fault)
+        self._rank_store.close()
         await self._report_snapshots()
         succeeded, plan = verdict is not None and verdict.phase == "succeeded", self._context.current_plan()
         if succeeded:
@@ -265,14 +254,6 @@ class LocalNode:
         self._me.report(events.CopiesHeld(self._snapshots.copies_of))
         me = self._me.member  # the steps stay, as the policy counts them as progress
         self._me.report(events.SnapshotsHeld(me.snapshots, "", me.late_snapshot))
-
-    def _reserve_port(self) -> int:
-        if port := self._context.settings.rendezvous.master_port:
-            return port
-        if self._port:
-            self._port.release()
-        self._port = PortReservation(self._me.member.address)
-        return self._port.port
 
     async def _write_own_error_file(self, verdict: Plan) -> None:
         """As torchrun does for whoever started it."""

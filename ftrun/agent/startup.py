@@ -88,7 +88,7 @@ class AgentProcess:
             current_plan=lambda: client.plan,
             stop_is_coming=lambda: not self._signals.undecided.isdisjoint(stops),
         )
-        self._node = LocalNode(self._context, RankStoreHost(settings, store.share_port))
+        self._node = LocalNode(self._context, RankStoreHost(self._context, store.share_port))
         self._agent = Agent(self._me, client, self._node, timing, clock, wakeup, self._on_decision)
         self._announcer = Announcer(reporter, settings)
         client.subscribe(self._announcer.plan_changed)

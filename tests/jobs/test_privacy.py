@@ -1,7 +1,6 @@
 """What other users of the machine can reach."""
 
 import os
-import socket
 import stat
 
 import psutil
@@ -9,11 +8,12 @@ import pytest
 from support.jobs import STEADY
 
 
-def test_on_one_node_ftrun_opens_no_port(job):
-    node = job.start("--nproc-per-node=2", "--checkpoint-dir=saves", job.script(STEADY))
-    job.started(0, size=2)
-    sockets = [each for pid in node.processes() for each in psutil.Process(pid).net_connections("all")]
-    assert {each.family for each in sockets} == {socket.AF_UNIX}
+def test_on_one_node_ftrun_listens_on_loopback_only(job):
+    script = job.script(f"    import torch.distributed as d; d.init_process_group('gloo'); note('met')\n{STEADY}")
+    node = job.start("--nproc-per-node=2", "--checkpoint-dir=saves", script)
+    job.until(lambda: len(job.notes("met")) == 2)
+    sockets = [each for pid in node.processes() for each in psutil.Process(pid).net_connections("inet")]
+    assert {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="acting as another user needs root")

@@ -31,7 +31,7 @@ dist.barrier()
 dist.destroy_process_group()
 """
 # Chosen afresh by each run, or different on purpose (docs/torchrun.md).
-UNLIKE = {"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_ERROR_FILE", "TORCHELASTIC_USE_AGENT_STORE"}
+UNLIKE = {"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_ERROR_FILE"}
 ADDED = {"FTRUN_GENERATION", "_FTRUN_SNAPSHOTS"}
 
 

@@ -174,6 +174,8 @@ class Generation:
         match message:
             case channel.Pulse():
                 self._progress.hear(rank, message)
+                if message.has_torch and self._plan.world_size > 1:
+                    self._services.rank_store.expect_ranks()
                 if message.uses_gpu:
                     self._services.health.note_gpu_use()
                 if message.framework and rank.spec.rank == 0:
@@ -186,8 +188,6 @@ class Generation:
                 self._context.me.report(events.Stepped())
             case channel.Exiting():
                 self._local.await_exit(rank, message)
-            case channel.WantsStore():
-                self._services.rank_store.answer(message)
             case channel.Intent():
                 self._resume.answer(rank, message)
             case channel.Loaded():

@@ -58,6 +58,7 @@ class Pulse(msgspec.Struct, frozen=True, tag="pulse"):
     pending: bool = False
     nccl_pending: bool = False
     waiting: bool = False  # for its peers, and not for its own GPU as far as that shows
+    has_torch: bool = False  # it has at least begun to import it
     uses_gpu: bool = False
     beats: int = 0  # calls of heartbeat()
     step: int | None = None
@@ -118,13 +119,6 @@ class Exiting(msgspec.Struct, frozen=True, tag="exiting"):
     pid: Count  # not the rank's own under a wrapper script
 
 
-class WantsStore(msgspec.Struct, frozen=True, tag="wants_store"):
-    """The rank is about to meet its peers at MASTER_PORT, and waits for an Answer on who serves there."""
-
-    torch_folder: Annotated[str, Meta(max_length=4096)]
-    answer_fd: int = -1  # set by the channel
-
-
 class Loaded(msgspec.Struct, frozen=True, tag="loaded"):
     """The rank reads what may be training state."""
 
@@ -146,10 +140,9 @@ class Answer(msgspec.Struct, frozen=True, omit_defaults=True):
     inode: int | None = None  # the file has been linked to a safe place, so the rank should give the name a new one
     ignore: Literal["", "name", "folder"] = ""  # do not ask again about the like
     watch: str = ""  # ask about everything in this folder
-    is_served: bool = False  # the agent serves the store
 
 
-def answer(request: Intent | WantsStore, reply: Answer | None = None) -> None:
+def answer(request: Intent, reply: Answer | None = None) -> None:
     with suppress(OSError), open(request.answer_fd, "wb", buffering=0) as pipe:
         os.set_blocking(request.answer_fd, False)
         pipe.write(msgspec.json.encode(reply or Answer()))
@@ -202,7 +195,7 @@ class Unfit(msgspec.Struct, frozen=True, tag="unfit"):
     entangled: bool = False  # it has met its peers, so it cannot start again alone, and waits
 
 
-Message = Pulse | Raised | Exiting | Loaded | Intent | WantsStore | Stepped | Spent | Recipe | Parked | Unfit
+Message = Pulse | Raised | Exiting | Loaded | Intent | Stepped | Spent | Recipe | Parked | Unfit
 _decoder: msgspec.json.Decoder[Message] = msgspec.json.Decoder(Message)
 
 
@@ -234,7 +227,7 @@ class Channel:
             except MALFORMED as error:
                 self._on_refused(str(error)[:200])
             else:
-                if not isinstance(message, Intent | WantsStore):
+                if not isinstance(message, Intent):
                     self._on_message(message)
                 elif fds:
                     os.set_inheritable(fds[0], False)

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
 from ftrun.rendezvous.protocol.records import NO_PLAN as NO_PLAN
-
-# Serves a rank's connection until it ends. The bytes have been read from it already.
-RankHandler = Callable[[asyncio.StreamReader, asyncio.StreamWriter, bytes], Awaitable[None]]
 
 
 class StoreUnavailable(Exception):
@@ -102,8 +98,8 @@ class Store(ABC):
     async def read_roster(self, roster: str) -> dict[str, bytes]:
         """Every seat of that roster, by member id."""
 
-    def share_port(self, serve_rank: RankHandler | None) -> None:  # noqa: B027
-        """If this agent serves the store on a port, pass on the ranks that connect there; or, with None, stop."""
+    def share_port(self, ranks_port: int) -> None:  # noqa: B027
+        """If this agent serves the store, pass ranks that connect to it on to that local port; or, with 0, stop."""
 
     @abstractmethod
     async def close(self, erase_version: int | None = None) -> None:

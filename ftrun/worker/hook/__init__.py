@@ -70,7 +70,7 @@ def _install(agent: AgentSocket, agent_pid: int, stacks_fd: int, recorder: Impor
     global running_probe
     faulthandler.register(DUMP_SIGNAL, stacks_fd, all_threads=True)
     _allow_py_spy(agent_pid)
-    note_launch(agent)
+    note_launch()
     FileWatch(agent).start()
     saving.start()
     # Under a wrapper script this may be any Python that it runs, whose failure the wrapper may well expect.

@@ -12,7 +12,7 @@ import time
 from typing import TYPE_CHECKING, Any, cast
 
 if TYPE_CHECKING:
-    from .messages import Answer, Intent, Message, WantsStore
+    from .messages import Answer, Intent, Message
 
 _ANSWER_S, _DEAF_S = 30.0, 300.0
 
@@ -61,7 +61,7 @@ class AgentSocket:
             except OSError:
                 return  # the agent is not reading, and the rank must not wait for it
 
-    def ask(self, request: Intent | WantsStore) -> Answer:
+    def ask(self, request: Intent) -> Answer:
         """The answer comes through a pipe of its own, so that threads, forks and signal handlers may all ask."""
         if not self.is_open or time.monotonic() < self._deaf_until:
             return {}

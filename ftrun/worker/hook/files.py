@@ -9,7 +9,7 @@ import sys
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from . import default_store, libraries, saving
+from . import libraries, saving
 from .agent_socket import AgentSocket
 from .descriptors import is_open_here
 
@@ -46,7 +46,6 @@ class FileWatch:
             "shutil.rmtree": self._remove_tree,
             "shutil.copyfile": self._copy,
             "socket.connect": self._connect,
-            "socket.bind": default_store.note_bind,  # here, as each audit hook costs time on every event
             libraries.FIRST_STEP_EVENT: lambda: self._agent.send({"type": "stepped"}),
             libraries.WRITE_EVENT: self._write,
             libraries.LOAD_EVENT: self._load,
@@ -77,8 +76,7 @@ class FileWatch:
         self._has_fetched |= not os.fsdecode(source).endswith(_CODE)
 
     def _connect(self, link: socket.socket, _address: object) -> None:
-        is_the_hooks_own = sys._getframe(2).f_globals.get("__package__") == __package__
-        self._has_fetched |= link.family != socket.AF_UNIX and not is_the_hooks_own
+        self._has_fetched |= link.family != socket.AF_UNIX
 
     def _write(self, file: Any) -> None:
         self._announce("truncate", file)

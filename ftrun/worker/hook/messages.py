@@ -40,6 +40,7 @@ class Pulse(TypedDict, total=False):
     pending: bool
     nccl_pending: bool
     waiting: bool
+    has_torch: bool
     uses_gpu: bool
     beats: int
     step: int | None
@@ -80,11 +81,6 @@ class Exiting(TypedDict):
     type: Literal["exiting"]
     code: int
     pid: int
-
-
-class WantsStore(TypedDict):
-    type: Literal["wants_store"]
-    torch_folder: str
 
 
 class Loaded(TypedDict):
@@ -167,4 +163,3 @@ class Answer(TypedDict, total=False):
     inode: int
     ignore: Literal["name", "folder"]
     watch: str
-    is_served: bool

@@ -121,6 +121,7 @@ class Probe:
             "joined_at": self._joined_at,
             "first_step_at": self._first_step_at,
             "under_way": self._under_way,
+            "has_torch": "torch" in sys.modules,
             "uses_gpu": uses_gpu(),
             "imported_at": self._recorder.imported_at if self._recorder else None,
         }

@@ -9,11 +9,9 @@ import socket
 from collections.abc import Mapping
 from contextlib import suppress
 
-from ftrun.rendezvous.stores.contract import RankHandler
 from ftrun.rendezvous.stores.inprocess import MemoryHub
-from ftrun.rendezvous.stores.tcp import messages
+from ftrun.rendezvous.stores.tcp import messages, sockets
 from ftrun.rendezvous.stores.tcp.messages import PREAMBLE, Connection
-from ftrun.rendezvous.stores.tcp.sockets import BACKLOG
 from ftrun.rendezvous.stores.waiting import Changes, cancel
 
 _GREETING_TIMEOUT_S = 30.0
@@ -56,11 +54,11 @@ class Server:
         self._changes = Changes()
         self._tasks: set[asyncio.Task[None]] = set()
         self._listener: asyncio.Server | None = None
-        self.serve_rank: RankHandler | None = None
+        self.ranks_port = 0  # of the ranks' store, for a script whose tcp:// URL names our port
 
     async def start(self, listener: socket.socket) -> Connection:
         """Returns the own agent's connection."""
-        self._listener = await asyncio.start_server(self._accept, sock=listener, backlog=BACKLOG)
+        self._listener = await asyncio.start_server(self._accept, sock=listener, backlog=sockets.BACKLOG)
         self._tasks.add(asyncio.create_task(self._count_down()))
         ours, theirs = socket.socketpair()
         self._accept(*await asyncio.open_connection(sock=ours))
@@ -89,8 +87,8 @@ class Server:
                 session = None if first_byte == _TORCH_FIRST_BYTE else await self._greet(connection, first_byte)
             finally:
                 overdue.cancel()
-            if first_byte == _TORCH_FIRST_BYTE and self.serve_rank and self._is_from_seated_node(connection):
-                await self.serve_rank(connection.reader, connection.writer, first_byte)
+            if first_byte == _TORCH_FIRST_BYTE and self.ranks_port and self._is_from_seated_node(connection):
+                await sockets.forward(connection, first_byte, self.ranks_port)
             while session:
                 request = await connection.receive(messages.REQUEST)
                 if self._sessions.get(session.member_id) is not session:

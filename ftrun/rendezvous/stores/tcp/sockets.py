@@ -18,7 +18,7 @@ _CONNECT_TIMEOUT_S = 2.0
 
 def resolve(endpoint: Endpoint) -> list[str]:
     """Blocks, and raises OSError."""
-    return [str(found[4][0]) for found in socket.getaddrinfo(_pinned(endpoint.host), 0, type=socket.SOCK_STREAM)]
+    return [str(found[4][0]) for found in socket.getaddrinfo(pinned(endpoint.host), 0, type=socket.SOCK_STREAM)]
 
 
 def own_among(addresses: Sequence[str]) -> str | None:
@@ -47,7 +47,7 @@ def own_address(endpoint: Endpoint) -> str | None:
 
 def listening_address(endpoint: Endpoint) -> str:
     """Empty for every interface: peers may know this machine's name by an address that it does not."""
-    return _pinned(endpoint.host) if is_loopback(endpoint.host) else ""
+    return pinned(endpoint.host) if is_loopback(endpoint.host) else ""
 
 
 def listen(address: str, port: int) -> socket.socket:
@@ -75,9 +75,24 @@ async def connect(addresses: Sequence[str], port: int) -> Connection:
     raise failure
 
 
+async def forward(connection: Connection, first_bytes: bytes, port: int) -> None:
+    """Join a connection to a port of this machine, until either side hangs up. Raises OSError."""
+
+    async def carry(source: Connection, target: Connection) -> None:
+        with suppress(OSError):
+            while data := await source.reader.read(1 << 16):
+                target.writer.write(data)
+                await target.writer.drain()
+        target.writer.close()
+
+    onward = await connect(["127.0.0.1"], port)
+    onward.writer.write(first_bytes)
+    await asyncio.gather(carry(connection, onward), carry(onward, connection))
+
+
 def knock(endpoint: Endpoint) -> None:
     """Blocks, and raises OSError while nothing listens."""
-    with socket.create_connection((_pinned(endpoint.host), endpoint.port), _CONNECT_TIMEOUT_S) as probe:
+    with socket.create_connection((pinned(endpoint.host), endpoint.port), _CONNECT_TIMEOUT_S) as probe:
         if probe.getsockname() == probe.getpeername():
             raise ConnectionRefusedError("connection refused")
 
@@ -86,7 +101,7 @@ def _family(address: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in address else socket.AF_INET
 
 
-def _pinned(host: str) -> str:
+def pinned(host: str) -> str:
     """`localhost` has two addresses, and two agents must not each host on one of them."""
     try:
         ipaddress.ip_address(host)

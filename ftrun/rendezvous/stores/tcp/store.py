@@ -12,7 +12,7 @@ from contextlib import suppress
 
 from ftrun.node.offloop import OffLoop
 from ftrun.rendezvous.addresses import advertised
-from ftrun.rendezvous.stores.contract import Endpoint, Observer, RankHandler, Store, StoreUnavailable
+from ftrun.rendezvous.stores.contract import Endpoint, Observer, Store, StoreUnavailable
 from ftrun.rendezvous.stores.tcp import messages, sockets
 from ftrun.rendezvous.stores.tcp.joining import HostSearch, OtherVersion, Stranger, greet
 from ftrun.rendezvous.stores.tcp.messages import Connection
@@ -82,9 +82,9 @@ class TcpStore(Store):
     async def read_roster(self, roster: str) -> dict[str, bytes]:
         return (await self._ask(messages.ReadSeats(next(self._calls), roster, False))).seats
 
-    def share_port(self, serve_rank: RankHandler | None) -> None:
+    def share_port(self, ranks_port: int) -> None:
         if self._server:
-            self._server.serve_rank = serve_rank
+            self._server.ranks_port = ranks_port
 
     async def close(self, erase_version: int | None = None) -> None:
         """There is nothing to erase: the records end with the host."""
