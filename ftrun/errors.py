@@ -10,7 +10,7 @@ EXIT_SIGNAL_BASE = 128
 class FtrunError(Exception):
     """Its message names the cause and the fix."""
 
-    exit_code: int
+    exit_code = EXIT_TRAINING_FAILED
 
 
 class UsageError(FtrunError):

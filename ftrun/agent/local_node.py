@@ -25,7 +25,7 @@ from ftrun.agent.self_check import SelfCheck
 from ftrun.agent.standbys import Standbys
 from ftrun.agent.stopwatch import Stopwatch
 from ftrun.checkpoint.follow import Activity
-from ftrun.errors import EXIT_MACHINES_FAILED, MachineError
+from ftrun.errors import EXIT_MACHINES_FAILED, FtrunError, MachineError
 from ftrun.journal.control_files import Spent
 from ftrun.node.processes import error_files
 from ftrun.node.processes.identity import known_dead
@@ -192,6 +192,9 @@ class LocalNode:
             await self._self_check.remember(self._health.broken_gpu)
         if succeeded and self._generation:
             self._generation.conclude_rehearsal(last_saves)
+        if succeeded and self._stopper.cut_short:
+            problem = f"the script ended before {self._stopper.cut_short} was written, and that file is incomplete"
+            raise FtrunError(f"{problem}; have the script wait for it, or raise --shutdown-timeout")
         if succeeded and self._snapshots.failure:
             raise MachineError(f"the Checkpointer could not commit any checkpoint: {self._snapshots.failure}")
         if verdict and verdict.phase == "failed":

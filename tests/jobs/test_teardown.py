@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 
 import pytest
@@ -102,6 +103,48 @@ def test_a_rank_may_finish_its_save(job):
 def test_a_save_gets_no_more_than_the_shutdown_timeout(job):
     job.run(TWO, "--checkpoint-dir=c", "--shutdown-timeout=1", job.script(SLOW_SAVE))
     assert job.started(1, size=2)[0]["resume"] == ""
+
+
+UPLOAD = """
+import socket, sys, time
+def upload():
+    with socket.create_connection(("127.0.0.1", int(sys.argv[1]))) as bucket:
+        open("uploading", "w").close()
+        for _ in range(5):
+            bucket.sendall(b"x")
+            time.sleep(1)
+__name__ == "__main__" and upload()
+"""
+IN_A_CHILD = "subprocess.Popen([sys.executable, 'upload.py', sys.argv[1]]); wait_for('uploading')"
+UPLOADS = {  # what rank 0 does
+    "a thread, when the rank raises": "threading.Thread(target=upload).start(); wait_for('uploading'); 1 / 0",
+    "a SIGTERM handler": "signal.signal(15, lambda *_: (upload(), os._exit(1))); touch('fail'); time.sleep(600)",
+    "a child, when the rank raises": f"{IN_A_CHILD}; 1 / 0",
+    "a child, when the rank dies": f"{IN_A_CHILD}; os._exit(1)",
+    "a child, when the job ends": f"{IN_A_CHILD}; touch('end')",
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", UPLOADS)
+def test_an_upload_gets_its_time(job, case):
+    job.script(UPLOAD, name="upload.py", prelude="")
+    script = job.script(f"""
+        import threading
+        from upload import upload
+        if not (GENERATION or RANK):
+            {UPLOADS[case]}
+        while not GENERATION and not os.path.exists("end"):
+            os._exit(1) if os.path.exists("fail") else time.sleep(0.02)
+    """)
+    with socket.create_server(("127.0.0.1", 0)) as bucket:
+        job.run(TWO, script, bucket.getsockname()[1])
+        assert bucket.accept()[0].makefile("rb").read() == b"xxxxx"
+
+
+def test_a_job_whose_last_save_had_to_be_cut_off_does_not_succeed(job):
+    script = job.script("subprocess.Popen(['sleep', '600'], stdout=open('final.pt', 'wb'))")
+    assert "final.pt was written, and that file is incomplete" in job.run("--shutdown-timeout=1", script, code=1).output
 
 
 def test_an_open_log_and_a_deaf_rank_do_not_get_the_shutdown_timeout(job):

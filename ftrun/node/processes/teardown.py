@@ -1,4 +1,4 @@
-"""Ending a generation's processes: let a save finish, ask, wait, kill."""
+"""Ending a generation's processes: let a save finish, ask, wait for those that work, kill."""
 
 from __future__ import annotations
 
@@ -11,17 +11,17 @@ from pathlib import Path
 
 from ftrun.node.offloop import NoAnswer, OffLoop
 from ftrun.node.processes import tree
+from ftrun.node.processes.activity import WorkWatch
 from ftrun.node.processes.children import Children
 from ftrun.node.processes.rank import Rank
+from ftrun.node.processes.spared import Spared, is_data_loader
 from ftrun.node.processes.writers import checkpoint_being_written
 from ftrun.words import rank_ranges
 
-BRIEF_S = 3.0  # for ranks of a failed world to obey SIGTERM
 LEFTOVERS_S = 0.5  # for what the ranks started, once they themselves are gone
 BETWEEN_FILES_S = 0.3  # a checkpoint may be several files
 _QUIET_KILL_S = 5.0
 _POLL_S = 0.05
-_DATA_LOADER = "pt_data_worker"  # what torch names them
 _FORK_SERVER = b"from multiprocessing.forkserver import main"
 _CLOCK_REALTIME_COARSE = 5
 
@@ -31,7 +31,7 @@ class StopMode:
     number: int = signal.SIGTERM
     graceful: bool = False  # a stop and not a failure: ranks get the whole shutdown timeout
     delivered: bool = False  # the scheduler has signalled the ranks already
-    exit_handlers_s: float = 0.5  # for a rank that raised to end by itself
+    exit_handlers_s: float = 0.5  # for a rank that raised to end by itself, even if it shows no work
 
 
 class RankStopper:
@@ -51,6 +51,7 @@ class RankStopper:
         self._saw_writer_at = float("-inf")
         self._announced, self._written = False, ""
         self.is_hurried = False
+        self.cut_short = ""  # the checkpoint whose writer the last run had to kill
 
     def hurry(self) -> None:
         """Skip all grace from now on."""
@@ -59,6 +60,7 @@ class RankStopper:
     async def run(self, ranks: Sequence[Rank], mode: StopMode) -> list[int]:
         """Returns the processes that could not be killed."""
         self._saw_writer_at, self._announced = float("-inf"), False
+        self.cut_short = ""
         began, deadline = time.time(), time.monotonic() + self._timeout_s
         if pids := self._children.job_pids():
             tree.signal_groups(pids, signal.SIGCONT)
@@ -79,52 +81,47 @@ class RankStopper:
         now, when = time.monotonic(), f"after {self._timeout_s:g} s (--shutdown-timeout)"
         alive = [rank.spec.rank for rank in ranks if rank.status is None]
         if now >= deadline and self._saw_writer_at > deadline - BETWEEN_FILES_S:
+            self.cut_short = self._written
             self._say(
                 f"WARNING: killed the process that was writing {self._written} {when}, so that file is incomplete"
             )
         elif alive and not self.is_hurried:
             name = signal.Signals(mode.number).name
             self._say(f"killed {rank_ranges(alive)}, still running {when if now >= deadline else f'after {name}'}")
+        elif now >= deadline and (pids := self._children.job_pids()):
+            self._say(f"killed {tree.describe(pids)}, still running {when}")
 
     def _may_wait(self, deadline: float) -> bool:
         return not self.is_hurried and time.monotonic() < deadline
 
     async def _ask_and_wait(self, ranks: Sequence[Rank], mode: StopMode, deadline: float) -> None:
         asked_at = ranks_seen_at = time.monotonic()
-        # The rank that raised is running its exit handlers; its peers' would only wait for each other.
-        first_raiser = min((rank for rank in ranks if rank.raised), key=_raised_at, default=None)
-        exiting = first_raiser if first_raiser and first_raiser.status is None else None
-        loaders: list[int] = []
-        if not mode.delivered:
-            spared = tree.with_descendants([exiting.child.pid]) if exiting else []
-            pids = [pid for pid in self._children.job_pids() if pid not in spared]
-            # A rank raises when one of its DataLoader workers dies, and then never gets to save.
-            loaders = _loaders_among(pids) if mode.graceful else []
-            send = tree.signal_each if loaders else tree.signal_groups
-            send((pid for pid in pids if pid not in loaders), mode.number)
+        pids = [] if mode.delivered else self._children.job_pids()
+        spared, work = Spared(ranks, pids, mode.number), WorkWatch()
+        # A rank raises when one of its DataLoader workers dies, and then never gets to save.
+        loaders = _loaders_among([pid for pid in pids if pid not in spared.pids]) if mode.graceful else []
+        send = tree.signal_each if loaders or spared.has_orphans else tree.signal_groups
+        send((pid for pid in pids if pid not in spared.pids and pid not in loaders), mode.number)
         blocked: dict[int, object] = {}
-        while self._children.job_pids() and self._may_wait(deadline):
-            await self._children.next_death(_POLL_S / 10 if exiting else _POLL_S)
+        while (pids := self._children.job_pids()) and self._may_wait(deadline):
+            await self._children.next_death(_POLL_S / 10 if spared.raiser else _POLL_S)
             now, alive = time.monotonic(), [rank for rank in ranks if rank.status is None]
-            if exiting and exiting.spent:
-                exiting.child.send(mode.number)
-                exiting = None
-            if exiting and now > asked_at + mode.exit_handlers_s and not await self._saving():
-                exiting.child.send(mode.number)
-                exiting = None
+            spinning = [rank.child.pid for rank in alive if rank.pulse and (rank.pulse.pending or rank.pulse.closing)]
+            if spared.is_idle(pids, spinning) and now > asked_at + mode.exit_handlers_s and not await self._saving():
+                spared.release()
             if loaders and not alive:
-                tree.signal_each(set(loaders) & set(self._children.job_pids()), mode.number)
+                tree.signal_each(set(loaders) & set(pids), mode.number)
                 loaders = []
-            ranks_seen_at = now if alive else ranks_seen_at
+            ranks_seen_at = now if alive or spared.pids else ranks_seen_at
             if alive and (mode.graceful or now < asked_at + 2 * _POLL_S):
                 continue
-            if not alive and now < ranks_seen_at + (BRIEF_S if mode.graceful else LEFTOVERS_S):
+            # Orphans that ignore the signal are mostly stuck, so after a failure they get no benefit of the doubt.
+            is_working = work.is_working(pids, spinning) and (alive or mode.graceful or work.has_seen_work)
+            if (not alive and now < ranks_seen_at + LEFTOVERS_S) or await self._saving():
                 continue
-            if await self._saving():
-                continue
-            if not alive or (now > asked_at + BRIEF_S and exiting not in alive):
+            if not (spared.pids or is_working):
                 return
-            await _kill_blocked([other for other in alive if other is not exiting], blocked)
+            await _kill_blocked([rank for rank in alive if rank is not spared.raiser], blocked)
 
     async def _file_being_written(self) -> str | None:
         pids, folder = self._children.job_pids(), self._folder
@@ -144,13 +141,9 @@ class RankStopper:
 
 def _loaders_among(pids: Sequence[int]) -> list[int]:
     """DataLoader workers, and the fork server that started them: a worker exits when its parent does."""
-    workers = {pid for pid in pids if tree.status_of(pid).get("Name") == _DATA_LOADER}
+    workers = {pid for pid in pids if is_data_loader(pid)}
     parents = (pid for pid in pids if workers and not workers.isdisjoint(tree.children_of(pid)))
     return [*workers, *(pid for pid in parents if _FORK_SERVER in tree.command_line(pid))]
-
-
-def _raised_at(rank: Rank) -> float:
-    return rank.raised.at if rank.raised else 0.0
 
 
 async def _kill_blocked(ranks: Sequence[Rank], before: dict[int, object]) -> None:
