@@ -40,7 +40,7 @@ from ftrun.rendezvous.protocol import events
 from ftrun.rendezvous.protocol.actions import Decision
 from ftrun.rendezvous.protocol.inputs import Timing, View
 from ftrun.rendezvous.protocol.records import JobConfig, Member, line
-from ftrun.settings import Command, Settings
+from ftrun.settings import DEFAULT_JOB_ID, Command, Settings
 from ftrun.text import printable
 
 _QUIET_CONNECT_S = 5.0
@@ -256,6 +256,8 @@ def member_of(settings: Settings, member_id: str) -> Member:
         static=rendezvous.static,
         autosave=settings.autosave,
         node_check=settings.node_check,
+        user=identity.user_name(),
+        has_default_id=rendezvous.job_id == DEFAULT_JOB_ID,
     )
     return Member(
         id=member_id,

@@ -16,6 +16,7 @@ from ftrun.ctl import find, history
 from ftrun.ctl.summary import JobSummary
 from ftrun.errors import MachineError, UsageError
 from ftrun.journal import control_files
+from ftrun.node.processes.identity import user_name
 from ftrun.rendezvous.protocol.records import BadRecord, Member, Plan, Request, Seat, decode, encode
 from ftrun.rendezvous.stores.contract import StoreUnavailable
 from ftrun.settings import Rendezvous
@@ -105,6 +106,8 @@ class EtcdBackedJob:
                 version, data = await job.read_plan()
                 if data is None or (plan := decode(data, Plan)).over:
                     raise UsageError("the job has just ended")
+                if plan.config.user not in ("", user_name()):
+                    raise UsageError(f"that job belongs to {plan.config.user}; check --rdzv-id")
                 if await job.replace_plan(version, encode(replace(plan, request=request)), plan.roster):
                     return
         raise MachineError("the job's plan keeps changing; try again")

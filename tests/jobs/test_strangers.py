@@ -1,7 +1,9 @@
 """Another job under the same id, and a /proc that is another's."""
 
+import os
 from types import SimpleNamespace
 
+import pytest
 from support.jobs import STEADY, alive
 from support.plain_scripts import plain, write
 from support.slurm import need_namespaces
@@ -17,6 +19,29 @@ def test_both_sides_say_that_their_scripts_differ_unless_their_roles_do_too(job,
         assert [node.exit_code() for node in nodes] == [0, 0]
         said = ["scripts differ (alice.py" in node.output and "bob.py" in node.output for node in nodes]
         assert said == [job_id == "mixed"] * 2
+
+
+AS_BOB = "import pwd, types; pwd.getpwuid = lambda _: types.SimpleNamespace(pw_name='bob')"
+
+
+@pytest.mark.parametrize("stranger", ["another user", "another script"])
+def test_a_stranger_gets_no_seat_and_no_say(job, etcd, stranger):
+    options, script = job.on(etcd, "1:2", "none"), job.script(STEADY)
+    ours = job.start(*options, "--rdzv-conf=last_call_timeout=0", script)
+    job.started(0, 1)
+    if stranger == "another user":
+        (job.home / "bob").mkdir()
+        env = {"PYTHONPATH": os.path.dirname(job.script(AS_BOB, "bob/sitecustomize.py", prelude=""))}
+        assert ", not to bob" in job.run(*options, script, env=env, code=2).output
+        assert "that job belongs to" in job.run("stop", *options[2:], module="ftrun.ctl", env=env, code=2).output
+    else:
+        other = job.script(STEADY, "other.py")
+        assert "it runs other.py" in job.run(*options, other, code=2).output
+        assert len(job.notes()) == 1
+        job.start(*options, "--role=evaluator", other)
+        job.started(1, 2)
+    job.touch("finish")
+    assert ours.exit_code() == 0 and job.generations() == 1 + (stranger == "another script")
 
 
 def test_a_stranger_with_later_checkpoints_neither_evicts_a_node_nor_chooses_the_checkpoint(job, etcd):

@@ -22,7 +22,7 @@ from ftrun.launcher.options.option import (
     Option,
 )
 from ftrun.rendezvous.stores.contract import Endpoint
-from ftrun.settings import Logs, Rendezvous, Settings
+from ftrun.settings import DEFAULT_JOB_ID, Logs, Rendezvous, Settings
 
 # Name, value, reader, default; then the help; then the rest. The formatter would give each a line of its own.
 # fmt: off
@@ -195,7 +195,7 @@ RDZV_ENDPOINT: Option[str] = _NODES.add(Option(
     form=COMMA_LIST, from_torchrun=True,
 ))
 RDZV_ID: Option[str] = _NODES.add(Option(
-    "rdzv-id", "ID", values.name, "none",  # torchrun's; nodes that were given no id must still agree on one
+    "rdzv-id", "ID", values.name, DEFAULT_JOB_ID,  # nodes that were given no id must still agree on one
     "the job's id, the same on every node",
     from_torchrun=True,
 ))

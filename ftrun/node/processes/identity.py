@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import pwd
 import socket
 
 from ftrun.node.processes import tree
@@ -12,6 +13,14 @@ from ftrun.node.processes import tree
 def member_id() -> str:
     """Names one process on one boot of one machine, so that a later agent there can tell whether it still lives."""
     return f"{_machine()}-{os.getpid()}-{tree.start_ticks(os.getpid())}"
+
+
+def user_name() -> str:
+    """One person's number often differs between machines, so it stands in only where there is no name."""
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name[:200]
+    except KeyError:
+        return f"user {os.getuid()}"
 
 
 def is_local(member: str) -> bool:

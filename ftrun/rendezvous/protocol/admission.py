@@ -10,7 +10,7 @@ from ftrun.errors import EXIT_USAGE
 from ftrun.rendezvous.protocol import plans
 from ftrun.rendezvous.protocol.actions import Idle, PlanAction, Wait, WritePlan
 from ftrun.rendezvous.protocol.inputs import DecisionInput
-from ftrun.rendezvous.protocol.records import Cause, Departure, JobConfig, Member, Plan, Seat, line
+from ftrun.rendezvous.protocol.records import MAX_LISTED, Cause, Departure, JobConfig, Member, Plan, Seat, line
 from ftrun.rendezvous.protocol.states import advance
 from ftrun.rendezvous.protocol.timers import Timer
 from ftrun.words import some_of
@@ -24,7 +24,8 @@ def found(known: DecisionInput, members: Mapping[str, Member]) -> PlanAction:
     if last and plan and plan.job != last.job:
         return Idle("the store holds another job than ours")
     wait = _await_earlier_job(known, plan, members) if plan else _await_earlier_agents(known, members)
-    return wait or known.write(Plan(job=f"{me.id}.{known.view.version}", config=me.config), "no job is alive here")
+    founded = Plan(job=f"{me.id}.{known.view.version}", config=me.config, scripts=((me.role, me.script),))
+    return wait or known.write(founded, "no job is alive here")
 
 
 def _await_earlier_agents(known: DecisionInput, members: Mapping[str, Member]) -> Wait | None:
@@ -38,7 +39,7 @@ def _await_earlier_job(known: DecisionInput, plan: Plan, members: Mapping[str, M
     if plan.over:
         has_ranks = any(it.job == plan.job and it.stage in ("working", "clearing") for it in members.values())
         return Wait("waiting for the ranks of the last job under this id to end") if has_ranks else None
-    if plan.job == known.me.job or (plan.generation < 0 and plan.config == known.me.config):
+    if plan.job == known.me.job or (plan.generation < 0 and plan.has_let_in(known.me)):
         return Idle("our own joining is on its way")
     if plan.generation < 0:
         return None
@@ -90,13 +91,30 @@ def admit(known: DecisionInput, plan: Plan, members: Mapping[str, Member]) -> Wr
     refused = [
         Departure(member=member.id, node=member.node, kind="setup", reason=line(reason), exit_code=EXIT_USAGE)
         for member in newcomers
-        if (reason := _disagreement(member.config, plan.config))
+        if (reason := _as_a_stranger(member, plan, members) or _disagreement(member.config, plan.config))
     ]
     if refused:
         return known.write(plans.with_departures(plan, refused), "a newcomer has other options than the job")
+    if unlisted := next((member for member in newcomers if not plan.has_let_in(member)), None):
+        scripts = (*plan.scripts, (unlisted.role, unlisted.script))[-MAX_LISTED:]
+        return known.write(replace(plan, scripts=scripts), "a newcomer has a role of its own")
     if any(member.knock == known.view.version for member in newcomers):
         return known.write(replace(plan, admissions=plan.admissions + 1), "a newcomer has knocked")
     return None
+
+
+def _as_a_stranger(newcomer: Member, plan: Plan, members: Mapping[str, Member]) -> str:
+    """Why it seems to belong to another job, if it does."""
+    advice = "give each job an --rdzv-id of its own"
+    if newcomer.config.user != plan.config.user:
+        return f"the job under this id belongs to {plan.config.user}, not to {newcomer.config.user}; {advice}"
+    # The members' own records count too, as `ftctl restart` may have taken up an edit of the script.
+    ours = {*plan.scripts, *((it.role, it.script) for it in members.values() if it.job == plan.job)}
+    scripts = sorted(script for role, script in ours if role == newcomer.role)
+    if plan.config.has_default_id and scripts and newcomer.script not in scripts:
+        problem = f"it runs {newcomer.script}, and the job under the default id runs {scripts[0]}"
+        return f"{problem}; {advice}, or if both scripts belong to one job, give each a --role"
+    return ""
 
 
 def _disagreement(own: JobConfig, job: JobConfig) -> str:

@@ -174,7 +174,7 @@ def _join(known: DecisionInput) -> NodeAction:
     if me.seat or me.stage == "clearing":
         return Idle("this node still belongs to its last job")
     is_answered = me.knock is not None and me.knock != view.version
-    if plan.config == me.config and (plan.generation < 0 or is_answered):
+    if plan.has_let_in(me) and (plan.generation < 0 or is_answered):
         return Join("a leader has answered" if is_answered else "the job has not started yet", plan.job)
     if me.knock is None:
         return Knock("to see whether the job is alive and will have us", view.version)

@@ -80,6 +80,8 @@ class JobConfig(Record, frozen=True, kw_only=True):
     static: bool = False  # every node has a --node-rank of its own
     autosave: bool = False
     node_check: bool = False
+    user: Word = ""
+    has_default_id: bool = False  # so another job may well have the same one
 
 
 class Checkpoint(Record, frozen=True, kw_only=True):
@@ -373,6 +375,7 @@ class Plan(Record, frozen=True, kw_only=True):
     has_saved: bool = False  # this job, on any node
     pause_s: Seconds = 0.0  # before the next generation
     founders: Annotated[tuple[Word, ...], Meta(max_length=MAX_LISTED)] = ()  # Member.kind, of the first generation
+    scripts: Annotated[tuple[tuple[Word, Word], ...], Meta(max_length=MAX_LISTED)] = ()  # by role, those let in
     mixed_scripts: Line = ""  # nodes of one role that run different scripts
     named_stragglers: bool = False
     named_slow_rank: bool = False
@@ -404,6 +407,11 @@ class Plan(Record, frozen=True, kw_only=True):
     def left_out(self) -> set[str]:
         """Members that get a seat only if the job cannot do without them."""
         return {it.member for it in self.blame.benched} | {it.member for it in self.suspects}
+
+    def has_let_in(self, member: Member) -> bool:
+        """Whether it agrees with the job, so that it may join."""
+        is_known = (member.role, member.script) in self.scripts or not self.config.has_default_id
+        return member.config == self.config and is_known
 
     def departure_of(self, member_id: str) -> Departure | None:
         return next((departure for departure in self.departures if departure.member == member_id), None)

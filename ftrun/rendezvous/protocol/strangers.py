@@ -1,7 +1,7 @@
 """Nodes that run another script, or have another checkpoint folder.
 
-That may be on purpose, or it may be another job that shares our id. Nothing tells which, so such a node may take part,
-but it is named, and it has no say in the checkpoint.
+Under the default id, admission.py refuses another script. Where the user chose the id it is likelier to be on purpose,
+so such a node may take part, but it is named, and it has no say in the checkpoint.
 """
 
 from __future__ import annotations
