@@ -21,6 +21,7 @@ from ftrun.agent.health import NodeHealth
 from ftrun.agent.launch_checks import LaunchChecks
 from ftrun.agent.node_check import NodeCheck
 from ftrun.agent.rank_store import RankStoreHost
+from ftrun.agent.reruns.guard import RerunGuard
 from ftrun.agent.self_check import SelfCheck
 from ftrun.agent.standbys import Standbys
 from ftrun.agent.stopwatch import Stopwatch
@@ -49,6 +50,7 @@ class LocalNode:
         self._self_check, self._node_check = SelfCheck(context, self._health), NodeCheck(context)
         self._checks = LaunchChecks(context.reporter)
         self._standbys = Standbys(settings, context.children, context.reporter)
+        self._reruns = RerunGuard(context, self._standbys.dismiss_all)
         self._saves = Saves(settings, context.reporter)
         self._snapshots = Snapshots(settings, context.reporter, self._saves.claim)
         self._listing = ListingKeeper(context, self._saves, self._activity)
@@ -72,6 +74,7 @@ class LocalNode:
         """Raises FtrunError for what would keep any rank from starting."""
         self._rank_store.open()
         await self._saves.check_resume_from()
+        await self._reruns.open()
         await self._health.open()
         await self._self_check.open()
 
@@ -127,7 +130,7 @@ class LocalNode:
         await self._checks.master_addr(plan.master_addr)
         await self._saves.begin(plan, Activity(0, bytes_written([os.getpid()])))
         services = NodeServices(
-            self._health, self._rank_store, self._saves, self._snapshots, self._standbys, self._stopper
+            self._health, self._rank_store, self._reruns, self._saves, self._snapshots, self._standbys, self._stopper
         )
         generation = Generation(self._context, services, plan, seat, self._stopwatch)
         specs = await generation.prepare()
@@ -151,6 +154,7 @@ class LocalNode:
         await self._report_snapshots()
         if kind in (*_PLANNED, "node_unfit") or self._me.member.departure:  # the seats are about to change
             await self._persist(planned=kind in _PLANNED)
+        await self._reruns.look(is_thorough=not self._stop)
         if not self._stop:
             await self._listing.after_teardown()
         self._me.report(events.Ready(self._rank_store.reserve_port()))

@@ -56,7 +56,7 @@ class Standbys:
     def take(self, spec: RankSpec, generation: int) -> Process | None:
         """The process that is that rank from now on, if its standby will do."""
         if generation == 0:  # any that are there were for an earlier job, whose plan the store still held
-            self._dismiss_all()
+            self.dismiss_all()
         standby = self._slots.pop(spec.local_rank, None)
         if standby is None:
             return None
@@ -104,9 +104,9 @@ class Standbys:
     def close(self) -> None:
         self.pause()
         self._wanted = False
-        self._dismiss_all()
+        self.dismiss_all()
 
-    def _dismiss_all(self) -> None:
+    def dismiss_all(self) -> None:
         while self._slots:
             self._slots.popitem()[1].dismiss()
 
@@ -233,7 +233,7 @@ class Standbys:
         await asyncio.sleep(_TEND_EVERY_S)
         if self._slots and memory.available_bytes() < _RESERVE_BYTES:
             self._reporter.say_once("memory has run short, so the standbys go and ranks will restart cold")
-            self._dismiss_all()
+            self.dismiss_all()
         dead = [spec for spec in specs if (slot := self._slots.get(spec.local_rank)) and slot.child.exited.done()]
         for spec in dead:
             self._slots.pop(spec.local_rank).dismiss()

@@ -9,7 +9,6 @@ import socket
 import time
 import zlib
 from collections.abc import Collection
-from contextlib import suppress
 from functools import partial
 
 from msgspec.structs import replace
@@ -26,6 +25,7 @@ from ftrun.agent.own_member import OwnMember
 from ftrun.agent.rank_store import RankStoreHost
 from ftrun.agent.reporting.announcer import Announcer, in_full
 from ftrun.agent.reporting.reporter import Reporter
+from ftrun.agent.reruns.script import describe_script
 from ftrun.agent.signals import Signals
 from ftrun.agent.stores import open_store
 from ftrun.errors import EXIT_SIGNAL_BASE, EXIT_TRAINING_FAILED, FtrunError, UsageError
@@ -40,8 +40,7 @@ from ftrun.rendezvous.protocol import events
 from ftrun.rendezvous.protocol.actions import Decision
 from ftrun.rendezvous.protocol.inputs import Timing, View
 from ftrun.rendezvous.protocol.records import JobConfig, Member, line
-from ftrun.settings import DEFAULT_JOB_ID, Command, Settings
-from ftrun.text import printable
+from ftrun.settings import DEFAULT_JOB_ID, Settings
 
 _QUIET_CONNECT_S = 5.0
 _STUCK_LOOP_S = 30.0
@@ -266,18 +265,8 @@ def member_of(settings: Settings, member_id: str) -> Member:
         config=config,
         nproc=settings.nproc,
         role=settings.role,
-        script=_describe_script(settings.command),
+        script=describe_script(settings.command),
         folder=f"{zlib.crc32(os.fsencode(settings.checkpoint_dir or '')):08x}",
         node_rank=rendezvous.node_rank,
         returns=rendezvous.nodes_return,
     )
-
-
-def _describe_script(command: Command) -> str:
-    """Two people's train.py must differ, and one script in two folders must not."""
-    target = command.target
-    files = {"module": [target.replace(".", os.sep) + ".py"], "program": [target, *command.args[:1]]}
-    for path in filter(os.path.isfile, files.get(command.kind, [target])):
-        with suppress(OSError), open(path, "rb") as script:
-            return f"{printable(os.path.basename(path))[:100]} [{zlib.crc32(script.read(1 << 20)):08x}]"
-    return printable(os.path.basename(target))[:100]

@@ -27,13 +27,9 @@ class OffLoop:
 
     async def call(self, function: Callable[[], T], timeout_s: float, progress: Callable[[], int] = lambda: 0) -> T:
         """The time starts again for as long as `progress` keeps changing."""
-        if self._thread is None:
-            self._thread = threading.Thread(target=self._serve, name=self._subject, daemon=True)
-            self._thread.start()
         if self._overdue and not self._overdue.done():
             raise NoAnswer(f"{self._subject} still does not answer")
-        future: Future[T] = Future()
-        self._calls.put((function, future))
+        future = self._submit(function)
         waiter = asyncio.wrap_future(future)
         try:
             # The last slice is apart so that a job which was suspended past the deadline still gets its answer.
@@ -47,6 +43,18 @@ class OffLoop:
             raise NoAnswer(f"{self._subject} did not answer in {timeout_s:g} s")
         finally:
             waiter.cancel()
+
+    def start(self, function: Callable[[], object]) -> None:
+        """For a call that nobody waits for. Later ones come after it."""
+        self._submit(function)
+
+    def _submit(self, function: Callable[[], T]) -> Future[T]:
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._serve, name=self._subject, daemon=True)
+            self._thread.start()
+        future: Future[T] = Future()
+        self._calls.put((function, future))
+        return future
 
     def _serve(self) -> None:
         while True:

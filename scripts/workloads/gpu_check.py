@@ -21,7 +21,7 @@ BALLAST_MB, TIMEOUT_S = map(int, sys.argv[1:3])
 
 def note(event, **fields):
     fields = {"event": event, "rank": RANK, "generation": GENERATION, "pid": os.getpid(), "at": time.time(), **fields}
-    with open("notes.jsonl", "a") as notes:
+    with open("notes.log", "a") as notes:
         notes.write(json.dumps(fields) + "\n")
 
 

@@ -19,7 +19,7 @@ is_reference = False
 
 
 def note(event, **fields):
-    with open("notes.jsonl", "a") as notes:
+    with open("notes.log", "a") as notes:
         notes.write(json.dumps(dict(event=event, rank=RANK, generation=GENERATION, **fields)) + "\n")
 
 

@@ -109,7 +109,7 @@ def test_lightning_keeps_its_best_model_and_its_autosave_loads_without_the_optio
     job.run("--autosave", LIGHTNING)
     assert job.notes("best")[0]["path"].endswith("version_0/checkpoints/epoch=0-step=2.ckpt")
     assert steps(job) == [*range(1, 9), *range(8, 16)]
-    (job.home / "notes.jsonl").unlink()
+    (job.home / "notes.log").unlink()
     order(job, resume="kept.ckpt", pause_s=0.3)
     node = job.run(LIGHTNING)
     assert steps(job)[0] == 8 and node.output.count("this script uses Lightning; with --autosave") == 1

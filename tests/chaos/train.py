@@ -30,7 +30,7 @@ def advance(state, rank=0, world_size=1, reduce=lambda _: None):
 
 
 def note(event, **fields):
-    with open("notes.jsonl", "a") as notes:
+    with open("notes.log", "a") as notes:
         generation = int(os.environ["FTRUN_GENERATION"])
         notes.write(json.dumps({"event": event, "generation": generation, "at": time.time(), **fields}) + "\n")
 

@@ -24,7 +24,7 @@ FATE = ORDERS.get("fates", {}).get(str(GENERATION), {})
 
 
 def note(event, **fields):
-    with open("notes.jsonl", "a") as notes:
+    with open("notes.log", "a") as notes:
         notes.write(json.dumps(dict(event=event, rank=RANK, generation=GENERATION, size=SIZE, **fields)) + "\n")
 
 

@@ -98,7 +98,7 @@ def test_a_broken_gpu_is_remembered_and_the_next_job_prefers_other_nodes(job, et
     job.started(0, 1)
     fake_gpus.xid(0, 79)
     assert node.exit_code() == 75 and "Xid 79" in listed(job)["a"]
-    (job.home / "notes.jsonl").unlink()
+    (job.home / "notes.log").unlink()
     args = *job.on(etcd, 2), "--rdzv-conf=last_call_timeout=100", script
     start(job, "a", *args).says("other nodes are preferred to a: it was at fault in an earlier job (GPU 0")
     start(job, "b", *args)
@@ -113,7 +113,7 @@ def test_a_scripts_bug_and_memory_that_it_leaves_mark_no_node(job, etcd, fake_gp
     nodes[0].says("leaving b out")
     job.touch("finish")
     assert [node.exit_code() for node in nodes] == [0, 0]
-    (job.home / "notes.jsonl").unlink()
+    (job.home / "notes.log").unlink()
     node = job.start("--gpu-release-timeout=0.1", job.script("wait_for('go'); sys.exit(3)"), env=fake_gpus.env)
     job.started(0, 1)
     fake_gpus.use(0, 5000)

@@ -86,7 +86,6 @@ THREAD = "import threading; threading.Thread(target=wait_for, args=['finish']).s
     ("keeps_it_alive", "exit"),
     [
         (THREAD, "sys.exit('bad config')"),
-        (THREAD, "raise SystemExit(1)"),
         ("import atexit; atexit.register(time.sleep, 600)", "exit(1)"),
     ],
 )
@@ -94,6 +93,16 @@ def test_a_main_thread_that_exits_with_an_error_has_failed(job, keeps_it_alive, 
     script = job.script(f"{keeps_it_alive}\ndef main(): {exit}\nmain()")
     node = job.run(ONCE, script, code=1, short_deadlines=True)
     assert "exited with code 1, but a thread or an exit handler keeps its process alive" in node.output
+
+
+def test_a_rank_that_raised_system_exit_by_hand_has_left_though_a_thread_keeps_it_alive(job):
+    script = f"""{WITH_GROUP}
+    {THREAD}
+    def main(): raise SystemExit(1)
+    main() if RANK else dist.barrier()
+    """
+    node = job.run(ONCE, "--no-standby", "--nproc-per-node=2", job.script(script), code=1, short_deadlines=True)
+    assert "has left while the others wait for it" in node.output
 
 
 @pytest.mark.parametrize("failure", ["sys.exit(3)", "1 / 0"])

@@ -12,7 +12,7 @@ RANK, MASTER = int(os.environ["RANK"]), (os.environ["MASTER_ADDR"], int(os.envir
 
 
 def note(event, **fields):
-    with open("notes.jsonl", "a") as notes:
+    with open("notes.log", "a") as notes:
         notes.write(json.dumps({"event": event, "at": time.time(), **fields}) + "\n")
 
 

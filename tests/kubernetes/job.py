@@ -67,7 +67,7 @@ class Job:
         return sum('"parked"' in path.read_text() for path in self.home.glob("train/logs/*/journal.jsonl"))
 
     def notes(self, event, since=0):
-        path = self.home / "notes.jsonl"
+        path = self.home / "notes.log"
         notes = map(json.loads, path.read_text().split("\n")[:-1] if path.exists() else [])
         return [note for note in notes if note["event"] == event and note["at"] > since]
 

@@ -25,7 +25,7 @@ RANK, GENERATION, NODE = int(os.environ["RANK"]), int(os.environ["FTRUN_GENERATI
 
 def note(event, **fields):
     fields = dict(event=event, rank=RANK, generation=GENERATION, node=NODE, pid=os.getpid(), at=time.time(), **fields)
-    with open("notes.jsonl", "a") as notes:
+    with open("notes.log", "a") as notes:
         notes.write(json.dumps(fields) + "\\n")
 
 def wait_for(*names):
@@ -170,7 +170,7 @@ class Job:
         (self.home / name).touch()
 
     def notes(self, event="start", **matching):
-        return _matching([self.home / "notes.jsonl"], event, matching)
+        return _matching([self.home / "notes.log"], event, matching)
 
     def journal(self, event, **matching):
         return _matching(self.home.glob("state/ftrun/*/journal.jsonl"), event, matching)

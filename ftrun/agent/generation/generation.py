@@ -22,10 +22,11 @@ from ftrun.agent.generation.save_requests import SaveRequests
 from ftrun.agent.health import NodeHealth
 from ftrun.agent.rank_specs import RankSpecs
 from ftrun.agent.rank_store import RankStoreHost
+from ftrun.agent.reruns.guard import RerunGuard
 from ftrun.agent.standbys import Standbys
 from ftrun.agent.stopwatch import Stopwatch
 from ftrun.checkpoint.follow import Completed
-from ftrun.errors import EXIT_MACHINES_FAILED
+from ftrun.errors import EXIT_MACHINES_FAILED, FtrunError
 from ftrun.journal import events as journal
 from ftrun.journal.control_files import Spent
 from ftrun.node.processes import channel, tree
@@ -33,7 +34,7 @@ from ftrun.node.processes.rank import Rank, RankSpec
 from ftrun.node.processes.teardown import RankStopper, StopMode
 from ftrun.rendezvous.protocol import events, policy
 from ftrun.rendezvous.protocol.inputs import Observations
-from ftrun.rendezvous.protocol.records import REQUESTED, SCRIPT_FAULTS, Cause, Plan, Seat
+from ftrun.rendezvous.protocol.records import REQUESTED, SCRIPT_FAULTS, Cause, Plan, Seat, line
 from ftrun.settings import STDERR, STDOUT
 
 
@@ -43,6 +44,7 @@ class NodeServices:
 
     health: NodeHealth
     rank_store: RankStoreHost
+    reruns: RerunGuard
     saves: Saves
     snapshots: Snapshots
     standbys: Standbys
@@ -68,14 +70,22 @@ class Generation:
         self.ended_at = float("inf")
 
     async def prepare(self) -> list[RankSpec]:
+        """None at all if the ranks must not start, which then ends the job."""
         context, plan, main = self._context, self._plan, self._services.saves.main
         for_snapshots = await self._services.snapshots.begin(plan, self._seat, self._resume)
         context.me.report(events.SnapshotsHeld((), plan.roster))
         context.me.report(events.CopiesHeld(""))
         resume_from = main.folder.resume_path(plan.checkpoint.name) if main and plan.checkpoint else None
         consoles = {STDOUT: context.reporter.stdout, STDERR: context.reporter.stderr}
-        specs = RankSpecs(context.settings, plan, self._seat, resume_from, await self._make_log_folder(), consoles)
-        return [dataclasses.replace(spec, env={**spec.env, **for_snapshots}) for spec in specs.all()]
+        folder = await self._make_log_folder()
+        try:
+            for_reruns = await self._services.reruns.begin(folder)
+        except FtrunError as refusal:
+            context.me.report(events.RerunRefused(line(str(refusal))))
+            context.me.report(events.RankFailed(Cause(kind="restart", summary=f"no rank starts on {self._seat.node}")))
+            return []
+        specs = RankSpecs(context.settings, plan, self._seat, resume_from, folder, consoles)
+        return [dataclasses.replace(spec, env={**spec.env, **for_snapshots, **for_reruns}) for spec in specs.all()]
 
     def start(self, specs: Sequence[RankSpec]) -> None:
         standbys, ranks = self._services.standbys, self._local.ranks
@@ -83,6 +93,8 @@ class Generation:
         self._progress.follow(ranks)
         standbys.follow(ranks, self._plan.generation)
         watches = [(self._watch_progress, 0.25), (self._save_monitor.watch, 0.5), (self._watch_machine, 2.0)]
+        if self._seat.group_rank == 0:  # in case this node is lost, or the job could grow
+            watches.append((self._watch_files, 10.0))
         if self._context.settings.time_left_s and self._seat.group_rank == 0:
             watches.append((self._save_requests.watch_time_limit, 0.5))
         self._watches = [asyncio.create_task(self._every(period_s, watch)) for watch, period_s in watches]
@@ -153,6 +165,7 @@ class Generation:
         await self._save_requests.release_sigterm(stop or mode)
         survivors = await services.stopper.run(self._local.ranks, stop or mode)
         await self._local.conclude()
+        services.reruns.note_output(self._local.ranks)
         statuses = {rank.spec.rank: rank.status for rank in self._local.ranks}
         context.reporter.record(journal.RanksEnded(generation=self._plan.generation, statuses=statuses))
         self._resume.close()
@@ -186,6 +199,7 @@ class Generation:
                     self._context.me.report(events.Stepped())
             case channel.Stepped():
                 self._context.me.report(events.Stepped())
+                self._services.reruns.note_step()
             case channel.Exiting():
                 self._local.await_exit(rank, message)
             case channel.Intent():
@@ -196,6 +210,9 @@ class Generation:
                 self._services.standbys.turned_cold(rank, message)
                 if message.entangled:
                     self._local.restart_for(rank, "must start cold, and its peers with it")
+            case _ if isinstance(message, channel.AboutReruns):
+                if what := self._services.reruns.hear(message, self._local.ranks):
+                    self._local.restart_for(rank, what)
 
     def _is_in_checkpoint(self, path: str) -> bool:
         return self._resume.is_in_checkpoint(path)
@@ -211,6 +228,9 @@ class Generation:
     async def _watch_progress(self) -> None:
         self._resume.check()
         await self._progress_monitor.watch()
+
+    async def _watch_files(self) -> None:
+        await self._services.reruns.look(is_thorough=False)
 
     async def _watch_machine(self) -> None:
         self._local.note_memory()

@@ -19,6 +19,7 @@ MAX_MESSAGE_BYTES = 128 * 1024
 Count = Annotated[int, Meta(ge=0, le=2**31)]
 Seconds = Annotated[float, Meta(ge=0, le=1e11)]
 Name = Annotated[str, Meta(max_length=200, pattern=r"\A[^\x00]*\Z")]
+FilePath = Annotated[str, Meta(max_length=4096, pattern=r"\A/[^\x00]*\Z")]
 
 
 class Group(msgspec.Struct, frozen=True):
@@ -129,20 +130,63 @@ class Intent(msgspec.Struct, frozen=True, tag="intent"):
     """The rank waits to do something to a file, until it has an Answer."""
 
     action: Literal["truncate", "modify", "replace", "delete", "move", "list"]
-    path: Annotated[str, Meta(max_length=4096, pattern=r"\A/[^\x00]*\Z")]
+    path: FilePath
     is_dir: bool = False
     steps: int = 0
     has_fetched: bool = False  # it has used the network or copied a file, so this may be a download
     answer_fd: int = -1  # set by the channel
 
 
+class Used(msgspec.Struct, frozen=True, tag="used"):
+    """The rank runs a file of the user's, or reads one that may hold settings before it has trained."""
+
+    path: FilePath
+    kind: Literal["code", "settings"]
+    crc: int
+    is_own: bool = True  # it lies in the working folder, or beside the script
+
+
+class Libraries(msgspec.Struct, frozen=True, tag="libraries"):
+    """Installed or compiled files that the rank has loaded."""
+
+    paths: tuple[FilePath, ...]
+
+
+class Rewrites(msgspec.Struct, frozen=True, tag="rewrites"):
+    """The rank changes or removes a file that may hold settings, or a whole folder."""
+
+    path: FilePath
+
+
+class Touched(msgspec.Struct, frozen=True, tag="touched"):
+    """A rank that has not trained opens a file to write to it. `fetched` is one that it wrote once and then read."""
+
+    path: FilePath
+    how: Literal["appends", "writes", "fetched"]
+    size_bytes: int = 0  # before it appends
+
+
+class Repeating(msgspec.Struct, frozen=True, tag="repeating"):
+    """The rank waits to add to an earlier generation's results, until it has an Answer."""
+
+    path: FilePath
+    answer_fd: int = -1  # set by the channel
+
+
+class Noted(msgspec.Struct, frozen=True, tag="noted"):
+    """Something that bears on running the script again. `ftrun.agent.reruns` says what each means."""
+
+    what: Literal["tests", "quit", "verdict", "input", "reads back", "spawns"]
+
+
 class Answer(msgspec.Struct, frozen=True, omit_defaults=True):
     inode: int | None = None  # the file has been linked to a safe place, so the rank should give the name a new one
     ignore: Literal["", "name", "folder"] = ""  # do not ask again about the like
     watch: str = ""  # ask about everything in this folder
+    refused: bool = False
 
 
-def answer(request: Intent, reply: Answer | None = None) -> None:
+def answer(request: Intent | Repeating, reply: Answer | None = None) -> None:
     with suppress(OSError), open(request.answer_fd, "wb", buffering=0) as pipe:
         os.set_blocking(request.answer_fd, False)
         pipe.write(msgspec.json.encode(reply or Answer()))
@@ -195,7 +239,8 @@ class Unfit(msgspec.Struct, frozen=True, tag="unfit"):
     entangled: bool = False  # it has met its peers, so it cannot start again alone, and waits
 
 
-Message = Pulse | Raised | Exiting | Loaded | Intent | Stepped | Spent | Recipe | Parked | Unfit
+AboutReruns = Used | Libraries | Rewrites | Touched | Repeating | Noted
+Message = Pulse | Raised | Exiting | Loaded | Intent | Stepped | Spent | Recipe | Parked | Unfit | AboutReruns
 _decoder: msgspec.json.Decoder[Message] = msgspec.json.Decoder(Message)
 
 
@@ -227,7 +272,7 @@ class Channel:
             except MALFORMED as error:
                 self._on_refused(str(error)[:200])
             else:
-                if not isinstance(message, Intent):
+                if not isinstance(message, Intent | Repeating):
                     self._on_message(message)
                 elif fds:
                     os.set_inheritable(fds[0], False)

@@ -5,7 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ftrun.ledger import Ledger
-from ftrun.rendezvous.protocol.records import Cause, DepartureKind, Listing, Loads, Peer, Stall, TesterOffer, Trial
+from ftrun.rendezvous.protocol.records import (
+    Cause,
+    DepartureKind,
+    Edits,
+    Listing,
+    Loads,
+    Peer,
+    Stall,
+    TesterOffer,
+    Trial,
+)
 
 
 @dataclass(frozen=True)
@@ -72,6 +82,30 @@ class LoadsSeen:
 
 
 @dataclass(frozen=True)
+class EditsSeen:
+    edits: Edits
+
+
+@dataclass(frozen=True)
+class ScriptChanged:
+    """The node has taken up an edit."""
+
+    script: str
+
+
+@dataclass(frozen=True)
+class RerunRefused:
+    """Only the first reason counts."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class ResultsBegun:
+    path: str
+
+
+@dataclass(frozen=True)
 class SavesSeen:
     ledger: Ledger | None
 
@@ -129,6 +163,10 @@ NodeEvent = (
     | StallChanged
     | PaceMeasured
     | LoadsSeen
+    | EditsSeen
+    | ScriptChanged
+    | RerunRefused
+    | ResultsBegun
     | SavesSeen
     | FolderListed
     | SnapshotsHeld

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from ftrun.errors import EXIT_MACHINES_FAILED, EXIT_TRAINING_FAILED, EXIT_USAGE
-from ftrun.rendezvous.protocol import agreement, plans, policy, strangers, suspects
+from ftrun.rendezvous.protocol import agreement, plans, policy, reruns, strangers, suspects
 from ftrun.rendezvous.protocol.actions import Idle, PlanAction, WritePlan
 from ftrun.rendezvous.protocol.agreement import Comparison
 from ftrun.rendezvous.protocol.cluster import ClusterView
@@ -54,6 +54,11 @@ def gather(cluster: ClusterView) -> PlanAction:
         return _await_enough_nodes(cluster)
     if wait := _await_more_nodes(cluster, count, arrived=len(pool), ready=len(ready)):
         return wait
+    lacks = reruns.lacking_code(plan, candidates, reruns.records_of(cluster))
+    candidates = [member for member in candidates if member.id not in lacks]
+    if not (count := usable_count(len(candidates), plan.config)):
+        reason = f"not restarting with a new node: {reruns.has_changed(max(lacks.values()))}"
+        return cluster.write(plans.verdict(plan, "fail", EXIT_TRAINING_FAILED, reason), reason)
     chosen = choose(candidates, count, cluster.roster, cluster.left_out)
     if wait := suspects.check(cluster) or _await_better_nodes(cluster, chosen):
         return wait
@@ -248,6 +253,7 @@ def _start(cluster: ClusterView, chosen: Sequence[Member], found: Comparison) ->
         blame=replace(plan.blame, benched=tuple(it for it in plan.blame.benched if it.member not in used)),
         lost=tuple(node for node in plan.lost if all(member.node != node for member in chosen)),
         settlement=None,
+        will=None,
         pause_s=0.0,
         waiting="",
         note=detail(_untold(found.news, plan)),

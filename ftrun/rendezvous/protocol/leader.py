@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 
 from msgspec.structs import replace
 
-from ftrun.errors import EXIT_DONE, EXIT_MACHINES_FAILED
+from ftrun.errors import EXIT_DONE, EXIT_MACHINES_FAILED, EXIT_TRAINING_FAILED
 from ftrun.rendezvous.protocol import (
     admission,
     agreement,
@@ -14,6 +14,7 @@ from ftrun.rendezvous.protocol import (
     hangs,
     plans,
     policy,
+    reruns,
     resuming,
     root_cause,
     strangers,
@@ -47,7 +48,14 @@ def lead(known: DecisionInput) -> PlanAction:
     cluster = ClusterView(known, plan, members, known.view.roster)
     step = {"gathering": gather, "running": _watch, "stopping": _conclude}[plan.phase]
     arrivals = admission.admit(known, plan, members) or strangers.name_mixed_scripts(cluster)
-    return arrivals or _let_go(cluster) or _honour_request(cluster) or suspects.name(cluster) or step(cluster)
+    return (
+        arrivals
+        or reruns.write_will(cluster)
+        or _let_go(cluster)
+        or _honour_request(cluster)
+        or suspects.name(cluster)
+        or step(cluster)
+    )
 
 
 def _let_go(cluster: ClusterView) -> PlanAction | None:
@@ -93,6 +101,8 @@ def _honour_request(cluster: ClusterView) -> WritePlan | None:
     cause = request_cause(request)
     if request.kind == "stop":
         return cluster.write(plans.verdict(replace(plan, cause=cause), "stop", EXIT_ON_REQUEST), cause.summary)
+    if request.kind == "restart" and plan.phase != "running":
+        plan = replace(plan, edition=plan.edition + 1)
     drained = [it for it in cluster.staying if request.kind == "drain" and request.node in (it.node, it.id)]
     concerns_ranks = request.kind != "drain" or any(member.id in cluster.roster for member in drained)
     if plan.phase == "running" and concerns_ranks:
@@ -180,12 +190,16 @@ def _can_grow(cluster: ClusterView) -> bool:
     if plan.nodes >= plan.config.max_nodes or any(member.stage == "finished" for member in cluster.seated):
         return False
 
+    if reruns.objection(plan, cluster.seated):
+        return False  # the job can still finish as it is
+    lacking = reruns.lacking_code(plan, cluster.staying, cluster.seated)
+
     def can_be_seated(member: Member) -> bool:
         if member.id in cluster.roster:
             return True
         is_fit = not cluster.is_left_out(member) and policy.sees_checkpoints(member, plan.budget)
         is_fit = is_fit and (strangers.is_like(member, cluster.seated) or strangers.sees_the_same(member, cluster))
-        return member.stage == "ready" and is_fit
+        return member.stage == "ready" and is_fit and member.id not in lacking
 
     return usable_count(sum(map(can_be_seated, cluster.staying)), plan.config) > plan.nodes
 
@@ -222,6 +236,12 @@ def _regroup(cluster: ClusterView, lost: Sequence[Seat]) -> WritePlan:
     pause_s = policy.pause_s(plan.budget, ruling.budget, cluster.timing.restart_delay_s)
     plan = replace(plan, cause=cause, budget=ruling.budget, lost=lost_nodes, lost_any=plan.lost_any or bool(lost))
     reason = f"because {cause.why}; progress: {progress}"
+    takes_up_edits = plan.request is not None and plan.request.kind == "restart"
+    as_of_next = replace(plan, edition=plan.edition + takes_up_edits)
+    if why := reruns.objection(
+        as_of_next, reruns.records_of(cluster), cluster.roster.keys() - {it.id for it in cluster.staying}
+    ):
+        return cluster.write(plans.verdict(plan, "fail", EXIT_TRAINING_FAILED, f"not restarting: {why}"), reason)
     if ruling.give_up:
         return cluster.write(plans.verdict(plan, "fail", ruling.exit_code, ruling.give_up), reason)
     usable = [member for member in cluster.staying if not cluster.is_left_out(member)]

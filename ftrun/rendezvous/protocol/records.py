@@ -16,6 +16,7 @@ MAX_RECORD_BYTES = 512 * 1024
 MAX_LINE_CHARS = 1000
 MAX_DETAIL_CHARS = 12_000
 MAX_LISTED = 64
+MAX_REWRITTEN = 256
 MAX_RANKS_PER_NODE = 4096
 
 Line = Annotated[str, Meta(max_length=MAX_LINE_CHARS)]
@@ -117,6 +118,17 @@ class Loads(Record, frozen=True, kw_only=True):
     blind: bool = False  # they may have loaded some unseen
     training: bool = False
     held: Line = ""  # a save of this job that a rank waits to overwrite or delete
+
+
+class Edits(Record, frozen=True, kw_only=True):
+    """How the files that a node's ranks have run and read compare with their first versions."""
+
+    edition: Count = 0  # as in the plan
+    has_run: bool = False  # so the node holds the first version of the user's modules
+    changed: Annotated[tuple[Line, ...], Meta(max_length=MAX_LISTED)] = ()  # with no way to use the first version
+    rewritten: Annotated[tuple[int, ...], Meta(max_length=MAX_REWRITTEN)] = ()  # digests of paths that its ranks change
+    pinned_module: Line = ""  # these two have been edited, and the node runs their first versions
+    pinned_script: Line = ""
 
 
 class Position(Record, frozen=True, kw_only=True):
@@ -232,6 +244,9 @@ class Member(Record, frozen=True, kw_only=True):
     listing: Listing | None = None
     ledger: Ledger | None = None
     loads: Loads | None = None
+    edits: Edits | None = None
+    refusal: Line = ""  # why the script must not be run again
+    results: Line = ""  # a file to which its ranks, having never trained, append results
     snapshots: Annotated[tuple[int, ...], Meta(max_length=MAX_LISTED)] = ()  # steps that are complete in its memory
     snapshots_roster: Word = ""  # the Plan.roster that took them; empty once they have left its memory for the disk
     late_snapshot: bool = False  # all that are new were taken only after the failure
@@ -358,6 +373,8 @@ class Plan(Record, frozen=True, kw_only=True):
     resumed: Resumed = ""  # whether the ranks were seen to load that; empty until they load or train
     loaded: Line = ""  # what they loaded
     ledger: Ledger | None = None  # as of the end of the last generation
+    edition: Count = 0  # how often `ftctl restart` has taken up the user's edits
+    will: Member | None = None  # the leader's own findings on running the script again
     rehearsed: Generation | None = None  # the generation that follows the rehearsal's kill
     cause: Cause | None = None
     budget: Budget = Budget()

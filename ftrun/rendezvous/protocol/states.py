@@ -114,6 +114,14 @@ def _record(member: Member, event: MemberEvent) -> Member:
             return replace(member, waiting_percent=event.waiting_percent)
         case events.LoadsSeen():
             return replace(member, loads=event.loads)
+        case events.EditsSeen():
+            return replace(member, edits=event.edits)
+        case events.ScriptChanged():
+            return replace(member, script=event.script)
+        case events.RerunRefused():
+            return replace(member, refusal=member.refusal or event.reason)
+        case events.ResultsBegun():
+            return replace(member, results=event.path)
         case events.SavesSeen():
             return replace(member, ledger=event.ledger)
         case events.FolderListed():

@@ -11,9 +11,8 @@ import os
 import signal
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 
-from . import saving
+from . import reruns, saving
 from .agent_socket import AgentSocket
 from .collectives import turn_recorder_on
 from .default_store import note_launch, route_default_store
@@ -72,13 +71,13 @@ def _install(agent: AgentSocket, agent_pid: int, stacks_fd: int, recorder: Impor
     _allow_py_spy(agent_pid)
     note_launch()
     FileWatch(agent).start()
+    reruns.start(agent)
     saving.start()
     # Under a wrapper script this may be any Python that it runs, whose failure the wrapper may well expect.
     is_the_rank = os.getppid() == agent_pid
     can_have_standby = is_the_rank and sys.version_info >= (3, 10)
     probe = running_probe = Probe(agent, stacks_fd, recorder if can_have_standby else None, is_the_rank)
-    with suppress(Exception):  # another Python may keep its types otherwise
-        watch_exit(probe.report_exit)
+    watch_exit(probe.report_exit)
 
     def report_under_wrapper() -> None:
         if has_raised():

@@ -12,7 +12,7 @@ import time
 from typing import TYPE_CHECKING, Any, cast
 
 if TYPE_CHECKING:
-    from .messages import Answer, Intent, Message
+    from .messages import Answer, Intent, Message, Repeating
 
 _ANSWER_S, _DEAF_S = 30.0, 300.0
 
@@ -61,7 +61,22 @@ class AgentSocket:
             except OSError:
                 return  # the agent is not reading, and the rank must not wait for it
 
-    def ask(self, request: Intent) -> Answer:
+    def tell(self, message: Message) -> None:
+        """For what must not be lost, from forked workers too. It waits while the agent is behind."""
+        writable = select.poll()
+        writable.register(self.fd, select.POLLOUT)
+        while self.is_open and time.monotonic() >= self._deaf_until:
+            try:
+                os.write(self.fd, json.dumps(message).encode())
+            except BlockingIOError:
+                if writable.poll(_ANSWER_S * 1000):
+                    continue
+                self._deaf_until = time.monotonic() + _DEAF_S
+            except OSError:
+                pass
+            return
+
+    def ask(self, request: Intent | Repeating) -> Answer:
         """The answer comes through a pipe of its own, so that threads, forks and signal handlers may all ask."""
         if not self.is_open or time.monotonic() < self._deaf_until:
             return {}

@@ -1,38 +1,51 @@
-"""Telling that the script has ended by SystemExit, and with what code. Python has no hook for that."""
+"""Telling that the script has ended through `sys.exit`, and with what code.
+
+Python has no hook for that, and `atexit` comes too late: it runs only after all threads have ended, and one that never
+does is what keeps a failed rank alive. So the functions that exit are wrapped. A bare `raise SystemExit` shows no
+code; main_thread.py notices that the script has left.
+"""
 
 from __future__ import annotations
 
+import _thread
+import builtins
 import functools
-import gc
 import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 
-def watch_exit(on_exit: Callable[[int], None]) -> None:
-    """Python reads the `code` of a SystemExit that nobody caught when no frame is left, and before it joins threads."""
-    attributes = gc.get_referents(vars(SystemExit))[0]
-    slot, current_frame = attributes["code"], sys._getframe
+class _Witness:
+    """Rides on a SystemExit, and is freed with it. If no frame is left by then, nobody has caught the exception."""
 
-    def read(error: SystemExit) -> Any:
-        code = slot.__get__(error)
-        if current_frame().f_back is None:
-            on_exit(code & 0xFF if isinstance(code, int) else int(code is not None))
-        return code
+    def __init__(self, tell: Callable[[], None]) -> None:
+        self._tell = tell
 
-    attributes["code"] = property(read, slot.__set__, slot.__delete__, slot.__doc__)
-    if sys.version_info < (3, 12):
-        sys.exit = _raising_an_instance(sys.exit)
+    def __del__(self, current_frame: Any = sys._getframe, is_finalizing: Any = sys.is_finalizing) -> None:
+        if current_frame().f_back is None and not is_finalizing():
+            self._tell()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # a pool's worker may send its exception to another process
 
 
-def _raising_an_instance(real_exit: Callable[..., NoReturn]) -> Callable[..., NoReturn]:
-    """An older Python makes the exception only once something catches it."""
+def watch_exit(on_exit: Callable[[int, bool], None]) -> None:
+    """`on_exit` gets the code, and whether the script gave a reason of its own in place of an error."""
+    main_thread = _thread.get_ident()
 
-    @functools.wraps(real_exit)
-    def exit(*status: object) -> NoReturn:
-        try:
-            real_exit(*status)
-        except SystemExit:
-            raise
+    def watched(real_exit: Callable[..., NoReturn]) -> Callable[..., NoReturn]:
+        @functools.wraps(real_exit, updated=())
+        def exit(*arguments: Any, **options: Any) -> NoReturn:
+            try:
+                real_exit(*arguments, **options)
+            except SystemExit as error:
+                code = error.code & 0xFF if isinstance(error.code, int) else int(error.code is not None)
+                gives_reason = isinstance(error.code, str) and error.__context__ is None
+                if _thread.get_ident() == main_thread:
+                    vars(error)["_ftrun"] = _Witness(functools.partial(on_exit, code, gives_reason))
+                raise
 
-    return exit
+        return exit
+
+    for module, name in ((sys, "exit"), (builtins, "exit"), (builtins, "quit")):
+        setattr(module, name, watched(getattr(module, name)))

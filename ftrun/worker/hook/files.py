@@ -5,11 +5,10 @@ from __future__ import annotations
 import os
 import re
 import socket
-import sys
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from . import libraries, saving
+from . import audits, libraries, saving
 from .agent_socket import AgentSocket
 from .descriptors import is_open_here
 
@@ -50,13 +49,7 @@ class FileWatch:
             libraries.WRITE_EVENT: self._write,
             libraries.LOAD_EVENT: self._load,
         }
-
-        def audit(event: str, arguments: tuple[Any, ...]) -> None:
-            if event in handlers:
-                with suppress(Exception):  # the script's own call goes on, and says what is wrong with it
-                    handlers[event](*arguments)
-
-        sys.addaudithook(audit)
+        audits.listen(handlers)
 
     def _open(self, file: Any, _mode: object, flags: int) -> None:
         if isinstance(file, int) or flags & (os.O_APPEND | os.O_DIRECTORY):
@@ -115,7 +108,7 @@ class FileWatch:
         """The script's own listing may choke on ftrun's hidden folder. Libraries pick what they want from theirs."""
         saving.note_listing(folder)
         if self._watched and not isinstance(folder, int):
-            frame = sys._getframe(2)
+            frame = audits.caller()
             while frame.f_back and frame.f_globals.get("__name__", "").startswith("pathlib"):
                 frame = frame.f_back
             is_own = not re.search("(site|dist)-packages|^<", frame.f_code.co_filename)

@@ -1,4 +1,4 @@
-"""Making visible what torch and safetensors do natively: writes and loads, the optimizer's steps, and graphs.
+"""Making visible what libraries do with no audit event: native writes and loads, steps, graphs, and running tests.
 
 Each wrapper takes note and calls on. A library that has changed its form is left as it is.
 """
@@ -15,6 +15,7 @@ from typing import Any
 from .imports import namespace
 
 WRITE_EVENT, LOAD_EVENT, FIRST_STEP_EVENT = "ftrun.write", "ftrun.load", "ftrun.first_step"
+TESTS_EVENT, QUIT_EVENT = "ftrun.tests", "ftrun.quit"
 
 steps = 0  # of any optimizer, and heartbeats
 replays = 0  # of CUDA graphs
@@ -63,6 +64,9 @@ _pending: list[tuple[str, str, Callable[[tuple[Any, ...], dict[str, Any]], None]
     ("torch.cuda.graphs", "CUDAGraph.capture_begin", _begins_capture),
     ("torch.cuda.graphs", "CUDAGraph.capture_end", _ends_capture),
     ("torch.cuda.graphs", "CUDAGraph.replay", _replays),
+    ("_pytest.main", "wrap_session", lambda *_: sys.audit(TESTS_EVENT)),
+    ("unittest.suite", "TestSuite.run", lambda *_: sys.audit(TESTS_EVENT)),
+    ("bdb", "Bdb.set_quit", lambda *_: sys.audit(QUIT_EVENT)),
     ("safetensors", "serialize_file", _writes_second),
     ("safetensors", "deserialize", _loads),
     ("safetensors", "safe_open.get_tensor", _loads),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _thread
+import opcode
 import signal
 import sys
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .messages import Pulse
 
-_LIVE_ROOTS = ("<module>", "_run_module_as_main", "_shutdown")  # the last waits for threads that may be training
+_SCRIPT_ROOTS = ("<module>", "_run_module_as_main")
 _CALLING_COLLECTIVES = ("torch.distributed.distributed_c10d", "torch.distributed.utils", "torch._ops")
 _DEBUGGERS = ("bdb", "pydevd", "_pydevd_bundle.pydevd_frame")
 
@@ -20,7 +21,13 @@ _DEBUGGERS = ("bdb", "pydevd", "_pydevd_bundle.pydevd_frame")
 class MainThread:
     def __init__(self) -> None:
         self._id = _thread.get_ident()
+        self._root: FrameType | None = None  # the script's outermost frame
         self.has_exited = False
+
+    def note_root(self) -> None:
+        if self._root is None:
+            frames = list(self._frames())
+            self._root = frames[-1] if frames and frames[-1].f_code.co_name in _SCRIPT_ROOTS else None
 
     def state(self) -> Pulse:
         handler = signal.getsignal(signal.SIGTERM)
@@ -33,7 +40,9 @@ class MainThread:
             state["closing"] |= _destroys_the_world(frame)
             state["debugged"] |= module in _DEBUGGERS and name not in ("run", "_exec", "main")
             state["handling_signal"] |= frame.f_code is handler_code
-        state["left"] = name not in _LIVE_ROOTS or self.has_exited
+        # A script that has returned may have left the training to a thread, for which `_shutdown` then waits.
+        is_alive = name in _SCRIPT_ROOTS or (name == "_shutdown" and self._has_returned())
+        state["left"] = self.has_exited or not is_alive
         state["in_flight"] = _in_words(self.exception())
         return state
 
@@ -47,6 +56,11 @@ class MainThread:
         error = handled[1] if isinstance(handled, tuple) else handled  # a triple before Python 3.12
         is_failing_exit = isinstance(error, SystemExit) and error.code not in (None, 0)
         return error if isinstance(error, Exception) or is_failing_exit else None
+
+    def _has_returned(self) -> bool:
+        """And did not end by an exception, such as SystemExit."""
+        root = self._root
+        return root is None or opcode.opname[root.f_code.co_code[root.f_lasti]].startswith("RETURN")
 
     def _frames(self) -> Iterator[FrameType]:
         frame = sys._current_frames().get(self._id)

@@ -100,6 +100,41 @@ class Intent(TypedDict):
     has_fetched: bool
 
 
+class Used(TypedDict):
+    type: Literal["used"]
+    path: str
+    kind: Literal["code", "settings"]
+    crc: int
+    is_own: bool
+
+
+class Libraries(TypedDict):
+    type: Literal["libraries"]
+    paths: list[str]
+
+
+class Rewrites(TypedDict):
+    type: Literal["rewrites"]
+    path: str
+
+
+class Touched(TypedDict):
+    type: Literal["touched"]
+    path: str
+    how: Literal["appends", "writes", "fetched"]
+    size_bytes: int
+
+
+class Repeating(TypedDict):
+    type: Literal["repeating"]
+    path: str
+
+
+class Noted(TypedDict):
+    type: Literal["noted"]
+    what: Literal["tests", "quit", "verdict", "input", "reads back", "spawns"]
+
+
 class Stepped(TypedDict):
     type: Literal["stepped"]
 
@@ -129,7 +164,22 @@ class Unfit(TypedDict):
     entangled: bool
 
 
-Message = Pulse | Raised | Exiting | Loaded | Stepped | Spent | Recipe | Parked | Unfit
+Message = (
+    Pulse
+    | Raised
+    | Exiting
+    | Loaded
+    | Stepped
+    | Spent
+    | Recipe
+    | Parked
+    | Unfit
+    | Used
+    | Libraries
+    | Rewrites
+    | Touched
+    | Noted
+)
 
 
 class Orders(TypedDict):
@@ -163,3 +213,4 @@ class Answer(TypedDict, total=False):
     inode: int
     ignore: Literal["name", "folder"]
     watch: str
+    refused: bool

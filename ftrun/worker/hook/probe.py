@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, cast
 
-from . import libraries, saving
+from . import libraries, saving, sources
 from .agent_socket import AgentSocket
 from .collectives import Collectives, blocked_in, nccl_aborts_on_timeout, reduction_times, uses_gpu
 from .imports import ImportRecorder
@@ -62,8 +62,10 @@ class Probe:
             self._first_step_at = self._first_step_at or time.time()
         self._under_way |= not quiet_s
 
-    def report_exit(self, code: int) -> None:
+    def report_exit(self, code: int, gives_reason: bool = False) -> None:
         """Under a wrapper script, a Python that has not trained may be any helper, which is left to take its time."""
+        if gives_reason and self._is_the_rank and not libraries.steps:
+            self._agent.tell({"type": "noted", "what": "verdict"})
         if code and not self._main.has_exited and (self._is_the_rank or self._groups or libraries.steps):
             self._agent.send({"type": "exiting", "code": code, "pid": os.getpid()})
         self._main.has_exited, self.has_succeeded = True, code == 0
@@ -88,6 +90,8 @@ class Probe:
                 if question.get("recipe") and self._recorder:
                     with suppress(Exception):  # whatever the script has done to its modules, the pulse goes on
                         self._agent.send(self._recorder.recipe())
+                self._main.note_root()
+                sources.report_libraries(self._agent)
                 saving.hear(question)
                 self._report(question)
                 question = cast("Question", self._agent.receive(INTERVAL_S) or {})

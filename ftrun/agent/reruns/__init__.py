@@ -1,0 +1,1 @@
+"""Whether running the script again gives what an undisturbed run would have given."""

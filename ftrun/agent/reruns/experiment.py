@@ -1,0 +1,97 @@
+"""The files that define the experiment, as this node first saw them.
+
+People edit their code and settings for the next run while a job trains. A restart must not pick that up. The user's
+Python files are kept here and handed to the ranks. For anything else, a change can only be noticed.
+
+All methods block, and are called on one thread.
+"""
+
+from __future__ import annotations
+
+import os
+import zlib
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ftrun.node.processes.channel import Used
+
+Stamp = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class _File:
+    use: Used
+    stamp: Stamp | None  # None if it had changed again by the time that we looked
+    text: bytes | None
+
+
+@dataclass(frozen=True)
+class Changes:
+    pinned: dict[str, bytes] = field(default_factory=dict)  # edited code, with the text to run in its place
+    unpinnable: list[str] = field(default_factory=list)  # code of which the first version cannot be run
+    settings: list[str] = field(default_factory=list)
+
+    @property
+    def paths(self) -> list[str]:
+        return [*self.pinned, *self.unpinnable, *self.settings]
+
+
+class Experiment:
+    def __init__(self) -> None:
+        self._files: dict[str, _File] = {}
+        self._libraries: dict[str, Stamp | None] = {}
+
+    def keep(self, use: Used) -> None:
+        stamp, text = _stamp(use.path), _read(use.path)
+        is_same = text is not None and zlib.crc32(text) == use.crc
+        self._files[use.path] = _File(use, stamp if is_same else None, text if is_same and use.kind == "code" else None)
+
+    def keep_libraries(self, paths: Iterable[str]) -> None:
+        self._libraries.update((path, _stamp(path)) for path in paths)
+
+    def changes(self, with_libraries: bool) -> Changes:
+        found = Changes()
+        for path, file in self._files.items():
+            if not _has_changed(file):
+                continue
+            if file.use.kind == "settings":
+                found.settings.append(path)
+            elif file.text is not None and os.path.exists(path):
+                found.pinned[path] = file.text
+            else:
+                found.unpinnable.append(path)
+        if with_libraries:
+            found.unpinnable.extend(path for path, stamp in self._libraries.items() if _stamp(path) != stamp)
+        return found
+
+
+def use_of(path: str, is_code: bool) -> Used | None:
+    """For a file that the command line names, of which the agent need not wait to hear from a rank."""
+    text = _read(path) if os.path.isfile(path) else None
+    if text is None or b"\0" in text:
+        return None
+    return Used(os.path.abspath(path), "code" if is_code else "settings", zlib.crc32(text))
+
+
+def _has_changed(file: _File) -> bool:
+    path, stamp = file.use.path, _stamp(file.use.path)
+    if stamp is None:
+        # Outside the project it was a temporary file. Settings that went with their folder were a checkpoint's.
+        return file.use.is_own and (file.use.kind == "code" or os.path.isdir(os.path.dirname(path)))
+    return stamp != file.stamp and zlib.crc32(_read(path) or b"") != file.use.crc
+
+
+def _stamp(path: str) -> Stamp | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _read(path: str) -> bytes | None:
+    with suppress(OSError):
+        return Path(path).read_bytes()
+    return None

@@ -1,0 +1,82 @@
+"""What a program that never trained has appended to files or printed, and whether that is results or a log.
+
+Such a program starts from its beginning, so it would write its results twice. The exception is one that keeps its
+place, and that shows only after the restart, when it reads back something that it wrote. So ftrun restarts it, and
+the hook holds back its first write to those results until that is known.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from contextlib import suppress
+
+from ftrun.node.processes.channel import Touched
+
+STDOUT = "/dev/stdout"
+_SAMPLE_BYTES, _MAX_FILES = 1 << 16, 4096
+_TABLES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
+_LOG_NAME = re.compile(
+    r"(?i)(?<![a-z])(logs?|events?|metrics?|stats|history|trace|debug|progress|timings?|loss(es)?|errors?|stderr|stdout)"
+    r"(?![a-z])|\.(out|err)$|(?<!dia)(?<!cata)log\.|logfile|tfevents"
+)
+_LOG_ROW = re.compile(
+    rb"(?i)^\W*(\d{4}-\d\d-\d\d[ T]|\d\d:\d\d:\d\d|(rank|step|epoch|iter\w*|start\w*|info|debug|warn\w*|error)\b[^\"])"
+)
+_DATA_ROW = re.compile(rb'^(\{".*\}|\[.*\]|[^\t]*\t.*|[^, ]+,[^ ].*)$')
+
+
+class Results:
+    def __init__(self) -> None:
+        self.written: set[str] = set()
+        self._first_sizes: dict[str, int] = {}  # of the files that were appended to
+        self.has_printed = False
+
+    @property
+    def may_be_at(self) -> str:
+        """By the name alone, for when this node is lost and cannot be asked."""
+        return next((path for path in self._first_sizes if _is_named_as_a_table(path)), "")
+
+    def hear(self, touched: Touched) -> None:
+        if touched.how == "fetched":
+            self.written.discard(touched.path)
+        elif len(self.written) < _MAX_FILES:
+            self.written.add(touched.path)
+            if touched.how == "appends":
+                self._first_sizes.setdefault(touched.path, touched.size_bytes)
+
+    def hear_stdout(self, tail: bytes) -> None:
+        """The end of what a rank has printed to a stdout that is neither a terminal nor shared with stderr."""
+        rows = tail.splitlines()[len(tail) >= _SAMPLE_BYTES :]
+        with suppress(OSError):
+            self.has_printed |= bool(rows) and _is_named_as_a_table(os.readlink("/proc/self/fd/1"))
+        data_rows = sum(bool(_DATA_ROW.match(row) and not _LOG_ROW.match(row)) for row in rows)
+        self.has_printed |= data_rows >= 2 and 2 * data_rows > len(rows)
+
+    def find(self) -> dict[str, int]:
+        """Each file that has gained results, with its size. Blocks."""
+        found = {STDOUT: 0} if self.has_printed else {}
+        for path, first_size in list(self._first_sizes.items()):
+            with suppress(OSError):
+                if os.path.isfile(path) and not _is_log(path) and _has_gained_results(path, first_size):
+                    found[path] = os.path.getsize(path)
+        return found
+
+
+def _has_gained_results(path: str, first_size: int) -> bool:
+    with open(path, "rb") as file:
+        file.seek(first_size)
+        rows = file.read(_SAMPLE_BYTES).splitlines()
+    if path.endswith(_TABLES):
+        return bool(rows)
+    # Any other name may be a log's, or that of a mark which each rank leaves once.
+    return len(set(rows)) > 2 and 2 * sum(bool(_LOG_ROW.match(row)) for row in rows) < len(rows)
+
+
+def _is_named_as_a_table(path: str) -> bool:
+    return path.endswith(_TABLES) and not _is_log(path)
+
+
+def _is_log(path: str) -> bool:
+    folder, name = os.path.split(path)
+    return bool(_LOG_NAME.search(name)) or os.path.basename(folder) in ("log", "logs")
