@@ -1,12 +1,19 @@
 """A warm rank is the same as a cold one. Where it could not be, the rank starts cold and ftrun says why."""
 
 import os
-import random
 import subprocess
 
 import pytest
-from support.ftctl import status
+from support.ftctl import ftctl, status
 
+PART = """
+WHICH, TABLE, calls = "usual", {"relu": abs}, 0
+class Layer:
+    def forward(self): return "usual"
+def count():
+    global calls
+    calls += 1
+"""
 # The library, the script, and what it leaves in `seen`. Generation 0 is cold, and must see and print the same.
 ALIKE = {
     "variables": (
@@ -52,14 +59,7 @@ ALIKE = {
     ),
     "output": ("print('| hello'); print('| there', file=sys.stderr)", "print('| first')\nimport lib", None),
     "logging": (
-        """
-        import logging
-        logging.basicConfig(level=logging.ERROR)
-        log = logging.getLogger("lib")
-        log.info("loaded")
-        log.debug("unseen")
-        log.setLevel(logging.WARNING)
-        """,
+        "import logging; log = logging.getLogger('lib'); log.setLevel(logging.WARNING)",
         """
         import logging.config
         logging.config.dictConfig({"version": 1})
@@ -73,36 +73,23 @@ ALIKE = {
     "warnings": (
         """
         import warnings
-        warnings.warn("| hidden")
-        warnings.warn("| old", DeprecationWarning)
+        warnings.warn("hidden")
         warnings.filterwarnings("ignore", "the library's")
         """,
         """
         import warnings
-        warnings.showwarning = lambda message, *_: print(message)
-        warnings.simplefilter("default")
-        warnings.filterwarnings("ignore", ". hidden", module="lib")
+        warnings.filterwarnings("ignore", "hidden", module="lib")
         import lib
         seen = warnings.filters[0][1].pattern
         """,
         "the library's",
     ),
-    "a signal handler": (
-        "import signal; signal.signal(signal.SIGUSR2, print)",
-        """
-        before = signal.getsignal(signal.SIGUSR2)
-        signal.signal(signal.SIGUSR1, lambda *_: print("| warned"))
-        import lib
-        signal.raise_signal(signal.SIGUSR1)
-        seen = [before, signal.getsignal(signal.SIGUSR2) is print]
-        """,
-        [0, True],
+    "a library that keeps state, and a new attribute that no import asks for": (
+        "import part; WHICH = part.WHICH",
+        "import part\npart.count(), setattr(part, 'extra', 1)\nimport lib\nseen = [part.calls, lib.WHICH]",
+        [1, "usual"],
     ),
-    "a draw from the script's seed": (
-        "import random; random.random()",
-        "import random\nrandom.seed(1)\nimport lib\nseen = random.random()",
-        (lambda chance: [chance.random(), chance.random()][1])(random.Random(1)),
-    ),
+    "a draw before the script has a seed": ("import random; random.random()", "import lib", None),
     "a patch after the import": ("VALUE = 1", "import lib\nlib.VALUE = os.ctermid = lambda: 2\nseen = lib.VALUE()", 2),
 }
 
@@ -111,7 +98,7 @@ ALIKE = {
 def test_what_the_script_does_before_an_import_takes_effect(job, parking, case):
     library, script, expected = ALIKE[case]
     parking.install("lib", library)
-    (parking.site / "part.py").write_text("WHICH = 'usual'")
+    (parking.site / "part.py").write_text(PART)
     node = parking.start(script)
     parking.parked()
     rank = parking.restart()
@@ -123,10 +110,61 @@ def test_what_the_script_does_before_an_import_takes_effect(job, parking, case):
     assert bool(printed) == ("| " in library + script)
 
 
+# What `lib` takes from its surroundings as TAKEN, what the script has done to them, and the name of that.
+CHANGED = {
+    "a value": ("part.WHICH", "part.WHICH = 'mine'", "part.WHICH"),
+    "a class": ("part.Layer.__name__", "part.Layer = type('mine', (), {})", "part.Layer"),
+    "a method": ("part.Layer().forward()", "part.Layer.forward = lambda _: 'mine'", "part.Layer.forward"),
+    "a table": ("part.TABLE['relu'](1)", "part.TABLE['relu'] = lambda _: 'mine'", "part.TABLE.relu"),
+    "a shim": ("getattr(part, 'shim', None)", "part.shim = 'mine'", "part.shim"),
+    "by a library that is not listed": ("part.WHICH", "import kernels", "part.WHICH"),
+    "the standard library": ("os.ctermid()", "os.ctermid = lambda: 'mine'", "os.ctermid"),
+    "stdout": ("type(sys.stdout).__name__", "sys.stdout = type('mine', (), {'flush': int})()", "sys.stdout"),
+    "a seed": ("random.random() == random.Random(1).random() and 'mine'", "random.seed(1)", "random"),
+}
+
+
+@pytest.mark.parametrize("case", CHANGED)
+def test_an_import_that_follows_a_patch_is_left_to_the_rank(job, parking, case):
+    taken, change, name = CHANGED[case]
+    (parking.site / "part.py").write_text(PART)
+    (parking.site / "kernels.py").write_text("import part; part.WHICH = 'mine'")
+    parking.install("lib", "import part")
+    parking.install("later", f"import part, random; TAKEN = {taken}")
+    node = parking.start(f"import lib, part, random\n{change}\nimport later\nseen = later.TAKEN")
+    parking.parked()
+    first = parking.restart()
+    node.says(f"{name} had been changed by the time that later was imported")
+    parking.parked(generation=first["generation"])
+    second = parking.restart(first["generation"])
+    assert (first["seen"], second["seen"], second["warm"]) == ("mine", "mine", ["lib"])
+
+
+def test_a_file_that_an_import_read_is_read_again_once_it_has_changed(job, parking):
+    (job.home / "libraryrc").write_text("old")
+    parking.install("lib", "SETTING = open('libraryrc').read()")
+    parking.start("import lib\nseen = lib.SETTING")
+    parking.parked()
+    (job.home / "libraryrc").write_text("new")
+    assert parking.restart()["seen"] == "new"
+
+
+def test_compiled_code_finds_every_variable_that_the_script_sets(job, parking):
+    """numpy's compiled modules may read any."""
+    parking.install("lib", "import numpy")
+    node = parking.start("os.environ['UNHEARD_OF'] = str(GENERATION)\nimport lib")
+    parking.parked()
+    assert parking.restart()["warm"] == [] and "the script set UNHEARD_OF otherwise" in node.output
+
+
 # What `risky` does, what the script does before importing it, and the reason that is given.
 DOUBTS = {
     "restart count": ("N = os.environ['TORCHELASTIC_RESTART_COUNT']", "", "it reads TORCHELASTIC_RESTART_COUNT"),
     "port": ("N = os.getenvb(b'MASTER_PORT')", "", "it reads MASTER_PORT"),
+    "a signal handler": ("import signal; signal.signal(signal.SIGUSR2, print)", "", "it changes a signal's handler"),
+    "the root logger": ("import logging; logging.basicConfig()", "", "it changes the root logger"),
+    "a limit": ("sys.setrecursionlimit(5000)", "", "it changes the interpreter's limits"),
+    "another library": ("import lib; lib.time = print", "", "it changes lib.time"),
     "own code": ("try: import mine\nexcept BaseException: pass", "", "it imports mine, which is your own code"),
 }
 
@@ -168,7 +206,7 @@ def test_an_import_that_makes_a_cuda_context_is_left_out(job, parking):
 
 
 @pytest.mark.parametrize("where", [".", "project"], ids=["beside the script", "editable install"])
-def test_the_users_own_code_is_never_preloaded_and_an_edit_takes_effect(job, parking, where):
+def test_the_users_own_code_is_never_preloaded_and_a_warm_rank_runs_its_first_version(job, parking, where):
     mine = job.home / where / "mine.py"
     mine.parent.mkdir(exist_ok=True)
     mine.write_text("import lib, os\nopen('loads', 'a').write('+')\nVERSION = 1")
@@ -180,7 +218,8 @@ def test_the_users_own_code_is_never_preloaded_and_an_edit_takes_effect(job, par
     assert parking.restart()["warm"] == ["lib"]
     parking.parked(generation=1)
     mine.write_text("import lib\nVERSION = 2")
-    assert parking.restart(1)["seen"] == 2
+    rank = parking.restart(1)
+    assert (rank["seen"], rank["warm"]) == (1, ["lib"])
 
 
 @pytest.mark.parametrize("change", ["upgraded", "installed", "shadowed"])
@@ -194,9 +233,15 @@ def test_a_change_of_packages_discards_the_standbys(job, parking, change):
         "shadowed": job.home / "lib.py",
     }
     files[change].write_text("VERSION = 2")
-    rank = parking.restart()
+    ftctl(job, "restart")
+    job.until(lambda: len(job.notes("ready")) == 2)
+    rank = job.notes("ready")[1]
     assert (rank["warm"], rank["seen"]) == ([], 2)
-    node.says({"upgraded": "lib.py has", "installed": "site-packages has", "shadowed": "a lib of its own"}[change])
+    node.says(
+        {"upgraded": "taking up the changes to", "installed": "site-packages has", "shadowed": "a lib of its own"}[
+            change
+        ]
+    )
 
 
 @pytest.mark.parametrize(("first", "generation"), [("pass", 1), ("os.mkdir(f'run-{GENERATION}')", 2)])
@@ -311,7 +356,10 @@ def test_a_lazy_part_meets_what_the_script_has_set_by_then(job, parking, late, s
         pytest.skip("needs two CPUs")
     (parking.site / "later").mkdir()
     (parking.site / "later/__init__.py").touch()
-    (parking.site / "later/lazy.py").write_text("import os; MODE = os.getenv('MODE'); CPUS = os.sched_getaffinity(0)")
+    for name in "abc":  # a smaller part would not be preloaded
+        (parking.site / f"later/{name}.py").touch()
+    lazy = "import os; from . import a, b, c; MODE = os.getenv('MODE'); CPUS = os.sched_getaffinity(0)"
+    (parking.site / "later/lazy.py").write_text(lazy)
     node = parking.start(f"""
         import lib, later
         CPUS, early = os.sched_getaffinity(0), hasattr(later, "lazy") or "later.lazy" in sys.modules

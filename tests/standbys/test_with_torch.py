@@ -80,3 +80,18 @@ def test_lightning_and_the_trainer_are_preloaded(job, parking):
     assert "leave out" not in node.output
     warm = parking.restart()
     assert (warm["warm"], warm["seen"]) == (["lib"], parking.ready(0)["seen"])
+
+
+def test_a_patch_of_torch_before_transformers_survives_a_restart(job, parking):
+    body = """
+        import torch
+        class CappedReLU(torch.nn.ReLU):
+            def forward(self, x): return x.clamp(0, 1)
+        torch.nn.ReLU = CappedReLU
+        from transformers.activations import ACT2FN
+        import lib
+        seen = ACT2FN["relu"](torch.tensor(5.0)).item()
+    """
+    node = parking.start(body)
+    parking.parked_with_all()
+    assert parking.restart()["seen"] == 1.0 and "torch.nn.ReLU had been changed" in node.output

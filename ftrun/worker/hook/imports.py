@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 EXTRA_VARIABLE = "_FTRUN_STANDBY_IMPORT"
 # The suite tests that importing these in the middle of training does no harm. They bring in whatever they need.
 LISTED = ("torch", "numpy", "transformers", "accelerate", "lightning", "lightning_fabric", "pytorch_lightning")
-_MAX_ENTRIES, _MAX_PACKED_CHARS = 1000, 100_000
+_MAX_ENTRIES, _MAX_PACKED_CHARS, _WORTH_MODULES = 1000, 100_000, 4
 
 
 def package_of(name: str) -> str:
@@ -62,6 +62,8 @@ class ImportRecorder:
     def __init__(self, listed: frozenset[str], on_import: Callable[[], None]) -> None:
         self._listed, self._on_import = listed, on_import
         self._entries: dict[str, dict[str, Any]] = {}  # each with what the script had arranged by then
+        self._latest = ""  # of the entries
+        self._sizes: dict[str, int] = {}  # in modules, of those that were not preloaded
         self._launch_env = dict(os.environ)
         self._has_context = False
         self.imported_at = time.time()
@@ -75,16 +77,18 @@ class ImportRecorder:
             is_import = caller.f_code.co_name == "_find_and_load_unlocked"  # and not just a look
             if package_of(name) in self._listed and is_import and not self._is_inside_listed(caller):
                 self.note(name)
+                self._latest, self._sizes[name] = name, 1
+            elif is_import and self._latest in self._sizes and _is_being_imported(sys.modules.get(self._latest)):
+                self._sizes[self._latest] += 1
         except Exception:  # the script's import goes on, whatever it has done to the interpreter
             return
 
     def note(self, name: str) -> None:
-        root = getattr(sys.modules.get("logging"), "root", None)
+        self._sizes.pop(name, None)
         if len(self._entries) < _MAX_ENTRIES:
             self._entries[name] = {
                 "env": changes(self._launch_env, dict(os.environ)),
                 "cpus": sorted(os.sched_getaffinity(0)),
-                "log_level": root.level if root and root.handlers else None,
             }
 
     def _watch_for_context(self, caller: FrameType) -> None:
@@ -104,12 +108,17 @@ class ImportRecorder:
             frame = frame.f_back
         return False
 
+    def _is_worth_it(self, name: str) -> bool:
+        """A small part of a library is imported sooner than a preloaded one is checked."""
+        is_small_part = "." in name and self._sizes.get(name, _WORTH_MODULES) < _WORTH_MODULES
+        return bool(sys.modules.get(name)) and not is_small_part
+
     def recipe(self) -> Recipe:
         # A module moves to the end when its import is complete. Those still under way will, the innermost first.
         modules = sys.modules.copy()
         under_way = [name for name, module in modules.items() if _is_being_imported(module)]
         order = [name for name in modules if name not in under_way] + under_way[::-1]
-        entries = [[name, context] for name, context in self._entries.copy().items() if sys.modules.get(name)]
+        entries = [[name, context] for name, context in self._entries.copy().items() if self._is_worth_it(name)]
         packed = _pack({"entries": entries, "order": order})
         if len(packed) > _MAX_PACKED_CHARS:
             packed = _pack({"entries": entries, "order": []})

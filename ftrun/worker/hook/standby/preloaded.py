@@ -8,22 +8,27 @@ from __future__ import annotations
 
 import _thread
 import atexit
+import io
 import os
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any, NamedTuple, NoReturn
 
-from ..imports import namespace, package_of
-from . import process
+from ..imports import changes, namespace, package_of
+from . import process, settings
 from .effects import Effects
+from .patches import Patches
 from .variables import Variables
 
 
 class Entry(NamedTuple):
     name: str
     cpus: frozenset[int]
+    env: dict[str, str | None]  # what the script had changed by then
+    drawn_from: list[str]  # random generators
     effects: Effects
 
 
@@ -35,6 +40,7 @@ class PreloadedModules:
         self._lock, self._pid = _thread.RLock(), os.getpid()
         self._is_exiting = False
         self._detached: set[str] = set()
+        self._patches, self._additions = Patches(), list[str]()
 
     def __len__(self) -> int:
         return len(self._waiting)
@@ -44,14 +50,18 @@ class PreloadedModules:
         return list(dict.fromkeys(map(package_of, self._entries)))
 
     def hide(self) -> None:
+        self._settings = settings.read({**settings.READ_BY_IMPORTS, **settings.GENERATORS})
         places = {name: place for place, name in enumerate(self._waiting)}
         for name, module in self._waiting.items():
-            del sys.modules[name]
             parent, _, child = name.rpartition(".")
             is_lazy_part = places.get(parent, len(places)) < places[name]
             if is_lazy_part and namespace(self._waiting[parent]).get(child) is module:
                 del namespace(self._waiting[parent])[child]
                 self._detached.add(name)
+        self._patches.note(list(sys.modules))
+        for name in self._waiting:
+            del sys.modules[name]
+        self._patches.watch(sys.modules)
 
     def serve(
         self,
@@ -60,6 +70,7 @@ class PreloadedModules:
         on_release: Callable[[], None],
     ) -> None:
         self._on_entry, self._start_cold, self._on_release = on_entry, start_cold, on_release
+        self._launch_env = dict(os.environ)
         # A library's exit handler may import it, and the script must not run again for that.
         atexit.register(setattr, self, "_is_exiting", True)
         sys.meta_path.insert(0, self)
@@ -85,9 +96,11 @@ class PreloadedModules:
                 sys.modules.pop(name, None)  # so that the order is that of a cold rank
                 sys.modules[name] = self._waiting.pop(name)
                 process.change_environment(self._variables.writes.get(name, {}))
+            self._patches.watch(batch)
             for name in self._detached.intersection(batch):
                 parent, _, child = name.rpartition(".")
                 namespace(sys.modules.get(parent)).setdefault(child, sys.modules[name])
+                self._patches.allow(parent, child, sys.modules[name])
         for entry in entries:
             entry.effects.take_effect()
         self._on_release()
@@ -101,6 +114,30 @@ class PreloadedModules:
                 return f"the script chose other CPUs than last time before it imported {wanted}"
             if "." not in name and self._is_replaced(name, wanted):
                 return f"the script has a {name} of its own"
+        entries = [self._entries[name] for name in batch if name in self._entries]
+        if entries and self._variables.has_compiled(batch):
+            # There is no seeing what compiled code reads, so it must find all that the script sets as it was.
+            then, now = entries[-1].env, changes(self._launch_env, env)
+            if variable := self._variables.first_foreign(then, now):
+                return f"the script set {variable} otherwise than last time before it imported {wanted}"
+        generators = {name: settings.GENERATORS[name] for entry in entries for name in entry.drawn_from}
+        changed = settings.differences(self._settings, settings.read({**settings.READ_BY_IMPORTS, **generators}))
+        if what := next(iter(changed), None) or self._patch_that_matters(batch):
+            return f"{what} had been changed by the time that {wanted} was imported"
+        return None
+
+    def _patch_that_matters(self, batch: Sequence[str]) -> str | None:
+        """An attribute that is new can matter only to a module that asks for it by name."""
+        for patch in self._patches.find():
+            if not patch.is_addition:
+                return patch.what
+            self._additions.append(patch.what)
+        files = (namespace(self._waiting[name]).get("__file__") or "" for name in batch if self._additions)
+        for file in (file for file in files if file.endswith(".py")):
+            with suppress(OSError), io.open_code(file) as source:
+                text = source.read()
+                if what := next((it for it in self._additions if it.rpartition(".")[2].encode() in text), None):
+                    return what
         return None
 
     def _is_replaced(self, name: str, wanted: str) -> bool:

@@ -11,10 +11,13 @@ from collections.abc import Collection, Mapping
 from importlib.machinery import ModuleSpec
 from typing import TYPE_CHECKING, Any
 
+from .. import audits
 from ..cuda import has_context
-from ..imports import changes, package_of, unpack
-from . import process
+from ..imports import LISTED, changes, package_of, unpack
+from ..places import is_installed
+from . import process, settings
 from .effects import Effects
+from .patches import Patch, Patches
 from .preloaded import Entry, PreloadedModules
 from .variables import Variables
 
@@ -36,17 +39,22 @@ class Preloading:
         self._variables = Variables()
         self._entries: list[Entry] = []
         self._stamps = {folder: _stamp(folder) for folder in sys.path if folder.endswith("-packages")}
+        self._patches, self._noted = Patches(), set[str]()
+        self._is_importing = False
         self._own_module = ""  # of the user's, which the current import has asked for
 
     def run(self) -> PreloadedModules:
         recipe = unpack(self._orders["recipe"]) if self._orders["recipe"] else self._guess()
         path, at_start = sys.path[:], set(sys.modules)
         sys.meta_path.insert(0, self)
+        audits.listen({"open": self._note_read})
+        self._is_importing = True
         for name, context in recipe["entries"]:
             if name in self._orders["left_out"]:
                 break
             if name not in sys.modules:
                 self._import(name, context)
+        self._is_importing = False
         sys.meta_path.remove(self)
         self._capture.close()
         process.change_environment(changes(dict(os.environ), self._launch_env))
@@ -67,7 +75,7 @@ class Preloading:
         names = [name for name in re.findall(r"^(?:import|from) (\w+)", source, re.M) if name in self._listed]
         names += ["torch._dynamo"] * ("torch" in names)  # which every optimizer imports
         names += ["transformers.trainer"] * ("transformers" in names and "Trainer" in source)
-        context: dict[str, Any] = {"env": {}, "cpus": self._launch_cpus, "log_level": None}
+        context: dict[str, Any] = {"env": {}, "cpus": self._launch_cpus}
         return {"entries": [(name, context) for name in names], "order": []}
 
     def _import(self, name: str, context: dict[str, Any]) -> None:
@@ -75,7 +83,11 @@ class Preloading:
             raise LeaveOut(name, "it makes a CUDA context")
         process.change_environment(context["env"])
         os.sched_setaffinity(0, context["cpus"])
-        effects = Effects(context["log_level"])
+        effects = Effects()
+        settings_before, generators_before = settings.read(settings.SETTINGS), settings.read(settings.GENERATORS)
+        new, self._noted = sys.modules.keys() - self._noted, set(sys.modules)
+        self._patches.note(new)
+        self._patches.watch(new)
         try:
             with effects.holding_back(), self._variables.watching():
                 importlib.import_module(name)
@@ -83,11 +95,16 @@ class Preloading:
             if not self._own_module:
                 raise LeaveOut(name, f"it raised {error!r}", lasting=False) from None
         effects.printed = self._capture.take()
-        self._entries.append(Entry(name, frozenset(context["cpus"]), effects))
+        drawn_from = settings.differences(generators_before, settings.read(settings.GENERATORS))
+        self._entries.append(Entry(name, frozenset(context["cpus"]), context["env"], drawn_from, effects))
         if self._own_module:
             raise LeaveOut(name, f"it imports {self._own_module}, which is your own code")
         if has_context():
             raise LeaveOut(name, "it makes a CUDA context")
+        if changed := settings.differences(settings_before, settings.read(settings.SETTINGS)):
+            raise LeaveOut(name, f"it changes {changed[0]}")
+        if patch := next(filter(lambda patch: _could_matter_early(patch, name), self._patches.find()), None):
+            raise LeaveOut(name, f"it changes {patch.what}")
         for variable in set(self._orders["changing"]) - context["env"].keys():
             if any(variable in reads for reads in self._variables.reads.values()):
                 raise LeaveOut(name, f"it reads {variable}, which every restart changes")
@@ -102,10 +119,18 @@ class Preloading:
         if is_import and path is None and name not in self._listed and not _is_installed(spec):
             self._own_module = name  # the library may swallow the exception
             raise LeaveOut("", "")
-        self._stamps[spec.origin] = _stamp(spec.origin)
         if spec.origin.endswith(".so"):
             self._variables.note_compiled(name)
         return spec
+
+    def _note_read(self, file: Any, _mode: object, flags: int) -> None:
+        """Of a file with a library's settings. The agent watches the files that are installed."""
+        if self._is_importing and not isinstance(file, int) and flags & os.O_ACCMODE == os.O_RDONLY:
+            path = os.path.abspath(os.fsdecode(file))
+            if not (
+                is_installed(path) or path.endswith((".pyc", ".py")) or path.startswith(("/proc/", "/sys/", "/dev/"))
+            ):
+                self._stamps.update({} if os.path.isdir(path) else {path: _stamp(path)})
 
     def objection(self, env_changes: Mapping[str, str | None]) -> str | None:
         """Why these imports will not do for the rank that we are to become, as far as that shows already."""
@@ -115,6 +140,16 @@ class Preloading:
                     return f"importing {module} read {name}, which has changed"
         changed = (path for path, then in self._stamps.items() if _stamp(path) != then)
         return next((f"{path} has changed" for path in changed), None)
+
+
+def _could_matter_early(patch: Patch, importing: str) -> bool:
+    """Whether the script's lines before that import could compute something else for finding this done already.
+
+    The libraries that are always listed only add bookkeeping to each other, and Python's own are given backports.
+    """
+    owner = package_of(patch.module)
+    is_to_another = owner not in (package_of(importing), patch.author, *sys.stdlib_module_names)
+    return is_to_another and not (patch.is_addition or package_of(importing) in LISTED)
 
 
 def _stamp(path: str) -> tuple[int, ...]:

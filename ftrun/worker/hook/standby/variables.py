@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -25,6 +25,7 @@ class Variables:
         self.writes: dict[str, dict[str, str | None]] = defaultdict(dict)
         self._unseen: dict[str, tuple[tuple[str, ...], dict[str, str]]] = {}  # the prefixes, and all variables then
         self._written: set[str] = set()
+        self._compiled: set[str] = set()
         self._in_pass: set[str] = set()  # of the variables that a module is going through
 
     @contextmanager
@@ -62,8 +63,17 @@ class Variables:
             kind.__getitem__, kind.__setitem__, kind.__delitem__, kind.__iter__ = get, put, delete, iterate
 
     def note_compiled(self, module: str) -> None:
+        self._compiled.add(module)
         for_torch = _FOR_TORCH if "torch" in sys.modules else ()  # what is loaded before it knows nothing of it
         self._unseen[module] = (*_FOR_CPUS, *for_torch, package_of(module).upper()), _snapshot()
+
+    def has_compiled(self, modules: Iterable[str]) -> bool:
+        return not self._compiled.isdisjoint(modules)
+
+    def first_foreign(self, then: Mapping[str, str | None], now: Mapping[str, str | None]) -> str | None:
+        """A variable in which two sets of changes differ, other than those that the imports set themselves."""
+        names = sorted({*then, *now} - self._written)
+        return next((name for name in names if then.get(name, "") != now.get(name, "")), None)
 
     def _note_write(self, name: str, value: str | None) -> None:
         self.writes[_importing()][name] = value
