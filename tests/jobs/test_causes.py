@@ -63,7 +63,7 @@ def test_a_kill_at_the_shutdown_timeout(job):
 
 def test_a_writer_that_is_cut_off_at_the_end(job):
     script = "subprocess.Popen(['sleep', '600'], stdout=open('final.pt', 'w'))"
-    node = job.run("--shutdown-timeout=1", job.script(script))
+    node = job.run("--shutdown-timeout=1", job.script(script), code=1)
     assert f"killed the process that was writing {job.home / 'final.pt'}" in node.output
 
 

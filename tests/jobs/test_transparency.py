@@ -197,3 +197,16 @@ def test_compiled_code_does_not_meet_the_hook(job):
         torch.compile(lambda state: model.load_state_dict(state), backend="eager")(model.state_dict())
     """
     assert "sys.audit" not in job.run("--no-standby", job.script(script)).output
+
+
+@pytest.mark.parametrize(("ending", "code"), [("", 0), ("sys.exit(0)", 0), ("raise ValueError", 1)])
+def test_a_file_that_the_script_leaves_open_is_flushed_when_python_ends(job, ending, code):
+    script = f"""
+        results = open("results", "w")
+        results.write("all of it")
+        while not sys.modules["_ftrun_hook"].running_probe._main._root:  # until the probe has looked at the script
+            time.sleep(0.01)
+        {ending}
+    """
+    job.run("--max-restarts=0", job.script(script), code=code)
+    assert (job.home / "results").read_text() == "all of it"

@@ -29,6 +29,9 @@ class MainThread:
             frames = list(self._frames())
             self._root = frames[-1] if frames and frames[-1].f_code.co_name in _SCRIPT_ROOTS else None
 
+    def forget_root(self) -> None:
+        self._root = None
+
     def state(self) -> Pulse:
         handler = signal.getsignal(signal.SIGTERM)
         handler_code = getattr(handler, "__code__", None) or getattr(type(handler).__call__, "__code__", None)

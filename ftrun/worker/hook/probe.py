@@ -34,7 +34,8 @@ class Probe:
         self._is_the_rank, self._main = is_the_rank, MainThread()
         self._agent, self._stacks_fd, self._recorder = agent, stacks_fd, recorder
         self._torch = Collectives()
-        self._in_torch = _thread.allocate_lock()  # a thread that is inside torch when Python ends aborts the process
+        self._in_torch = _thread.allocate_lock()  # the main thread reports too
+        self._awake = _thread.allocate_lock()  # held while the thread does anything but wait
         self._ended = self.has_succeeded = False
         self._beats, self._quiet_until = 0, 0.0
         self._step: int | None = None
@@ -81,29 +82,41 @@ class Probe:
     def _run(self, on_exception_noted: Callable[[], None], on_give_up: Callable[[BaseException], None]) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they must interrupt the script, not us
         question: Question = {}
-        try:
-            while not self._ended:
-                if hasattr(sys, "last_value") and not self._main.state()["debugged"]:
-                    on_exception_noted()
-                if question.get("give_up") and (error := self._main.exception()):
-                    on_give_up(error)
-                if question.get("recipe") and self._recorder:
-                    with suppress(Exception):  # whatever the script has done to its modules, the pulse goes on
-                        self._agent.send(self._recorder.recipe())
-                self._main.note_root()
-                sources.report_libraries(self._agent)
-                saving.hear(question)
-                self._report(question)
+        with suppress(EOFError):
+            while True:
+                with self._awake:
+                    if self._ended:
+                        return
+                    self._answer(question, on_exception_noted, on_give_up)
                 question = cast("Question", self._agent.receive(INTERVAL_S) or {})
-        except EOFError:
-            return
+
+    def _answer(
+        self, question: Question, on_exception_noted: Callable[[], None], on_give_up: Callable[[BaseException], None]
+    ) -> None:
+        if hasattr(sys, "last_value") and not self._main.state()["debugged"]:
+            on_exception_noted()
+        if question.get("give_up") and (error := self._main.exception()):
+            on_give_up(error)
+        if question.get("recipe") and self._recorder:
+            with suppress(Exception):  # whatever the script has done to its modules, the pulse goes on
+                self._agent.send(self._recorder.recipe())
+        self._main.note_root()
+        sources.report_libraries(self._agent)
+        saving.hear(question)
+        self._report(question)
 
     def _end(self) -> None:
+        """Python is about to stop this thread wherever it is.
+
+        Inside torch, that would abort the process. And a frame of the script's that the thread still held would keep
+        the script's variables alive, so that a file that the script has left open would never be flushed.
+        """
         if self._agent.is_ours:
             self._report({}, is_last=True)
-            if self._in_torch.acquire(timeout=5):
+            if self._awake.acquire(timeout=5):
                 self._ended = True
-                self._in_torch.release()
+                self._awake.release()
+        self._main.forget_root()
 
     def _report(self, question: Question, has_failed: bool = False, is_last: bool = False) -> None:
         with self._in_torch:

@@ -17,6 +17,7 @@ _FOR_CPUS = (
 )
 _FOR_TORCH = ("TORCH", "PYTORCH", "ATEN_", "C10", "CUDA", "CUBLAS", "CUDNN", "NCCL_", "GLOO_", "HIP_", "HSA_", "ROCR_")
 _ONLY_FOR_RANKS = "TORCHELASTIC_"
+_FOR_THE_HOOK = "_FTRUN_"  # which takes them out of the environment itself
 
 
 class Variables:
@@ -72,7 +73,7 @@ class Variables:
 
     def first_foreign(self, then: Mapping[str, str | None], now: Mapping[str, str | None]) -> str | None:
         """A variable in which two sets of changes differ, other than those that the imports set themselves."""
-        names = sorted({*then, *now} - self._written)
+        names = sorted(name for name in {*then, *now} - self._written if not name.startswith(_FOR_THE_HOOK))
         return next((name for name in names if then.get(name, "") != now.get(name, "")), None)
 
     def _note_write(self, name: str, value: str | None) -> None:
