@@ -60,6 +60,7 @@ class LocalNode:
             settings.shutdown_timeout_s,
             settings.deadlines.kill_s,
             context.reporter.say,
+            lambda: context.delivery.holds_ranks_up,
         )
         self._generation: Generation | None = None  # the last one here, which may have ended
         self._roster = ""  # its
@@ -197,7 +198,7 @@ class LocalNode:
         if succeeded and self._generation:
             self._generation.conclude_rehearsal(last_saves)
         if succeeded and self._stopper.cut_short:
-            problem = f"the script ended before {self._stopper.cut_short} was written, and that file is incomplete"
+            problem = f"the script ended before {self._stopper.cut_short} was written, and that is incomplete"
             raise FtrunError(f"{problem}; have the script wait for it, or raise --shutdown-timeout")
         if succeeded and self._snapshots.failure:
             raise MachineError(f"the Checkpointer could not commit any checkpoint: {self._snapshots.failure}")

@@ -64,6 +64,18 @@ SPAWN = "import multiprocessing.popen_spawn_posix"
 CANNOT = {  # what the script does first, ftrun's options, and the file that is edited
     "settings": ("open('config.yaml').read()", (), "config.yaml"),
     "settings as Python": ("exec(open('other.py').read())", (), "other.py"),
+    "settings that are run": ("import runpy; runpy.run_path('other.py')", (), "other.py"),
+    "settings that are copied": ("import shutil; shutil.copy('config.yaml', 'copy.yaml')", (), "config.yaml"),
+    "settings beside a temporary file": (
+        "import tempfile; tempfile.NamedTemporaryFile(dir='.'); open('config.yaml').read()",
+        (),
+        "config.yaml",
+    ),
+    "settings with a namesake in a removed folder": (
+        "import shutil; open('config.yaml').read(); os.mkdir('old'); touch('old/config.yaml'); shutil.rmtree('old')",
+        (),
+        "config.yaml",
+    ),
     "a script that it starts": ("subprocess.run([sys.executable, 'other.py'])", (), "other.py"),
     "spawned workers": (SPAWN, (), "model.py"),
     "an installed library": ("sys.path.append('site-packages'); import lib; time.sleep(1)", (), "site-packages/lib.py"),
@@ -123,3 +135,15 @@ def test_a_spare_has_the_first_script_but_not_the_first_modules(job, project, et
         assert ran(job, 1)["versions"] == ["first"] * 3
     else:
         assert spare.exit_code() == 1 and "model.py has changed since the job began" in spare.output
+
+
+def test_a_library_that_is_installed_again_unchanged_is_no_edit(job, project):
+    library = job.home / "site-packages/lib.py"
+    library.parent.mkdir()
+    library.write_text("VERSION = 'first'")
+    job.start(project(CANNOT["an installed library"][0]))
+    ran(job, 0)
+    library.unlink()
+    library.write_text("VERSION = 'first'")
+    job.touch("crash-0")
+    assert ran(job, 1)["versions"] == ["first"] * 3

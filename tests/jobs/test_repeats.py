@@ -4,12 +4,15 @@ import subprocess
 import sys
 
 import pytest
+from support.ftctl import ftctl
 
 CRASH = "GENERATION or row < 5 or os._exit(1)"
 ROWS = {  # how a program that starts from its beginning writes each of its results
     "results.jsonl": "print(json.dumps({'row': row}), file=open('results.jsonl', 'a'))",
     "scores.csv": "csv.writer(pathlib.Path('scores.csv').open('a+')).writerow([row, 0.5])",
     "translations.txt": "open('translations.txt', 'ab').write(b'sentence %d\\n' % row)",
+    "log_probs.jsonl": "print(json.dumps({'row': row}), file=open('log_probs.jsonl', 'a'))",
+    "test.de.out": "print('Satz', row, file=open('test.de.out', 'a'))",
     "raw.tsv": "os.write(os.open('raw.tsv', os.O_WRONLY | os.O_APPEND | os.O_CREAT), b'%d\\n' % row)",
 }
 
@@ -82,6 +85,14 @@ RUN_AGAIN = {
         "out = open('out.csv', 'a')",
         "int(open('place').read()) if GENERATION else 0",
     ),
+    "outputs that it skips if they are there": (
+        f"os.path.exists(f'{{row}}.png') or (pathlib.Path(f'{{row}}.png').write_text('x'), {WRITE})",
+        "out = open('out.csv', 'a')",
+    ),
+    "tests that it runs for itself": (
+        "pass",
+        "import unittest; unittest.TestSuite().run(unittest.TestResult()); os._exit = None",
+    ),
     "training": (
         f"heartbeat(); {WRITE}",
         "from ftrun.worker import heartbeat; out = open('out.csv', 'a')",
@@ -134,6 +145,11 @@ TEST = """
 ON_PURPOSE = {
     "pytest": (("-m", "pytest", "-pno:cacheprovider"), TEST, "is a test runner"),
     "unittest": ((), TEST, "is a test runner"),
+    "pytest in a child": (
+        (),
+        "__name__ == '__main__' and sys.exit(subprocess.call([sys.executable, '-m', 'unittest', 'nothing']))",
+        "is a test runner",
+    ),
     "debugger": ((), "GENERATION or breakpoint()\npass", "from the debugger"),
     "a reason": ((), "GENERATION or sys.exit('the score is too low')", "ended itself"),
 }
@@ -148,3 +164,14 @@ def test_a_program_that_ended_on_purpose_is_not_run_again(job, case):
 
 def test_an_error_that_the_script_turns_into_an_exit_is_still_a_crash(job):
     job.run(job.script("try: 1 / GENERATION\nexcept Exception as error: sys.exit(str(error))"))
+
+
+def test_a_restart_on_request_that_could_not_succeed_leaves_the_job_running(job):
+    node = job.start(job.script("sys.stdin.readline(); note('read'); wait_for('finish')"), stdin=subprocess.PIPE)
+    node.process.stdin.write(b"one\n")
+    node.process.stdin.close()
+    job.until(lambda: job.notes("read"))
+    ftctl(job, "restart")
+    node.says("the job runs on without the restart")
+    job.touch("finish")
+    assert node.exit_code() == 0 and job.generations() == 1

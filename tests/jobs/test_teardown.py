@@ -142,9 +142,24 @@ def test_an_upload_gets_its_time(job, case):
         assert bucket.accept()[0].makefile("rb").read() == b"xxxxx"
 
 
+def test_ranks_that_fail_alike_each_get_to_upload(job):
+    job.script(UPLOAD.replace("sleep(1)", "sleep(0.2)"), name="upload.py", prelude="")
+    script = job.script("import atexit, upload; meet(); GENERATION or (atexit.register(upload.upload), 1 / 0)")
+    with socket.create_server(("127.0.0.1", 0)) as bucket:
+        job.run(TWO, script, bucket.getsockname()[1])
+        assert [bucket.accept()[0].makefile("rb").read() for _ in range(2)] == [b"xxxxx"] * 2
+
+
+def test_an_upload_that_a_finished_job_leaves_behind_may_outlast_the_shutdown_timeout(job):
+    job.script(UPLOAD.replace("sleep(1)", "sleep(0.6)"), name="upload.py", prelude="")
+    with socket.create_server(("127.0.0.1", 0)) as bucket:
+        job.run("--shutdown-timeout=2", job.script(IN_A_CHILD), bucket.getsockname()[1])
+        assert bucket.accept()[0].makefile("rb").read() == b"xxxxx"
+
+
 def test_a_job_whose_last_save_had_to_be_cut_off_does_not_succeed(job):
     script = job.script("subprocess.Popen(['sleep', '600'], stdout=open('final.pt', 'wb'))")
-    assert "final.pt was written, and that file is incomplete" in job.run("--shutdown-timeout=1", script, code=1).output
+    assert "final.pt was written, and that is incomplete" in job.run("--shutdown-timeout=1", script, code=1).output
 
 
 def test_an_open_log_and_a_deaf_rank_do_not_get_the_shutdown_timeout(job):

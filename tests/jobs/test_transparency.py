@@ -9,6 +9,7 @@ import struct
 import subprocess
 import sys
 import termios
+import textwrap
 
 import pytest
 from support.jobs import until
@@ -112,7 +113,11 @@ def test_output_that_cannot_be_written_does_not_stop_the_job_but_fails_it(job, w
     unread, pipe = os.pipe()
     os.close(unread)
     with open(pipe if why == "Broken pipe" else "/dev/full", "wb") as dead_end:
-        node = job.run(job.script(FLOOD), stdout=dead_end, code=1)
+        node = job.run(
+            job.script("from ftrun.worker import heartbeat; heartbeat()\n" + textwrap.dedent(FLOOD)),
+            stdout=dead_end,
+            code=1,
+        )
     assert job.generations() == 2 and f"output is lost: {why}" in node.output
 
 
@@ -210,3 +215,28 @@ def test_a_file_that_the_script_leaves_open_is_flushed_when_python_ends(job, end
     """
     job.run("--max-restarts=0", job.script(script), code=code)
     assert (job.home / "results").read_text() == "all of it"
+
+
+def test_a_program_that_does_not_train_ends_when_its_reader_has_gone(job):
+    node = job.start(job.script("while True: print('a sample'); time.sleep(0.01)"), stdout=subprocess.PIPE)
+    node.process.stdout.close()
+    assert node.exit_code() == 1 and job.generations() == 1
+
+
+def test_long_rows_of_two_ranks_do_not_cut_into_each_other(job):
+    script = job.script("meet()\nfor _ in range(8): os.write(1, b'%d' % RANK * 2_000_000 + b'\\n')")
+    with open(job.home / "rows", "wb") as rows:
+        job.run("--nproc-per-node=2", script, stdout=rows)
+    assert sorted((job.home / "rows").read_bytes().split()) == [b"0" * 2_000_000] * 8 + [b"1" * 2_000_000] * 8
+
+
+def test_a_filter_that_outlives_its_rank_waits_for_a_paused_reader(job):
+    command = "exec > >(sort); seq -f %099g 120000"
+    node = job.start("--shutdown-timeout=1", "--no-python", "bash", "-c", command, stdout=subprocess.PIPE)
+    with pytest.raises(subprocess.TimeoutExpired):  # the pause
+        node.process.wait(5)
+    assert (len(node.process.stdout.readlines()), node.exit_code()) == (120_000, 0)
+
+
+def test_exit_is_still_no_method_and_still_pickles(job):
+    job.run(job.script("import pickle\nclass App: exit = pickle.loads(pickle.dumps(sys.exit))\nApp().exit(0)"))

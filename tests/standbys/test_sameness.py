@@ -401,3 +401,21 @@ def test_a_rank_that_has_met_its_peers_never_starts_again_alone(job, parking):
     assert len(job.notes(generation=1, rank=0)) == 1
     job.touch("finish")
     assert node.exit_code() == 0 and "must start cold, and its peers with it" in node.output
+
+
+HOW_IT_IMPORTS = {
+    "added the import hook Finder": "class Finder: find_spec = lambda *_: None\nsys.meta_path.insert(0, Finder())",
+    "put optional on its path": "sys.path.append('vendor')",
+}
+
+
+@pytest.mark.parametrize("reason", HOW_IT_IMPORTS)
+def test_a_script_that_changes_how_imports_work_does_them_itself(job, parking, reason):
+    (job.home / "vendor").mkdir()
+    (job.home / "vendor/optional.py").touch()
+    parking.install("lib", "import importlib.util; HAS_IT = bool(importlib.util.find_spec('optional'))")
+    node = parking.start(f"{HOW_IT_IMPORTS[reason]}\nimport lib\nseen = lib.HAS_IT")
+    parking.parked()
+    again = parking.restart()
+    assert (again["seen"], again["warm"]) == (parking.ready(0)["seen"], [])
+    assert reason in node.output

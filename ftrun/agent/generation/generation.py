@@ -227,7 +227,15 @@ class Generation:
 
     async def _watch_progress(self) -> None:
         self._resume.check()
+        if self._context.reporter.stdout.loss and not self._context.me.member.has_stepped:
+            self._end_for_lost_output()
         await self._progress_monitor.watch()
+
+    def _end_for_lost_output(self) -> None:
+        """As after `| head`. A program that does not train has nothing to go on for."""
+        why = f"the script's output cannot be written ({self._context.reporter.stdout.loss})"
+        self._context.me.report(events.RerunRefused(why))
+        self._context.me.report(events.RankFailed(Cause(kind="restart", summary=why)))
 
     async def _watch_files(self) -> None:
         await self._services.reruns.look(is_thorough=False)

@@ -9,7 +9,7 @@ from functools import partial
 from ftrun.agent.context import AgentContext
 from ftrun.agent.reruns.experiment import Changes, Experiment
 from ftrun.agent.reruns.script import describe_script, named_files
-from ftrun.node.offloop import NoAnswer, OffLoop
+from ftrun.node.offloop import OffLoop
 from ftrun.node.processes.channel import Libraries, Rewrites, Used
 from ftrun.rendezvous.protocol import events, reruns
 from ftrun.rendezvous.protocol.records import MAX_LISTED, MAX_REWRITTEN, Edits, line
@@ -17,6 +17,7 @@ from ftrun.words import some_of
 
 LOOK_S = 30.0
 _FRESH_S = 1.0
+_MAX_UNREAD = 100_000
 
 
 class EditWatch:
@@ -25,7 +26,7 @@ class EditWatch:
     def __init__(self, context: AgentContext, on_libraries_changed: Callable[[], None]) -> None:
         self._context, self._settings, self._on_libraries_changed = context, context.settings, on_libraries_changed
         self._files = OffLoop("the script's folder")
-        self._rewritten: set[int] = set()
+        self._rewritten: dict[int, bool] = {}  # by digest, whether some rank here has read it or a file in it
         self._begin(edition=0)
 
     def _begin(self, edition: int) -> None:
@@ -35,7 +36,7 @@ class EditWatch:
         self.has_run = self.has_trained = self.spawns = False
 
     async def open(self) -> None:
-        with suppress(NoAnswer):
+        with suppress(OSError):
             uses = await self._files.call(partial(named_files, self._settings.command, self._settings.hook), LOOK_S)
             self._script = uses[0].path if uses else ""
             for use in uses:
@@ -57,8 +58,9 @@ class EditWatch:
         if isinstance(message, Libraries):
             self._files.start(partial(self._experiment.keep_libraries, message.paths))
         elif isinstance(message, Rewrites):
-            if len(self._rewritten) < MAX_REWRITTEN:
-                self._rewritten.add(reruns.digest(message.path))
+            is_read = any(f"{path}/".startswith(f"{message.path}/") for path in self._first_uses)
+            if is_read or len(self._rewritten) < _MAX_UNREAD:
+                self._rewritten[reruns.digest(message.path)] = is_read
         else:
             return self._note_use(message)
         return True
@@ -95,7 +97,7 @@ class EditWatch:
         self._files.start(partial(self._experiment.keep, use))
 
     async def _compare(self, with_libraries: bool) -> None:
-        with suppress(NoAnswer):  # a change then shows when a rank next uses the file
+        with suppress(OSError):  # a change then shows when a rank next uses the file
             self._changes = await self._files.call(partial(self._experiment.changes, with_libraries), LOOK_S)
 
     async def _take_up_edits(self, edition: int) -> None:
@@ -106,7 +108,7 @@ class EditWatch:
             self._on_libraries_changed()
         self._begin(edition)
         await self.open()
-        with suppress(NoAnswer):
+        with suppress(OSError):
             script = await self._files.call(partial(describe_script, self._settings.command), LOOK_S)
             self._context.me.report(events.ScriptChanged(script))
 
@@ -120,7 +122,7 @@ class EditWatch:
             edition=self._edition,
             has_run=self.has_run,
             changed=tuple(map(line, (self.unpinnable[:1] + settings)[:MAX_LISTED])),
-            rewritten=tuple(sorted(self._rewritten)),
+            rewritten=tuple(sorted(self._rewritten, key=self._rewritten.__getitem__, reverse=True)[:MAX_REWRITTEN]),
             pinned_module=line(modules[0]) if modules else "",
             pinned_script=line(self._script) if self._script in self.pinned else "",
         )

@@ -63,8 +63,27 @@ class Experiment:
             else:
                 found.unpinnable.append(path)
         if with_libraries:
-            found.unpinnable.extend(path for path, stamp in self._libraries.items() if _stamp(path) != stamp)
+            found.unpinnable.extend(self._changed_libraries())
         return found
+
+    def _changed_libraries(self) -> list[str]:
+        """Installing the same version again writes all files of a package anew, each as long as it was."""
+        now = {path: _stamp(path) for path in self._libraries}
+        touched = {path: stamp for path, stamp in self._libraries.items() if now[path] != stamp}
+        partly_touched = {_package(path) for path in now if path not in touched} if touched else set()
+        return [
+            path
+            for path, before in touched.items()
+            if _size_bytes(before) != _size_bytes(now[path]) or _package(path) in partly_touched or not _package(path)
+        ]
+
+
+def _package(path: str) -> str:
+    return path.partition("-packages/")[2].partition("/")[0]
+
+
+def _size_bytes(stamp: Stamp | None) -> int | None:
+    return stamp[1] if stamp else None
 
 
 def use_of(path: str, is_code: bool) -> Used | None:
@@ -84,9 +103,10 @@ def _has_changed(file: _File) -> bool:
 
 
 def _stamp(path: str) -> Stamp | None:
+    """None if the file is gone. Raises OSError if there is no telling."""
     try:
         status = os.stat(path)
-    except OSError:
+    except (FileNotFoundError, NotADirectoryError):
         return None
     return status.st_ino, status.st_size, status.st_mtime_ns
 

@@ -66,6 +66,8 @@ class RerunGuard:
                 self._repeats.look()
             case channel.Noted(what="reads back"):
                 self._repeats.has_read_back = True
+            case channel.Noted(what="tests"):
+                self._repeats.has_run_tests = True
             case channel.Noted(what="spawns"):
                 self._edits.spawns = True
                 return "would start workers that import the edited code" if self._edits.pinned else ""
@@ -97,6 +99,7 @@ class RerunGuard:
         if folder is None:
             raise OSError("it has no log folder")
         pinned = {path: base64.b64encode(text).decode() for path, text in self._edits.pinned.items()}
-        text = json.dumps({"pinned": pinned, "results": results, "written": sorted(self._repeats.results.written)})
+        seen = self._repeats.results
+        text = json.dumps({"pinned": pinned, "results": results, "places": [*seen.places, *results], "row": seen.row})
         await self._context.logs.call(partial((folder / "briefing.json").write_text, text), LOOK_S)
         return str(folder / "briefing.json")

@@ -25,7 +25,7 @@ class RepeatWatch:
         # Each of these says that the script may be run again.
         self.is_permitted = bool(settings.max_restarts is not None or settings.checkpoint_dir or settings.resume_arg)
         self._stdin, self.results = Stdin(), Results()
-        self.has_trained = self.has_read_back = False
+        self.has_trained = self.has_read_back = self.has_run_tests = False
 
     @property
     def guards_results(self) -> bool:
@@ -47,11 +47,14 @@ class RepeatWatch:
 
     def note_output(self, ranks: Sequence[Rank]) -> None:
         """Once they have ended."""
+        # A training script may run tests too, to check itself or to score an answer. Its crash is no verdict.
+        if self.has_run_tests and any((rank.status or 0) > 0 and not rank.raised for rank in ranks):
+            self.refuse(REASONS["tests"])
         reporter = self._context.reporter
         if not self.guards_results or reporter.stdout is reporter.stderr or reporter.stdout.is_terminal:
             return
         for rank in ranks:
             if rank.spec.stdout.console:
                 self.results.hear_stdout(rank.relays[-1].tail)
-        if self.results.has_printed and not self.results.written:  # so it has nothing to find its place by
+        if self.results.has_printed and not self.results.places:  # so it has nothing to find its place by
             self.refuse(reruns.would_repeat(STDOUT))

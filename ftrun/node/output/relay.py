@@ -18,7 +18,7 @@ from ftrun.node.output.console import Console
 
 TAIL_BYTES = 64 * 1024  # C++ frames may follow the error for pages
 _READ_BYTES = 1 << 18
-_MAX_HELD_BYTES = 1 << 20
+_MAX_HELD_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Relay:
     ) -> None:
         self._route, self._on_trouble, self._scan = route, on_trouble, scan
         self.tail = b""
-        self._held = b""  # an unfinished line, kept back briefly so that ranks do not cut into each other's
+        self._held = bytearray()  # an unfinished line, kept back briefly so that ranks do not cut into each other's
         self._held_until = 0.0
         self._files: dict[Path, int | None] = {}
         self._lock = threading.Lock()  # guards `_fd` against closing, and `_busy`
@@ -135,16 +135,16 @@ class Relay:
         if route.console:
             lines, newline, rest = data.rpartition(b"\n")
             if newline:
-                self._show(self._held + lines + newline)
-                self._held = b""
-            if rest and not self._held:
+                self._show(bytes(self._held) + lines + newline)
+                self._held.clear()
+            if rest and (not self._held or len(rest) >= select.PIPE_BUF):  # one long write arrives in pieces
                 self._held_until = time.monotonic() + (0.5 if route.prefix and not route.console.is_terminal else 0.03)
             self._held += rest
 
     def _release(self) -> None:
         if self._held:
-            self._show(self._held)
-            self._held = b""
+            self._show(bytes(self._held))
+            self._held.clear()
 
     def _show(self, data: bytes) -> None:
         route, prefix = self._route, self._route.prefix

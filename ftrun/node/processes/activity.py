@@ -13,7 +13,8 @@ from ftrun.node.processes import tree
 from ftrun.node.processes.writers import bytes_written
 
 PATIENCE_S = 3.0  # for the first sign of work
-_PAUSE_S = 5.0  # after a sign of work, as while an upload waits for the server's answer
+_PAUSE_S = 5.0  # after computing
+_ANSWER_S = 15.0  # after sending or writing, as while an upload waits for the server's answer
 _SAMPLE_S = 0.25
 # Less than these is a thread that polls, or a line in a log.
 _BUSY_CPUS, _BUSY_BYTES_PER_S = 0.3, 64 << 10
@@ -32,6 +33,11 @@ class WorkWatch:
         self._written_bytes: dict[int, int] = {}
         self._sent_bytes: dict[int, int] | None = None  # by socket
         self.has_seen_work = False
+        self.transferred_at = float("-inf")
+
+    def note_transfer(self) -> None:
+        self.transferred_at, self.has_seen_work = time.monotonic(), True
+        self._busy_until = self.transferred_at + _ANSWER_S
 
     def is_working(self, pids: Collection[int], spinning: Collection[int] = ()) -> bool:
         """Poll it. Those in `spinning` wait for a GPU or a peer, which keeps a processor busy too."""
@@ -43,8 +49,10 @@ class WorkWatch:
             growths = (written[pid] - self._written_bytes.get(pid, written[pid]) for pid in written)
             writes = any(growth > _BUSY_BYTES_PER_S * span_s for growth in growths)
             before = sent if self._sent_bytes is None else self._sent_bytes
-            if computes or writes or any(count > before.get(inode, 0) for inode, count in sent.items()):
-                self._busy_until, self.has_seen_work = now + _PAUSE_S, True
+            if writes or any(count > before.get(inode, 0) for inode, count in sent.items()):
+                self.note_transfer()
+            elif computes:
+                self._busy_until, self.has_seen_work = max(self._busy_until, now + _PAUSE_S), True
             self._cpu_s, self._written_bytes, self._sent_bytes, self._sampled_at = cpu_s, written, sent, now
         return bool(pids) and now < self._busy_until
 

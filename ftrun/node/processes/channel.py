@@ -159,10 +159,10 @@ class Rewrites(msgspec.Struct, frozen=True, tag="rewrites"):
 
 
 class Touched(msgspec.Struct, frozen=True, tag="touched"):
-    """A rank that has not trained opens a file to write to it. `fetched` is one that it wrote once and then read."""
+    """A rank that has not trained appends to a file, or writes one, or a numbered series, for the second time."""
 
     path: FilePath
-    how: Literal["appends", "writes", "fetched"]
+    how: Literal["appends", "keeps writing"]
     size_bytes: int = 0  # before it appends
 
 

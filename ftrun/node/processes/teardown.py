@@ -14,12 +14,14 @@ from ftrun.node.processes import tree
 from ftrun.node.processes.activity import WorkWatch
 from ftrun.node.processes.children import Children
 from ftrun.node.processes.rank import Rank
-from ftrun.node.processes.spared import Spared, is_data_loader
+from ftrun.node.processes.spared import Spared, failing_first, is_data_loader
 from ftrun.node.processes.writers import checkpoint_being_written
 from ftrun.words import rank_ranges
 
 LEFTOVERS_S = 0.5  # for what the ranks started, once they themselves are gone
 BETWEEN_FILES_S = 0.3  # a checkpoint may be several files
+_TIMEOUTS_FOR_A_TRANSFER = 20
+_PEERS_MAY_FOLLOW_S = 0.1
 _QUIET_KILL_S = 5.0
 _POLL_S = 0.05
 _FORK_SERVER = b"from multiprocessing.forkserver import main"
@@ -44,8 +46,9 @@ class RankStopper:
         timeout_s: float,
         kill_s: float,
         say: Callable[[str], None],
+        is_output_held_up: Callable[[], bool],
     ) -> None:
-        self._kill_s = kill_s
+        self._kill_s, self._is_output_held_up = kill_s, is_output_held_up
         self._children, self._folder, self._timeout_s, self._say = children, checkpoint_dir, timeout_s, say
         self._files = OffLoop("the file system")
         self._saw_writer_at = float("-inf")
@@ -64,12 +67,15 @@ class RankStopper:
         began, deadline = time.time(), time.monotonic() + self._timeout_s
         if pids := self._children.job_pids():
             tree.signal_groups(pids, signal.SIGCONT)
+            # While a failed rank runs its exit handlers, its peers may be about to fail in the same way.
+            while time.time() < began + _PEERS_MAY_FOLLOW_S and any(not it.spent for it in failing_first(ranks)):
+                await asyncio.sleep(0.002)
             while not mode.delivered and self._may_wait(deadline) and await self._saving():
                 await asyncio.sleep(_POLL_S)
             # File times come from a coarse clock. Let it pass `began`, so that a save on SIGTERM dates from after it.
             while self._folder and 0 <= began - time.clock_gettime(_CLOCK_REALTIME_COARSE) < 0.05:
                 await asyncio.sleep(0.001)
-            await self._ask_and_wait(ranks, mode, deadline)
+            deadline = await self._ask_and_wait(ranks, mode, deadline)
             if mode.graceful and not self.is_hurried and time.monotonic() >= deadline:
                 await self._saving()  # a save on SIGTERM has not been looked for yet
             self._tell_of_kills(ranks, mode, deadline)
@@ -94,7 +100,8 @@ class RankStopper:
     def _may_wait(self, deadline: float) -> bool:
         return not self.is_hurried and time.monotonic() < deadline
 
-    async def _ask_and_wait(self, ranks: Sequence[Rank], mode: StopMode, deadline: float) -> None:
+    async def _ask_and_wait(self, ranks: Sequence[Rank], mode: StopMode, deadline: float) -> float:
+        """Returns the deadline, which after a success moves on for as long as results are on their way."""
         asked_at = ranks_seen_at = time.monotonic()
         pids = [] if mode.delivered else self._children.job_pids()
         spared, work = Spared(ranks, pids, mode.number), WorkWatch()
@@ -104,10 +111,18 @@ class RankStopper:
         send((pid for pid in pids if pid not in spared.pids and pid not in loaders), mode.number)
         blocked: dict[int, object] = {}
         while (pids := self._children.job_pids()) and self._may_wait(deadline):
-            await self._children.next_death(_POLL_S / 10 if spared.raiser else _POLL_S)
+            await self._children.next_death(_POLL_S / 10 if spared.failing else _POLL_S)
             now, alive = time.monotonic(), [rank for rank in ranks if rank.status is None]
             spinning = [rank.child.pid for rank in alive if rank.pulse and (rank.pulse.pending or rank.pulse.closing)]
+            if spared.follows_a_success and self._is_output_held_up():
+                spared.work.note_transfer()  # a filter such as `sort` waits for whoever reads our output
+                asked_at = now
+            if spared.follows_a_success:
+                last_chance = asked_at + _TIMEOUTS_FOR_A_TRANSFER * self._timeout_s
+                deadline = min(max(deadline, spared.work.transferred_at + self._timeout_s), last_chance)
             if spared.is_idle(pids, spinning) and now > asked_at + mode.exit_handlers_s and not await self._saving():
+                if spared.follows_a_success:
+                    self._say(f"ending {tree.describe(sorted(spared.pids))}, which the script left behind")
                 spared.release()
             if loaders and not alive:
                 tree.signal_each(set(loaders) & set(pids), mode.number)
@@ -120,8 +135,11 @@ class RankStopper:
             if (not alive and now < ranks_seen_at + LEFTOVERS_S) or await self._saving():
                 continue
             if not (spared.pids or is_working):
-                return
-            await _kill_blocked([rank for rank in alive if rank is not spared.raiser], blocked)
+                break
+            await _kill_blocked([rank for rank in alive if rank not in spared.failing], blocked)
+        if pids and spared.follows_a_success and spared.work.transferred_at > deadline - self._timeout_s / 2:
+            self.cut_short = f"what {tree.describe(pids)} was sending"
+        return deadline
 
     async def _file_being_written(self) -> str | None:
         pids, folder = self._children.job_pids(), self._folder

@@ -108,6 +108,10 @@ def _honour_request(cluster: ClusterView) -> WritePlan | None:
     if plan.phase == "running" and concerns_ranks:
         if request.kind == "grow" and not _can_grow(cluster):
             return cluster.write(replace(plan, request=None), "the newcomers have gone again")
+        as_of_next = replace(plan, edition=plan.edition + (request.kind == "restart"))
+        if why := reruns.objection(as_of_next, cluster.seated):
+            note = f"the job runs on without the {request.kind}, as it could not be started again: {why}"
+            return cluster.write(replace(plan, request=None, note=note), note)
         return cluster.write(plans.stopping(plan, cause), cause.summary)
     departures = [
         Departure(member=it.id, node=it.node, kind="drain", reason="drained on request", exit_code=EXIT_ON_REQUEST)

@@ -20,7 +20,8 @@ def listen(handlers: dict[str, Callable[..., None]]) -> None:
 
 def caller() -> FrameType:
     """For a handler: the code that caused the event, beyond the hook's stand-in for `open`."""
-    frame = sys._getframe(3)
+    frame = sys._getframe(2)
+    frame = frame.f_back or frame  # Python itself runs the script
     is_stand_in = frame.f_code.co_name == "open" and frame.f_globals.get("__package__") == __package__
     return frame.f_back if is_stand_in and frame.f_back else frame
 

@@ -12,7 +12,8 @@ import builtins
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any, NoReturn
+from types import ModuleType
+from typing import Any
 
 
 class _Witness:
@@ -29,23 +30,28 @@ class _Witness:
         return type(None), ()  # a pool's worker may send its exception to another process
 
 
+class _Exit:
+    """Stands in for one of the functions. It is no function itself, since a class would make a method of that."""
+
+    def __init__(self, module: ModuleType, name: str, on_exit: Callable[[int, bool], None]) -> None:
+        self._real_exit, self._on_exit, self._main_thread = getattr(module, name), on_exit, _thread.get_ident()
+        self.__module__, self.__name__, self.__qualname__ = module.__name__, name, name
+
+    def __call__(self, *arguments: Any, **options: Any) -> None:
+        try:
+            self._real_exit(*arguments, **options)
+        except SystemExit as error:
+            code = error.code & 0xFF if isinstance(error.code, int) else int(error.code is not None)
+            gives_reason = isinstance(error.code, str) and error.__context__ is None
+            if _thread.get_ident() == self._main_thread:
+                vars(error)["_ftrun"] = _Witness(functools.partial(self._on_exit, code, gives_reason))
+            raise
+
+    def __reduce__(self) -> str:
+        return self.__name__
+
+
 def watch_exit(on_exit: Callable[[int, bool], None]) -> None:
     """`on_exit` gets the code, and whether the script gave a reason of its own in place of an error."""
-    main_thread = _thread.get_ident()
-
-    def watched(real_exit: Callable[..., NoReturn]) -> Callable[..., NoReturn]:
-        @functools.wraps(real_exit, updated=())
-        def exit(*arguments: Any, **options: Any) -> NoReturn:
-            try:
-                real_exit(*arguments, **options)
-            except SystemExit as error:
-                code = error.code & 0xFF if isinstance(error.code, int) else int(error.code is not None)
-                gives_reason = isinstance(error.code, str) and error.__context__ is None
-                if _thread.get_ident() == main_thread:
-                    vars(error)["_ftrun"] = _Witness(functools.partial(on_exit, code, gives_reason))
-                raise
-
-        return exit
-
     for module, name in ((sys, "exit"), (builtins, "exit"), (builtins, "quit")):
-        setattr(module, name, watched(getattr(module, name)))
+        setattr(module, name, _Exit(module, name, on_exit))

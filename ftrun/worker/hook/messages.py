@@ -121,7 +121,7 @@ class Rewrites(TypedDict):
 class Touched(TypedDict):
     type: Literal["touched"]
     path: str
-    how: Literal["appends", "writes", "fetched"]
+    how: Literal["appends", "keeps writing"]
     size_bytes: int
 
 

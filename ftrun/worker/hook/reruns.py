@@ -34,7 +34,8 @@ def start(agent: AgentSocket) -> None:
         _watch_for_an_end_on_purpose(agent)
         _watch_input(lambda: agent.tell({"type": "noted", "what": "input"}), users)
         with suppress(OSError):  # stdout may be closed
-            ResultWatch(agent, users, briefing.get("results", {}), briefing.get("written", [])).start()
+            results, places, row = briefing.get("results", {}), briefing.get("places", []), briefing.get("row", "")
+            ResultWatch(agent, users, results, places, row).start()
 
 
 def _watch_for_an_end_on_purpose(agent: AgentSocket) -> None:

@@ -14,7 +14,7 @@ import re
 import stat
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
 from . import audits, libraries
 from .agent_socket import AgentSocket
@@ -33,20 +33,23 @@ def _pattern(path: str) -> str:
 class ResultWatch:
     """`results` has the files that earlier generations appended results to, with the sizes that they reached.
 
-    `written` has all that they wrote. A script that reads any of it is taken to go on from where it was.
+    `places` has those files and all that they kept writing. A script that reads one of them, or checks that it is
+    there, is taken to go on from where it was. `row` tells printed results from other output.
     """
 
-    def __init__(self, agent: AgentSocket, users: UsersFiles, results: Mapping[str, int], written: Sequence[str]):
-        self._agent, self._users, self._results = agent, users, dict(results)
-        self._earlier = set(map(_pattern, written))
-        self._told: dict[str, str] = {}  # the last word on each path
-        self._written_twice: set[str] = set()
-        self._patterns: dict[str, int] = {}
+    def __init__(
+        self, agent: AgentSocket, users: UsersFiles, results: Mapping[str, int], places: Sequence[str], row: str
+    ) -> None:
+        self._agent, self._users, self._results, self._row = agent, users, dict(results), row.encode()
+        self._places = set(map(_pattern, places))
+        self._appended: set[str] = set()
+        self._writes: dict[str, int] = {}  # by pattern
 
     def start(self) -> None:
         audits.listen({"open": self._open, "os.rename": self._rename, libraries.WRITE_EVENT: self._write})
         if self._results:
             builtins.open = io.open = self._gating(io.open)
+            self._watch_checks()
         if STDOUT in self._results:
             self._gate(sys.stdout.buffer, STDOUT)
         if stat.S_ISREG(os.fstat(1).st_mode) and fcntl.fcntl(1, fcntl.F_GETFL) & os.O_APPEND:  # a wrapper script's >>
@@ -54,7 +57,10 @@ class ResultWatch:
             self._gate(sys.stdout.buffer, path)
 
     def _open(self, file: Any, mode: str | None, flags: int) -> None:
-        if libraries.steps or isinstance(file, int) or (path := os.path.abspath(os.fsdecode(file))) not in self._users:
+        is_read = not flags & (os.O_APPEND | os.O_TRUNC) and flags & os.O_ACCMODE != os.O_WRONLY
+        if libraries.steps or isinstance(file, int) or (is_read and not self._places):
+            return
+        if (path := os.path.abspath(os.fsdecode(file))) not in self._users:
             return
         caller = audits.caller().f_globals
         if flags & os.O_APPEND:
@@ -62,39 +68,56 @@ class ResultWatch:
                 self._append(path)
             if mode is None and path in self._results:  # `os.open` returns nothing that could be held back later
                 self._ask_to_repeat(path)
-        elif flags & os.O_ACCMODE == os.O_WRONLY or flags & os.O_TRUNC:
+        elif not is_read:
             self._write(path)
-        elif caller.get("__package__") != __package__ and os.path.getsize(path):
+        elif caller.get("__package__") != __package__:
             self._read(path)
 
     def _rename(self, _source: Any, target: Any, *_: object) -> None:
         self._write(target)
 
     def _append(self, path: str) -> None:
-        self._tell(path, "appends", os.path.getsize(path) if os.path.exists(path) else 0)
+        if path not in self._appended and len(self._appended) < _MAX_FILES:
+            if not self._appended:
+                self._writes.clear()  # what came before the first result was the set-up
+            self._appended.add(path)
+            size_bytes = os.path.getsize(path) if os.path.exists(path) else 0
+            self._agent.tell({"type": "touched", "path": path, "how": "appends", "size_bytes": size_bytes})
 
     def _write(self, file: Any) -> None:
-        if not libraries.steps and (path := os.path.abspath(os.fsdecode(file))) in self._users:
-            if path in self._told:
-                self._written_twice.add(path)
-            elif (count := self._patterns.get(pattern := _pattern(path), 0)) < 4:  # enough of a series to know it by
-                self._patterns[pattern] = count + 1
-            else:
-                return
-            self._tell(path, "writes")
+        """A cache or a download is written once. A script's place is written again and again."""
+        if libraries.steps or (path := os.path.abspath(os.fsdecode(file))) not in self._users:
+            return
+        if (pattern := _pattern(path)) in self._writes or len(self._writes) < _MAX_FILES:
+            self._writes[pattern] = self._writes.get(pattern, 0) + 1
+            if self._writes[pattern] == 2:
+                self._agent.tell({"type": "touched", "path": path, "how": "keeps writing", "size_bytes": 0})
 
     def _read(self, path: str) -> None:
-        if self._told.get(path) in ("writes", "fetched"):
-            if path not in self._written_twice:  # as a download is: reading that again later shows no resuming
-                self._tell(path, "fetched")
-        elif self._earlier and _pattern(path) in self._earlier:
-            self._earlier.clear()
+        pattern = _pattern(path)
+        if pattern in self._places and pattern not in self._writes and os.path.isfile(path) and os.path.getsize(path):
+            self._places.clear()
             self._agent.tell({"type": "noted", "what": "reads back"})
 
-    def _tell(self, path: str, how: Literal["appends", "writes", "fetched"], size_bytes: int = 0) -> None:
-        if self._told.get(path) != how and len(self._told) < _MAX_FILES:
-            self._told[path] = how
-            self._agent.tell({"type": "touched", "path": path, "how": how, "size_bytes": size_bytes})
+    def _watch_checks(self) -> None:
+        """For a script that skips each output that is there already. Such a check has no audit event."""
+
+        def watching(exists: Callable[..., bool]) -> Callable[..., bool]:
+            @functools.wraps(exists)
+            def check(file: Any, **options: Any) -> bool:
+                is_there = exists(file, **options)
+                path = os.path.abspath(os.fsdecode(file)) if is_there and not isinstance(file, int) else ""
+                if _pattern(os.path.basename(path)) != os.path.basename(path) and path not in self._results:
+                    self._read(path)
+                return is_there
+
+            return check
+
+        import pathlib
+
+        holders: tuple[Any, ...] = os.path, pathlib.Path
+        for holder in holders:
+            holder.exists = watching(holder.exists)
 
     def _gating(self, real_open: Callable[..., Any]) -> Any:
         """A script may open its results first and read its place afterwards, so only the first write can tell."""
@@ -114,6 +137,8 @@ class ResultWatch:
 
         def before(method: str, check: Callable[[str], None]) -> None:
             def call(*arguments: Any) -> Any:
+                if path == STDOUT and not re.match(self._row, bytes(arguments[0]).partition(b"\n")[0]):
+                    return getattr(type(file), method)(file, *arguments)
                 check(path)
                 # The file must not go on holding itself, as a script may leave its closing to the last reference.
                 for name in ("write", "seek"):

@@ -6,10 +6,12 @@ The agent keeps them, so that a restart does not pick up an edit. See `ftrun.age
 from __future__ import annotations
 
 import os
+import re
 import stat
+import sys
 import zlib
 from collections.abc import Collection
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, Literal
 
 from . import audits, libraries
@@ -18,7 +20,8 @@ from .places import UsersFiles, is_installed, is_pythons_or_ours
 
 _SETTINGS = (".yaml", ".yml", ".toml", ".json", ".jsonc", ".json5", ".jsonnet", ".ini", ".cfg", ".conf", ".config",
              ".gin", ".env", ".py", ".sh", ".jinja", ".j2")  # fmt: skip
-# These open a file to copy it, to show its lines or to import it, and not to take settings from it.
+_SETTINGS_TEXT = re.compile(r"(?i)(param|conf|cfg|arg|opt|setting)[^/]*$")
+# These open a Python file to copy it, to show its lines or to import it, and not to take settings from it.
 _NOT_READERS = ("importlib", "_frozen_importlib", "shutil", "zipfile", "tarfile", "tokenize", "linecache", __package__)
 _STARTING_PYTHON = ("popen_spawn_posix.py", "popen_forkserver.py", "popen_loky_posix.py")
 _MAX_SETTINGS, _MAX_SETTINGS_BYTES, _MAX_WRITTEN, _LIBRARIES_AT_ONCE = 256, 1 << 20, 4096, 400
@@ -39,6 +42,8 @@ class SourceWatch:
     def __init__(self, agent: AgentSocket, users: UsersFiles, pinned: Collection[str]) -> None:
         self._agent, self._users, self._pinned = agent, users, pinned
         self._reports_libraries = os.environ.get("LOCAL_RANK") == "0"
+        self._script = os.path.abspath(sys.argv[0])
+        self._named = set(map(os.path.basename, users.named))
         self._code: set[str] = set()
         self._settings: set[str] = set()
         self._written: set[str] = set()
@@ -51,7 +56,7 @@ class SourceWatch:
                 "open": self._open,
                 "subprocess.Popen": self._start_program,
                 "os.rename": self._rename,
-                "os.remove": self._write,
+                "os.remove": self._remove,
                 "shutil.rmtree": self._write,
             }
         )
@@ -64,9 +69,13 @@ class SourceWatch:
             self._agent.tell({"type": "noted", "what": "spawns"})
         if is_installed(path):
             self._note_library(path)
-        elif not is_pythons_or_ours(path) and path not in self._pinned and path not in self._code:
+        elif is_pythons_or_ours(path) or path in self._pinned or path in self._code:
+            return
+        elif path == self._script or _is_import(audits.caller()):
             self._code.add(path)
             self._tell_of(path, "code")
+        else:  # it is not imported but read and run, as by `runpy`, so no restart could be handed the first text
+            self._read(path)
 
     def _import(self, _name: str, compiled_file: str | None, *_: object) -> None:
         if compiled_file and (is_installed(compiled_file) or self._users.is_in_project(compiled_file)):
@@ -79,21 +88,29 @@ class SourceWatch:
     def _open(self, file: Any, _mode: object, flags: int) -> None:
         if isinstance(file, int):
             return
+        name = os.fsdecode(file)
         if flags & os.O_ACCMODE != os.O_RDONLY:
-            self._write(file)
-        elif not libraries.steps and not audits.caller().f_globals.get("__name__", "").startswith(_NOT_READERS):
-            self._read(os.path.abspath(os.fsdecode(file)))
+            if not os.path.isdir(name):  # `tempfile` announces a new file by the name of its folder
+                self._write(name)
+        elif not libraries.steps and self._may_be_settings(name):
+            if not (name.endswith(".py") and audits.caller().f_globals.get("__name__", "").startswith(_NOT_READERS)):
+                self._read(os.path.abspath(name))
+
+    def _may_be_settings(self, name: str) -> bool:
+        is_named = os.path.basename(name) in self._named
+        return is_named or name.endswith(_SETTINGS) or (name.endswith(".txt") and bool(_SETTINGS_TEXT.search(name)))
 
     def _start_program(self, program: Any, words: Any, *_: object) -> None:
         """The child has no hook, so its script can be checked but not kept."""
         for word in map(os.fsdecode, (program, *words)):
+            if os.path.basename(word) in ("pytest", "unittest"):
+                sys.audit(libraries.TESTS_EVENT)
             if word.endswith((".py", ".sh")) and not libraries.steps:
                 self._read(os.path.abspath(word))
 
     def _read(self, path: str) -> None:
-        may_be_settings = path.endswith(_SETTINGS) or path in self._users.named
         is_new = path not in self._settings and path not in self._code and path not in self._pinned
-        if may_be_settings and is_new and len(self._settings) < _MAX_SETTINGS and path in self._users:
+        if is_new and len(self._settings) < _MAX_SETTINGS and path in self._users:
             status = os.stat(path)
             if stat.S_ISREG(status.st_mode) and status.st_size <= _MAX_SETTINGS_BYTES:
                 self._settings.add(path)
@@ -106,17 +123,29 @@ class SourceWatch:
             is_own = self._users.is_in_project(path)
             self._agent.tell({"type": "used", "path": path, "kind": kind, "crc": zlib.crc32(data), "is_own": is_own})
 
-    def _rename(self, source: Any, target: Any, *_: object) -> None:
-        self._write(source)
-        self._write(target, is_dir=os.path.isdir(source))
+    def _rename(self, source: Any, target: Any, *folder_fds: int) -> None:
+        if max(folder_fds) < 0:
+            self._write(source)
+            self._write(target, is_dir=os.path.isdir(source))
+
+    def _remove(self, file: Any, folder_fd: int) -> None:
+        if folder_fd < 0:  # otherwise the name is not relative to the working folder, as within `rmtree`
+            self._write(file)
 
     def _write(self, file: Any, *_: object, is_dir: bool = False) -> None:
         """What the job changes itself, such as a file with its own progress, is no edit."""
         path = os.path.abspath(os.fsdecode(file))
-        if path in self._written or len(self._written) >= _MAX_WRITTEN:
+        if path in self._written:
             return
+        if len(self._written) >= _MAX_WRITTEN:
+            self._written.clear()
         is_folder = is_dir or "." not in os.path.basename(path)
-        may_be_read = is_folder or path.endswith(_SETTINGS) or path in self._users.named
+        may_be_read = is_folder or self._may_be_settings(path)
         if may_be_read and (is_dir or os.path.lexists(path)):
             self._written.add(path)
             self._agent.tell({"type": "rewrites", "path": path})
+
+
+def _is_import(caller: FrameType) -> bool:
+    is_dash_m = caller.f_back is not None and caller.f_back.f_code.co_name == "_run_module_as_main"
+    return is_dash_m or caller.f_code.co_name == "_call_with_frames_removed"

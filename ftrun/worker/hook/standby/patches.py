@@ -123,6 +123,8 @@ def _author_of(value: Any) -> str | None:
     kind = type(value)
     if kind in (staticmethod, classmethod, functools.partial, property):
         return _author_of(value.fget if kind is property else getattr(value, "func", None) or value.__func__)
+    if package_of(str(kind.__module__)) == _HOOK:
+        return _HOOK
     if kind is FunctionType:  # its `__module__` may have been copied from what it wraps
         return package_of(value.__globals__.get("__name__", ""))
     return package_of(str(value.__module__)) if issubclass(kind, type) else None

@@ -9,6 +9,7 @@ from __future__ import annotations
 import _thread
 import atexit
 import io
+import itertools
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -33,8 +34,11 @@ class Entry(NamedTuple):
 
 
 class PreloadedModules:
-    def __init__(self, names: list[str], cold_order: list[str], entries: Sequence[Entry], variables: Variables) -> None:
-        """`names` are in the order in which they were completed here."""
+    def __init__(
+        self, names: list[str], cold_order: list[str], entries: Sequence[Entry], variables: Variables, missing: set[str]
+    ) -> None:
+        """`names` are in the order in which they were completed here. `missing` were looked for in vain."""
+        self._missing, self._path, self._finders = missing, sys.path[:], sys.meta_path[:]
         self._entries, self._variables = {entry.name: entry for entry in entries}, variables
         self._waiting = {name: sys.modules[name] for name in _ordered(names, cold_order)}
         self._lock, self._pid = _thread.RLock(), os.getpid()
@@ -107,6 +111,8 @@ class PreloadedModules:
 
     def _objection(self, batch: Sequence[str], wanted: str) -> str | None:
         env = dict(os.environ)
+        if batch and (change := self._change_to_importing()):
+            return f"the script {change} before it imported {wanted}"
         for name in batch:
             if variable := self._variables.first_difference(name, env):
                 return f"the script set {variable} otherwise than last time before it imported {wanted}"
@@ -125,6 +131,16 @@ class PreloadedModules:
         if what := next(iter(changed), None) or self._patch_that_matters(batch):
             return f"{what} had been changed by the time that {wanted} was imported"
         return None
+
+    def _change_to_importing(self) -> str:
+        """A finder that comes before Python's own may patch what it loads, and a new folder may hold a new module."""
+        for finder in itertools.takewhile(lambda it: it is not PathFinder, sys.meta_path):
+            if finder not in self._finders and package_of(type(finder).__module__) != package_of(__name__):
+                return f"added the import hook {type(finder).__name__}"
+        added = [folder for folder in sys.path if folder not in self._path]
+        self._path += added
+        found = (name for name in (self._missing if added else ()) if PathFinder.find_spec(name, added))
+        return next((f"put {name} on its path" for name in found), "")
 
     def _patch_that_matters(self, batch: Sequence[str]) -> str | None:
         """An attribute that is new can matter only to a module that asks for it by name."""

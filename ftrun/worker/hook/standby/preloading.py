@@ -40,6 +40,7 @@ class Preloading:
         self._entries: list[Entry] = []
         self._stamps = {folder: _stamp(folder) for folder in sys.path if folder.endswith("-packages")}
         self._patches, self._noted = Patches(), set[str]()
+        self._missing: set[str] = set()  # modules that a library has looked for in vain
         self._is_importing = False
         self._own_module = ""  # of the user's, which the current import has asked for
 
@@ -63,7 +64,7 @@ class Preloading:
         # The standard library stays where it is, and so does what claims its names.
         shared = {*map(package_of, at_start), *sys.stdlib_module_names}
         names = [name for name in sys.modules if package_of(name) not in shared and not name.startswith("__")]
-        return PreloadedModules(names, recipe["order"], self._entries, self._variables)
+        return PreloadedModules(names, recipe["order"], self._entries, self._variables, self._missing)
 
     def _guess(self) -> dict[str, Any]:
         """For a spare, which has seen no rank run: the listed libraries that the script names."""
@@ -113,6 +114,8 @@ class Preloading:
         """Sees every module before it is loaded, and lets none of the user's through."""
         finders = (finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec"))
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
+        if spec is None and path is None:
+            self._missing.add(name)
         if spec is None or not (spec.origin and spec.has_location) or package_of(name) in sys.stdlib_module_names:
             return spec
         is_import = sys._getframe(2).f_code.co_name != "find_spec"  # and not just a look
