@@ -1,41 +1,155 @@
-"""What ftrun saw of a job's saves. It travels in the plan, and lies in the checkpoint folder's record."""
+"""What is known of a job's saves. `ftrun.saves` explains how it comes to be known, and what is done with it.
+
+Ranks report `Change`s. Each node turns its own ranks' changes into `Save`s, and the leader adds up the nodes' shares
+into the ledger. The ledger travels in the plan, and lies in the checkpoint folder's record for the next job.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from typing import Annotated
+import re
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Literal
 
 import msgspec
-from msgspec import Meta
+from msgspec.structs import replace
 
-MAX_SAVES = 12
+MAX_SAVES, MAX_ENTRIES = 12, 16
+
+Content = Literal["weights", "optimizer", "DCP shards", "DCP metadata"]
+Action = Literal["write", "update", "rename", "delete", "make folder", "buffer", "step", "list", "no room"]
+
+
+class Change(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
+    """Something that a rank is about to do to a file, or a step that it has made since.
+
+    "write" starts a file afresh, and "update" changes it in place. "buffer" is a `torch.save` into memory.
+    """
+
+    action: Action
+    path: str = ""
+    source: str = ""  # of a rename
+    is_folder: bool = False
+    exists: bool = False  # `path` does, so the rank waits until the agent has had its chance to keep that
+    tick: int = 0  # how often the rank had stepped. For a background writer, when the state was taken
+    steps: int = 0  # the same, counting only the optimizer's steps if there are any
+    step: int | None = None  # since the very start of the training, if a heartbeat or the optimizer's state tells
+    uses_optimizer: bool = False
+    in_background: bool = False
+    # These three are known only for `torch.save`, whose argument the hook has in hand.
+    holds: tuple[Content, ...] | None = None
+    size_bytes: int = 0
+    mark: int | None = None  # a digest of the counters that the script stores beside its tensors
 
 
 class Save(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
-    name: str  # its path inside the folder
-    series: str
+    """The files that were written between two training steps, by one node or by all."""
+
     job: str
     generation: int
-    world_size: int
-    began_at: float
-    saved_at: float = 0.0
-    under_way: bool = True  # training has not been seen to move on from it
-    rewritten: bool = False  # it went over an earlier save of the same name
-    late: bool = False  # it began only after its generation had failed
-    pointed: bool = False  # a pointer was seen to name it
-    parts: dict[str, int] = {}  # how many files of each kind it wrote
-    side_files: tuple[str, ...] = ()  # the kinds of those that hold no tensors
+    tick: int
+    number: int = 0  # tells the saves of a script that shows no steps apart
+    world_size: int = 1
+    step: int | None = None
+    mark: int | None = None
+
+    folder: str = ""
+    entries: tuple[str, ...] = ()  # its files and folders in there. The first is the one to resume from
+    first_rank: int = 0  # that wrote any of them
+    holds: frozenset[Content] = frozenset()
+    is_checkpoint: bool = False  # and not just the best weights so far, or an average
+    is_remote: bool = False  # it went into a buffer, or its files were uploaded and removed
+    is_new_folder: bool = False  # the first entry was made for it
+    is_reused: bool = False  # it went over an earlier save's files
+
+    work: int = 0  # how many files were written and renamed
+    writers: int = 0  # by how many ranks
+    state_files: int = 0
+    modified_ns: int = 0  # of the newest of those. It is 0 if their writer's node has not looked at them
+    flaw: str = ""  # of one of those
+    uses_optimizer: bool = False
+    is_per_rank: bool = False  # a file has its writer's rank in its name
+    is_settled: bool = False  # training has moved on from it
+    is_late: bool = False  # it began only after its generation had failed
+
+    @property
+    def key(self) -> tuple[str, int, int, int]:
+        return self.job, self.generation, self.tick, self.number
+
+    @property
+    def name(self) -> str:
+        return self.entries[0] if self.entries else ""
+
+    @property
+    def shape(self) -> str:
+        return shape_of(self.name)
 
 
 class Ledger(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
-    folder: str = ""
-    job: str = ""  # the last one that ran there
-    generation: int = -1
-    serial: int = 0  # grows with every change
-    provisional: bool = False  # pieced together by a node that did not follow the saves
-    saves: Annotated[tuple[Save, ...], Meta(max_length=MAX_SAVES)] = ()  # oldest first
-    kinds: tuple[str, ...] = ()  # the series that the last job to save has written to
-    found_up_to: dict[str, tuple[int, ...]] = {}  # by series, the highest number that was there before that job
+    """A job's latest saves, or one node's share of them. A save with no folder lies in --checkpoint-dir."""
 
-    def saves_of(self, names: Collection[str]) -> list[Save]:
-        return [save for save in self.saves if save.name in names]
+    saves: Annotated[tuple[Save, ...], msgspec.Meta(max_length=MAX_SAVES)] = ()
+    claimed: str = ""  # the folder of a Checkpointer or of --autosave, whose writes no hook reports
+    floor_ns: int = 0  # what is no newer than this was there before the job
+
+
+def shape_of(path: str) -> str:
+    """What the names of one series have in common."""
+    return re.sub(r"\d+", "#", path)
+
+
+def merged(ledger: Iterable[Save], shares: Iterable[Save] = ()) -> tuple[Save, ...]:
+    """The ledger with the nodes' shares added up. Adding the same shares again changes nothing."""
+    by_key: dict[tuple[str, int, int, int], list[Save]] = {}
+    for share in shares:
+        by_key.setdefault(share.key, []).append(share)
+    best: dict[tuple[str, int, int, int], Save] = {}
+    for save in (*ledger, *map(_sum_of, by_key.values())):
+        best[save.key] = max(best.get(save.key, save), save, key=_how_well_known)
+    jobs = list(dict.fromkeys(save.job for save in best.values()))
+    saves = sorted(best.values(), key=lambda save: (jobs.index(save.job), save.key))
+    while len(saves) > MAX_SAVES:  # frequent exports must not push out the checkpoints between them
+        crowded = Counter(save.shape for save in saves).most_common(1)[0][0]
+        saves.remove(next(save for save in saves if save.shape == crowded))
+    return tuple(saves)
+
+
+def added_up(ledger: Ledger | None, shares: Sequence[Ledger]) -> Ledger | None:
+    if not shares:
+        return ledger
+    claiming = next((it for it in (ledger, *shares) if it and it.claimed), Ledger())
+    return replace(
+        claiming, saves=merged(ledger.saves if ledger else (), (it for share in shares for it in share.saves))
+    )
+
+
+def digest(ledger: Ledger | None) -> int:
+    """By which a node shows that it has judged its folder by this very ledger."""
+    return zlib.crc32(repr([(it.key, _how_well_known(it)) for it in ledger.saves]).encode()) if ledger else 0
+
+
+def _how_well_known(save: Save) -> tuple[int, bool, int, bool]:
+    return save.writers, save.modified_ns > 0, save.work, save.is_settled
+
+
+def _sum_of(shares: list[Save]) -> Save:
+    shares.sort(key=lambda it: (not it.is_checkpoint, not it.entries, "weights" not in it.holds, it.first_rank))
+    main, writing = shares[0], [share for share in shares if share.state_files]
+    entries = tuple(dict.fromkeys(name for it in shares if it.folder == main.folder for name in it.entries))
+    is_examined = all(share.modified_ns for share in writing)
+    return replace(
+        main,
+        step=max((share.step for share in shares if share.step is not None), default=None),
+        entries=entries[:MAX_ENTRIES],
+        holds=main.holds.union(*(share.holds for share in shares)),
+        is_new_folder=any(share.is_new_folder and share.name == main.name for share in shares),
+        is_reused=any(share.is_reused for share in shares),
+        work=sum(share.work for share in shares),
+        writers=sum(share.writers for share in shares),
+        state_files=sum(share.state_files for share in shares),
+        modified_ns=max(share.modified_ns for share in shares) if is_examined else 0,
+        flaw=max(share.flaw for share in shares),
+        is_settled=all(share.is_settled for share in shares),
+        is_late=all(share.is_late for share in shares),
+    )

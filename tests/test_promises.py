@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.checkpoints import CheckpointFolder
 
 import ftrun
 import ftrun.launcher
 import ftrun.worker
 from ftrun import errors
-from ftrun.checkpoint.folder import CheckpointFolder
 from ftrun.ctl import history
 from ftrun.launcher.options.table import OPTIONS
 from ftrun.rendezvous.protocol.records import Member, Plan, Seat, decode

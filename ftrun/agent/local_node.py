@@ -25,13 +25,11 @@ from ftrun.agent.reruns.guard import RerunGuard
 from ftrun.agent.self_check import SelfCheck
 from ftrun.agent.standbys import Standbys
 from ftrun.agent.stopwatch import Stopwatch
-from ftrun.checkpoint.follow import Activity
 from ftrun.errors import EXIT_MACHINES_FAILED, FtrunError, MachineError
 from ftrun.journal.control_files import Spent
 from ftrun.node.processes import error_files
 from ftrun.node.processes.identity import known_dead
 from ftrun.node.processes.teardown import RankStopper, StopMode
-from ftrun.node.processes.writers import bytes_written
 from ftrun.outcome import LastSave
 from ftrun.rendezvous.protocol import events
 from ftrun.rendezvous.protocol.actions import TakePart
@@ -53,7 +51,7 @@ class LocalNode:
         self._reruns = RerunGuard(context, self._standbys.dismiss_all)
         self._saves = Saves(settings, context.reporter)
         self._snapshots = Snapshots(settings, context.reporter, self._saves.claim)
-        self._listing = ListingKeeper(context, self._saves, self._activity)
+        self._listing = ListingKeeper(context, self._saves)
         self._stopper = RankStopper(
             context.children,
             settings.checkpoint_dir,
@@ -74,7 +72,7 @@ class LocalNode:
     async def open(self) -> None:
         """Raises FtrunError for what would keep any rank from starting."""
         self._rank_store.open()
-        await self._saves.check_resume_from()
+        await self._saves.open()
         await self._reruns.open()
         await self._health.open()
         await self._self_check.open()
@@ -129,7 +127,7 @@ class LocalNode:
         self._roster = plan.roster
         self._checks.shared_memory()
         await self._checks.master_addr(plan.master_addr)
-        await self._saves.begin(plan, Activity(0, bytes_written([os.getpid()])))
+        self._saves.begin(plan, is_first_node=seat.group_rank == 0)
         services = NodeServices(
             self._health, self._rank_store, self._reruns, self._saves, self._snapshots, self._standbys, self._stopper
         )
@@ -179,6 +177,10 @@ class LocalNode:
     async def finish(self, verdict: Plan | None) -> None:
         self._standbys.close()
         self._node_check.close()
+        # A leader that gives up has waited for every node's ranks to end. One that stops the job has not.
+        has_regrouped = (
+            verdict is not None and verdict.phase == "failed" and verdict.resumed != "no" and not self._running
+        )
         if verdict and verdict.phase == "failed" and verdict.resumed == "no":
             self._stopper.hurry()  # a script that has started over must not get to save on its way out
         if self._running and (fault := await self._running.end(None, self._stop)):
@@ -192,7 +194,8 @@ class LocalNode:
             plan and (plan.lost_any or plan.silent or (plan.cause and plan.cause.kind == "node_lost"))
         )
         await self._persist(planned=self._stop is not None, with_copies=has_lost_a_node and not succeeded)
-        last_saves = await self._saves.end(self._activity(), succeeded)
+        last_saves = await self._saves.conclude(succeeded)
+        await self._saves.end(plan, are_all_ranks_gone=plan is not None and (plan.nodes == 1 or has_regrouped))
         if self._health.broken_gpu:
             await self._self_check.remember(self._health.broken_gpu)
         if succeeded and self._generation:
@@ -216,10 +219,6 @@ class LocalNode:
             self._running.pass_on(number)
         elif not self._running and number != signal.SIGWINCH:
             self._context.reporter.say(f"got {signal.Signals(number).name} while no rank runs here; nobody is told")
-
-    def _activity(self) -> Activity:
-        """While no rank runs."""
-        return Activity(self._generation.steps if self._generation else 0, bytes_written([os.getpid()]))
 
     def _lap(self, stage: str) -> None:
         if self._stopwatch:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -64,7 +65,8 @@ class RankSpecs:
         command = self.settings.command
         words = [Template(word).safe_substitute(local_rank=local_rank) for word in (command.target, *command.args)]
         if self.resume_from:
-            words += [word.replace("{}", str(self.resume_from)) for word in self.settings.resume_arg]
+            values = {"{}": str(self.resume_from), "{step}": str(self.plan.checkpoint and self.plan.checkpoint.step)}
+            words += [re.sub(r"\{(step)?\}", lambda it: values[it[0]], word) for word in self.settings.resume_arg]
         if command.kind == "program":
             return [command.target, *words[1:]]
         return [command.python, "-u", *(["-m"] if command.kind == "module" else []), *words]
@@ -78,7 +80,7 @@ class RankSpecs:
         if settings.standby_imports and settings.standby:
             env["_FTRUN_STANDBY_IMPORT"] = " ".join(settings.standby_imports)
         if settings.checkpoint_dir and settings.hook:
-            env["_FTRUN_WATCH"] = str(settings.checkpoint_dir)
+            env["_FTRUN_WATCH"] = os.path.abspath(settings.checkpoint_dir)
         if settings.autosave:
             env["_FTRUN_AUTOSAVE"] = "supplied" if settings.resume_arg else "1"
         if self.resume_from or (settings.checkpoint_dir and not plan.resume_unknown):

@@ -11,8 +11,8 @@ from functools import partial
 
 from ftrun.agent.context import AgentContext
 from ftrun.agent.health import NodeHealth
-from ftrun.checkpoint import mounts
 from ftrun.journal.bad_nodes import BadNodes
+from ftrun.node import mounts
 from ftrun.node.links import Link, LinkHistory, infiniband_ports
 from ftrun.node.offloop import NoAnswer, OffLoop
 from ftrun.rendezvous.protocol import events

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import itertools
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -11,18 +10,17 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from ftrun.checkpoint.folder import CheckpointFolder, Survey
-from ftrun.checkpoint.inspect.judge import Verdict
-from ftrun.checkpoint.repair.restore import list_set_aside, restore
 from ftrun.ctl.job import LoggedJob
 from ftrun.errors import EXIT_DONE, FtrunError, UsageError
 from ftrun.launcher.options import table, values
 from ftrun.launcher.options.cli import option_layers
 from ftrun.launcher.options.sources import OptionValues
+from ftrun.saves.choose import Candidate, Chooser, Survey
+from ftrun.saves.files.restore import list_set_aside, restore
+from ftrun.saves.folder import RECORD_FILE, Folder, Record
+from ftrun.saves.names import Naming
 from ftrun.text import printable
 from ftrun.words import duration, some_of
-
-_SHOWN = 5  # of each series
 
 
 class Found(Struct):
@@ -65,9 +63,10 @@ def run(args: argparse.Namespace, print_json: Callable[[object], None]) -> int:
     if not root.is_dir():
         raise UsageError(f"{root} is no folder; name the one that the script saves in")
     pattern = args.checkpoint_pattern or (None if args.folder else options[table.CHECKPOINT_PATTERN])
+    folder = Folder(os.path.abspath(root), Naming(os.path.abspath(root), pattern or ""))
     try:
-        restored = [] if args.restore is None else _restore(CheckpointFolder(root, pattern), args.restore)
-        account = _account(CheckpointFolder(root, pattern), restored)
+        restored = [] if args.restore is None else _restore(folder, args.restore)
+        account = _account(folder, restored)
     except OSError as error:
         raise UsageError(
             f"cannot use {error.filename or root}: {error.strerror}; check the mount and its rights"
@@ -88,10 +87,10 @@ def _of_the_newest_job() -> str:
     return saved.folder
 
 
-def _restore(folder: CheckpointFolder, wanted: str) -> list[str]:
+def _restore(folder: Folder, wanted: str) -> list[str]:
     if rival := folder.ownership.rival(""):
         raise UsageError(f"{folder.root} belongs to {rival}; stop that job first")
-    items = list_set_aside(folder.root)
+    items = list_set_aside(Path(folder.root))
     if not items:
         raise UsageError(f"nothing has been set aside in {folder.root}")
     name = os.path.relpath(wanted, folder.root) if os.path.isabs(wanted) else os.path.normpath(wanted)
@@ -102,55 +101,58 @@ def _restore(folder: CheckpointFolder, wanted: str) -> list[str]:
         raise UsageError(
             f"{wanted} has not been set aside; these have: {some_of(dict.fromkeys(it.name for it in items))}"
         )
-    aside = folder.aside(folder.look(fresh=True))
+    aside = folder.aside()
     try:
-        said = [restore(folder.root, item, aside) for item in chosen if item.batch == chosen[0].batch]
+        said = [restore(Path(folder.root), item, aside) for item in chosen if item.batch == chosen[0].batch]
     finally:
         aside.close()
-    folder.forget({item.name for item in chosen})
+    # The user has brought these back, so from now on only their own formats may speak against them.
+    folder.fold_parts(())
+    if folder.notes.find(RECORD_FILE):
+        folder.write_record(Record(resume_from=folder.record().resume_from))
     return said
 
 
-def _account(folder: CheckpointFolder, restored: list[str]) -> Account:
-    survey = folder.survey()
-    judges = [judge for judge in survey.look.judges if judge.are_checkpoints]
-    verdicts = [verdict for judge in judges for verdict in itertools.islice(judge.verdicts(), _SHOWN)]
+def _account(folder: Folder, restored: list[str]) -> Account:
+    survey = Chooser(folder).survey()
+    torn = [Found(it.name, False, f"its job was not seen to finish it, and {it.reason}", 0.0) for it in survey.torn]
+    judged = [Found(it.name, not it.defect, _standing(it), it.contents.modified_ns / 1e9) for it in survey.judged]
+    undoings = [
+        Move("put back" if it.save.is_reused else "set aside", it.name, f"torn: {it.reason}") for it in survey.torn
+    ]
+    resume_from, reason = _choice(survey)
     return Account(
-        folder=str(folder.root),
+        folder=folder.root,
         owner=str(survey.rival) if survey.rival else None,
-        resume_from=survey.whole[0].name if survey.whole else None,
-        reason=_why(survey),
-        checkpoints=[Found(it.candidate.name, not it.defect, _standing(it), it.found.saved_at) for it in verdicts],
-        repairs=[Move(repair.action, repair.name, repair.reason) for repair in survey.torn],
-        set_aside=[Moved(item.name, str(item.path)) for item in list_set_aside(folder.root)],
+        resume_from=resume_from,
+        reason=reason,
+        checkpoints=torn + [it for it in judged if all(it.name != other.name for other in torn)],
+        repairs=undoings + [Move(it.action, os.path.relpath(it.path, folder.root), it.reason) for it in survey.repairs],
+        set_aside=[Moved(item.name, str(item.path)) for item in list_set_aside(Path(folder.root))],
         restored=restored,
     )
 
 
-def _why(survey: Survey) -> str:
-    if survey.lost:
-        return f"stop: no checkpoint is whole, though some were ({survey.lost}); --resume-from=none starts afresh"
+def _choice(survey: Survey) -> tuple[str | None, str]:
+    """What a launch would resume from, and why."""
+    for torn in survey.torn:
+        if torn.restores and any(file.kept for file in torn.files.values()):
+            name = torn.earlier[-1].name if torn.earlier else torn.name
+            return name, f"resume from {name}, as it was before the last save began"
+    if survey.refusal:
+        return None, f"stop: {survey.refusal}"
     if survey.unrecognised:
-        return f"leave it to the script: {some_of(survey.unrecognised)} not recognised; see --checkpoint-pattern"
+        return None, f"leave it to the script: {some_of(survey.unrecognised)} not recognised; see --checkpoint-pattern"
     if not survey.whole:
-        return "start from zero: there is no checkpoint"
+        return None, "start from zero: there is no checkpoint"
     top = survey.whole[0]
-    judge, candidate = survey.look.find(top.name) or (None, None)
-    if judge and judge.pointer and judge.pointer[1] == candidate:
-        return f"resume from {top.name}, because {judge.pointer[0].entry.path} names it"
-    if top.verdict and top.verdict.safe:
-        return f"resume from {top.name}, as it was before its last save"
-    return f"resume from {top.name}, the newest complete checkpoint"
+    pointer = next((it for it in survey.found.pointers if it.names_it(top.path)), None)
+    why = f"because {os.path.basename(pointer.path)} names it" if pointer else "the newest complete checkpoint"
+    return top.name, f"resume from {top.name}, {why}"
 
 
-def _standing(verdict: Verdict) -> str:
-    if verdict.save is None:
-        return verdict.defect or "its format shows nothing wrong"
-    if verdict.save.under_way:
-        return (
-            f"its job was not seen to finish it, {f'and {verdict.defect}' if verdict.defect else 'but it looks whole'}"
-        )
-    return verdict.defect or "its job was seen to finish it"
+def _standing(found: Candidate) -> str:
+    return found.defect or ("its job was seen to finish it" if found.save else "its format shows nothing wrong")
 
 
 def _render(account: Account) -> Iterator[str]:

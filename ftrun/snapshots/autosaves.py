@@ -20,10 +20,10 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from ftrun.checkpoint.inspect.checkpointers import names_in
-from ftrun.checkpoint.notes import backdate, make_home
-from ftrun.checkpoint.record import HOME
 from ftrun.decoding import MALFORMED
+from ftrun.saves.checkpointers import names_in
+from ftrun.saves.files.notes import backdate, make_home
+from ftrun.saves.names import HOME
 from ftrun.snapshots.packing import Manifest, files_in, manifest_of, unpack
 from ftrun.snapshots.slot import Header, Run, Slot
 from ftrun.snapshots.staging import sync_folder

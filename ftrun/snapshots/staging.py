@@ -21,9 +21,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ftrun.checkpoint.inspect.checkpointers import BEGUN, CLAIM, METADATA, NAME, is_own_name, is_unfinished, names_in
-from ftrun.checkpoint.notes import backdate, make_home
-from ftrun.checkpoint.record import HOME
+from ftrun.saves.checkpointers import BEGUN, CLAIM, METADATA, NAME, is_own_name, is_unfinished, names_in
+from ftrun.saves.files.notes import backdate, make_home
+from ftrun.saves.names import HOME
 from ftrun.snapshots.slot import Header, Slot
 
 MARKER = ".checkpointer"  # holds "STEP ID", and the occasion unless regular; only a folder with one is ever deleted

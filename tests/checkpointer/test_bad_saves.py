@@ -12,7 +12,7 @@ import torch
 from support.jobs import until
 from support.slurm import need_namespaces
 
-from ftrun.checkpoint.inspect.checkpointers import is_unfinished
+from ftrun.saves.checkpointers import is_unfinished
 from ftrun.snapshots import staging
 from ftrun.snapshots.slot import Header
 from ftrun.snapshots.staging import Staging, own_checkpoints

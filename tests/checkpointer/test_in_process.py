@@ -11,10 +11,10 @@ import types
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from support.checkpoints import CheckpointFolder
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
-from ftrun.checkpoint.folder import CheckpointFolder
 from ftrun.errors import UsageError
 from ftrun.worker import Checkpointer, checkpointer
 from ftrun.worker.checkpointer import pace

@@ -12,9 +12,8 @@ import sys
 from pathlib import Path
 
 import pytest
+from support.checkpoints import CheckpointFolder
 from support.jobs import REPO, Job, until
-
-from ftrun.checkpoint.folder import CheckpointFolder
 
 TRAINEE = Path(__file__).with_name("trainee.py")
 KILLS, SEED = int(os.environ.get("CHECKPOINTER_KILLS", "4")), int(os.environ.get("CHECKPOINTER_SEED", "0"))

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
-
-from ftrun.checkpoint.folder import CheckpointFolder
+from support.checkpoints import CheckpointFolder
 
 
 class Framework(NamedTuple):

@@ -13,7 +13,6 @@ import msgspec
 from msgspec.structs import replace
 
 from ftrun.agent.startup import member_of
-from ftrun.checkpoint.inspect.formats import Reader
 from ftrun.ctl import history, report, status
 from ftrun.errors import UsageError
 from ftrun.launcher.options import cli, config_file
@@ -21,6 +20,7 @@ from ftrun.rendezvous.protocol.actions import WritePlan
 from ftrun.rendezvous.protocol.decide import decide
 from ftrun.rendezvous.protocol.inputs import Observations, Timing, View
 from ftrun.rendezvous.protocol.records import BadRecord, Member, Plan, Seat, decode, encode
+from ftrun.saves.verify.formats import Reader
 from ftrun.schedulers.slurm.step import MAX_HOSTS, expand_hosts
 
 SAMPLES = Path(__file__).parents[1] / "formats/1"

@@ -3,10 +3,10 @@ import random
 
 import pytest
 
-from ftrun.checkpoint.inspect.formats import Reader
 from ftrun.errors import UsageError
 from ftrun.rendezvous.protocol.records import BadRecord, JobConfig, Member, Plan, decode, encode
 from ftrun.rendezvous.protocol.seating import choose, seats_of
+from ftrun.saves.verify.formats import Reader
 from ftrun.schedulers.slurm.step import expand_hosts
 from fuzz import targets
 

@@ -9,7 +9,6 @@ from support.checkpoints import cut, save
 from support.jobs import STEADY
 
 from ftrun.agent.checkpoints.saves import Saves
-from ftrun.checkpoint.follow import Activity
 from ftrun.rendezvous.protocol.records import Settlement
 
 
@@ -120,7 +119,7 @@ def test_a_node_that_sees_more_than_an_order_knew_of_moves_nothing(tmp_path):
     saves = Saves(settings, Mock())
     for number, order in enumerate([{"keep": None}, {"keep": "e-1.pt", "newest": "e-2.pt"}], 1):
         asyncio.run(saves.settle(Settlement(number=number, **order)))
-        listing = asyncio.run(saves.look(Mock(job="job", ledger=None), Activity()))
+        listing = asyncio.run(saves.look(Mock(job="job", ledger=None)))
         assert ([found.name for found in listing.whole], listing.settled) == (["e-5.pt", "e-1.pt"], number)
 
 

@@ -9,10 +9,35 @@ from pathlib import Path
 
 import torch
 
-from ftrun.checkpoint.folder import CheckpointFolder
-from ftrun.checkpoint.follow import Activity, Follower
+from ftrun.ledger import Change, merged
+from ftrun.saves.choose import Chooser
+from ftrun.saves.folder import Folder
+from ftrun.saves.follow import Follower
+from ftrun.saves.log import SaveLog
+from ftrun.saves.names import Naming, parse
+from ftrun.saves.settle import UNDECODABLE, Settler
 
-NOTES = ("owner.json", "saves.json")
+
+class CheckpointFolder:
+    """A --checkpoint-dir, as a job looks at it."""
+
+    def __init__(self, root, pattern=None):
+        self.naming = Naming(str(root), pattern or "")
+        self.folder, self.job, self.known, self.follower = Folder(str(root), self.naming), uuid.uuid4().hex, (), None
+
+    def chooser(self):
+        shares, undo = (self.follower.shares, self.follower.undo) if self.follower else ((), None)
+        return Chooser(self.folder, self.job, merged(self.known, shares), undo)
+
+    def survey(self):
+        if self.follower:
+            self.follower.conclude(succeeded=False)
+        return self.chooser().survey()
+
+    def settle(self, keep, is_rejection=False):
+        self.survey()
+        why = UNDECODABLE if is_rejection else "not every node sees it"
+        return list(Settler(self.folder, self.chooser).settle(keep, why))
 
 
 def save(root: Path, *names: str, **state: object) -> None:
@@ -30,7 +55,10 @@ def whole(folder: CheckpointFolder) -> list[str]:
 
 
 def torn(folder: CheckpointFolder) -> list[str]:
-    return sorted(found.name for found in folder.survey().torn)
+    survey = folder.survey()
+    return sorted(
+        [it.name for it in survey.torn] + [os.path.relpath(it.path, folder.folder.root) for it in survey.repairs]
+    )
 
 
 def visible(root: Path) -> list[str]:
@@ -39,7 +67,11 @@ def visible(root: Path) -> list[str]:
 
 def contents(root: Path) -> set[bytes]:
     """Of every file but ftrun's notes, hidden ones too: to show that nothing was lost."""
-    return {path.read_bytes() for path in root.rglob("*") if path.is_file() and path.name not in NOTES}
+    return {
+        path.read_bytes()
+        for path in root.rglob("*")
+        if path.is_file() and not (path.parent.name == ".ftrun" and path.suffix == ".json")
+    }
 
 
 def settle(folder: CheckpointFolder, root: Path, keep: str | None, is_rejection: bool = False) -> list[str]:
@@ -54,42 +86,52 @@ def settle(folder: CheckpointFolder, root: Path, keep: str | None, is_rejection:
 
 
 class Training:
-    """A job in the test's own process. It tells the folder's follower what hooked ranks would tell their agent."""
+    """A job in the test's own process. It tells a follower what hooked ranks would tell their agent.
+
+    A file with a rank in its name is written by that rank.
+    """
 
     def __init__(self, root: Path, world_size: int = 1, pattern: str | None = None) -> None:
         self.root, self.folder, self.said = root, CheckpointFolder(root, pattern), []
-        self.folder.job = uuid.uuid4().hex
-        self.follower = Follower(self.folder, self.said.append)
-        self._steps = 0
+        self._generation = -1
         self.launch(world_size)
 
     def launch(self, world_size: int = 1) -> None:
-        self.folder.survey()
-        self.follower.begin(self.follower.generation + 1, world_size, "", Activity(self._steps))
+        folder, self._tick, self._world_size = self.folder, 1, world_size
+        survey = folder.survey()
+        self._generation += 1
+        folder.known = merged(folder.known, folder.follower.shares if folder.follower else ())
+        folder.folder.fold_parts(folder.known)
+        log = SaveLog(folder.job, self._generation, world_size, folder.naming, survey.ledger)
+        for found in survey.whole[:1]:
+            log.expect(found.path)
+        folder.follower = Follower(log, folder.naming, survey.ledger, lambda _: folder.folder, self.said.append)
 
     def announce(self, action: str, name: str) -> None:
-        path = self.root / name
-        if self.follower.announce(action, name, path.is_dir(), 0, self._steps):
+        path, rank = self.root / name, parse(name).rank or 0
+        for parent in reversed([it for it in path.parents if not it.exists()]):
+            self.folder.follower.hear(Change(action="make folder", path=str(parent)), rank)
+            parent.mkdir()
+        change = Change(action=action, path=str(path), is_folder=path.is_dir(), exists=path.exists(), tick=self._tick)
+        if self.folder.follower.hear(change, rank):
             path.unlink()  # as the hook does, so that the kept link alone has the old bytes
 
     def write(self, *names: str, **state: object) -> None:
         """Files of a save that stays under way."""
         for name in names:
-            self.announce("truncate", name)
+            self.announce("write", name)
             save(self.root, name, **state)
 
     def copy(self, source: Path, name: str) -> None:
         """A folder that a framework wrote, as a save that stays under way."""
         for file in sorted(path for path in source.rglob("*") if path.is_file()):
-            target = self.root / name / file.relative_to(source)
-            self.announce("truncate", str(target.relative_to(self.root)))
-            target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file, target)
+            self.announce("write", f"{name}/{file.relative_to(source)}")
+            shutil.copyfile(file, self.root / name / file.relative_to(source))
 
     def train(self) -> None:
-        for _ in range(3):
-            self._steps += 1
-            self.follower.observe(Activity(self._steps), fresh=True)
+        self._tick += 3
+        for rank in range(self._world_size):
+            self.folder.follower.hear(Change(action="step"), rank)
 
     def save(self, *names: str, **state: object) -> None:
         """A save that training moves on from."""
@@ -97,6 +139,7 @@ class Training:
         self.train()
 
     def next_job(self) -> CheckpointFolder:
-        """The folder as a later job finds it, after this one has failed."""
-        self.follower.end(succeeded=False)
+        """The folder as a later job finds it, after this one has been killed."""
+        self.folder.survey()
+        self.folder.folder.ownership.release()
         return CheckpointFolder(self.root)

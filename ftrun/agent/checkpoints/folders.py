@@ -6,201 +6,265 @@ Every call may block, and only one may run at a time.
 from __future__ import annotations
 
 import os
-import re
-import time
-from collections import Counter
+import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
-from ftrun.checkpoint import learn
-from ftrun.checkpoint.folder import CheckpointFolder, Survey
-from ftrun.checkpoint.follow import Activity, Follower
-from ftrun.checkpoint.inspect.pointers import may_be_pointer
-from ftrun.checkpoint.record import HOME, RECORD_FILE
-from ftrun.node.processes.channel import Answer, Intent
+from ftrun.ledger import Change, Ledger, Save, merged
+from ftrun.node import mounts
+from ftrun.node.processes.channel import Answer
 from ftrun.rendezvous.protocol.records import Plan
+from ftrun.saves.choose import Chooser, Survey, paths_of
+from ftrun.saves.files.kept import version_of
+from ftrun.saves.folder import Folder, LastFolder
+from ftrun.saves.follow import Follower
+from ftrun.saves.log import SaveLog
+from ftrun.saves.names import TENSOR_SUFFIXES, Naming, lies_in
+from ftrun.saves.settle import Settler
+from ftrun.saves.verify.contents import files_in
 from ftrun.settings import Settings
 
-_MAX_LEARNT = 4
-_BURST, _BURST_S = 24, 10.0  # so many saves in so short a time are outputs, unless they hold an optimizer
-_MAX_FRUITLESS = 64  # files written to a folder without a checkpoint coming of them
+_MAX_FOLDERS = 8
 
 
 class Folders:
     def __init__(self, settings: Settings, say: Callable[[str], None]) -> None:
-        self._say, self._command = say, os.path.basename(settings.command.target)
-        self.named: Follower | None = None
-        if settings.checkpoint_dir:
-            folder = CheckpointFolder(
-                settings.checkpoint_dir,
-                settings.checkpoint_pattern,
-                resume_from=settings.resume_from,
-                command=self._command,
-            )
-            self.named = Follower(folder, say)
-        self.main = self.named  # the one whose saves are agreed on
-        self.activity = Activity()
-        self.has_trained = False
-        self._learnt: dict[Path, Follower] = {}
-        self._adopted: set[Path] = set()
-        self._writes = Counter[Path]()
-        self._recent: dict[
-            str, dict[str, float]
-        ] = {}  # when entries were first written, by their names less the digits
-        self._plan: Plan | None = None
+        self._settings, self._say = settings, say
+        root = os.path.abspath(settings.checkpoint_dir) if settings.checkpoint_dir else ""
+        self._naming = Naming(root, settings.checkpoint_pattern or "")
+        self._folders: dict[str, Folder] = {}
+        self.named = self._folder_at(root) if root else None
+        self._last_folder = LastFolder(settings.command.target, *settings.command.args)
+        self._job, self._has_lost_a_node = "", False
+        self._planned = Ledger()  # as the plan has it
+        self._claimed: Folder | None = None
+        self.follower: Follower | None = None  # of the last generation that ran here
+        self._earlier_entries: set[str] = set()  # that earlier generations have written
+        self._earlier_ns = 0  # the newest of those
+        self._torn_files: list[Path] = []  # that were set aside, and give way if the disk is full
+        self._has_resumed = False
+        self._may_keep = self._is_alone = True
 
     @property
-    def followers(self) -> list[Follower]:
-        return [*([self.named] if self.named else []), *self._learnt.values()]
+    def share(self) -> Ledger:
+        """This node's, for the leader to add up. It never blocks."""
+        saves, claimed = self.follower.shares if self.follower else (), self._claimed
+        saves = self.named.unlocated(saves) if self.named else saves
+        return Ledger(
+            saves=saves, claimed=claimed.root if claimed else "", floor_ns=claimed.first_ns or 0 if claimed else 0
+        )
+
+    @property
+    def reads(self) -> int:
+        """It grows for as long as a slow mount still answers."""
+        own = self.follower.reader.reads if self.follower else 0
+        return own + sum(folder.reader.reads for folder in list(self._folders.values()))
+
+    @property
+    def main(self) -> Folder | None:
+        """The one whose saves are agreed on. Failing a name, it has the fullest training state, and then the latest."""
+        if self.named or self._claimed:
+            return self.named or self._claimed
+        saves = [save for save in self._known() if save.folder]
+        best = max(reversed(saves), key=lambda it: (it.is_checkpoint, "optimizer" in it.holds), default=None)
+        root = best.folder if best else self._last_folder.root
+        return self._folder_at(root) if root else None
+
+    def open(self) -> None:
+        if not self.named:
+            self._last_folder.read()
 
     def hear(self, plan: Plan) -> None:
-        """Another node may have learnt the folder."""
-        ledger = plan.ledger
-        if ledger and not self.named and not (self.main and self.main.folder.ownership.held):
-            self.main = self._learn(Path(ledger.folder), plan.job)
-        for follower in self.followers:
-            follower.folder.learn(plan.job, ledger if follower is self.main else None)
+        self._job, self._planned, self._has_lost_a_node = plan.job, plan.ledger or Ledger(), plan.lost_any
+        if self._planned.claimed and not self._claimed:
+            self._claimed = self._folder_at(self._planned.claimed)
+            self._claimed.is_claimed, self._claimed.first_ns = True, self._planned.floor_ns
 
-    def begin(self, plan: Plan) -> None:
-        self._plan, self._recent = plan, {}
-        for follower in self.followers:
-            follower.folder.job = plan.job
-            if follower is not self.main:
-                follower.folder.last_survey = None
-            self._begin(follower, plan)
+    def chooser(self, folder: Folder, fresh: bool = True) -> Chooser:
+        chooser = Chooser(folder, self._job, self._known(), self.follower.undo if self.follower else None, fresh)
+        chooser.has_lost_a_node = self._has_lost_a_node
+        return chooser
 
-    def _begin(self, follower: Follower, plan: Plan) -> None:
-        agreed = plan.checkpoint.name if plan.checkpoint and follower is self.main else ""
-        follower.protector.has_peers = plan.nodes > 1
-        follower.begin(plan.generation, plan.world_size, agreed, self.activity)
+    def settle(self, work: Callable[[Settler], list[str]]) -> list[str]:
+        if (folder := self.main) is None:
+            return []
+        settler = Settler(folder, lambda: self.chooser(folder))
+        try:
+            return work(settler)
+        finally:
+            self._torn_files += settler.torn_files
 
-    def _learn(self, root: Path, job: str) -> Follower:
-        if root not in self._learnt:
-            spent = [path for path, follower in self._learnt.items() if follower is not self.main]
-            if len(self._learnt) >= _MAX_LEARNT:
-                self._learnt.pop(min(spent, key=self._adopted.__contains__)).end(succeeded=True)
-            self._learnt[root] = Follower(CheckpointFolder(root, is_named=False, command=self._command), self._say)
-            self._learnt[root].folder.job = job
-        return self._learnt[root]
+    def begin(self, plan: Plan, is_first_node: bool, agreed: str) -> None:
+        """`agreed` is the path of the checkpoint that this generation is to resume from."""
+        self.hear(plan)
+        known, folder = self._known(), self.main
+        self._earlier_entries.update(path for save in known for path in paths_of(save, all_entries=True))
+        self._earlier_ns = max((save.modified_ns for save in known), default=0)
+        if self.follower:
+            self.follower.give_way()
+        earlier = merged([*(folder.record().saves if folder else ()), *known])
+        log = SaveLog(plan.job, plan.generation, plan.world_size, self._naming, earlier)
+        log.first_step = plan.checkpoint.step if plan.checkpoint else 0
+        log.expect(agreed)
+        follower = self.follower = Follower(log, self._naming, earlier, self._folder_at, self._say)
+        follower.has_peers, follower.may_keep, follower.earlier_work = (
+            plan.nodes > 1,
+            self._may_keep,
+            self.is_earlier_work,
+        )
+        self._has_resumed, self._is_alone = False, plan.nodes == 1
+        if not self._may_keep:
+            self._drop_torn_files()
+        mounts.await_forgotten(Path(save.folder, save.name) for save in known if save.entries and not save.is_settled)
+        if folder and is_first_node and not folder.ownership.rival(plan.job, wait=False):
+            folder.fold_parts(known, running=follower.part_prefix)
+            if any(save.folder == folder.root for save in known):  # this fences the earlier generations off
+                folder.ownership.claim(plan.job, plan.generation)
 
-    def _following(self, root: Path) -> Follower:
-        assert self._plan
-        follower = self._learn(root, self._plan.job)
-        if follower.generation != self._plan.generation:
-            self._begin(follower, self._plan)
-        return follower
-
-    def locate(self, path: str) -> tuple[Follower, str] | None:
-        """The folder that this is in, and its path there."""
-        for spelling in (path, os.path.realpath(path)):
-            for follower in sorted(self.followers, key=lambda follower: -len(follower.folder.root.parts)):
-                for root in (str(follower.folder.root), os.path.realpath(follower.folder.root)):
-                    inside = spelling.removeprefix(os.path.join(root, ""))
-                    if inside != spelling and (follower is self.named or self._is_its_own(follower, inside)):
-                        return follower, inside
-        return None
-
-    @staticmethod
-    def _is_its_own(follower: Follower, inside: str) -> bool:
-        """A learnt folder may be the project's own, with the real checkpoints somewhere below it."""
-        root = follower.folder.root
-        return learn.folder_of(root / inside, is_dir=False) in (None, root) or "/" not in inside
-
-    def earlier_work_at(self, intent: Intent) -> str | None:
-        """The save of an earlier generation that this would destroy."""
-        if intent.action in ("move", "list"):
-            return None
-        if found := self.locate(intent.path):
-            return found[0].earlier_work_at(found[1])
-        agreed = self._plan.checkpoint if self._plan and self._plan.generation else None
-        if self.main and agreed and intent.action == "delete" and self.main.folder.root.is_relative_to(intent.path):
-            return self.main.earlier_work_at(agreed.name)
-        return None
-
-    def announce(self, intent: Intent, rank: int) -> Answer:
-        if intent.action == "list":
-            self._make_way(intent.path)
+    def change(self, change: Change, rank: int) -> Answer:
+        assert self.follower
+        follower, log = self.follower, self.follower.log
+        if change.action == "list":
+            self._folder_at(change.path).make_way()
+            follower.move_out_of(self._folder_at(change.path))
             return Answer()
-        found = self.locate(intent.path)
-        if found is None and intent.action not in ("delete", "move"):
-            if root := learn.folder_of(Path(intent.path), intent.is_dir):
-                found = self._following(root), os.path.relpath(intent.path, root)
-        if found is None:
-            return Answer(ignore="name" if intent.action not in ("delete", "move") or not intent.is_dir else "")
-        follower, inside = found
-        root = follower.folder.root
-        if not follower.concerns(inside, intent.is_dir):
-            if may_be_pointer(inside):
-                follower.folder.lister.expect(inside)
-            return Answer(ignore="name")
-        if self._is_output(follower, inside):
-            return Answer(ignore="name")
-        self._writes[root] += inside.count("/") == 0
-        is_fruitless = follower is not self.named and not follower.has_begun_a_save and root not in self._adopted
-        if is_fruitless and self._writes[root] > _MAX_FRUITLESS:
-            return Answer(ignore="folder")
-        inode = follower.announce(intent.action, inside, intent.is_dir, rank, intent.steps)
-        return Answer(inode, watch=os.path.join(root, "") if follower.has_begun_a_save else "")
+        if change.action == "no room":
+            return Answer(has_made_room=any([self._drop_torn_files(), follower.give_way(change.size_bytes)]))
+        folders = [folder for folder in self._folders.values() if lies_in(change.path, folder.root)]
+        if any(folder.ownership.has_passed_on(log.job, log.generation) for folder in folders):
+            return Answer(refused=True)
+        inode = follower.hear(change, rank)
+        return Answer(inode, folders=tuple(self._folders))
 
-    def _make_way(self, path: str) -> None:
-        """The script lists or removes this folder, and may trip over ftrun's own entry there."""
-        follower = next((it for it in self.followers if it.folder.root.resolve() == Path(path).resolve()), None)
-        if follower is None or follower.folder.lister.is_checkpointers:
-            return
-        folder = follower.folder
-        folder.notes.in_folder = False
-        follower.protector.leave_folder()
-        if not (folder.root / HOME).exists():
-            return
-        if folder.ownership.confirm():
-            folder.write_record()
-        elif not folder.ownership.holder() and not folder.must_hold_record and folder.notes.find(RECORD_FILE):
-            folder.notes.write(RECORD_FILE, folder.record)
+    def loaded(self, path: str) -> None:
+        """A script that finds its own checkpoint goes on from that one's step."""
+        for save in self.follower.earlier if self.follower else ():
+            if self.follower and any(lies_in(path, entry) for entry in paths_of(save, all_entries=True)):
+                self.follower.log.first_step = save.step
+                self.follower.log.expect(os.path.join(save.folder, save.name))
 
-    def _is_output(self, follower: Follower, inside: str) -> bool:
-        """Activations and predictions may be named like checkpoints, but they come far more often."""
-        entry, now = str(follower.folder.root / follower.folder.lister.entry_name(inside)), time.monotonic()
-        recent = self._recent.setdefault(re.sub(r"rank[-_=]?\d+|\d+", "#", entry), {})
-        if len(recent) < _BURST:
-            recent.setdefault(re.sub(r"rank[-_=]?\d+", "", entry), now)
-            for old in [old for old, at in recent.items() if at < now - _BURST_S]:
-                del recent[old]
-        return len(recent) >= _BURST and not follower.has_saved_an_optimizer
+    def is_earlier_work(self, path: str) -> bool:
+        """Whether this is, or holds, training state of an earlier generation that the script has not resumed from."""
+        if self._has_resumed or not any(
+            lies_in(path, entry) or lies_in(entry, path) for entry in self._earlier_entries
+        ):
+            return False
+        version = version_of(path)
+        return version is not None and (os.path.isdir(path) or version[1] <= self._earlier_ns)
+
+    def earlier_work_at(self, change: Change) -> str | None:
+        """The save of an earlier generation that this would destroy."""
+        is_loss = change.action in ("write", "update", "rename", "delete") and (
+            change.is_folder or change.path.endswith(TENSOR_SUFFIXES)
+        )
+        if not (is_loss and self.is_earlier_work(change.path)):
+            return None
+        entries = sorted(it for it in self._earlier_entries if lies_in(change.path, it) or lies_in(it, change.path))
+        return next(
+            (os.path.basename(entry) for entry in entries if any(map(self.is_earlier_work, files_in(entry)))), None
+        )
 
     def claim(self, root: Path, is_checkpointers: bool) -> str | None:
         """For a Checkpointer, or for --autosave. Returns whose the folder is, if not ours."""
-        assert self._plan
+        assert self.follower
         root.mkdir(parents=True, exist_ok=True)
-        is_named = self.named is not None and os.path.realpath(root) == os.path.realpath(self.named.folder.root)
-        follower = self.named if self.named and is_named else self._following(root)
-        follower.folder.notes.in_folder |= is_checkpointers
-        if rival := follower.folder.ownership.claim(self._plan.job, self._plan.generation):
+        is_named = self.named is not None and os.path.realpath(root) == os.path.realpath(self.named.root)
+        folder = self.named if self.named and is_named else self._folder_at(str(root))
+        folder.notes.in_folder |= is_checkpointers
+        if rival := folder.ownership.claim(self._job, self.follower.log.generation):
             return str(rival)
-        self.main = self.main or follower
+        folder.is_claimed = True
+        if not (self.named or self._claimed):
+            self.chooser(folder).survey(wait=False)  # which notes what is there already
+            self._claimed = folder
         return None
 
-    def choose_main(self) -> None:
-        """Of the learnt folders, the one with the fullest training state, and then the latest."""
-        surveys = {it: it.folder.survey(fresh=False, wait=False) for it in self._learnt.values() if it.has_saved}
-        states = {it: survey for it, survey in surveys.items() if self._holds_state(survey)}
-        self._adopted |= {follower.folder.root for follower in states}
-        if not states:
-            return
-        best = max(states, key=lambda follower: _merit(states[follower]))
+    def poll(self) -> list[Save]:
+        """Returns the saves that have been completed since the last call."""
+        if self.follower:
+            self.follower.poll()
+        return self._take_completed()
+
+    def conclude(self, succeeded: bool) -> list[Save]:
+        if self.follower:
+            self.follower.conclude(succeeded)
+        return self._take_completed()
+
+    def look_for_unreported(self, has_hook: bool) -> Survey | None:
+        """Needless once the ranks are seen to save by themselves."""
+        folder, follower = self.named or self._claimed, self.follower
+        if not (folder and follower) or (any(it.is_checkpoint for it in follower.shares) and not folder.is_claimed):
+            return None
+        survey = self.chooser(folder, fresh=False).survey(wait=False)
+        if not has_hook and not survey.rival and any(it.is_ours for it in survey.whole):
+            folder.ownership.claim(self._job, follower.log.generation)
+        return survey
+
+    def resumed(self, has_resumed: bool) -> None:
+        self._has_resumed = has_resumed
+        if self.follower and not has_resumed:
+            self.follower.log.first_step = 0
+
+    def failed(self, is_for_space: bool) -> None:
+        """A quota shows only in such a failure, so from then on nothing is kept."""
+        self._may_keep &= not is_for_space
+        if self.follower:
+            self.follower.log.has_failed = True
+
+    def close(self, succeeded: bool, are_all_ranks_gone: bool) -> Survey | None:
+        """Returns a last look at a failed job's folder. What is still to be undone is left for the next job."""
+        try:
+            survey = (
+                self.chooser(folder, fresh=False).survey(wait=False)
+                if not succeeded and (folder := self.main)
+                else None
+            )
+            if succeeded or (are_all_ranks_gone and survey and not survey.torn):
+                if self.follower:
+                    self.follower.give_way()
+                for owned in (it for it in self._folders.values() if it.ownership.confirm() and self._is_alone):
+                    owned.fold_parts(self._known())
+            return survey
+        finally:
+            for each in self._folders.values():
+                each.ownership.release()
+
+    def _take_completed(self) -> list[Save]:
+        if self.follower is None:
+            return []
+        completed, self.follower.completed = self.follower.completed, []
         if not self.named:
-            self.main = best
-        elif not self.named.has_saved and states[best].whole:
-            where = f"in {best.folder.root}, and not in --checkpoint-dir ({self.named.folder.root})"
+            best = max(
+                reversed(self.follower.shares), key=lambda it: (it.is_checkpoint, "optimizer" in it.holds), default=None
+            )
+            if best and best.is_checkpoint and completed:
+                self._last_folder.write(best.folder)
+            return completed
+        root = self.named.root
+        elsewhere = [save for save in completed if save.folder not in ("", root)]
+        if elsewhere and not any(it.folder == root for it in self._known()):
+            where = f"in {elsewhere[0].folder}, and not in --checkpoint-dir ({root})"
             self._say(f"WARNING: the script saves {where}; correct the option, or leave it out")
+        return [save for save in completed if save not in elsewhere]
 
-    def _holds_state(self, survey: Survey) -> bool:
-        verdicts = [found.verdict for found in survey.whole[:1] if found.verdict]
-        judges = survey.look.judges if not verdicts else ()
-        verdicts += [it for judge in judges for it in judge.verdicts() if it.is_ours and not it.usable]
-        return any(learn.is_training_state(it.usable or it.found, self.has_trained) for it in verdicts)
+    def _known(self) -> tuple[Save, ...]:
+        planned = self.named.located(self._planned.saves) if self.named else self._planned.saves
+        return merged(planned, self.follower.shares if self.follower else ())
 
+    def _folder_at(self, root: str) -> Folder:
+        if root not in self._folders:
+            idle = [it for it in self._folders.values() if not (it.is_named or it.is_claimed)]
+            if len(idle) >= _MAX_FOLDERS:
+                self._folders.pop(idle[0].root).ownership.release()
+            command, is_named = os.path.basename(self._settings.command.target), root == self._naming.root
+            self._folders[root] = Folder(root, self._naming, command, self._settings.resume_from * is_named)
+        return self._folders[root]
 
-def _merit(survey: Survey) -> tuple[bool, bool, float]:
-    top = survey.whole[0] if survey.whole else None
-    has_optimizer = bool(top and top.verdict and (top.verdict.usable or top.verdict.found).has_optimizer)
-    return top is not None, has_optimizer, top.saved_at if top else 0.0
+    def _drop_torn_files(self) -> bool:
+        """What this job wrote and could not finish is of no use to anybody."""
+        paths, self._torn_files = self._torn_files, []
+        for path in paths:
+            with suppress(OSError):
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+        return bool(paths)

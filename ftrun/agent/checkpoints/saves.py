@@ -1,4 +1,7 @@
-"""The checkpoint folder as the protocol needs it: listings between generations, and a watch while ranks run."""
+"""The job's saves as the protocol needs them: listings between generations, and a watch while ranks run.
+
+All work on files is done on one thread, in the order in which the ranks have reported it.
+"""
 
 from __future__ import annotations
 
@@ -11,32 +14,28 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from ftrun import ledger
+from ftrun.agent.checkpoints.describing import Completed, completed_by, describe, files_to_resume, last_in_time
 from ftrun.agent.checkpoints.folders import Folders
 from ftrun.agent.reporting.reporter import Reporter
-from ftrun.checkpoint.folder import Survey, Whole
-from ftrun.checkpoint.follow import Activity, Completed, Follower
-from ftrun.checkpoint.record import RECORD_FILE
 from ftrun.journal.events import Saved
-from ftrun.ledger import Ledger
+from ftrun.ledger import Change
 from ftrun.node.offloop import OffLoop
-from ftrun.node.processes.channel import Answer, Intent
+from ftrun.node.processes import identity
+from ftrun.node.processes.channel import Answer
 from ftrun.outcome import LastSave
 from ftrun.rendezvous.protocol.policy import is_date
 from ftrun.rendezvous.protocol.records import Checkpoint, Listing, Plan, Settlement, line
+from ftrun.saves.choose import Survey
+from ftrun.saves.folder import RECORD_FILE
+from ftrun.saves.settle import UNDECODABLE, is_rolling_back, start_of
 from ftrun.settings import Settings
 
 LOOK_TIMEOUT_S = 20.0  # without any progress
 MOVE_TIMEOUT_S = 600.0  # making last.ckpt again may be a large write
 _SETTLE_TRIES, _SETTLE_RETRY_S = 4, 0.25
-_IDLE_SHARE = 300  # time between looks, as a multiple of what one costs
-_SURVEY_EVERY_S = 3.0
+_IDLE_SHARE = 300  # time between looks for saves that no rank reports, as a multiple of what one costs
 T = TypeVar("T")
-
-
-def _as_record(found: Whole) -> Checkpoint:
-    return Checkpoint(
-        name=line(found.name), order=found.order, stamp=found.stamp, series=found.series, reached=found.reached
-    )
 
 
 class Saves:
@@ -45,207 +44,149 @@ class Saves:
         self._said: list[str] = []
         self.folders = Folders(settings, self._said.append)
         self._mount = OffLoop(str(settings.checkpoint_dir or "the checkpoint folder"))
-        self._copier = OffLoop("a safe copy")
-        self._copying: asyncio.Task[None] | None = None
         self._settled = self._failed_tries = 0
-        self._is_following = False  # until the first repair after a generation
-        self._look_due = self._survey_due = 0.0
+        self._survey: Survey | None = None  # the last
+        self._survey_due, self._failed_at = 0.0, float("inf")
         self._device: int | None = None  # of the folder, when it held a checkpoint
-        self._unrecognised_before = self._told_unrecognised = False
         self._journalled: tuple[str, float] | None = None
-        self._timely: Completed | None = None
+        self._maybe_new: Checkpoint | None = None
         self.newest: Checkpoint | None = None
         self.last_save: LastSave | None = None  # how far the job has come on disk
         self.saved_at: dict[str, float] = {}  # of the whole ones, by name
 
     @property
-    def main(self) -> Follower | None:
-        return self.folders.main
+    def has_begun_a_save(self) -> bool:
+        return bool(self.folders.follower and self.folders.follower.shares)
 
     @property
-    def ledger(self) -> Ledger | None:
-        """If this node has anything to add to the plan's."""
-        folder = self.main.folder if self.main else None
-        if folder and (folder.ownership.held or folder.record.ledger.provisional):
-            return folder.record.ledger
-        return None
+    def holds_room(self) -> bool:
+        return bool(self.folders.follower and self.folders.follower.has_kept_any)
 
-    async def _call(self, work: Callable[[], T], timeout_s: float = LOOK_TIMEOUT_S) -> T:
-        def reads() -> int:
-            return sum(follower.folder.inspector.reader.reads for follower in self.folders.followers)
+    def path_of(self, checkpoint: Checkpoint) -> str:
+        return os.path.join(checkpoint.folder or os.path.abspath(self._settings.checkpoint_dir or ""), checkpoint.name)
 
-        try:
-            return await self._mount.call(work, timeout_s, reads)
-        finally:
-            while self._said:
-                self._reporter.say_once(self._said.pop(0))
+    def files_to_resume(self, checkpoint: Checkpoint) -> dict[str, list[str]]:
+        return files_to_resume(checkpoint.name, self.path_of(checkpoint), self._survey)
 
-    async def check_resume_from(self) -> None:
+    async def open(self) -> None:
         """Raises UsageError."""
-        if self.main and (wanted := self._settings.resume_from):
-            with suppress(OSError):
-                survey = await self._call(self.main.folder.survey)
-                if not self.main.folder.is_rolling_back:
-                    record = self.main.folder.notes.find(RECORD_FILE)
-                    self._reporter.say_of_all(
-                        f"--resume-from={wanted} was applied before; to repeat it, remove {record}"
-                    )
-                self._note(survey, at_rest=False)
 
-    async def begin(self, plan: Plan, activity: Activity) -> None:
-        self.folders.activity, self._timely, self._is_following = activity, None, True
-        self._survey_due = time.monotonic() + _SURVEY_EVERY_S
+        def work() -> None:
+            self.folders.open()
+            if (folder := self.folders.named) and is_rolling_back(folder):
+                survey = (chooser := self.folders.chooser(folder)).survey()
+                if not survey.torn:
+                    start_of(folder, chooser, survey)
+            elif folder and folder.resume_from:
+                record = folder.notes.find(RECORD_FILE) or folder.notes.find("saves.json")
+                self._said.append(
+                    f"--resume-from={folder.resume_from} was applied before; to repeat it, remove {record}"
+                )
+
         with suppress(OSError):
-            await self._call(partial(self.folders.begin, plan))
+            await self._call(work, LOOK_TIMEOUT_S if self.folders.named else 1)
+
+    def begin(self, plan: Plan, is_first_node: bool) -> None:
+        self._failed_at = float("inf")
+        agreed = self.path_of(plan.checkpoint) if plan.checkpoint else ""
+        self._start(partial(self.folders.begin, plan, is_first_node, agreed))
 
     def failed(self, is_for_space: bool) -> None:
-        for follower in self.folders.followers:
-            follower.failed_at = time.time()
-            follower.protector.is_off |= is_for_space  # a quota shows only so
+        self._failed_at = time.time()
+        self._start(partial(self.folders.failed, is_for_space))
 
-    async def earlier_work_at(self, intent: Intent) -> str | None:
-        return await self._call(partial(self.folders.earlier_work_at, intent))
+    def tell(self, change: Change, rank: int) -> None:
+        self._start(partial(self.folders.change, change, rank))
 
-    async def announce(self, intent: Intent, rank: int) -> Answer:
-        self._look_due = min(self._look_due, time.monotonic() + 1)
-        return await self._call(partial(self.folders.announce, intent, rank))
+    async def ask(self, change: Change, rank: int) -> Answer:
+        return await self._call(partial(self.folders.change, change, rank))
+
+    def loaded(self, path: str) -> None:
+        self._start(partial(self.folders.loaded, path))
+
+    def resumed(self, has_resumed: bool) -> None:
+        self._start(partial(self.folders.resumed, has_resumed))
+
+    async def earlier_work_at(self, change: Change) -> str | None:
+        return await self._call(partial(self.folders.earlier_work_at, change))
 
     async def claim(self, root: Path, is_checkpointers: bool) -> str | None:
         return await self._call(partial(self.folders.claim, root, is_checkpointers))
 
-    async def follow(self, activity: Activity, is_first_node: bool, at_once: bool) -> list[Completed]:
-        """While ranks run. One node is enough to look out for saves that no rank announces."""
-        self.folders.activity = activity
-        if at_once or time.monotonic() >= self._look_due:
-            with suppress(OSError):
-                cost_s = await self._call(partial(self._observe, is_first_node or at_once, fresh=at_once))
-                self._look_due = time.monotonic() + _IDLE_SHARE * cost_s
-                if is_first_node and self.folders.named and not self.newest and time.monotonic() >= self._survey_due:
-                    began = time.process_time()
-                    self._note(await self._call(partial(self.folders.named.folder.survey, False, False)), False)
-                    cost_s = time.process_time() - began
-                    self._survey_due = time.monotonic() + max(_SURVEY_EVERY_S, _IDLE_SHARE * cost_s)
-        if self._copying is None or self._copying.done():
-            self._copying = asyncio.create_task(self._copy())
-        return self._take_completed()
-
-    def _observe(self, is_first_node: bool, fresh: bool) -> float:
-        began = time.thread_time()
-        for follower in self.folders.followers:
-            if is_first_node or follower.is_busy:
-                follower.observe(self.folders.activity, fresh)
-        if fresh or any(follower.completed for follower in self.folders.followers if follower is not self.main):
-            self.folders.choose_main()
-        return time.thread_time() - began
-
-    def _take_completed(self) -> list[Completed]:
-        completed: list[Completed] = []
-        for follower in self.folders.followers:
-            taken, follower.completed = follower.completed, []
-            completed += taken if follower is self.main else []
-        for save in completed:
-            self._timely = self._timely if save.is_late else save
-            self.last_save = LastSave(
-                save.series, save.reached or (_unless_date(save.order) if save.is_numbered else ())
-            )
-            self.newest = Checkpoint(name=line(save.name), order=save.order, stamp=str(save.saved_at))
-            self.saved_at = {line(save.name): save.saved_at}
-            self._journal(save.name, save.saved_at)
-        return completed
-
-    async def copy_found(self) -> None:
-        def work() -> None:
-            if self.main and not self.main.folder.ownership.rival(self.main.folder.job, wait=False):
-                self.main.protector.copy_found()
-
+    async def follow(self, is_first_node: bool, has_hook: bool) -> list[Completed]:
+        """While ranks run. One node is enough to look out for saves that no rank reports."""
         with suppress(OSError):
-            await self._call(work)
-
-    async def _copy(self) -> None:
-        for protector in [follower.protector for follower in self.folders.followers]:
-            while protector.to_copy:
-                saved = protector.to_copy.pop()
-                try:
-                    await self._copier.call(partial(protector.copy, saved), 24 * 3600)
-                    await self._call(partial(protector.copied, saved))
-                except OSError as error:
-                    self._reporter.say_once(f"cannot keep a safe copy of {saved.name}: {error.strerror or error}")
+            completed = await self._take_completed(self.folders.poll)
+            if is_first_node and time.monotonic() >= self._survey_due:
+                began = time.process_time()
+                survey = await self._call(partial(self.folders.look_for_unreported, has_hook))
+                self._survey_due = time.monotonic() + _IDLE_SHARE * (time.process_time() - began)
+                completed += self._unreported(survey) if survey else []
+            return completed
+        return []
 
     def forget_settlements(self) -> None:
         self._settled = 0
 
-    async def look(self, plan: Plan, activity: Activity, fresh: bool = True) -> Listing | None:
-        self.folders.activity = activity
+    async def conclude(self, succeeded: bool) -> list[Completed]:
+        """Once the ranks are gone."""
+        with suppress(OSError):
+            return await self._take_completed(partial(self.folders.conclude, succeeded), timeout_s=5)
+        return []
+
+    async def look(self, plan: Plan, fresh: bool = True) -> Listing | None:
         try:
-            found = await self._call(partial(self._survey, plan, fresh))
+            return await self._call(partial(self._listing, plan, fresh))
         except OSError as error:
             return Listing(error=line(str(error)), settled=self._settled)
-        self._take_completed()
-        if found is None or self.main is None:
-            return None
-        survey, is_emptied = found
-        self._note(survey, at_rest=True)
-        folder, whole = self.main.folder, survey.whole
-        is_late = [
-            bool(it.verdict and it.verdict.save and it.verdict.save.late and not it.verdict.safe) for it in whole
-        ]
-        torn = f"{survey.torn[0].name}: {survey.torn[0].reason}" if survey.torn else ""
-        return Listing(
-            whole=tuple(map(_as_record, whole)),
-            late=_leading(is_late) if folder.ownership.held else 0,
-            ours=_leading([it.is_ours for it in whole]),
-            saved=self._last_in_time(),
-            foreign=survey.rival is not None,
-            emptied=is_emptied,
-            ledger_serial=max(folder.base.serial, plan.ledger.serial if plan.ledger else 0),
-            torn=line(survey.lost or torn or ("--resume-from" if folder.is_rolling_back and not survey.rival else "")),
-            had_whole=bool(survey.lost),
-            unrecognised=bool(survey.unrecognised),
-            settled=self._settled,
-        )
-
-    def _survey(self, plan: Plan, fresh: bool) -> tuple[Survey, bool] | None:
-        self.folders.hear(plan)
-        if self._is_following and any(follower.generation == plan.generation for follower in self.folders.followers):
-            self._observe(is_first_node=True, fresh=fresh)  # ranks on other nodes may outlive ours
-        if self.main is None:
-            return None
-        folder = self.main.folder
-        survey = folder.survey(fresh)
-        device = os.stat(next(path for path in (folder.root, *folder.root.parents) if path.exists())).st_dev
-        if self._device is None and (survey.whole or self.main.has_saved or folder.notes.find(RECORD_FILE)):
-            self._device = device
-        return survey, not survey.whole and device == self._device
-
-    def _last_in_time(self) -> Checkpoint | None:
-        if (save := self._timely) is None:
-            return None
-        stamp = "" if save.is_numbered else str(save.saved_at)
-        return Checkpoint(name=line(save.name), order=save.order, stamp=stamp, series=save.series, reached=save.reached)
+        finally:
+            if self._survey:
+                self._note(self._survey)
 
     async def settle(self, order: Settlement) -> None:
         """An order that fails stays open, and is tried again for a while. Then the leader hears what is still torn."""
-        done = order.persist or await self._carry_out(order)
+        done = order.persist or await self._repair(partial(self._carry_out, order), MOVE_TIMEOUT_S)
         self._failed_tries = 0 if done else self._failed_tries + 1
         if 0 < self._failed_tries < _SETTLE_TRIES:
             await asyncio.sleep(_SETTLE_RETRY_S)
         else:
             self._settled, self._failed_tries = order.number, 0
 
-    async def _carry_out(self, order: Settlement) -> bool:
-        def work() -> list[str]:
-            if self.main is None:
-                return []
-            whole = [found.name for found in self.main.folder.survey().whole]
-            knows_more = whole and whole[0] not in (order.keep, order.newest)
-            if self.main.folder.is_named:
-                return [] if knows_more else self.main.folder.settle(order.keep, order.rejection)
-            keep = order.keep if order.keep in whole else next(iter(whole), None)  # nodes may see it differently
-            return self.main.folder.settle(keep, order.rejection)
+    async def end(self, plan: Plan | None, are_all_ranks_gone: bool) -> None:
+        """A job that gives up leaves its folder so that the same command works again."""
+        succeeded = plan is not None and plan.phase == "succeeded"
 
-        self._is_following = False
+        def work() -> list[str]:
+            if plan:
+                self.folders.hear(plan)
+            must_undo = are_all_ranks_gone and not succeeded and self.folders.follower is not None
+            said = self.folders.settle(lambda settler: list(settler.undo_what_is_sure())) if must_undo else []
+            self._survey = self.folders.close(succeeded, are_all_ranks_gone) or self._survey
+            return said
+
+        if await self._repair(work, 5) and self._survey:  # so that the journal has the last save
+            self._note(self._survey)
+
+    async def _call(self, work: Callable[[], T], timeout_s: float = LOOK_TIMEOUT_S) -> T:
         try:
-            for sentence in await self._call(work, MOVE_TIMEOUT_S):
+            return await self._mount.call(work, timeout_s, lambda: self.folders.reads)
+        finally:
+            while self._said:
+                self._reporter.say_once(self._said.pop(0))
+
+    def _start(self, work: Callable[[], object]) -> None:
+        def guarded() -> None:
+            try:
+                with suppress(OSError):
+                    work()
+            except Exception as error:  # a fault in watching a save must not end the job
+                self._said.append(f"internal error in following a save, please report it: {error!r}")
+
+        self._mount.start(guarded)
+
+    async def _repair(self, work: Callable[[], list[str]], timeout_s: float) -> bool:
+        try:
+            for sentence in await self._call(work, timeout_s):
                 self._reporter.say(sentence)
         except OSError as error:
             self._reporter.say_once(
@@ -254,52 +195,91 @@ class Saves:
             return False
         return True
 
-    async def end(self, activity: Activity, succeeded: bool) -> list[Completed]:
-        def work() -> None:
-            if self._is_following:
-                self._observe(is_first_node=True, fresh=True)
-            for follower in self.folders.followers:
-                follower.end(succeeded)
-            self.folders.choose_main()
+    def _carry_out(self, order: Settlement) -> list[str]:
+        """A node that sees beyond what the order knew of withdraws nothing."""
+        whole = [it.name for it in self._survey.whole] if self._survey else []
+        why = f"not every node sees it; the agreed checkpoint is {order.keep}" if self.folders.named else ""
+        why = (UNDECODABLE if order.rejection else why) if whole[:1] == [order.newest] else ""
+        return self.folders.settle(lambda settler: list(settler.settle(order.keep, why)))
 
-        self.folders.activity = activity
-        with suppress(OSError):
-            await self._call(work, 5)
-            if not succeeded and self.main and self._is_following:  # so that the journal has the last save
-                self._note(await self._call(partial(self.main.folder.survey, False, False), 2), at_rest=False)
-        return self._take_completed()
+    def _listing(self, plan: Plan, fresh: bool) -> Listing | None:
+        self.folders.hear(plan)
+        follower, folder = self.folders.follower, self.folders.main
+        saved = (
+            last_in_time(follower.shares, self.folders.named)
+            if follower and follower.log.generation == plan.generation
+            else None
+        )
+        serial = ledger.digest(plan.ledger)
+        if folder is None:
+            return Listing(saved=saved, ledger_serial=serial, settled=self._settled) if saved or plan.ledger else None
+        survey = self._survey = self.folders.chooser(folder, fresh).survey()
+        device = os.stat(next(path for path in (Path(folder.root), *Path(folder.root).parents) if path.exists())).st_dev
+        if self._device is None and (survey.whole or survey.ledger):
+            self._device = device
+        owner = folder.ownership.living(wait=False)
+        is_late = [
+            it.save.is_late if it.save else it.contents.modified_ns / 1e9 > self._failed_at for it in survey.whole
+        ]
+        must_roll_back = is_rolling_back(folder) and not survey.rival
+        torn = [f"{it.name}: {it.reason}" for it in survey.torn] + ["--resume-from"] * must_roll_back
+        return Listing(
+            whole=tuple(describe(it, self.folders.named) for it in survey.whole),
+            late=_leading(is_late),
+            ours=_leading([it.is_ours for it in survey.whole]),
+            saved=saved,
+            foreign=survey.rival is not None,
+            writer=owner.member if owner and owner.job == plan.job and owner.member != identity.member_id() else "",
+            emptied=not survey.whole and device == self._device,
+            ledger_serial=serial,
+            torn=line(next(iter(torn), "") or next((f"{it.path}: {it.reason}" for it in survey.repairs), "")),
+            is_provisional=bool(torn),
+            refusal=line(survey.refusal),
+            unrecognised=bool(survey.unrecognised) and folder.is_named,
+            settled=self._settled,
+        )
 
-    def _journal(self, name: str, saved_at: float) -> None:
-        if (name, saved_at) != self._journalled:
-            self._journalled = name, saved_at
-            folder = line(str(self.main.folder.root)) if self.main else ""
-            self._reporter.record(Saved(name=line(name), saved_at=saved_at, folder=folder))
+    async def _take_completed(
+        self, look: Callable[[], list[ledger.Save]], timeout_s: float = LOOK_TIMEOUT_S
+    ) -> list[Completed]:
+        completed = [completed_by(save, self.folders.named) for save in await self._call(look, timeout_s)]
+        for save in completed:
+            self._note_newest(save.checkpoint, save.saved_at, save.folder)
+        return completed
 
-    def _note(self, found: Survey, at_rest: bool) -> None:
-        say = self._reporter.say_once
-        if found.whole:
-            top = found.whole[0]
-            self.newest = _as_record(top)
-            self._journal(top.name, top.saved_at)
-            # Training never moves on from the save that a script makes on SIGTERM.
-            position = top.reached or (() if top.stamp else _unless_date(top.order))
-            if not found.rival and (position or top.is_ours):
-                self.last_save = LastSave(top.series, position)
-        self.saved_at = {line(it.name): it.saved_at for it in found.whole}
-        if found.rival and self.main:
-            say(f"{self.main.folder.root} belongs to {found.rival}; this job runs, but ftrun changes nothing there")
-        # A first checkpoint that is half written may not look like one yet.
-        if found.unrecognised and (at_rest or self._unrecognised_before) and not self._told_unrecognised:
-            self._told_unrecognised = True
-            say(
-                f"nothing in --checkpoint-dir is recognised as a checkpoint ({', '.join(found.unrecognised)}), so the "
-                "script must find its own and restarts earn nothing; name them with --checkpoint-pattern"
+    def _unreported(self, survey: Survey) -> list[Completed]:
+        """It must have stayed the same from one look to the next."""
+        top = survey.whole[0] if survey.whole else None
+        before, self._maybe_new = self._maybe_new, describe(top, self.folders.named) if top else None
+        if not (top and self._maybe_new and self._maybe_new == before != self.newest and top.is_ours):
+            return []
+        self._note_newest(self._maybe_new, top.contents.modified_ns / 1e9, top.folder)
+        return [Completed(self._maybe_new, top.folder, top.contents.modified_ns / 1e9)]
+
+    def _note(self, survey: Survey) -> None:
+        if survey.whole:
+            top, last_save = survey.whole[0], self.last_save
+            self._note_newest(describe(top, self.folders.named), top.contents.modified_ns / 1e9, top.folder)
+            if survey.rival or not (top.is_ours or (self.last_save and self.last_save.position)):
+                self.last_save = last_save
+        self.saved_at = {line(it.name): it.contents.modified_ns / 1e9 for it in survey.whole}
+        folder = self.folders.named
+        if survey.rival and folder:
+            self._reporter.say_once(
+                f"{folder.root} belongs to {survey.rival}; this job runs, but ftrun changes nothing there"
             )
-        self._unrecognised_before = bool(found.unrecognised)
+        if survey.unrecognised and folder:
+            self._reporter.say_once(
+                f"nothing in --checkpoint-dir is recognised as a checkpoint ({', '.join(survey.unrecognised)}), so the "
+                "script must find its own; name them with --checkpoint-pattern"
+            )
 
-
-def _unless_date(order: tuple[int, ...]) -> tuple[int, ...]:
-    return () if is_date(order) else order
+    def _note_newest(self, checkpoint: Checkpoint, saved_at: float, folder: str) -> None:
+        self.newest, self.saved_at = checkpoint, {checkpoint.name: saved_at}
+        self.last_save = LastSave(checkpoint.series, () if is_date(checkpoint.order) else checkpoint.order)
+        if (checkpoint.name, saved_at) != self._journalled:
+            self._journalled = checkpoint.name, saved_at
+            self._reporter.record(Saved(name=checkpoint.name, saved_at=saved_at, folder=line(folder)))
 
 
 def _leading(flags: list[bool]) -> int:

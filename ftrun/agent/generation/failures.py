@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from ftrun.checkpoint.inspect.decode_errors import failed_to_decode
+from ftrun.agent.generation.decode_errors import failed_to_decode
 from ftrun.node.memory import OomWatch
 from ftrun.node.processes.watchdog import WatchdogLine
 from ftrun.rendezvous.protocol.records import Cause, CauseKind, detail, line

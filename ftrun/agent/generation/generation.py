@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ftrun.agent.checkpoints.describing import Completed
 from ftrun.agent.checkpoints.saves import Saves
 from ftrun.agent.checkpoints.snapshots import Snapshots
 from ftrun.agent.context import AgentContext
@@ -25,7 +26,6 @@ from ftrun.agent.rank_store import RankStoreHost
 from ftrun.agent.reruns.guard import RerunGuard
 from ftrun.agent.standbys import Standbys
 from ftrun.agent.stopwatch import Stopwatch
-from ftrun.checkpoint.follow import Completed
 from ftrun.errors import EXIT_MACHINES_FAILED, FtrunError
 from ftrun.journal import events as journal
 from ftrun.journal.control_files import Spent
@@ -58,7 +58,9 @@ class Generation:
         self, context: AgentContext, services: NodeServices, plan: Plan, seat: Seat, stopwatch: Stopwatch | None
     ) -> None:
         self._context, self._services, self._plan, self._seat = context, services, plan, seat
-        self._local = LocalRanks(context, services.health.gpu_label, self._hear, self._is_in_checkpoint)
+        self._local = LocalRanks(
+            context, services.health.gpu_label, self._hear, self._is_in_checkpoint, lambda: services.saves.holds_room
+        )
         self._resume = ResumeWatch(context, plan, services.saves, self._local.ranks)
         self._progress = Progress(context, plan)
         self._progress_monitor = ProgressMonitor(context, plan.generation, self._local, self._progress, stopwatch)
@@ -71,14 +73,15 @@ class Generation:
 
     async def prepare(self) -> list[RankSpec]:
         """None at all if the ranks must not start, which then ends the job."""
-        context, plan, main = self._context, self._plan, self._services.saves.main
+        context, plan = self._context, self._plan
         for_snapshots = await self._services.snapshots.begin(plan, self._seat, self._resume)
         context.me.report(events.SnapshotsHeld((), plan.roster))
         context.me.report(events.CopiesHeld(""))
-        resume_from = main.folder.resume_path(plan.checkpoint.name) if main and plan.checkpoint else None
+        resume_from = Path(self._services.saves.path_of(plan.checkpoint)) if plan.checkpoint else None
         consoles = {STDOUT: context.reporter.stdout, STDERR: context.reporter.stderr}
         folder = await self._make_log_folder()
         try:
+            _check_step_is_known(context.settings.resume_arg, plan)
             for_reruns = await self._services.reruns.begin(folder)
         except FtrunError as refusal:
             context.me.report(events.RerunRefused(line(str(refusal))))
@@ -116,10 +119,6 @@ class Generation:
             saved_since_request=is_in_memory or self._save_monitor.has_saved_since(plan.request),
             unsaved_work_s=self._save_monitor.unsaved_work_s(plan.request),
         )
-
-    @property
-    def steps(self) -> int:
-        return self._resume.steps
 
     def last_progress(self) -> tuple[float | None, int | None]:
         return self._progress.moved_at_wall, self._progress.step
@@ -168,7 +167,8 @@ class Generation:
         services.reruns.note_output(self._local.ranks)
         statuses = {rank.spec.rank: rank.status for rank in self._local.ranks}
         context.reporter.record(journal.RanksEnded(generation=self._plan.generation, statuses=statuses))
-        self._resume.close()
+        self._save_monitor.close()
+        self._resume.stop_watching_reads()
         self.is_running = False
         return f"{tree.describe(survivors)} cannot be killed" if survivors else None
 
@@ -202,8 +202,8 @@ class Generation:
                 self._services.reruns.note_step()
             case channel.Exiting():
                 self._local.await_exit(rank, message)
-            case channel.Intent():
-                self._resume.answer(rank, message)
+            case channel.Changing():
+                self._save_monitor.hear(rank, message)
             case channel.Loaded():
                 self._resume.loaded(message.path)
             case channel.Unfit():
@@ -277,3 +277,10 @@ def _is_planned(cause: Cause | None, plan: Plan | None) -> bool:
     if cause is None:
         return plan is not None and plan.phase == "stopped"
     return cause.kind in REQUESTED and cause.rank is None
+
+
+def _check_step_is_known(resume_arg: Sequence[str], plan: Plan) -> None:
+    if plan.checkpoint and plan.checkpoint.step is None and any("{step}" in word for word in resume_arg):
+        raise FtrunError(
+            f"--resume-arg has {{step}}, but the step of {plan.checkpoint.name} is unknown; use {{}} for its path"
+        )

@@ -36,9 +36,11 @@ class LocalRanks:
         gpu_label: Callable[[int], str | None],
         on_message: Callable[[Rank, Message], None],
         is_in_checkpoint: Callable[[str], bool],
+        has_taken_room: Callable[[], bool],
     ) -> None:
         self._context, self._me, self._gpu_label = context, context.me, gpu_label
         self._on_message, self._is_in_checkpoint = on_message, is_in_checkpoint
+        self._has_taken_room = has_taken_room
         self.ranks: list[Rank] = []
         self.failed: set[int] = set()
         self._memory_bytes: dict[int, int] = {}  # by rank
@@ -149,6 +151,9 @@ class LocalRanks:
             cause = describe(await self._evidence(rank), who, self._oom)
         except Exception as error:  # a failure that goes unreported would hang the job
             cause = who.cause("crash", f"failed (internal error in telling why: {error!r})")
+        if cause.out_of_space and self._has_taken_room():  # so it may be ftrun's own fault
+            why = "ftrun had kept the last save meanwhile, and will not do so again"
+            cause = replace(cause, kind="restart", summary=line(f"{cause.summary}; {why}"))
         self._context.reporter.record(Failed(generation=self._me.member.generation, cause=cause))
         by_itself = self._spared is None or rank.spec.rank in self._spared
         if cause.secondary or (by_itself and not self._me.member.departure):

@@ -6,22 +6,20 @@ import asyncio
 import os
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 
 from msgspec.structs import replace
 
+from ftrun.agent.checkpoints.describing import Completed
 from ftrun.agent.checkpoints.saves import Saves
 from ftrun.agent.context import AgentContext
-from ftrun.checkpoint.follow import Completed
-from ftrun.checkpoint.inspect.choice import is_resumable
-from ftrun.checkpoint.inspect.contents import holds_state
-from ftrun.checkpoint.reads import ReadWatch
 from ftrun.journal.events import Restored
-from ftrun.node.processes.channel import Answer, Intent, answer
+from ftrun.node.processes.channel import Changing
 from ftrun.node.processes.rank import Rank
+from ftrun.node.reads import ReadWatch
 from ftrun.rendezvous.protocol.events import LoadsSeen
 from ftrun.rendezvous.protocol.records import Loads, Plan, line
 from ftrun.rendezvous.protocol.resuming import ADVICE
+from ftrun.saves.names import lies_in
 
 TRAINING_STEPS, TRAINING_S = 3, 10.0  # the time is for a script that shows collectives but no optimizer
 _HOLD_S = 20.0  # less than a rank's own patience
@@ -40,35 +38,11 @@ class ResumeWatch:
         self._under_way_at: float | None = None
         self._loads = Loads()
         self._steps: dict[int, int] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._is_judged = self._has_told_folder = self._may_be_fetching = False
+        self._is_judged = self._has_told_folder = self._has_started_over = self._may_be_fetching = False
         self._read_by_somebody = ""
-        self._agreed, self._newest = self._files()
+        self._agreed = saves.path_of(plan.checkpoint) if plan.checkpoint else ""
+        self._newest = saves.files_to_resume(plan.checkpoint) if plan.checkpoint else {}
         self._reads = {name: ReadWatch(paths[:_MAX_WATCHED]) for name, paths in self._newest.items()}
-
-    def _files(self) -> tuple[str, dict[str, list[str]]]:
-        """Where the agreed checkpoint is, and the state files of all that a script may take for the newest."""
-        follower, checkpoint = self._saves.main, self._plan.checkpoint
-        if follower is None or checkpoint is None:
-            return "", {}
-        agreed, survey = str(follower.folder.resume_path(checkpoint.name)), follower.folder.last_survey
-        newest = {checkpoint.name: [agreed]}
-        chosen = [it.verdict for it in (survey.whole if survey else ()) if it.verdict and it.name == checkpoint.name]
-        judges = survey.look.judges if survey else ()
-        others = [
-            top
-            for judge in judges
-            for top in follower.tops
-            if top.candidate in judge.series.candidates
-            and not any(it.candidate in judge.series.candidates for it in chosen)
-            and (top.is_ours or top.candidate.main.name.is_last)
-            and is_resumable(judge, True, False)
-        ]
-        for verdict in (*chosen, *others):
-            found = verdict.found
-            paths = [found.paths[name] for name in found.files if holds_state(found.inner(name))]
-            newest[checkpoint.name if verdict in chosen else verdict.candidate.name] = paths or [*found.paths.values()]
-        return agreed, newest
 
     def _current(self) -> Plan:
         return self._current_plan() or self._plan
@@ -109,7 +83,9 @@ class ResumeWatch:
         self._note(replace(self._loads, read=line(source)))
 
     def loaded(self, path: str) -> None:
-        if name := next((name for name, paths in self._newest.items() if path in paths), None):
+        self._saves.loaded(path)
+        is_read = (name for name, paths in reversed(self._newest.items()) if any(lies_in(path, it) for it in paths))
+        if name := next(is_read, None):
             self._note(replace(self._loads, read=line(name)))
         elif not self._loads.other or (path and self._loads.other == _NAMELESS):
             self._note(replace(self._loads, other=line(path) or _NAMELESS))
@@ -133,10 +109,9 @@ class ResumeWatch:
         now, pulses = time.monotonic(), [rank.pulse for rank in self._ranks if rank.pulse]
         if any(pulse.under_way for pulse in pulses):
             self._under_way_at = self._under_way_at or now
-        is_saving = any(follower.has_begun_a_save for follower in self._saves.folders.followers)
+        is_saving = self._saves.has_begun_a_save
         has_collectives_only = self._under_way_at is not None and now - self._under_way_at > TRAINING_S
         has_trained = self.steps >= TRAINING_STEPS or has_collectives_only
-        self._saves.folders.has_trained |= has_trained
         is_blind = not all(pulse.sees_loads for pulse in pulses) or any(it.is_blind for it in self._reads.values())
         is_blind |= len(pulses) < len(self._ranks) and (is_saving or now - self._began > _NO_HOOK_AFTER_S)
         is_blind |= bool(self._read_by_somebody) or (self._may_be_fetching and not has_trained)
@@ -144,8 +119,10 @@ class ResumeWatch:
         if not self._has_told_folder and (self.has_read or self._current().resumed == "read"):
             self._has_told_folder = True
             self.stop_watching_reads()
-            for follower in self._saves.folders.followers:
-                follower.resumed()
+            self._saves.resumed(True)
+        elif self._current().resumed == "no" and not self._has_started_over:
+            self._has_started_over = True
+            self._saves.resumed(False)
 
     def _note(self, loads: Loads) -> None:
         """Once the checkpoint has been read, nothing else matters."""
@@ -154,32 +131,22 @@ class ResumeWatch:
             if self._plan.source and loads != Loads() and self._me.member.generation == self._plan.generation:
                 self._me.report(LoadsSeen(loads))
 
-    def answer(self, rank: Rank, intent: Intent) -> None:
-        self._steps[rank.spec.rank] = intent.steps
-        self._may_be_fetching |= intent.has_fetched and not intent.steps
-        task = asyncio.create_task(self._answer(rank, intent))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+    async def before(self, rank: Rank, change: Changing) -> None:
+        """Hold the rank back if it is about to destroy a save, until it is known whether any rank has loaded anything.
 
-    async def _answer(self, rank: Rank, intent: Intent) -> None:
-        reply = Answer()
-        try:
-            with suppress(OSError):
-                self.check()
-                if self._plan.generation and self._plan.source and not self._has_told_folder:
-                    await self._hold(intent)
-                if intent.path == self._agreed or any(intent.path in paths for paths in self._newest.values()):
-                    self.stop_watching_reads()
-                reply = await self._saves.announce(intent, rank.spec.rank)
-        except Exception as error:  # a fault in watching a save must not keep it from being made
-            self._reporter.say_once(f"internal error in following a save, please report it: {error!r}")
-        finally:
-            answer(intent, reply)
+        If none has, the job is ended meanwhile.
+        """
+        self._steps[rank.spec.rank] = change.steps
+        self._may_be_fetching |= change.has_fetched and not change.steps
+        self.check()
+        if self._plan.generation and self._plan.source and not self._has_told_folder:
+            await self._hold(change)
+        if any(lies_in(path, change.path) for paths in self._newest.values() for path in paths):
+            self.stop_watching_reads()
 
-    async def _hold(self, intent: Intent) -> None:
-        """Until it is known whether any rank has loaded anything. If none has, the job is ended meanwhile."""
-        name = await self._saves.earlier_work_at(intent)
-        if name is None or not (self._loads.training or name in self._newest):
+    async def _hold(self, change: Changing) -> None:
+        name = await self._saves.earlier_work_at(change)
+        if name is None or not (self._loads.training or name in map(os.path.basename, self._newest)):
             return
         self._note(replace(self._loads, held=line(name)))
         deadline = time.monotonic() + _HOLD_S
@@ -192,25 +159,24 @@ class ResumeWatch:
             self._look_for_reads()
         self.check()
 
-    def judge(self, save: Completed) -> None:
+    def judge(self, completed: Completed) -> None:
         """The first save of a script that has resumed lies beyond what it read."""
-        checkpoint, plan = self._plan.checkpoint, self._current()
-        if self._is_judged or checkpoint is None or plan.resumed == "no" or save.is_late:
+        save, start, plan = completed.checkpoint, self._plan.checkpoint, self._current()
+        if self._is_judged or start is None or plan.resumed == "no" or completed.is_late:
             return
-        is_comparable = bool(save.order and checkpoint.order) and save.series == checkpoint.series
-        is_rehearsal = plan.rehearsed == plan.generation
-        if save.series != checkpoint.series or (save.order == checkpoint.order and save.steps_before < TRAINING_STEPS):
+        is_same_name = save.name == start.name
+        is_alike = is_same_name or save.series == start.series
+        if not is_alike or (is_same_name and completed.steps_before < TRAINING_STEPS):
             return  # some scripts save again at once
-        is_behind = is_comparable and (
-            save.order < checkpoint.order or (save.order == checkpoint.order and not checkpoint.stamp)
-        )
+        is_rehearsal, is_comparable = plan.rehearsed == plan.generation, bool(save.order and start.order)
+        is_stuck = (is_same_name and not save.stamp) or (save.mark is not None and save.mark == start.mark)
         self._is_judged = True
-        if is_behind and self._plan.snapshot is None:
-            what = f"the script saved {save.name} after {checkpoint.name}, so it did not go on from there"
+        if (is_stuck or (is_comparable and save.order < start.order)) and self._plan.snapshot is None:
+            what = f"the script saved {save.name} after {start.name}, so it did not go on from there"
             advice = "see that it restores its step and epoch" if plan.resumed == "read" else ADVICE
             self._reporter.say(f"{'rehearsal failed' if is_rehearsal else 'WARNING'}: {what}; {advice}")
-        elif is_rehearsal and is_comparable and save.order > checkpoint.order:
-            then = save.name if save.is_numbered else f"save it again, at {save.order[-1]} after {checkpoint.order[-1]}"
+        elif is_rehearsal and is_comparable and save.order > start.order:
+            then = f"save it again, at step {save.step} after {start.step}" if is_same_name else save.name
             self._reporter.say(f"rehearsal passed: the script came back at {plan.source}, and went on to {then}")
         else:
             self._is_judged = False
@@ -224,9 +190,3 @@ class ResumeWatch:
             passed = f"rehearsal passed: the script read {plan.source}"
             self._reporter.say(passed if is_read else f"rehearsal undecided: no rank was seen to read {plan.source}")
         self._is_judged = True
-
-    def close(self) -> None:
-        """Once the ranks are gone."""
-        self.stop_watching_reads()
-        for task in self._tasks:
-            task.cancel()

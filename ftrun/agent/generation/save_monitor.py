@@ -1,22 +1,24 @@
-"""Acting on a generation's saves as they are completed: the rehearsal, the ledger, and requests that wait for one."""
+"""A generation's saves as they happen: answering the ranks, the rehearsal, and requests that wait for a save."""
 
 from __future__ import annotations
 
-import os
+import asyncio
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 
 from ftrun.agent.checkpoints.saves import Saves
 from ftrun.agent.context import AgentContext
 from ftrun.agent.generation.local_ranks import LocalRanks
 from ftrun.agent.generation.resume_watch import ResumeWatch
-from ftrun.checkpoint.follow import Activity
-from ftrun.node.processes.writers import bytes_written
+from ftrun.ledger import Ledger
+from ftrun.node.processes.channel import Answer, Changing, answer
+from ftrun.node.processes.rank import Rank
 from ftrun.rendezvous.protocol import events
+from ftrun.rendezvous.protocol.decide import CATCH_UP_S
 from ftrun.rendezvous.protocol.records import Checkpoint, Plan, Request
 
-_LEDGER_EVERY_S = 30.0
-_COPY_FOUND_AFTER_S = 10.0  # unless the script has read it sooner
+_SHARE_EVERY_S = 2.0
 
 
 @dataclass(frozen=True)
@@ -31,8 +33,8 @@ class SaveMonitor:
         self._context, self._saves, self._local, self._resume = context, saves, local, resume
         self._owes_rehearsal = context.settings.rehearse and plan.rehearsed is None
         self._began_at = time.time()
-        self._ledger_due_at = 0.0
-        self._has_copied_found = False
+        self._generation, self._share_due_at = plan.generation, 0.0
+        self._answers: set[asyncio.Task[None]] = set()
         self._at_request: _AtRequest | None = None
 
     def has_saved_since(self, request: Request | None) -> bool:
@@ -43,42 +45,60 @@ class SaveMonitor:
         then = self._at_request
         return then.unsaved_work_s if then and then.request == request else float("inf")
 
+    def hear(self, rank: Rank, change: Changing) -> None:
+        if change.answer_fd < 0:
+            self._saves.tell(change, rank.spec.rank)
+        else:
+            self._answers.add(task := asyncio.create_task(self._answer(rank, change)))
+            task.add_done_callback(self._answers.discard)
+
+    def close(self) -> None:
+        for task in self._answers:
+            task.cancel()
+
     async def watch(self) -> None:
         saves, seat, plan = self._saves, self._context.me.member.seat, self._context.current_plan()
-        if not saves.folders.followers:
-            return
-        is_first_node = seat is not None and seat.group_rank == 0
         request = plan.request if plan and plan.request and plan.request.after_checkpoint else None
-        if is_first_node:
-            await self._copy_found_for_ranks_without_hook()
-        for save in await saves.follow(self._activity(), is_first_node, at_once=request is not None):
+        for save in await saves.follow(seat is not None and seat.group_rank == 0, self._resume.has_hook):
             self._context.me.report(events.Saved())
             self._resume.judge(save)
             if self._owes_rehearsal:
                 self._owes_rehearsal = False
-                self._local.rehearse(save.name)
-        self._report_ledger()
+                self._local.rehearse(save.checkpoint.name)
+        self._report_share()
         if request is None:
             self._at_request = None
         elif not (self._at_request and self._at_request.request == request):
             unsaved_work_s = time.time() - max([self._began_at, *saves.saved_at.values()])
             self._at_request = _AtRequest(request, saves.newest, unsaved_work_s)
 
-    async def _copy_found_for_ranks_without_hook(self) -> None:
-        has_waited = self._resume.has_read or time.time() - self._began_at > _COPY_FOUND_AFTER_S
-        if self._saves.main and has_waited and not (self._resume.has_hook or self._has_copied_found):
-            self._has_copied_found = True
-            self._resume.stop_watching_reads()
-            await self._saves.copy_found()
+    async def _answer(self, rank: Rank, change: Changing) -> None:
+        reply = Answer()
+        try:
+            if await self._is_left_behind():
+                reply = Answer(refused=True)
+                return
+            with suppress(OSError):
+                await self._resume.before(rank, change)
+                reply = await self._saves.ask(change, rank.spec.rank)
+        except Exception as error:  # a fault in watching a save must not keep it from being made
+            self._context.reporter.say_once(f"internal error in following a save, please report it: {error!r}")
+        finally:
+            if reply.refused:
+                self._context.reporter.say_once("the job has gone on without this node, so its ranks may not save")
+            answer(change, reply)
 
-    def _report_ledger(self) -> None:
+    async def _is_left_behind(self) -> bool:
+        """A node that has just woken from a freeze must first hear what has become of the job."""
+        clock = self._context.clock
+        while clock.now() < clock.resumed_at + CATCH_UP_S:
+            await asyncio.sleep(0.05)
+        plan = self._context.current_plan()
+        return plan is not None and (plan.generation > self._generation or plan.phase == "gathering")
+
+    def _report_share(self) -> None:
         """Now and then, in case this node is lost. The teardown reports the final one."""
-        ledger, me = self._saves.ledger, self._context.me
-        if ledger and ledger != me.member.ledger and time.monotonic() >= self._ledger_due_at:
-            self._ledger_due_at = time.monotonic() + _LEDGER_EVERY_S
-            me.report(events.SavesSeen(ledger))
-
-    def _activity(self) -> Activity:
-        running = [rank.child.pid for rank in self._local.ranks if rank.status is None]
-        pids = running if self._resume.has_hook else self._context.children.job_pids()
-        return Activity(self._resume.steps, bytes_written([os.getpid(), *pids]))
+        share, me = self._saves.folders.share, self._context.me
+        if share != (me.member.ledger or Ledger()) and time.monotonic() >= self._share_due_at:
+            self._share_due_at = time.monotonic() + _SHARE_EVERY_S
+            me.report(events.SavesSeen(share))

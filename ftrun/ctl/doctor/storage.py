@@ -9,8 +9,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from ftrun.checkpoint.folder import CheckpointFolder
 from ftrun.ctl.doctor.findings import Finding
+from ftrun.saves.choose import Chooser
+from ftrun.saves.folder import Folder
+from ftrun.saves.names import Naming
 from ftrun.snapshots.staging import can_rename_folders
 from ftrun.words import some_of
 
@@ -79,7 +81,11 @@ class Marker:
 
 
 def check_checkpoints(path: Path, pattern: str | None) -> Iterator[Finding]:
-    survey = CheckpointFolder(path, pattern).survey(wait=False)
+    root = os.path.abspath(path)
+    survey = Chooser(Folder(root, Naming(root, pattern or ""))).survey(wait=False)
+    torn = [(it.name, it.reason) for it in survey.torn] + [
+        (os.path.relpath(it.path, root), it.reason) for it in survey.repairs
+    ]
     if survey.whole:
         newest, *older = (checkpoint.name for checkpoint in survey.whole)
         summary = f"a job would resume from {newest}, whose files are all there and end as their format demands"
@@ -87,12 +93,12 @@ def check_checkpoints(path: Path, pattern: str | None) -> Iterator[Finding]:
     elif survey.unrecognised:
         summary = f"{some_of(survey.unrecognised)}: not recognised, so a torn save would go unnoticed"
         yield Finding("checkpoints", "warn", summary, "describe the checkpoints' names with --checkpoint-pattern")
-    elif survey.lost:
-        summary = "no checkpoint is whole, though there were some, and ftrun will not start from scratch over them"
-        yield Finding("checkpoints", "fail", summary, "restore one, or start afresh with --resume-from=none")
+    elif survey.refusal:
+        summary, _, fix = survey.refusal.rpartition("; ")
+        yield Finding("checkpoints", "fail", summary, fix)
     else:
         yield Finding("checkpoints", "ok", "no whole checkpoint yet, so a job would start from scratch")
-    for torn in survey.torn[:_TORN_LISTED]:
-        yield Finding("checkpoints", "warn", f"{torn.name} is not whole: {torn.reason}", _TORN_FIX)
-    if rest := survey.torn[_TORN_LISTED:]:
-        yield Finding("checkpoints", "warn", f"not whole either: {some_of(torn.name for torn in rest)}", _TORN_FIX)
+    for name, reason in torn[:_TORN_LISTED]:
+        yield Finding("checkpoints", "warn", f"{name} is not whole: {reason}", _TORN_FIX)
+    if rest := torn[_TORN_LISTED:]:
+        yield Finding("checkpoints", "warn", f"not whole either: {some_of(name for name, _ in rest)}", _TORN_FIX)

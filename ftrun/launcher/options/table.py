@@ -76,13 +76,13 @@ CHECKPOINT_DIR: Option[Path | None] = _CHECKPOINTS.add(Option(
     field="checkpoint_dir",
 ))
 CHECKPOINT_PATTERN: Option[str | None] = _CHECKPOINTS.add(Option(
-    "checkpoint-pattern", "GLOB", str, Settings.checkpoint_pattern,
+    "checkpoint-pattern", "GLOB", values.pattern, Settings.checkpoint_pattern,
     "the checkpoints' names, if ftrun does not recognise them",
     field="checkpoint_pattern",
 ))
 RESUME_ARG: Option[tuple[str, ...]] = _CHECKPOINTS.add(Option(
-    "resume-arg", "TEMPLATE", values.words, Settings.resume_arg,
-    "arguments to append when there is a checkpoint, with {} for its path",
+    "resume-arg", "TEMPLATE", values.resume_template, Settings.resume_arg,
+    "arguments to append when there is a checkpoint, with {} for its path and {step} for its step",
     field="resume_arg", form=SHELL_WORDS,
 ))
 RESUME_FROM: Option[str] = _CHECKPOINTS.add(Option(

@@ -172,6 +172,19 @@ def words(text: str) -> tuple[str, ...]:
         raise ValueError("words as a shell would split them, with every quote closed") from None
 
 
+def resume_template(text: str) -> tuple[str, ...]:
+    """Braces around anything but a word are the script's own, as in JSON, and so is Hydra's `${name}`."""
+    if set(re.findall(r"(?<!\$)\{(\w+)(:[^{}]*)?\}", text)) - {("step", "")}:
+        raise ValueError("arguments whose only placeholders are {} for the path and {step} for the step")
+    return words(text)
+
+
+def pattern(text: str) -> str:
+    if text.startswith("/") or ".." in text.split("/") or (text and not text.strip("./")):
+        raise ValueError("a pattern for something inside --checkpoint-dir, such as 'run-*.pt'")
+    return text
+
+
 def path(text: str) -> Path:
     """No shell has expanded a `~` that follows `=`, or one in a file."""
     try:

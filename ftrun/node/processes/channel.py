@@ -13,6 +13,7 @@ import msgspec
 from msgspec import Meta
 
 from ftrun.decoding import MALFORMED
+from ftrun.ledger import Change
 
 MAX_MESSAGE_BYTES = 128 * 1024
 
@@ -126,13 +127,9 @@ class Loaded(msgspec.Struct, frozen=True, tag="loaded"):
     path: str  # empty for state that comes from no file of its own
 
 
-class Intent(msgspec.Struct, frozen=True, tag="intent"):
-    """The rank waits to do something to a file, until it has an Answer."""
+class Changing(Change, frozen=True, kw_only=True, tag="changing"):
+    """The rank is about to do something to a file. If it has sent a pipe along, it waits for an Answer there."""
 
-    action: Literal["truncate", "modify", "replace", "delete", "move", "list"]
-    path: FilePath
-    is_dir: bool = False
-    steps: int = 0
     has_fetched: bool = False  # it has used the network or copied a file, so this may be a download
     answer_fd: int = -1  # set by the channel
 
@@ -181,13 +178,13 @@ class Noted(msgspec.Struct, frozen=True, tag="noted"):
 
 class Answer(msgspec.Struct, frozen=True, omit_defaults=True):
     inode: int | None = None  # the file has been linked to a safe place, so the rank should give the name a new one
-    ignore: Literal["", "name", "folder"] = ""  # do not ask again about the like
-    watch: str = ""  # ask about everything in this folder
+    folders: tuple[str, ...] = ()  # in which ftrun may keep something, so it must hear when the script lists one
+    has_made_room: bool = False
     refused: bool = False
 
 
-def answer(request: Intent | Repeating, reply: Answer | None = None) -> None:
-    with suppress(OSError), open(request.answer_fd, "wb", buffering=0) as pipe:
+def answer(request: Changing | Repeating, reply: Answer | None = None) -> None:
+    with suppress(OSError, ValueError), open(request.answer_fd, "wb", buffering=0) as pipe:
         os.set_blocking(request.answer_fd, False)
         pipe.write(msgspec.json.encode(reply or Answer()))
 
@@ -240,7 +237,7 @@ class Unfit(msgspec.Struct, frozen=True, tag="unfit"):
 
 
 AboutReruns = Used | Libraries | Rewrites | Touched | Repeating | Noted
-Message = Pulse | Raised | Exiting | Loaded | Intent | Stepped | Spent | Recipe | Parked | Unfit | AboutReruns
+Message = Pulse | Raised | Exiting | Loaded | Changing | Stepped | Spent | Recipe | Parked | Unfit | AboutReruns
 _decoder: msgspec.json.Decoder[Message] = msgspec.json.Decoder(Message)
 
 
@@ -272,11 +269,10 @@ class Channel:
             except MALFORMED as error:
                 self._on_refused(str(error)[:200])
             else:
-                if not isinstance(message, Intent | Repeating):
-                    self._on_message(message)
-                elif fds:
+                if fds and isinstance(message, Changing | Repeating):
                     os.set_inheritable(fds[0], False)
-                    self._on_message(msgspec.structs.replace(message, answer_fd=fds.pop()))
+                    message = msgspec.structs.replace(message, answer_fd=fds.pop())
+                self._on_message(message)
             for fd in fds:
                 os.close(fd)
 

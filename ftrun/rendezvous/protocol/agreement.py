@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ftrun.ledger import Ledger
+from msgspec.structs import replace
+
+from ftrun.ledger import Ledger, added_up
 from ftrun.rendezvous.protocol.records import Checkpoint, Listing, Member, Plan
 from ftrun.words import some_of
 
@@ -16,7 +18,7 @@ class Comparison:
     agreed: Checkpoint | None = None  # if the lagging nodes never catch up
     lagging: Sequence[Member] = ()  # they lack the newest only
     stale: dict[str, str] = field(default_factory=dict)  # why each of these members' view is not to be believed
-    only_torn: str = ""
+    refusal: str = ""
     untidy: str = ""  # something that must be set aside first
     is_rejection: bool = False
     emptied: bool = False
@@ -24,8 +26,7 @@ class Comparison:
 
 
 def newest_ledger(plan: Plan, members: Sequence[Member]) -> Ledger | None:
-    ledgers = [ledger for ledger in (plan.ledger, *(member.ledger for member in members)) if ledger]
-    return max(ledgers, key=lambda it: (it.generation, it.serial, not it.provisional), default=None)
+    return added_up(plan.ledger, [member.ledger for member in members if member.ledger])
 
 
 def compare(chosen: Sequence[Member], witnesses: Sequence[Member], plan: Plan) -> Comparison:
@@ -33,7 +34,8 @@ def compare(chosen: Sequence[Member], witnesses: Sequence[Member], plan: Plan) -
 
     In a folder that the user never named, or that another job owns, differing views move no file and cost no node.
     """
-    listings = {member.id: member.listing or Listing(error="it has not looked") for member in (*witnesses, *chosen)}
+    unknown = Listing(error="it has not looked") if plan.config.checkpoints else Listing()
+    listings = _in_the_same_words({member.id: member.listing or unknown for member in (*witnesses, *chosen)})
     have_a_say = {member.id for member in witnesses}
     views = [listings[member.id] for member in chosen if member.id in have_a_say]
     is_foreign = any(view.foreign for view in views)
@@ -43,9 +45,11 @@ def compare(chosen: Sequence[Member], witnesses: Sequence[Member], plan: Plan) -
     if is_rejection := len(known) > 1 and known[0] == plan.budget.rejected:
         news = f"WARNING: {known[0].name} looks whole but twice could not be decoded; going back to {known[1].name}"
         known = known[1:2]  # by one at most
-    errors = {member.id: listings[member.id].error for member in chosen if must_agree}
+    errors = {member.id: listings[member.id].error for member in chosen}
     stale = {member: f"cannot look: {error}" for member, error in errors.items() if error}
     torn = next((view.torn for view in views if view.torn), "")
+    if provisional := next((view.torn for view in views if view.is_provisional), ""):
+        return Comparison(stale=stale, untidy=provisional)
     if not known:
         return _without_any(chosen, views, plan, stale, torn)
 
@@ -71,13 +75,24 @@ def compare(chosen: Sequence[Member], witnesses: Sequence[Member], plan: Plan) -
     return Comparison(newest, agreed, lagging, stale, untidy=torn or newer, is_rejection=is_rejection, news=news)
 
 
+def _in_the_same_words(listings: dict[str, Listing]) -> dict[str, Listing]:
+    """A node that has the record of a checkpoint knows its step, while another may have only its name."""
+    described = sorted(
+        (it for listing in listings.values() for it in listing.whole), key=lambda it: (it.step or 0, it.mark or 0)
+    )
+    fullest = {(it.name, it.stamp): it for it in described}
+    return {
+        id_: replace(it, whole=tuple(fullest[one.name, one.stamp] for one in it.whole)) for id_, it in listings.items()
+    }
+
+
 def _without_any(
     chosen: Sequence[Member], views: Sequence[Listing], plan: Plan, stale: dict[str, str], torn: str
 ) -> Comparison:
     best = plan.budget.best
-    if not stale and (lost := next((view.torn for view in views if view.had_whole), "")):
-        return Comparison(only_torn=lost)
-    if best is None:
+    if not stale and (refusal := next((view.refusal for view in views if view.refusal), "")):
+        return Comparison(refusal=refusal)
+    if best is None or best.is_remote:
         return Comparison(stale=stale, untidy=torn)
     if plan.config.checkpoints and not any(view.emptied or view.foreign for view in views):
         blind = {member.id: f"it sees no checkpoint, though {best.name} was there" for member in chosen}

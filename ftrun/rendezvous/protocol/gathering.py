@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
+from ftrun import ledger
 from ftrun.errors import EXIT_MACHINES_FAILED, EXIT_TRAINING_FAILED, EXIT_USAGE
 from ftrun.rendezvous.protocol import agreement, plans, policy, reruns, strangers, suspects
 from ftrun.rendezvous.protocol.actions import Idle, PlanAction, WritePlan
@@ -62,10 +63,14 @@ def gather(cluster: ClusterView) -> PlanAction:
     chosen = choose(candidates, count, cluster.roster, cluster.left_out)
     if wait := suspects.check(cluster) or _await_better_nodes(cluster, chosen):
         return wait
-    if not (plan.follows_saves or _has_snapshots(ready) or plan.settlement):
+    has_news = any(member.listing and (member.listing.error or member.listing.torn) for member in chosen)
+    if not (plan.follows_saves or has_news or _has_snapshots(ready) or plan.settlement):
         return _start(cluster, chosen, Comparison())
     return (
-        _persist_snapshots(cluster, chosen, ready) or _await_ledger(cluster, chosen) or _agree(cluster, chosen, ready)
+        _await_last_writer(cluster, chosen)
+        or _persist_snapshots(cluster, chosen, ready)
+        or _await_ledger(cluster, chosen)
+        or _agree(cluster, chosen, ready)
     )
 
 
@@ -155,12 +160,23 @@ def _persist_snapshots(cluster: ClusterView, chosen: Sequence[Member], ready: Se
     return cluster.write(replace(plan, settlement=order), "the seats change, so snapshots must go to the disk")
 
 
-def _await_ledger(cluster: ClusterView, chosen: Sequence[Member]) -> Idle | None:
+def _await_last_writer(cluster: ClusterView, chosen: Sequence[Member]) -> PlanAction | None:
+    """A world that has only lost its way to the store trains and saves on. Spares must not start a second beside it."""
+    if any(member.id in cluster.roster for member in chosen):
+        return None
+    writers = {member.listing.writer for member in chosen if member.listing}
+    if seat := next((seat for seat in cluster.absent if seat.member in writers), None):
+        return cluster.waiting(f"waiting for {seat.node}, which is cut off but still uses the checkpoint folder")
+    return None
+
+
+def _await_ledger(cluster: ClusterView, chosen: Sequence[Member]) -> PlanAction | None:
     """Each node looks at its folder again as soon as it has heard what was seen of the saves."""
     plan = cluster.plan
-    serial = plan.ledger.serial if plan.ledger else 0
+    if (complete := agreement.newest_ledger(plan, cluster.last_records)) != plan.ledger:
+        return cluster.write(replace(plan, ledger=complete), "a node's share of the saves has come late")
     listings = (member.listing or Listing() for member in chosen)
-    is_behind = any(listing.ledger_serial < serial and not listing.error for listing in listings)
+    is_behind = any(listing.ledger_serial != ledger.digest(plan.ledger) and not listing.error for listing in listings)
     if is_behind and not cluster.timers.expired(Timer.LEDGER, cluster.timing.stale_mount_s, plan.generation):
         return Idle("some node listed its folder before it heard what was seen of the saves")
     return None
@@ -169,10 +185,9 @@ def _await_ledger(cluster: ClusterView, chosen: Sequence[Member]) -> Idle | None
 def _agree(cluster: ClusterView, chosen: Sequence[Member], ready: Sequence[Member]) -> PlanAction:
     plan, order = cluster.plan, cluster.plan.settlement
     found = agreement.compare(chosen, strangers.witnesses(ready, chosen, cluster), plan)
-    if found.only_torn:
-        reason = f"no whole checkpoint is left, though there was one ({found.only_torn})"
-        advice = "restore one, or train from the start with --checkpoint-dir and --resume-from=none"
-        return cluster.write(plans.verdict(plan, "fail", EXIT_TRAINING_FAILED, f"{reason}; {advice}"), reason)
+    if found.refusal:
+        exit_code = EXIT_USAGE if plan.generation < 0 else EXIT_TRAINING_FAILED
+        return cluster.write(plans.verdict(plan, "fail", exit_code, found.refusal), found.refusal)
     if found.stale:
         return _leave_out_stale(cluster, found.stale)
     if found.lagging and not cluster.timers.expired(Timer.LAGGING_MOUNT, cluster.timing.lagging_mount_s, found.newest):

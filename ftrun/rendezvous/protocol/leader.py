@@ -142,8 +142,27 @@ def _watch(cluster: ClusterView) -> PlanAction:
         return cluster.write(
             replace(plan, has_saved=True), "nodes that do not save need to know, for --hang-timeout=auto"
         )
-    news = _watch_progress(cluster) or _name_stragglers(cluster, finished)
+    news = _pass_ledger_on(cluster) or _watch_progress(cluster) or _name_stragglers(cluster, finished)
     return news or _watch_arrivals(cluster) or Idle("the ranks are running")
+
+
+def _pass_ledger_on(cluster: ClusterView) -> WritePlan | None:
+    """Only the leader hears of the saves, and it may be lost. Every node reads the plan, so in a large job it says no
+    more than where the saves are. That is enough for the next leader to find the rest."""
+    plan, has_spares = cluster.plan, len(cluster.staying) > len(cluster.seated)
+    if plan.ledger and not (plan.nodes == 1 and has_spares):
+        return None
+    shares = [
+        it
+        for it in cluster.seated
+        if it.ledger and (it.ledger.claimed or any(save.is_checkpoint for save in it.ledger.saves))
+    ]
+    ledger = agreement.newest_ledger(plan, shares)
+    return (
+        None
+        if ledger == plan.ledger
+        else cluster.write(replace(plan, ledger=ledger), "the next leader must know of the saves")
+    )
 
 
 def _name_stragglers(cluster: ClusterView, finished: Collection[str]) -> WritePlan | None:

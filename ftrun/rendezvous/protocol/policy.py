@@ -40,12 +40,11 @@ def progress_of(plan: Plan, members: Sequence[Member]) -> Gain:
     timely = [found for listing in listings for found in _timely(listing, late) if found[0] != plan.checkpoint]
     if budget.has_trained and not any(member.has_stepped for member in members):
         timely = []  # this script shows its steps, and has made none
-    if budget.best and budget.best.reached:
-        timely = [(it, is_ours) for it, is_ours in timely if it.reached != budget.best.reached]
+    # A script that restores its weights but not its counters trains the same stretch again, while our count goes up.
+    stuck_at = budget.best.mark if budget.best else None
     newer = [it for it, is_ours in timely if it.order and _surpasses(it, is_ours, budget)]
-    if (newer and any(member.has_stepped for member in members)) or any(
-        it.reached or not is_date(it.order) for it in newer
-    ):
+    newer = [it for it in newer if it.mark is None or it.mark != stuck_at]
+    if (newer and any(member.has_stepped for member in members)) or any(not is_date(it.order) for it in newer):
         return "newer"
     snapshot = common_snapshot(members) if len(members) == plan.nodes else None
     if snapshot is not None and snapshot > _best_step(budget) and not any(member.late_snapshot for member in members):
@@ -67,7 +66,7 @@ def _timely(listing: Listing, late: Collection[Checkpoint]) -> list[tuple[Checkp
     """The newest that were saved before the failure, each with whether this job wrote it."""
     in_time = [it for it in listing.whole if it not in late and it.series == listing.whole[0].series]
     there = [(it, it in listing.whole[: listing.ours]) for it in in_time[:1]]
-    return there + ([(listing.saved, True)] if listing.saved and (listing.late or not there) else [])
+    return there + ([(listing.saved, True)] if listing.saved else [])
 
 
 def charge(plan: Plan, cause: Cause, progress: Gain, members: Sequence[Member]) -> Ruling:
@@ -107,7 +106,7 @@ def _remember(plan: Plan, progress: Gain, members: Sequence[Member]) -> Budget:
     for member in members:
         if member.listing and member.listing.whole:
             budget = _with_best(budget, member.listing.whole[0], member.listing.ours > 0)
-        elif member.listing and member.listing.saved:
+        if member.listing and member.listing.saved and not member.listing.ours:
             budget = _with_best(budget, member.listing.saved, is_ours=True)
     steps = [step for member in members for step in member.snapshots]
     budget = replace(
@@ -179,7 +178,7 @@ def sees_checkpoints(member: Member, budget: Budget) -> bool:
     listing = member.listing
     if listing is None or not member.config.checkpoints:
         return True
-    return not listing.error and bool(listing.whole or listing.emptied or not budget.best)
+    return not listing.error and bool(listing.whole or listing.emptied or not budget.best or budget.best.is_remote)
 
 
 def _with_best(budget: Budget, checkpoint: Checkpoint, is_ours: bool) -> Budget:
@@ -194,7 +193,9 @@ def _surpasses(checkpoint: Checkpoint, is_ours: bool, budget: Budget) -> bool:
     best = budget.best
     if best is None or (is_ours and not budget.best_is_ours and checkpoint.order != best.order):
         return True
-    return checkpoint.order > best.order or (bool(checkpoint.order) and checkpoint.series != best.series)
+    if checkpoint.series != best.series:
+        return bool(checkpoint.order) and (is_ours or not best.is_remote)
+    return checkpoint.order > best.order
 
 
 def _best_step(budget: Budget) -> int:

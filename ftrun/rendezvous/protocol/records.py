@@ -90,7 +90,10 @@ class Checkpoint(Record, frozen=True, kw_only=True):
     order: tuple[int, ...] = ()
     stamp: Word = ""  # tells one content from the next under a name that is overwritten
     series: int = 0  # orders compare only within one
-    reached: tuple[int, ...] = ()  # the epoch and step stored in it, if they are sure to move as training does
+    folder: Line = ""  # unless it is --checkpoint-dir
+    step: int | None = None
+    mark: int | None = None  # a digest of the script's own counters, where `order` is ftrun's count of steps
+    is_remote: bool = False  # it went to a bucket or the like, so it counts only as progress
 
 
 class Listing(Record, frozen=True, kw_only=True):
@@ -102,9 +105,11 @@ class Listing(Record, frozen=True, kw_only=True):
     saved: Checkpoint | None = None  # the last that the generation completed in time, whether it is still there or not
     foreign: bool = False  # another live job owns the folder
     emptied: bool = False  # the folder is the one that held checkpoints, so none there means that they were taken
-    ledger_serial: int = 0  # of the newest ledger that the node knew when it looked
+    writer: Word = ""  # another member of this job that owns the folder, and seems to be alive
+    ledger_serial: int = 0  # the digest of the plan's ledger when the node looked
     torn: Line = ""  # the first torn one, and why
-    had_whole: bool = False  # none is whole, and `torn` is about one that was
+    is_provisional: bool = False  # what is whole shows only once that has been undone
+    refusal: Line = ""  # why no generation may start from what is there
     unrecognised: bool = False
     error: Line = ""  # the node could not look
     settled: Count = 0  # the last Settlement.number that it carried out
@@ -242,7 +247,7 @@ class Member(Record, frozen=True, kw_only=True):
     has_saved: bool = False
     departure: Departure | None = None
     listing: Listing | None = None
-    ledger: Ledger | None = None
+    ledger: Ledger | None = msgspec.field(default=None, name="share")  # its share of this generation's saves
     loads: Loads | None = None
     edits: Edits | None = None
     refusal: Line = ""  # why the script must not be run again
@@ -372,7 +377,7 @@ class Plan(Record, frozen=True, kw_only=True):
     snapshot: int | None = None
     resumed: Resumed = ""  # whether the ranks were seen to load that; empty until they load or train
     loaded: Line = ""  # what they loaded
-    ledger: Ledger | None = None  # as of the end of the last generation
+    ledger: Ledger | None = msgspec.field(default=None, name="saves")
     edition: Count = 0  # how often `ftctl restart` has taken up the user's edits
     will: Member | None = None  # the leader's own findings on running the script again
     rehearsed: Generation | None = None  # the generation that follows the rehearsal's kill

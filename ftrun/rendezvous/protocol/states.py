@@ -32,6 +32,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
+from ftrun.ledger import Ledger
 from ftrun.rendezvous.protocol import actions, events, root_cause
 from ftrun.rendezvous.protocol.records import Departure, Member, Phase, Plan, Stage
 
@@ -123,7 +124,7 @@ def _record(member: Member, event: MemberEvent) -> Member:
         case events.ResultsBegun():
             return replace(member, results=event.path)
         case events.SavesSeen():
-            return replace(member, ledger=event.ledger)
+            return replace(member, ledger=None if event.ledger == Ledger() else event.ledger)
         case events.FolderListed():
             return replace(member, listing=event.listing)
         case events.SnapshotsHeld():

@@ -11,10 +11,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from ftrun.checkpoint.notes import Notes
-from ftrun.checkpoint.owner import Ownership
 from ftrun.errors import EXIT_TRAINING_FAILED
 from ftrun.node.processes import identity
+from ftrun.saves.files.notes import Notes
+from ftrun.saves.owner import Ownership
 from ftrun.snapshots.staging import own_checkpoints
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ftrun.checkpoint.inspect.checkpointers import names_in
+from ftrun.saves.checkpointers import names_in
 from ftrun.snapshots import packing
 from ftrun.snapshots.autosaves import Autosaves, Note, is_same_run
 from ftrun.snapshots.slot import Header, Report, Run, Slot, Welcome

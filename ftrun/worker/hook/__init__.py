@@ -22,6 +22,7 @@ from .failure import FailureReporter, describe, has_raised
 from .files import FileWatch
 from .imports import ImportRecorder, listed_packages
 from .libraries import watch_libraries
+from .loads import LoadWatch
 from .probe import Probe
 
 DUMP_SIGNAL = signal.SIGRTMIN + 11  # the agent sends the same one
@@ -71,6 +72,7 @@ def _install(agent: AgentSocket, agent_pid: int, stacks_fd: int, recorder: Impor
     _allow_py_spy(agent_pid)
     note_launch()
     FileWatch(agent).start()
+    LoadWatch(agent).start()
     reruns.start(agent)
     saving.start()
     # Under a wrapper script this may be any Python that it runs, whose failure the wrapper may well expect.

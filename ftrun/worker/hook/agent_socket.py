@@ -12,7 +12,7 @@ import time
 from typing import TYPE_CHECKING, Any, cast
 
 if TYPE_CHECKING:
-    from .messages import Answer, Intent, Message, Repeating
+    from .messages import Answer, Changing, Message, Repeating
 
 _ANSWER_S, _DEAF_S = 30.0, 300.0
 
@@ -76,7 +76,7 @@ class AgentSocket:
                 pass
             return
 
-    def ask(self, request: Intent | Repeating) -> Answer:
+    def ask(self, request: Changing | Repeating) -> Answer:
         """The answer comes through a pipe of its own, so that threads, forks and signal handlers may all ask."""
         if not self.is_open or time.monotonic() < self._deaf_until:
             return {}

@@ -1,148 +1,240 @@
-"""Telling the agent what this rank loads, and waiting for its answer before a save touches the disk."""
+"""Telling the agent what this rank is about to do to its files. `ftrun.saves` has what the agent makes of it.
+
+The rank waits for an answer only where something may be destroyed, or where a save begins.
+"""
 
 from __future__ import annotations
 
+import _thread
+import errno
 import os
 import re
 import socket
+import sys
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from . import audits, libraries, saving
+from . import audits, libraries, payload, saving, steps
 from .agent_socket import AgentSocket
 from .descriptors import is_open_here
 
 if TYPE_CHECKING:
-    from .messages import FileAction
+    from .messages import Action, Changing
 
-WATCH_VARIABLE = "_FTRUN_WATCH"  # --checkpoint-dir
-_MAX_REMEMBERED, _MAX_LOADS = 4096, 64
-_TENSORS = (".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".pkl", ".tar", ".distcp", ".metadata")
-_CODE = (".py", ".pyc", ".so", ".yaml", ".yml", ".toml", ".log", ".lock")
-_NOT_FILES = ("/dev/null", "/proc/", "/sys/")
-_STATE = r"(?i)(ckpt|checkpoint|snapshot|resume|state|weights)[^/]*$|model[^/]*\.(pt|pth|bin|pkl|npz|npy|h5|joblib)$"
+WATCH_VARIABLE = "_FTRUN_WATCH"  # the checkpoint folder, if it is known
+TENSORS = (".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".pkl", ".tar", ".distcp", ".metadata")
+_NOT_FILES = ("/dev/null", "/dev/tty", "/dev/std", "/proc/", "/sys/")
 _NEW = ".ftrun-new-"
-_VARYING = r"[0-9a-f]{8,}|\d+"
+_NO_DIGITS = str.maketrans("", "", "0123456789")
+_ALIKE, _IN_A_FOLDER, _COUNTED_S = 32, 256, 10.0  # more files than that, in so short a time, are outputs
+_ASK_EVERY_S, _LARGE_BYTES = 0.1, 1 << 20
+
+
+class _Thread(_thread._local):
+    saving: payload.Payload | None = None  # what `torch.save` has in hand
+    has_told = False  # of that file
+    writes_state = False
 
 
 class FileWatch:
     def __init__(self, agent: AgentSocket) -> None:
-        self._agent = agent
-        self._watched = tuple(os.path.join(folder, "") for folder in [os.environ.pop(WATCH_VARIABLE, "")] if folder)
-        self._expected = os.environ.get("FTRUN_RESUME_FROM", "")
-        self._ignored: set[tuple[str, str]] = set()
-        self._loads: set[str] = set()
+        self._agent, self._thread, self._main = agent, _Thread(), (os.getpid(), _thread.get_ident())
+        self._folders = set(filter(None, [os.environ.pop(WATCH_VARIABLE, "")]))  # in which ftrun may keep its notes
+        self._counts: dict[str, int] = {}
+        self._counted_since = self._asked_at = 0.0
+        self._background_tick = 0
+        self._background_names: set[str] = set()
         self._has_fetched = False
 
     def start(self) -> None:
+        libraries.around_torch_save = self._save
         handlers: dict[str, Any] = {
             "open": self._open,
             "os.rename": self._rename,
             "os.remove": self._remove,
+            "os.mkdir": self._make_folder,
+            "os.link": self._link,
+            "os.symlink": self._link,
             "os.listdir": self._list,
             "os.scandir": saving.note_listing,
-            "os.rmdir": self._remove_folder,
+            "os.rmdir": lambda folder, folder_fd: self._make_way(folder) if folder_fd < 0 else None,
             "shutil.rmtree": self._remove_tree,
             "shutil.copyfile": self._copy,
             "socket.connect": self._connect,
             libraries.FIRST_STEP_EVENT: lambda: self._agent.send({"type": "stepped"}),
-            libraries.WRITE_EVENT: self._write,
-            libraries.LOAD_EVENT: self._load,
+            libraries.WRITE_EVENT: lambda file: self._report("write", file),
         }
         audits.listen(handlers)
 
-    def _open(self, file: Any, _mode: object, flags: int) -> None:
-        if isinstance(file, int) or flags & (os.O_APPEND | os.O_DIRECTORY):
-            return
-        if flags & os.O_ACCMODE != os.O_RDONLY:
-            self._announce("truncate" if flags & os.O_TRUNC else "modify", file)
-        if self._expected and flags & os.O_ACCMODE != os.O_WRONLY and not flags & os.O_TRUNC:
-            path = os.fsdecode(file)
-            if not path.endswith(_CODE) and "site-packages" not in path and self._may_be_state(os.path.abspath(path)):
-                self._load(path)
+    def _save(self, save: Callable[[], Any], state: Any, file: Any) -> Any:
+        """Around `torch.save`. If it fails for lack of room that ftrun's links take up, it is tried again."""
+        is_path, seen = isinstance(file, (str, os.PathLike)), payload.Payload([], 0, None)
+        with suppress(Exception):  # it may be anything, and torch says what is wrong with it
+            seen = payload.describe(state, sys.modules["torch"])
+        self._thread.saving, self._thread.has_told = seen, False
+        try:
+            if seen.holds and not is_path:
+                name = getattr(file, "name", "")
+                self._report("buffer", name if isinstance(name, str) and os.path.isfile(name) else "")
+            try:
+                return save()
+            except (RuntimeError, OSError):
+                if not (is_path and _is_out_of_room(file) and self._ask_for_room(file, seen.size_bytes)):
+                    raise
+            return save()
+        finally:
+            self._thread.saving = None
 
-    def _may_be_state(self, path: str) -> bool:
-        is_beside_it = path.endswith(_TENSORS) and path.startswith(os.path.join(os.path.dirname(self._expected), ""))
-        return path == self._expected or is_beside_it or bool(re.search(_STATE, path) and not path.startswith("/sys"))
+    def _ask_for_room(self, file: Any, size_bytes: int) -> bool:
+        lacking = max(size_bytes - os.path.getsize(file), 0)
+        change: Changing = {
+            "type": "changing",
+            "action": "no room",
+            "path": os.path.abspath(file),
+            "size_bytes": lacking,
+        }
+        return self._agent.ask(change).get("has_made_room", False)
+
+    def _open(self, file: Any, _mode: object, flags: int) -> None:
+        if flags & os.O_ACCMODE != os.O_RDONLY and not (
+            isinstance(file, int) or flags & (os.O_APPEND | os.O_DIRECTORY)
+        ):
+            self._report("write" if flags & (os.O_TRUNC | os.O_EXCL) else "update", file)
 
     def _copy(self, source: Any, _target: Any) -> None:
-        self._has_fetched |= not os.fsdecode(source).endswith(_CODE)
+        self._has_fetched |= not os.fsdecode(source).endswith((".py", ".yaml", ".yml", ".toml"))
 
     def _connect(self, link: socket.socket, _address: object) -> None:
         self._has_fetched |= link.family != socket.AF_UNIX
 
-    def _write(self, file: Any) -> None:
-        self._announce("truncate", file)
-
-    def _load(self, file: Any) -> None:
-        """Without a name, it is state from a buffer."""
-        path = os.path.abspath(os.fsdecode(file)) if isinstance(file, (str, bytes, os.PathLike)) else ""
-        is_new = path not in self._loads and (len(self._loads) < _MAX_LOADS or path.startswith(self._expected))
-        if self._expected and is_new and self._agent.is_ours:
-            self._loads.add(path)
-            self._agent.send({"type": "loaded", "path": path})
-
     def _rename(self, source: Any, target: Any, *folder_fds: int) -> None:
-        if (
-            max(folder_fds, default=-1) < 0
-            and "/.ftrun/" not in os.fsdecode(target)
-            and _NEW not in os.fsdecode(source)
-        ):
-            is_dir = os.path.isdir(source)
-            self._announce("move", source, is_dir)
-            self._announce("replace", target, is_dir)
+        if max(folder_fds) < 0 and _NEW not in os.fsdecode(source):
+            self._report("rename", target, os.path.isdir(source), os.path.abspath(os.fsdecode(source)))
 
-    def _remove(self, file: Any, folder_fd: int = -1) -> None:
-        if folder_fd < 0:
-            self._announce("delete", file)
+    def _link(self, _source: Any, target: Any, *folder_fds: int) -> None:
+        if max(folder_fds) < 0 and not os.path.lexists(target):
+            self._report("write", target)
+
+    def _remove(self, file: Any, folder_fd: int) -> None:
+        if folder_fd < 0 and os.path.lexists(file):
+            self._report("delete", file)
+
+    def _make_folder(self, folder: Any, _mode: int, folder_fd: int) -> None:
+        if folder_fd < 0 and not os.path.lexists(folder):
+            self._report("make folder", folder, is_folder=True)
 
     def _remove_tree(self, folder: Any, folder_fd: int | None = None) -> None:
-        if folder_fd is None:
-            self._announce("delete", folder, is_dir=True)
-
-    def _remove_folder(self, folder: Any, folder_fd: int = -1) -> None:
-        if folder_fd < 0 and os.path.join(os.path.abspath(os.fsdecode(folder)), "") in self._watched:
-            self._announce("list", folder, is_dir=True)
+        if folder_fd is None and os.path.isdir(folder):
+            self._make_way(folder, with_parents=True)
+            self._report("delete", folder, is_folder=True)
 
     def _list(self, folder: Any) -> None:
         """The script's own listing may choke on ftrun's hidden folder. Libraries pick what they want from theirs."""
         saving.note_listing(folder)
-        if self._watched and not isinstance(folder, int):
+        if self._folders and not isinstance(folder, int):
             frame = audits.caller()
             while frame.f_back and frame.f_globals.get("__name__", "").startswith("pathlib"):
                 frame = frame.f_back
-            is_own = not re.search("(site|dist)-packages|^<", frame.f_code.co_filename)
-            if is_own and os.path.join(os.path.abspath(os.fsdecode(folder or ".")), "") in self._watched:
-                self._announce("list", folder or ".", is_dir=True)
+            if not re.search("(site|dist)-packages|^<", frame.f_code.co_filename):
+                self._make_way(folder or ".")
 
-    def _announce(self, action: FileAction, file: Any, is_dir: bool = False) -> None:
-        path = os.path.abspath(os.fsdecode(file))
-        if not (is_dir or path.endswith(_TENSORS) or path.startswith(self._watched)):
+    def _make_way(self, folder: Any, with_parents: bool = False) -> None:
+        path = os.path.abspath(os.fsdecode(folder))
+        for ours in [it for it in self._folders if it == path or (with_parents and it.startswith(f"{path}/"))]:
+            self._agent.ask({"type": "changing", "action": "list", "path": ours})
+
+    def _report(self, action: Action, file: Any, is_folder: bool = False, source: str = "") -> None:
+        thread, path = self._thread, os.path.abspath(os.fsdecode(file)) if file else ""
+        saving_now = thread.saving if action in ("write", "buffer") else None
+        if (
+            path.startswith(_NOT_FILES)
+            or "/.ftrun" in path
+            or "/__pycache__" in path
+            or (saving_now and thread.has_told)
+        ):
             return
-        if path.startswith(_NOT_FILES) or "/.ftrun" in path or "/__pycache__/" in path:
+        is_state = bool(saving_now and saving_now.holds) or path.endswith((".distcp", ".metadata"))
+        may_be_state = is_state or is_folder or path.endswith(TENSORS) or source.endswith(TENSORS)
+        is_background = (os.getpid(), _thread.get_ident()) != self._main
+        thread.has_told, thread.writes_state = bool(saving_now), thread.writes_state or (may_be_state and not is_folder)
+        # Other threads write logs and the like all the time, whatever step the training is at.
+        if (is_background and not (may_be_state or thread.writes_state)) or self._is_output(path, is_state):
             return
-        pattern = re.sub(_VARYING, "#", path)
-        keys = {"name": (action, pattern), "folder": ("", os.path.dirname(pattern))}
-        if not self._ignored.isdisjoint(keys.values()):
-            return
-        if action == "truncate" and is_open_here(path):
-            action = "modify"  # the script expects to read the new bytes through that handle, so the file must stay
-        answer = self._agent.ask(
-            {
-                "type": "intent",
-                "action": action,
-                "path": path,
-                "is_dir": is_dir,
-                "steps": libraries.steps,
-                "has_fetched": self._has_fetched,
-            }
-        )
-        if answer.get("ignore") and len(self._ignored) < _MAX_REMEMBERED:
-            self._ignored.add(keys[answer["ignore"]])
-        if answer.get("watch") and answer["watch"] not in self._watched:
-            self._watched = (*self._watched[-7:], answer["watch"])
-        if answer.get("inode"):
-            _make_anew(path, answer["inode"])
+        exists = bool(path) and os.path.lexists(path)
+        if exists and action in ("write", "update") and not os.path.isfile(path):
+            return  # a pipe or a device, or the folder by which `tempfile` announces a new file
+        # The script may expect to read the new bytes through a handle that it has open, so that file must stay.
+        action = "update" if action == "write" and exists and is_open_here(path) else action
+        change = self._describe(action, path, is_background, may_be_state)
+        change.update({"source": source, "is_folder": is_folder, "exists": exists})
+        if saving_now:
+            change.update({"holds": saving_now.holds, "size_bytes": saving_now.size_bytes})
+            change["mark"] = change.get("mark") or saving_now.mark
+        if not is_background:
+            steps.after_next = lambda: self._agent.tell({"type": "changing", "action": "step"})
+        is_due = may_be_state and time.monotonic() > self._asked_at + _ASK_EVERY_S and action != "make folder"
+        if exists or source or is_due or change.get("size_bytes", 0) > _LARGE_BYTES:
+            self._ask(change)
+        else:
+            self._agent.tell(change)
+
+    def _describe(self, action: Action, path: str, is_background: bool, may_be_state: bool) -> Changing:
+        tick = self._tick_of_background_save(path) if is_background and action != "delete" else steps.ticks
+        step, behind = steps.overall_step() if may_be_state else None, steps.ticks - tick
+        return {
+            "type": "changing",
+            "action": action,
+            "path": path,
+            "tick": tick,
+            "steps": (steps.optimizer_steps or steps.ticks) - behind,
+            "step": None if step is None else step - behind,
+            "mark": steps.heartbeat_step,
+            "uses_optimizer": bool(steps.optimizer_steps),
+            "in_background": is_background,
+            "has_fetched": self._has_fetched,
+        }
+
+    def _tick_of_background_save(self, path: str) -> int:
+        """Training goes on meanwhile. Failing a better sign, the next save begins when a name comes again."""
+        if not steps.state_taken_at:
+            name = path.translate(_NO_DIGITS)
+            if path.endswith(TENSORS) and (name in self._background_names or not self._background_names):
+                self._background_tick, self._background_names = steps.ticks, set()
+            self._background_names.add(name)
+        return steps.state_taken_at or self._background_tick
+
+    def _is_output(self, path: str, is_state: bool) -> bool:
+        """Samples and predictions come far more often than saves do. Reporting them all would slow the script down."""
+        if is_state or time.monotonic() > self._counted_since + _COUNTED_S:
+            self._counts, self._counted_since = {}, time.monotonic()
+        name = path.translate(_NO_DIGITS)
+        folder = name.rpartition("/")[0]
+        alike = self._counts[name] = self._counts.get(name, 0) + 1
+        in_folder = self._counts[folder + "/"] = self._counts.get(folder + "/", 0) + (alike <= _ALIKE)
+        return alike > _ALIKE or in_folder > _IN_A_FOLDER
+
+    def _ask(self, change: Changing) -> None:
+        answer = self._agent.ask(change)
+        self._asked_at = time.monotonic()
+        if answer.get("refused"):  # the job has gone on without this node, whose state is out of date
+            os._exit(1)
+        self._folders.update(answer.get("folders", ()))
+        if inode := answer.get("inode"):
+            _make_anew(change["path"], inode)
+
+
+def _is_out_of_room(file: Any) -> bool:
+    """torch does not say why a write has failed. The file is torn already, so one more write does no harm."""
+    try:
+        with open(os.open(file, os.O_WRONLY | os.O_APPEND), "ab", buffering=0) as torn:
+            for _ in range(16):
+                torn.write(bytes(1 << 16))
+            os.fsync(torn.fileno())
+    except OSError as error:
+        return error.errno in (errno.ENOSPC, errno.EDQUOT)
+    return False
 
 
 def _make_anew(path: str, inode: int) -> None:

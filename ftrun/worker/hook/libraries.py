@@ -12,12 +12,15 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from . import steps as training
 from .imports import namespace
 
 WRITE_EVENT, LOAD_EVENT, FIRST_STEP_EVENT = "ftrun.write", "ftrun.load", "ftrun.first_step"
 TESTS_EVENT, QUIT_EVENT = "ftrun.tests", "ftrun.quit"
 
+around_torch_save: Callable[[Callable[[], Any], Any, Any], Any] = lambda save, _state, _file: save()  # noqa: E731
 steps = 0  # of any optimizer, and heartbeats
+_has_wrapped_save = False
 replays = 0  # of CUDA graphs
 captures: list[tuple[float, float]] = []  # of those: when each began and ended
 
@@ -61,6 +64,7 @@ _pending: list[tuple[str, str, Callable[[tuple[Any, ...], dict[str, Any]], None]
     ("torch.serialization", "_open_zipfile_writer", _writes_first),
     ("torch.nn.modules.module", "Module.load_state_dict", _loads),
     ("torch.optim.optimizer", "register_optimizer_step_post_hook", None),
+    ("torch.optim.optimizer", "Optimizer.state_dict", lambda *_: training.note_state_taken()),
     ("torch.cuda.graphs", "CUDAGraph.capture_begin", _begins_capture),
     ("torch.cuda.graphs", "CUDAGraph.capture_end", _ends_capture),
     ("torch.cuda.graphs", "CUDAGraph.replay", _replays),
@@ -90,6 +94,7 @@ def sees_loads() -> bool:
 
 def watch_libraries() -> None:
     """Called again and again while modules are imported, since each must be there first."""
+    _wrap_torch_save()
     for target in [target for target in _pending if target[0] in sys.modules]:
         module, dotted, tell = target
         holder, (owner, _, name) = sys.modules[module], dotted.rpartition(".")
@@ -105,6 +110,26 @@ def watch_libraries() -> None:
                 setattr(holder, name, _telling(original, tell))
         except (AttributeError, TypeError, ValueError):
             continue
+
+
+def _wrap_torch_save() -> None:
+    """Under both of its names, as soon as it has them."""
+    global _has_wrapped_save
+    if _has_wrapped_save or (original := namespace(sys.modules.get("torch")).get("save")) is None:
+        return
+    _has_wrapped_save = True
+
+    @functools.wraps(original)
+    def save(obj: Any, f: Any, *arguments: Any, **options: Any) -> Any:
+        try:
+            return around_torch_save(functools.partial(original, obj, f, *arguments, **options), obj, f)
+        except BaseException as error:
+            while error.__traceback__ and error.__traceback__.tb_frame.f_globals.get("__package__") == __package__:
+                error.__traceback__ = error.__traceback__.tb_next
+            raise
+
+    for module in ("torch", "torch.serialization"):
+        namespace(sys.modules[module])["save"] = save
 
 
 def _telling(original: Callable[..., Any], tell: Callable[[tuple[Any, ...], dict[str, Any]], None]) -> Any:
@@ -130,9 +155,10 @@ def _is_compiling() -> bool:
 
 
 def _step_counter(torch: Any) -> Callable[..., None]:
-    def count(*_: object) -> None:
+    def count(optimizer: object, *_: object) -> None:
         # In a compiled step the count would become part of the graph. A torch that cannot tell gets no count.
         if hasattr(torch, "compiler") and hasattr(torch.compiler, "is_compiling") and not torch.compiler.is_compiling():
             count_step()
+            training.note_optimizer_step(optimizer)
 
     return count

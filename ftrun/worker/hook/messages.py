@@ -88,15 +88,25 @@ class Loaded(TypedDict):
     path: str
 
 
-FileAction = Literal["truncate", "modify", "replace", "delete", "move", "list"]
+Content = Literal["weights", "optimizer"]
+Action = Literal["write", "update", "rename", "delete", "make folder", "buffer", "step", "list", "no room"]
 
 
-class Intent(TypedDict):
-    type: Literal["intent"]
-    action: FileAction
+class Changing(TypedDict, total=False):
+    type: Literal["changing"]
+    action: Action
     path: str
-    is_dir: bool
+    source: str
+    is_folder: bool
+    exists: bool
+    tick: int
     steps: int
+    step: int | None
+    uses_optimizer: bool
+    in_background: bool
+    holds: list[Content]
+    size_bytes: int
+    mark: int | None
     has_fetched: bool
 
 
@@ -169,6 +179,7 @@ Message = (
     | Raised
     | Exiting
     | Loaded
+    | Changing
     | Stepped
     | Spent
     | Recipe
@@ -211,6 +222,6 @@ class Question(TypedDict, total=False):
 
 class Answer(TypedDict, total=False):
     inode: int
-    ignore: Literal["name", "folder"]
-    watch: str
+    folders: list[str]
+    has_made_room: bool
     refused: bool

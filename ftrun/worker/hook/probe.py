@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, cast
 
-from . import libraries, saving, sources
+from . import libraries, saving, sources, steps
 from .agent_socket import AgentSocket
 from .collectives import Collectives, blocked_in, nccl_aborts_on_timeout, reduction_times, uses_gpu
 from .imports import ImportRecorder
@@ -57,6 +57,7 @@ class Probe:
     def beat(self, step: int | None, quiet_s: float) -> None:
         self._beats += 1
         libraries.count_step()
+        steps.note_heartbeat(step, is_step=not quiet_s)
         self._quiet_until = time.monotonic() + min(quiet_s, 1e9)
         if step is not None:
             self._step = step

@@ -114,6 +114,8 @@ def _is_ordinary(part: _Watched, name: str, old: Any, new: Any) -> bool:
         is_lazy_module = "__getattr__" in part.now or type(sys.modules.get(part.module)) is not ModuleType
         if is_bookkeeping or is_submodule or (is_lazy_module and part.title == part.module):
             return True
+    if type(old) is type(new) is tuple and not old and {_author_of(type(item)) for item in new} == {package}:
+        return True  # a placeholder that compiled code has filled, as with torch's generators when the GPU starts
     wraps_the_old = author is not None and namespace(new).get("__wrapped__", None) is old  # as torch does to `step`
     return wraps_the_old or name in _assigned_in(part.module)
 

@@ -1,0 +1,76 @@
+"""Putting saves into the protocol's terms, in which they are compared between nodes and between generations."""
+
+from __future__ import annotations
+
+import os
+import time
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ftrun.ledger import Save
+from ftrun.rendezvous.protocol.records import Checkpoint, line
+from ftrun.saves import names
+from ftrun.saves.choose import Candidate, Survey, paths_of
+from ftrun.saves.folder import Folder
+from ftrun.saves.log import shortfall
+
+_BY_STEPS = 1  # the series of all saves whose names say nothing of their order
+
+
+@dataclass(frozen=True)
+class Completed:
+    """A save that has just been found to be complete."""
+
+    checkpoint: Checkpoint
+    folder: str
+    saved_at: float
+    steps_before: int = 0  # in its generation
+    is_late: bool = False
+
+
+def describe(found: Candidate, named: Folder | None) -> Checkpoint:
+    return _checkpoint(found.name, found.folder, found.save, found.contents.digest, named)
+
+
+def completed_by(save: Save, named: Folder | None) -> Completed:
+    name = save.name or (f"a save into a buffer{'' if save.step is None else f' at step {save.step}'}")
+    checkpoint = _checkpoint(name, save.folder, save, str(save.modified_ns or save.key[1:]), named)
+    return Completed(checkpoint, save.folder, save.modified_ns / 1e9 or time.time(), save.tick, save.is_late)
+
+
+def last_in_time(shares: Sequence[Save], named: Folder | None) -> Checkpoint | None:
+    """Of the fullest kind, the last that was complete before the failure, whether it is still there or not."""
+    complete = [it for it in shares if (it.is_checkpoint or it.is_remote) and not (it.is_late or shortfall(it, shares))]
+    last = max(reversed(complete), key=lambda it: ("optimizer" in it.holds, it.is_checkpoint), default=None)
+    return completed_by(last, named).checkpoint if last else None
+
+
+def files_to_resume(name: str, path: str, survey: Survey | None) -> dict[str, list[str]]:
+    """By name, the state files of the agreed checkpoint, and of all else that a script may take for the newest."""
+    chosen = next((it for it in (survey.whole if survey else ()) if it.name == name), None)
+    if not (survey and chosen):
+        return {name: [path]}
+    others = paths_of(chosen.save, all_entries=True) if chosen.save else ()
+    lasts = [series[0][0] for series in survey.found.series if names.parse(series[0][0]).is_last]
+    aliases = {os.path.basename(it): [it] for it in (*others, *lasts) if not names.parse(it).is_extra}
+    return aliases | {name: [*chosen.contents.files] or [path]}
+
+
+def _checkpoint(name: str, folder: str, save: Save | None, digest: str, named: Folder | None) -> Checkpoint:
+    """A save goes by the number in its name, unless it has none or its name is used again and again."""
+    parsed = names.parse("" if save and save.is_remote else name)
+    order, series = parsed.order, zlib.crc32(os.fsencode(parsed.series))
+    step, mark = (save.step, save.mark) if save else (None, None)
+    if save and step is not None and (save.is_reused if order else mark is not None):
+        order, series = (step,), _BY_STEPS
+    return Checkpoint(
+        name=line(name),
+        folder="" if named and folder == named.root else line(folder),
+        order=order,
+        stamp="" if parsed.order else digest,
+        series=series,
+        step=parsed.step if step is None else step,
+        mark=mark if series == _BY_STEPS else None,
+        is_remote=save is not None and save.is_remote,
+    )

@@ -1,1 +1,0 @@
-"""Telling whole checkpoints from torn ones on disk, without torch."""

@@ -1,1 +1,0 @@
-"""Finding checkpoints and judging them. Nothing in here changes a file."""

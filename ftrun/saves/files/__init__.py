@@ -1,0 +1,1 @@
+"""Every link, move and copy that ftrun makes among the user's files."""

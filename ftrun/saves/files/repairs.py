@@ -1,0 +1,212 @@
+"""What is done to a folder so that a script finds the agreed save. Nothing is deleted: it is set aside.
+
+Every repair is safe for several nodes to make at once, and does nothing if it has been made.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import functools
+import os
+import signal
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from ftrun.ledger import Save
+from ftrun.node import mounts
+from ftrun.saves import names
+from ftrun.saves.discover import MEGATRONS_STATE, Found
+from ftrun.saves.files.aside import Aside, copy_durably, identity
+from ftrun.saves.files.kept import is_in_keeping, version_of
+from ftrun.saves.files.restore import list_set_aside
+from ftrun.saves.log import File
+from ftrun.saves.verify.contents import Contents, unfinished_mark
+from ftrun.words import duration
+
+
+@dataclass(frozen=True)
+class Torn:
+    """A save that fell short, with what happened to each path in it. `earlier` are the checkpoints before it."""
+
+    save: Save
+    reason: str
+    files: dict[str, File]
+    earlier: Sequence[Save]
+
+    @property
+    def name(self) -> str:
+        return self.save.name or os.path.relpath(next(iter(self.files), self.save.folder), self.save.folder)
+
+    @property
+    def restores(self) -> bool:
+        """A deleted save comes back only if it made way for the next. A script may also delete what it is done with."""
+        ticks = [0, *(it.tick for it in self.earlier if it.key[:2] == self.save.key[:2])]
+        is_due = len(ticks) > 1 and 0 < ticks[-1] - ticks[-2] == self.save.tick - ticks[-1]
+        return (
+            is_due
+            or self.save.work > 0
+            or any(file.writers or os.path.lexists(path) for path, file in self.files.items())
+        )
+
+
+@dataclass(frozen=True)
+class Repair:
+    action: Literal["set aside", "copy", "point"]
+    path: str
+    reason: str
+    target: str = ""  # what it is to name, or to be a copy of
+
+
+def is_pending(torn: Torn) -> bool:
+    return any(_to_set_aside(torn)) or any(_to_put_back(torn))
+
+
+def spoilt_by(torn: Torn) -> list[str]:
+    """The paths at which something of it still stands."""
+    return [
+        *_to_set_aside(torn),
+        *(path for path, it in torn.files.items() if it.before and version_of(path) != it.before),
+    ]
+
+
+def undo(torn: Torn, aside: Aside) -> Iterator[str]:
+    """Yields a sentence, unless another node was first."""
+    is_moved = [aside.move(_name(path, aside)) for path in list(_to_set_aside(torn))]
+    restores, ages_ns = torn.restores, []
+    for path, file in list(_to_put_back(torn)):
+        name = _name(path, aside)
+        with suppress(FileNotFoundError):  # another node was first
+            if not restores:
+                aside.take_in(name, Path(file.kept))
+                yield f"kept {name}, which the script deleted before it died, in {aside.place}"
+            elif aside.replace(name, identity(Path(path)), functools.partial(_link, file.kept)):
+                ages_ns.append(time.time_ns() - os.lstat(path).st_mtime_ns)
+    if torn.save.entries:
+        with suppress(OSError):
+            os.rmdir(os.path.join(torn.save.folder, torn.save.name))  # only if nothing is left in it
+    put_back = f"put back the save of {duration(max(min(ages_ns), 0) / 1e9)} ago" if ages_ns else ""
+    if any(is_moved) or (put_back and aside.moved):
+        yield f"set aside {torn.name} (torn: {torn.reason}) in {aside.place}{put_back and f', and {put_back}'}"
+    elif put_back:
+        yield f"{put_back}, which the script had deleted to make way for the next"
+
+
+def _to_set_aside(torn: Torn) -> Iterator[str]:
+    """What the save has added. What it overwrote with no old version kept stays, for the next look to judge."""
+    save, older_ns = torn.save, max((it.modified_ns for it in torn.earlier), default=0)
+    entries = [os.path.join(save.folder, name) for name in save.entries]
+    if save.is_new_folder and os.path.lexists(entries[0]):
+        yield entries[0]
+        yield from filter(os.path.lexists, [unfinished_mark(entries[0])])
+    # Of a lost node's files, the ledger may be all that is known.
+    files = {path: File() for path in entries if not save.is_reused and os.path.isfile(path)} | torn.files
+    for path, file in files.items():
+        version = None if file.before or not names.lies_in(path, save.folder) else version_of(path)
+        if (
+            version
+            and (file.writers or version[1] > older_ns)
+            and not (save.is_new_folder and names.lies_in(path, entries[0]))
+        ):
+            yield path
+
+
+def _to_put_back(torn: Torn) -> Iterator[tuple[str, File]]:
+    for path, file in torn.files.items():
+        if file.kept and version_of(file.kept) == file.before != version_of(path):
+            if torn.restores or is_in_keeping(file.kept):
+                yield path, file
+
+
+def _name(path: str, aside: Aside) -> str:
+    return os.path.relpath(path, aside.root)
+
+
+def withdrawing(found: Contents, reason: str, keep: Contents | None) -> list[Repair]:
+    """last.ckpt is a pointer by way of a copy, and a script may start from zero if that is missing."""
+    main = found.entries[0]
+    if keep and names.parse(main).is_last and [*found.paths] == [main] and [*keep.paths] == [*keep.entries[:1]]:
+        if os.path.splitext(main)[1] == os.path.splitext(keep.entries[0])[1]:
+            return [Repair("copy", main, reason, keep.entries[0])]
+    paths = (
+        *found.entries,
+        unfinished_mark(main),
+        *[os.path.join(os.path.dirname(main), MEGATRONS_STATE)] * ("/iter_" in main),
+    )
+    return [
+        Repair("set aside", path, reason)
+        for path in paths
+        if os.path.lexists(path) and not (keep and path in keep.entries)
+    ]
+
+
+def for_pointers(root: str, found: Found, keep: Contents | None) -> Iterator[Repair]:
+    """A pointer that is cut short, or that names what was set aside, is made to name the agreed save."""
+    present = [entry for series in found.series for entries in series for entry in entries]
+    for pointer in (it for it in found.pointers if not any(map(it.names_it, present))):
+        moved = [item.name for item in list_set_aside(Path(root))]
+        is_numbered = keep is not None and bool(names.parse(keep.entries[0]).order)
+        if any(map(pointer.names_it, moved)):
+            reason = f"it names {pointer.target}, which is set aside"
+        elif (
+            keep
+            and is_numbered
+            and any(map(pointer.is_cut_from, [it for it in (*keep.entries, *moved) if names.parse(it).order]))
+        ):
+            reason = "it is cut short" if pointer.target else "it is empty"
+        else:
+            continue
+        if keep and is_numbered:
+            yield Repair("point", pointer.path, reason, pointer.target_for(keep.entries[0]))
+        else:
+            yield Repair("set aside", pointer.path, reason)
+
+
+def carry_out(repairs: Sequence[Repair], aside: Aside) -> Iterator[str]:
+    """Yields a sentence for each that this node has made."""
+    seen = {repair.path: identity(Path(repair.path)) for repair in repairs}
+    for repair in repairs:
+        name = _name(repair.path, aside)
+        said = f"set aside {name} ({repair.reason}) in {aside.place}"
+        if repair.action == "point":
+            if aside.replace(name, seen[repair.path], functools.partial(_point, repair.path, repair.target)):
+                yield f"{said}, and made it name {repair.target}"
+        elif repair.action == "copy":
+            # Not a link: the script's next save would write through it, into the numbered checkpoint.
+            if aside.replace(name, seen[repair.path], functools.partial(copy_durably, repair.target)):
+                yield f"{said}, and made it again from {_name(repair.target, aside)}"
+        elif aside.move(name):
+            yield said
+
+
+def is_being_written(path: str) -> bool:
+    """By any process on this machine, such as a job under another launcher: the kernel refuses a read lease then."""
+    with suppress(OSError):
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)  # a writer that comes now must not kill us
+            fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        except BlockingIOError:
+            return not mounts.is_remote(path)  # NFS refuses for reasons of its own
+        finally:
+            os.close(descriptor)
+    return False
+
+
+def _point(pointer: str, target: str, staged: Path) -> None:
+    if os.path.islink(pointer):
+        staged.symlink_to(target)
+    else:
+        staged.write_bytes(os.fsencode(target))
+
+
+def _link(source: str, staged: Path) -> None:
+    try:
+        os.link(source, staged, follow_symlinks=False)
+    except FileNotFoundError:
+        raise
+    except OSError:  # a file system without hard links
+        copy_durably(source, staged)

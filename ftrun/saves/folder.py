@@ -1,0 +1,148 @@
+"""One checkpoint folder, and what ftrun stores about it.
+
+While a job runs, each node that saves keeps a part: its share of the latest saves, and how to undo them. It is written
+before a rank destroys anything, so it is there even if the node is not. A launch folds the parts into the record.
+"""
+
+from __future__ import annotations
+
+import os
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ftrun.ledger import Save, merged
+from ftrun.saves import checkpointers, format_1
+from ftrun.saves.files import kept
+from ftrun.saves.files.aside import NUMBERED_HOME, Aside
+from ftrun.saves.files.notes import Note, Notes
+from ftrun.saves.log import File, shortfall
+from ftrun.saves.names import ACCELERATES_FOLDER, HOME, Naming
+from ftrun.saves.owner import Ownership
+from ftrun.saves.verify.formats import Reader
+
+RECORD_FILE, PART_PREFIX = "record.json", "part-"
+Undo = dict[tuple[str, int, int, int], dict[str, File]]  # by a save's key, what happened to each of its paths
+
+
+class Record(Note, kw_only=True):
+    saves: tuple[Save, ...] = ()
+    resume_from: str = ""  # the --resume-from that has been applied
+    floor_ns: int = 0  # what is no newer than this was there then, and counts only if it is that checkpoint
+
+
+class Part(Note, kw_only=True):
+    """On disk its paths are relative to the folder, which other nodes may have mounted elsewhere."""
+
+    saves: list[Save]
+    undo: list[tuple[tuple[str, int, int, int], dict[str, File]]]
+
+
+class _LastFolder(Note, kw_only=True):
+    root: str
+
+
+class LastFolder:
+    """Where this very command saved when it last ran. If that job was killed in a save, the next can so undo it."""
+
+    def __init__(self, *command: str) -> None:
+        self._notes, self.root = (
+            Notes(Path(os.getcwd(), f"command-{zlib.crc32(os.fsencode(repr(command)))}"), in_folder=False),
+            "",
+        )
+
+    def read(self) -> None:
+        note = self._notes.read("folder.json", _LastFolder)
+        self.root = note.root if note and os.path.isdir(note.root) else ""
+
+    def write(self, root: str) -> None:
+        if root != self.root:
+            self.root = root
+            with suppress(OSError):
+                self._notes.write("folder.json", _LastFolder(root=root))
+
+
+class Folder:
+    """Every call may block. `is_named` is False for one that was learnt from the ranks."""
+
+    def __init__(self, root: str, naming: Naming, command: str = "", resume_from: str = "") -> None:
+        self.root, self.is_named, self.resume_from = root, root == naming.root, resume_from
+        self.naming = naming if self.is_named else Naming()
+        # Accelerate sorts everything in its checkpoints/ by number, and fails on a name without one.
+        self.notes = Notes(Path(root), in_folder=self.is_named and os.path.basename(root) != ACCELERATES_FOLDER)
+        self.ownership, self.keeper = Ownership(self.notes, command), kept.Keeper(root, self.notes)
+        self.reader = Reader()
+        self.is_claimed = False  # by ftrun's own saving code, whose writes no hook reports
+        self.first_ns: int | None = None  # what is newer than this has been written since the job began
+
+    def record(self) -> Record:
+        record = self.notes.read(RECORD_FILE, Record)
+        if record is None and (old := format_1.read(self.notes)):
+            record = Record(resume_from=old.resume_from)
+        return replace(record, saves=self.located(record.saves)) if record else Record()
+
+    def write_record(self, record: Record) -> None:
+        """A requeue on a node with another home must not roll back again, so that word stays in the folder."""
+        is_inside = bool(record.resume_from) and self.notes.inside.is_dir()
+        notes = Notes(Path(self.root), in_folder=True) if is_inside else self.notes
+        notes.write(RECORD_FILE, replace(record, saves=self.unlocated(record.saves)))
+
+    def parts(self) -> dict[str, Part]:
+        stored = {name: self.notes.read(name, Part) for name in self.notes.names(PART_PREFIX)}
+        if (old := format_1.read(self.notes)) and (undone := format_1.under_way(old, self.root, self.notes)):
+            stored[format_1.FILE] = Part(saves=[undone[0]], undo=[(undone[0].key, undone[1])])
+        return {name: self._respelt(part, os.path.join, self.located) for name, part in stored.items() if part}
+
+    def write_part(self, name: str, part: Part) -> None:
+        with suppress(OSError):  # a full disk or home must not end the job, and this node remembers it all
+            relative = self._respelt(part, lambda root, path: os.path.relpath(path, root), self.unlocated)
+            self.notes.write(PART_PREFIX + name, relative)
+
+    def fold_parts(self, ledger: Sequence[Save], running: str = "") -> None:
+        """Once nothing is left to undo. Parts whose names begin with `running` are a live generation's."""
+        parts = {
+            name: it for name, it in self.parts().items() if not (running and name.startswith(PART_PREFIX + running))
+        }
+        record = self.record()
+        saves = merged([*record.saves, *ledger], (save for part in parts.values() for save in part.saves))
+        whole = [it for it in saves if it.folder == self.root and it.entries and not shortfall(it, saves)]
+        with suppress(OSError):
+            if whole or parts:
+                self.write_record(replace(record, saves=tuple(replace(it, is_settled=True) for it in whole)))
+        for name, part in parts.items():
+            for _, files in part.undo:
+                for file in files.values():
+                    kept.drop(file.kept)
+            self.notes.remove(name)
+
+    def make_way(self) -> None:
+        """The script lists or removes this folder."""
+        if not (self.keeper.is_listed or checkpointers.is_claimed(self.root)):
+            self.keeper.is_listed = True
+            self.notes.leave_folder(stays=RECORD_FILE if self.record().resume_from else "")
+
+    def aside(self) -> Aside:
+        root = Path(self.root)
+        is_accelerates = root.name == ACCELERATES_FOLDER and any(root.glob("checkpoint_*[0-9]/"))
+        return Aside(root, root / (NUMBERED_HOME if is_accelerates else HOME))
+
+    def located(self, saves: Iterable[Save]) -> tuple[Save, ...]:
+        return tuple(save if save.folder or save.is_remote else replace(save, folder=self.root) for save in saves)
+
+    def unlocated(self, saves: Iterable[Save]) -> tuple[Save, ...]:
+        return tuple(replace(save, folder="") if save.folder == self.root else save for save in saves)
+
+    def _respelt(
+        self, part: Part, spell: Callable[[str, str], str], place: Callable[[list[Save]], tuple[Save, ...]]
+    ) -> Part:
+        def respelt(path: str) -> str:
+            return os.path.normpath(spell(self.root, path)) if path else ""
+
+        undo = [
+            (key, {respelt(path): replace(it, kept=respelt(it.kept)) for path, it in files.items()})
+            for key, files in part.undo
+        ]
+        return Part(saves=list(place(part.saves)), undo=undo)

@@ -1,0 +1,280 @@
+"""Following one generation's saves on one node: keeping what the ranks are about to destroy, and checking what they
+have written. Every call may block, and only one may run at a time."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import stat
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from ftrun.ledger import Action, Change, Content, Save, merged
+from ftrun.node import mounts
+from ftrun.node.processes import identity
+from ftrun.saves import names
+from ftrun.saves.files import kept
+from ftrun.saves.folder import Folder, Part, Undo
+from ftrun.saves.log import MISSING, File, SaveLog, Window, peers_of, shortfall
+from ftrun.saves.names import Naming
+from ftrun.saves.verify.contents import defect_of, files_in
+from ftrun.saves.verify.formats import Reader
+
+QUIET_S = 2.0
+_COPY_S = 15.0  # for all of a save's files; a rank waits for an answer only so long
+_SMALL_BYTES = 1 << 20
+_ROOM_MARGIN = 1.1
+
+
+class Follower:
+    """`folder_at` gives the Folder for a path. `earlier` are the saves that were known at the launch."""
+
+    def __init__(
+        self,
+        log: SaveLog,
+        naming: Naming,
+        earlier: Sequence[Save],
+        folder_at: Callable[[str], Folder],
+        say: Callable[[str], None],
+    ) -> None:
+        self.log, self._naming, self.earlier, self._folder_at, self._say = log, naming, earlier, folder_at, say
+        self.shares: tuple[Save, ...] = ()  # of this generation's saves
+        self.completed: list[Save] = []  # for the caller to take
+        self.has_peers = False  # other nodes may read the files
+        self.may_keep = True
+        self.has_kept_any = False
+        self.earlier_work: Callable[[str], bool] = lambda _: False  # would a script that has started over destroy it?
+        self.reader = Reader()
+        self._settled: dict[tuple[str, int, int, int], Save] = {}
+        self._told: set[tuple[str, int, int, int]] = set()
+        self._changed_at: dict[tuple[int, int], float] = {}  # of the windows that are yet to be looked at
+        self._is_ours: dict[str, bool] = {}  # of the folders that this node has tried to claim
+        self._copy_s, self._is_stale = 0.0, False
+        self.part_prefix = f"{log.job}-{log.generation}-"
+
+    @property
+    def holds_room(self) -> bool:
+        return any(file.kept for window in self.log.windows for file in window.files.values())
+
+    @property
+    def undo(self) -> Undo:
+        log = self.log
+        return {(log.job, log.generation, it.tick, it.number): log.belonging_to(it) for it in log.windows[-3:]}
+
+    def hear(self, change: Change, rank: int) -> int | None:
+        """Returns the inode of a file that has been linked, so that the rank must replace it and not truncate it."""
+        inodes: dict[str, int | None] = {}
+
+        def before(window: Window) -> None:
+            self._settle(self.log.ended())
+            if (window.tick, window.number) not in self._changed_at:
+                self._is_stale = True
+            self._changed_at[window.tick, window.number] = time.monotonic()
+            inodes.update(self._protect(window, change))
+
+        self.log.add(change, rank, before)
+        self._settle(self.log.ended())
+        if self._is_stale or inodes:
+            self._share()
+        return inodes.get(change.path)
+
+    def poll(self) -> None:
+        """Look at a save that has gone quiet. Where no step can tell, that is how it is found to be complete."""
+        for window in self.log.windows:
+            if time.monotonic() < self._changed_at.get((window.tick, window.number), float("inf")) + QUIET_S:
+                continue
+            self._examine(window)
+            save, ledger = self.log.save_of(window), merged(self.earlier, self.shares)
+            if save is None or not save.flaw:
+                del self._changed_at[window.tick, window.number]
+                self._is_stale = True
+            if save and (window.in_background or not window.tick) and not shortfall(save, ledger):
+                self._tell(save)
+                if peers_of(save, ledger) and not self.has_peers:
+                    self._release([window])
+        if self._changed_at or self._is_stale:
+            self._share()
+
+    def conclude(self, succeeded: bool) -> None:
+        """Once the ranks are gone."""
+        open_windows = [window for window in self.log.windows if not window.is_settled]
+        for window in open_windows:
+            self._examine(window)
+        self._settle(open_windows if succeeded else self.log.ended())
+        self._changed_at.clear()
+        self._share()
+
+    def give_way(self, wanted_bytes: int = 0) -> bool:
+        """Drop all that is kept, if that frees at least so much."""
+        files = [file for window in self.log.windows for file in window.files.values() if kept.is_in_keeping(file.kept)]
+        if not files or sum((file.before or MISSING)[0] for file in files) < wanted_bytes:
+            return False
+        self._release(self.log.windows)
+        return True
+
+    def move_out_of(self, folder: Folder) -> None:
+        for window in self.log.windows:
+            for file in window.files.values():
+                file.kept = folder.keeper.move_out(file.kept)
+        self._share()
+
+    def _settle(self, windows: Sequence[Window]) -> None:
+        for window in windows:
+            self._examine(window)
+            self._changed_at.pop((window.tick, window.number), None)
+            older = self.log.windows[: self.log.windows.index(window)]
+            if save := self.log.settle(window):
+                self._settled = {it.key: it for it in merged((self._settled | {save.key: save}).values())}
+            if not (save and save.flaw):  # the script has survived a failed save, so the old files are still needed
+                self._release([*older, window] if save and save.is_checkpoint else [window])
+            if save and not save.flaw:
+                self._tell(save)
+            self._copy_s, self._is_stale = 0.0, True
+
+    def _tell(self, save: Save) -> None:
+        if save.key not in self._told and (save.is_checkpoint or save.is_remote):
+            self._told.add(save.key)
+            self.completed.append(save)
+
+    def _examine(self, window: Window) -> None:
+        for path, file in window.files.items():
+            if not file.writers or names.is_log(path):
+                continue
+            if os.path.islink(path) and not file.holds:  # a pointer
+                file.after = kept.version_of(path)
+                continue
+            try:
+                found = self.reader.read(path)
+            except (FileNotFoundError, NotADirectoryError):
+                file.after = MISSING
+                continue
+            file.after, file.defect = found.version, defect_of(path, found)
+            if path.endswith(names.TENSOR_SUFFIXES) and not file.holds:
+                signs: dict[Content, bool] = {
+                    "weights": found.content.has_weights and file.holds is None,
+                    "optimizer": (found.content.has_optimizer and file.holds is None) or names.parse(path).is_optimizer,
+                    "DCP shards": path.endswith(".distcp"),
+                    "DCP metadata": path.endswith(".metadata"),
+                }
+                file.holds = frozenset(content for content, is_shown in signs.items() if is_shown) or file.holds
+
+    def _share(self) -> None:
+        """Bring `shares` up to date, and this node's part in each folder that it saves in."""
+        self._is_stale, undo = False, self.undo
+        under_way = (self.log.save_of(window) for window in self.log.windows if not window.is_settled)
+        self.shares = merged((self._settled | {save.key: save for save in under_way if save}).values())
+        for root in {save.folder for save in self.shares if self._is_worth_a_part(save, undo)}:
+            folder, saves = self._folder_at(root), [save for save in self.shares if save.folder == root]
+            if not self._is_ours.get(root):
+                self._claim(folder)
+            if self._is_ours[root]:
+                files = [(save.key, undo[save.key]) for save in saves if save.key in undo and not save.is_settled]
+                folder.write_part(self.part_prefix + identity.member_id() + ".json", Part(saves=saves, undo=files))
+
+    def _is_worth_a_part(self, save: Save, undo: Undo) -> bool:
+        """A folder that the user has not named may be no more than a place for drafts, until a save there is whole."""
+        has_kept = any(file.kept for file in undo.get(save.key, {}).values())
+        is_known = save.folder == self._naming.root or any(it.folder == save.folder for it in self.earlier)
+        return bool(save.folder) and (
+            has_kept or (bool(save.entries) and is_known) or (save.is_checkpoint and save.key in self._told)
+        )
+
+    def _claim(self, folder: Folder) -> None:
+        rival = None
+        with suppress(OSError):
+            rival = folder.ownership.claim(self.log.job, self.log.generation, wait=folder.root not in self._is_ours)
+        self._is_ours[folder.root] = rival is None
+        if rival:
+            self._say(f"WARNING: this job saves in {folder.root}, which belongs to {rival}")
+
+    def _release(self, windows: Sequence[Window]) -> None:
+        for file in (file for window in windows for file in window.files.values()):
+            kept.drop(file.kept)
+            file.kept = ""
+
+    def _protect(self, window: Window, change: Change) -> dict[str, int | None]:
+        """Keep what this change destroys. Returns each path that was kept, with its inode if it was linked."""
+        if change.size_bytes and change.path and self.holds_room and not _has_room(change.path, change.size_bytes):
+            self._lack_room(change.path)
+        inodes: dict[str, int | None] = {}
+        # A deletion may be meant to make room for the next save, but after that save it has no such purpose.
+        needs_room = change.action in ("write", "update") or not any(file.writers for file in window.files.values())
+        total_bytes = 0
+        for path in self._at_risk(change):
+            file = window.files.get(path, File())
+            if file.writers or file.before or not (version := kept.version_of(path)):
+                continue  # only what was there before this save is an old version
+            window.files[path], file.before = file, version
+            total_bytes += version[0] * (change.action != "rename")
+            if self.may_keep and needs_room and not _has_room(path, max(total_bytes, change.size_bytes)):
+                self._lack_room(path)
+                break
+            if self.may_keep:
+                inodes[path] = self._keep(path, file, change.action)
+                self.has_kept_any |= bool(file.kept)
+        return inodes
+
+    def _at_risk(self, change: Change) -> list[str]:
+        """The files that the change overwrites, deletes or renames, as far as they may be needed again."""
+        paths, log = [], self.log
+        gone = {"delete": change.path, "rename": change.source}.get(change.action)
+        checkpoints = [save for save in (*self.earlier, *self.shares) if save.is_checkpoint and save.is_settled]
+        holds_a_folder = gone and any(names.lies_in(save.folder, gone) for save in checkpoints[-1:])
+        if (
+            gone
+            and not names.is_draft(gone)
+            and (holds_a_folder or log.is_like_a_save(gone) or self.earlier_work(gone))
+        ):
+            # Of the saves that the script clears away, only the last is worth its room.
+            older_ns = checkpoints[-2].modified_ns if len(checkpoints) > 1 else 0
+            for path in files_in(gone, depth=2 * names.DEEPEST):
+                is_recent = log.is_like_a_save(path) and (kept.version_of(path) or MISSING)[1] > older_ns
+                paths += [path] * (is_recent or self.earlier_work(path))
+        is_overwrite = change.action in ("write", "update", "rename") and not (
+            change.is_folder or names.is_draft(change.path)
+        )
+        is_state = change.holds or change.path.endswith(names.SURE_SUFFIXES) or self._naming.names_state(change.path)
+        return paths + [change.path] * bool(
+            change.exists and is_overwrite and (is_state or log.is_like_a_save(change.path))
+        )
+
+    def _keep(self, path: str, file: File, action: Action) -> int | None:
+        assert file.before
+        folders = [
+            save.folder for save in (*self.earlier, *self.shares) if save.entries and names.lies_in(path, save.folder)
+        ]
+        folder = self._folder_at(folders[-1] if folders else self._naming.folder_of(self._naming.entry_of(path)))
+        status, is_in_place = os.lstat(path), action in ("write", "update")
+        if is_in_place and not stat.S_ISREG(status.st_mode):
+            return None
+        is_small = status.st_size <= _SMALL_BYTES and not path.endswith(names.TENSOR_SUFFIXES)
+        # The name must keep its file if the script counts on that, or if other nodes may go on seeing the old one.
+        must_stay = action == "update" or is_small or status.st_nlink > 1 or status.st_uid != os.geteuid()
+        if not (is_in_place and (must_stay or (self.has_peers and mounts.is_remote(path)))):
+            file.kept = folder.keeper.link(path, file.before)
+        inode = status.st_ino if file.kept and is_in_place else None
+        if not file.kept and (is_in_place or action == "rename" or self.earlier_work(path)):
+            began = time.monotonic()
+            file.kept = folder.keeper.copy(path, file.before, deadline=began + _COPY_S - self._copy_s)
+            self._copy_s += time.monotonic() - began
+            if not file.kept:
+                self.may_keep = False
+                self._say(f"the last save in {folder.root} cannot be linked or copied in time, so it is not kept")
+        if file.kept and self.earlier_work(path):
+            aside, name = folder.aside(), os.path.relpath(path, folder.root)
+            file.kept = str(aside.take_in(name, Path(file.kept)))
+            aside.close()
+            self._say(f"kept the earlier {name}, which the script did not resume from, in {aside.place}")
+        return inode
+
+    def _lack_room(self, path: str) -> None:
+        self.give_way()
+        self._say(f"there is no room to keep the last save in {os.path.dirname(path)} while the next is written")
+
+
+def _has_room(path: str, size_bytes: int) -> bool:
+    with suppress(FileNotFoundError):
+        return shutil.disk_usage(os.path.dirname(path)).free >= _ROOM_MARGIN * size_bytes
+    return True

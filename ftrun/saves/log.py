@@ -1,0 +1,310 @@
+"""From what a node's ranks report to that node's share of each save. It touches no file and reads no clock."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+import msgspec
+
+from ftrun.ledger import MAX_ENTRIES, Change, Content, Save, shape_of
+from ftrun.saves import names
+from ftrun.saves.names import Naming, lies_in
+
+Version = tuple[int, int]  # a file's size, and its time of modification
+MISSING: Version = (0, 0)
+_PEERS = 3
+_MAX_FILES, _MAX_WINDOWS = 8192, 8
+
+
+class File(msgspec.Struct, omit_defaults=True):
+    """What has happened to one path in the course of a save."""
+
+    writers: set[int] = set()  # none if it was deleted, or if an older file was renamed to it
+    holds: frozenset[Content] | None = None  # None until somebody has looked inside
+    before: Version | None = None  # of the file that was there
+    kept: str = ""  # where that version is now
+    after: Version | None = None  # None until it has been examined
+    defect: str = ""
+
+    @property
+    def has_arrived(self) -> bool:
+        """A rank may die between announcing a write and making it."""
+        return bool(self.writers) and self.after not in (MISSING, self.before or MISSING)
+
+
+class Window(msgspec.Struct):
+    """All that this node's ranks have done to files between two steps. It may or may not turn out to be a save."""
+
+    tick: int
+    number: int
+    telling: Change  # the one that says most about the step
+    is_late: bool
+    files: dict[str, File] = {}
+    buffered: set[Content] = set()
+    renames: int = 0
+    busy_ranks: set[int] = set()  # that have not moved on yet
+    in_background: bool = False
+    is_settled: bool = False
+
+
+class SaveLog:
+    """For one generation. Paths are absolute. `earlier` are the saves that were known at its launch."""
+
+    def __init__(self, job: str, generation: int, world_size: int, naming: Naming, earlier: Sequence[Save]) -> None:
+        self.job, self.generation, self._world_size, self._naming = job, generation, world_size, naming
+        self.first_step: int | None = 0  # that the generation started from, if it is known
+        self.has_failed = False
+        self.windows: list[Window] = []
+        self._last_files: list[str] = []  # of the last checkpoint that training has moved on from
+        self._shapes = {shape_of(os.path.join(save.folder, name)) for save in earlier for name in save.entries}
+        self._numbers: dict[int, int] = {}  # by rank, of the save that it has come to without any step
+        self._made: set[str] = set()  # folders
+        self._settled_entries: set[str] = set()
+
+    def expect(self, entry: str) -> None:
+        """The script resumes from this, so its saves may be named alike."""
+        self._shapes.add(shape_of(entry))
+
+    def add(self, change: Change, rank: int, before: Callable[[Window], None] = lambda _: None) -> None:
+        """`before` is called with the window that the change is about to go into."""
+        if change.action == "make folder":
+            if len(self._made) >= _MAX_FILES:
+                self._made.clear()
+            self._made.add(change.path)
+        elif change.action == "step":
+            for window in self.windows:
+                window.busy_ranks.discard(rank)
+        else:
+            window = self._window_for(change, rank)
+            window.is_settled = False
+            window.in_background |= change.in_background
+            window.busy_ranks.add(rank)
+            before(window)
+            self._apply(window, change, rank)
+
+    def ended(self) -> list[Window]:
+        """The windows that training has moved on from, and that are not yet settled."""
+        return [window for window in self.windows if not window.is_settled and self._has_ended(window)]
+
+    def settle(self, window: Window) -> Save | None:
+        """Once its files have been examined."""
+        window.is_settled = True
+        if (save := self.save_of(window)) and save.is_checkpoint:
+            self._last_files = list(self._written(window, save.folder))
+            self._settled_entries.update(self._entries(window)[:1])
+            self._shapes.update(map(shape_of, (*self._entries(window), *self._last_files)))
+        self.windows = [it for it in self.windows[:-_MAX_WINDOWS] if not it.is_settled] + self.windows[-_MAX_WINDOWS:]
+        return save
+
+    def is_like_a_save(self, path: str) -> bool:
+        """Whether this is, or lies in, something that is named as the saves so far were."""
+        return any(shape_of(place) in self._shapes for place in (path, *names.parents(path)))
+
+    def belonging_to(self, window: Window) -> dict[str, File]:
+        """The files to undo if the save is torn. A log or a score that is written once is not among them."""
+        folders = tuple(f"{entry}/" for entry in self._entries(window))
+        return {
+            path: file
+            for path, file in window.files.items()
+            if file.holds
+            or file.kept
+            or self._is_state(path, file)
+            or path.startswith(folders)
+            or self.is_like_a_save(path)
+        }
+
+    def save_of(self, window: Window) -> Save | None:
+        """None if the window has nothing to do with saving."""
+        state, entries, telling = self._state(window), self._entries(window), window.telling
+        begun = {} if window.is_settled else self.belonging_to(window)
+        if not (state or begun or window.buffered):
+            return None
+        main = entries[0] if entries else ""
+        folder = self._naming.folder_of(main or next(iter(begun), ""))
+        holds = frozenset(window.buffered).union(*(file.holds or () for file in state.values()))
+        written = [file for file in self._written(window, folder).values() if file.has_arrived and not file.defect]
+        versions = [file.after for file in state.values()]
+        counted = None if self.first_step is None or not telling.steps else self.first_step + telling.steps
+        is_reused = any(file.before for path, file in state.items() if lies_in(path, main))
+        return Save(
+            job=self.job,
+            generation=self.generation,
+            tick=window.tick,
+            number=window.number,
+            world_size=self._world_size,
+            step=counted if telling.step is None else telling.step,
+            mark=telling.mark,
+            folder=folder,
+            entries=tuple(os.path.relpath(entry, folder) for entry in entries if lies_in(entry, folder))[:MAX_ENTRIES],
+            first_rank=min((min(file.writers) for file in state.values()), default=0),
+            holds=holds,
+            is_checkpoint=bool(state) and self._naming.may_resume_from(main, "optimizer" in holds, bool(window.tick)),
+            is_remote=bool(window.buffered and window.tick) and not (state or begun),
+            is_new_folder=main in self._made and main not in self._settled_entries and not is_reused,
+            is_reused=is_reused,
+            work=len(written) + window.renames,
+            writers=len(set[int]().union(*(file.writers for file in written))),
+            state_files=len(state),
+            modified_ns=max((version[1] for version in versions if version), default=0) if all(versions) else 0,
+            flaw=next((f"{os.path.basename(path)} {file.defect}" for path, file in state.items() if file.defect), ""),
+            uses_optimizer=telling.uses_optimizer,
+            is_per_rank=any(names.has_rank(path, min(file.writers)) for path, file in state.items()),
+            is_settled=window.is_settled,
+            is_late=window.is_late,
+        )
+
+    def _apply(self, window: Window, change: Change, rank: int) -> None:
+        if window.telling.mark is None and (change.holds or change.step is not None):
+            window.telling = change
+        if change.action == "rename":
+            self._rename(window, change, rank)
+        elif change.action == "delete":
+            _take(window, change.path)
+        elif not change.path:
+            window.buffered.update(change.holds or ())
+        elif len(window.files) < _MAX_FILES:
+            file = window.files.setdefault(change.path, File())
+            file.writers.add(rank)
+            file.holds, file.after = None if change.holds is None else frozenset(change.holds), None
+
+    def _window_for(self, change: Change, rank: int) -> Window:
+        windows = {(window.tick, window.number): window for window in self.windows}
+        key = change.tick, 0 if change.tick else self._numbers.get(rank, 0)
+        for window in self.windows if change.in_background and change.path else ():
+            # A slow writer may still be at one save's folder when the state for the next has been taken.
+            is_open = window.in_background and not window.is_settled and change.path not in window.files
+            if is_open and change.action == "write" and os.path.dirname(change.path) in self._entries(window):
+                key = window.tick, window.number
+        if not change.tick and key in windows and self._begins_the_next(windows[key], change, rank):
+            self._numbers[rank] = key[1] + 1
+            key = 0, key[1] + 1
+        if key not in windows:
+            windows[key] = Window(*key, telling=change, is_late=self.has_failed)
+            self.windows = [windows[key] for key in sorted(windows)]
+        return windows[key]
+
+    def _begins_the_next(self, window: Window, change: Change, rank: int) -> bool:
+        """With no steps to go by, a save ends where its rank destroys it or writes one with another number."""
+        own = [path for path, file in window.files.items() if rank in file.writers and self._is_state(path, file)]
+        if change.action in ("delete", "write", "rename") and any(lies_in(path, change.path) for path in own):
+            return True
+        is_new_state = change.action in ("write", "rename") and (change.is_folder or self._is_state(change.path, None))
+        entry = change.path if change.is_folder else self._naming.entry_of(change.path)
+        return is_new_state and any(names.are_two_saves(entry, self._naming.entry_of(path)) for path in own[:2])
+
+    def _has_ended(self, window: Window) -> bool:
+        if window.in_background and window.tick:  # steps say nothing about such a writer, so it takes the next save
+            return any(other.tick > window.tick and self._state(other) for other in self.windows)
+        return all(not window.tick and self._numbers.get(rank, 0) > window.number for rank in window.busy_ranks)
+
+    def _rename(self, window: Window, change: Change, rank: int) -> None:
+        # A draft shows that it begins the next save only when it gets its real name, so it may be in the last window.
+        drafts = [other for other in self.windows if other.tick == window.tick and other.number >= window.number - 1]
+        moved = {path: file for other in drafts for path, file in _take(other, change.source).items()}
+        if change.source in self._made:
+            self._made.add(change.path)
+        for path, file in moved.items():
+            target = window.files.setdefault(change.path + path[len(change.source) :], File())
+            target.writers, target.holds, target.after = target.writers | file.writers, file.holds, None
+        if moved:
+            window.renames += change.is_folder or self._is_state(change.path, window.files[change.path])
+        elif not change.is_folder:
+            # A draft that another writer or an earlier step has filled becomes a save now. Anything else is an older
+            # save that makes way, as last.pt does for previous.pt.
+            window.files.setdefault(change.path, File()).writers.update([rank] * names.is_draft(change.source))
+
+    def _is_state(self, path: str, file: File | None) -> bool:
+        if names.is_draft(path):
+            return False
+        return bool(file and file.holds) or self._naming.names_state(path)
+
+    def _state(self, window: Window) -> dict[str, File]:
+        return {path: file for path, file in window.files.items() if file.has_arrived and self._is_state(path, file)}
+
+    def _written(self, window: Window, folder: str) -> dict[str, File]:
+        """The files that count towards a save's size. The best weights are saved only now and then."""
+        state = self._state(window)
+        paths = list(window.files)
+        first = 0 if window.tick or not state else paths.index(next(iter(state)))  # what came before is the set-up
+        return {
+            path: window.files[path]
+            for path in paths[first:]
+            if (path in state or (lies_in(path, folder) and not names.is_log(path))) and not names.is_best(path, folder)
+        } or state
+
+    def _entries(self, window: Window) -> list[str]:
+        """The one to resume from comes first."""
+        state, holds = self._state(window), dict[str, set[Content]]()
+        company = Counter(map(os.path.dirname, state))
+        for path in sorted(state, key=lambda path: min(state[path].writers)):
+            folder = os.path.dirname(path)
+            is_one_save = shape_of(folder) in self._shapes or (company[folder] > 1 and self._has_moved(path))
+            holds.setdefault(self._naming.entry_of(path, is_one_save, company[folder]), set()).update(
+                state[path].holds or ()
+            )
+        begun = (self._naming.entry_of(path) for path in window.files)  # a save may begin with its config.json
+        new_folders = [it for it in begun if it in self._made and "checkpoint" in os.path.basename(it)]
+        return sorted(holds, key=lambda entry: self._naming.precedence(entry, holds[entry])) or new_folders[:1]
+
+    def _has_moved(self, path: str) -> bool:
+        """The last save had a file of this name in a folder beside this one, so each save has a folder of its own."""
+        beside = os.path.dirname(os.path.dirname(path)), os.path.basename(path)
+        return any(
+            (os.path.dirname(os.path.dirname(old)), os.path.basename(old)) == beside and old != path
+            for old in self._last_files[:MAX_ENTRIES]
+        )
+
+
+def shortfall(save: Save, ledger: Sequence[Save]) -> str:
+    """What shows that a save is not whole. A save that was under way is compared with the saves before it."""
+    peers = peers_of(save, ledger)
+    if save.flaw:
+        return save.flaw
+    if peers and save.writers < peers[0].writers:
+        return f"only {save.writers} of {peers[0].writers} ranks had written their files"
+    if save.is_settled or save.is_remote:
+        return ""
+    if not save.state_files:
+        return "it had only just begun"
+    if "DCP shards" in save.holds and "DCP metadata" not in save.holds:
+        return "its .metadata was not written"
+    if peers:
+        return "" if save.work >= min(peer.work for peer in peers) else "it has fewer files than the saves before it"
+    return _doubt_about_the_first(save)
+
+
+def peers_of(save: Save, ledger: Sequence[Save]) -> list[Save]:
+    """The last few complete saves of its kind, or of any kind that holds as much."""
+    earlier = ledger[: next((place for place, other in enumerate(ledger) if other.key == save.key), len(ledger))]
+    complete = [it for it in earlier if it.is_settled and it.work and not it.flaw and it.world_size == save.world_size]
+    complete = [it for it in complete if it.job == save.job] or complete
+    alike = [it for it in complete if it.shape == save.shape]
+    if not save.is_settled:  # it may have come only as far as a lesser file, or take turns between two names
+        alike = alike or [it for it in complete if save.shape in map(shape_of, it.entries)]
+        fuller = [it for it in complete if it.is_checkpoint and it.holds >= save.holds and it.job == save.job]
+        alike = alike or fuller * save.is_checkpoint
+    # The share of a node that was lost may be missing from one.
+    return [it for it in alike[-_PEERS:] if it.writers == max(other.writers for other in alike[-_PEERS:])]
+
+
+def _doubt_about_the_first(save: Save) -> str:
+    """With nothing to compare it with, it must have what a whole save can be expected to have."""
+    if not (save.tick and save.is_checkpoint) or "DCP metadata" in save.holds:
+        return ""
+    if save.uses_optimizer and "optimizer" not in save.holds:
+        return "it was the first, and had no optimizer state yet"
+    if save.is_per_rank and save.writers < save.world_size:
+        return f"only {save.writers} of {save.world_size} ranks had written their files"
+    return ""
+
+
+def _take(window: Window, place: str) -> dict[str, File]:
+    """The files that were written at this path, or in this folder, and now leave it. What they replaced stays noted."""
+    taken = {path: file for path, file in window.files.items() if file.writers and lies_in(path, place)}
+    for path, file in taken.items():
+        window.files[path] = File(before=file.before, kept=file.kept)
+        if not file.before:
+            del window.files[path]
+    return taken

@@ -1,0 +1,66 @@
+"""Counting the script's training steps. A save is what the script writes between two of them."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+ticks = 0  # steps of the leading optimizer, or heartbeats for as long as no optimizer has stepped
+optimizer_steps = 0
+heartbeat_step: int | None = None
+state_taken_at = 0  # the tick at which the optimizer's state was last asked for, as for a save in the background
+after_next: Callable[[], None] | None = None
+
+_leader: Callable[[], Any] = type(None)
+_since_the_leader: set[int] = set()
+
+
+def note_optimizer_step(optimizer: Any) -> None:
+    """A script may have several optimizers. One leads until another has stepped twice without it."""
+    global _leader, optimizer_steps
+    if _leader() is None or id(optimizer) in _since_the_leader:
+        _leader = weakref.ref(optimizer)
+    if _leader() is optimizer:
+        _since_the_leader.clear()
+        optimizer_steps += 1
+        _tick()
+    else:
+        _since_the_leader.add(id(optimizer))
+
+
+def note_heartbeat(step: int | None, is_step: bool) -> None:
+    global heartbeat_step
+    heartbeat_step = heartbeat_step if step is None else step
+    if is_step and not optimizer_steps:
+        _tick()
+
+
+def note_state_taken() -> None:
+    global state_taken_at
+    state_taken_at = ticks
+
+
+def overall_step() -> int | None:
+    """Since the very start of the training, if this process can tell. Adam counts its own steps, across a resume."""
+    if heartbeat_step is not None:
+        return heartbeat_step
+    with suppress(Exception):  # it may be any kind of optimizer
+        step = int(next(iter(_leader().state.values()))["step"])
+        return step if step > optimizer_steps else None
+    return None
+
+
+def first_parameter() -> Any:
+    with suppress(Exception):
+        return _leader().param_groups[0]["params"][0]
+    return None
+
+
+def _tick() -> None:
+    global ticks, after_next
+    ticks += 1
+    if after_next:
+        tell, after_next = after_next, None
+        tell()
