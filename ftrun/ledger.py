@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 MAX_SAVES, MAX_ENTRIES = 12, 16
 
+Key = tuple[str, int, int, int]  # of a save: its job, generation, tick and number
 Content = Literal["weights", "optimizer", "DCP shards", "DCP metadata"]
 Action = Literal["write", "update", "rename", "delete", "make folder", "buffer", "step", "list", "no room"]
 
@@ -53,6 +54,7 @@ class Save(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     world_size: int = 1
     step: int | None = None
     mark: int | None = None
+    label: str = ""  # its numbered name without any rank's number, unless that name has been used before
 
     folder: str = ""
     entries: tuple[str, ...] = ()  # its files and folders in there. The first is the one to resume from
@@ -74,7 +76,7 @@ class Save(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     is_late: bool = False  # it began only after its generation had failed
 
     @property
-    def key(self) -> tuple[str, int, int, int]:
+    def key(self) -> Key:
         return self.job, self.generation, self.tick, self.number
 
     @property
@@ -101,11 +103,22 @@ def shape_of(path: str) -> str:
 
 def merged(ledger: Iterable[Save], shares: Iterable[Save] = ()) -> tuple[Save, ...]:
     """The ledger with the nodes' shares added up. Adding the same shares again changes nothing."""
-    by_key: dict[tuple[str, int, int, int], list[Save]] = {}
-    for share in shares:
+    ledger, shares = list(ledger), list(shares)
+    # Ranks count different steps if their inputs are uneven, or if only some send heartbeats. Files with one number in
+    # their names are one save all the same, and it goes by the count of the lowest rank.
+    lowest = {
+        (it.key[:2], it.label): it for it in sorted((*ledger, *shares), key=lambda it: -it.first_rank) if it.label
+    }
+
+    def aligned(save: Save) -> Save:
+        leading = lowest.get((save.key[:2], save.label), save)
+        return replace(save, tick=leading.tick, number=leading.number) if leading.first_rank < save.first_rank else save
+
+    by_key: dict[Key, list[Save]] = {}
+    for share in map(aligned, shares):
         by_key.setdefault(share.key, []).append(share)
-    best: dict[tuple[str, int, int, int], Save] = {}
-    for save in (*ledger, *map(_sum_of, by_key.values())):
+    best: dict[Key, Save] = {}
+    for save in (*map(aligned, ledger), *map(_sum_of, by_key.values())):
         best[save.key] = max(best.get(save.key, save), save, key=_how_well_known)
     jobs = list(dict.fromkeys(save.job for save in best.values()))
     saves = sorted(best.values(), key=lambda save: (jobs.index(save.job), save.key))
@@ -150,6 +163,6 @@ def _sum_of(shares: list[Save]) -> Save:
         state_files=sum(share.state_files for share in shares),
         modified_ns=max(share.modified_ns for share in shares) if is_examined else 0,
         flaw=max(share.flaw for share in shares),
-        is_settled=all(share.is_settled for share in shares),
+        is_settled=all(share.is_settled for share in writing or shares),
         is_late=all(share.is_late for share in shares),
     )

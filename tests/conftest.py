@@ -4,7 +4,14 @@ import pytest
 
 os.environ.pop("KUBERNETES_SERVICE_HOST", None)  # the suite may itself run in a pod
 
-pytest_plugins = ["support.etcd", "support.fake_gpus", "support.jobs", "support.slurm", "support.standbys"]
+pytest_plugins = [
+    "support.etcd",
+    "support.fake_gpus",
+    "support.jobs",
+    "support.mounts",
+    "support.slurm",
+    "support.standbys",
+]
 
 # What `scripts/test --quick` leaves out, besides single tests that are marked `slow` where they stand.
 SERVER_FIXTURES = {"etcd", "etcd_cluster", "shared_etcd", "locked", "slurm_cluster"}

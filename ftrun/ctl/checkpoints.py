@@ -15,9 +15,10 @@ from ftrun.errors import EXIT_DONE, FtrunError, UsageError
 from ftrun.launcher.options import table, values
 from ftrun.launcher.options.cli import option_layers
 from ftrun.launcher.options.sources import OptionValues
-from ftrun.saves.choose import Candidate, Chooser, Survey
+from ftrun.saves.choose import Chooser, Survey
 from ftrun.saves.files.restore import list_set_aside, restore
 from ftrun.saves.folder import RECORD_FILE, Folder, Record
+from ftrun.saves.judge import Candidate, Witnessed
 from ftrun.saves.names import Naming
 from ftrun.text import printable
 from ftrun.words import duration, some_of
@@ -114,7 +115,7 @@ def _restore(folder: Folder, wanted: str) -> list[str]:
 
 
 def _account(folder: Folder, restored: list[str]) -> Account:
-    survey = Chooser(folder).survey()
+    survey = Chooser(folder, Witnessed()).survey()
     torn = [Found(it.name, False, f"its job was not seen to finish it, and {it.reason}", 0.0) for it in survey.torn]
     judged = [Found(it.name, not it.defect, _standing(it), it.contents.modified_ns / 1e9) for it in survey.judged]
     undoings = [

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ftrun.ledger import Save, merged
+from ftrun.ledger import Key, Save, merged
 from ftrun.saves import checkpointers, format_1
 from ftrun.saves.files import kept
 from ftrun.saves.files.aside import NUMBERED_HOME, Aside
@@ -25,7 +25,7 @@ from ftrun.saves.owner import Ownership
 from ftrun.saves.verify.formats import Reader
 
 RECORD_FILE, PART_PREFIX = "record.json", "part-"
-Undo = dict[tuple[str, int, int, int], dict[str, File]]  # by a save's key, what happened to each of its paths
+Undo = dict[Key, dict[str, File]]  # by a save's key, what happened to each of its paths
 
 
 class Record(Note, kw_only=True):
@@ -38,7 +38,7 @@ class Part(Note, kw_only=True):
     """On disk its paths are relative to the folder, which other nodes may have mounted elsewhere."""
 
     saves: list[Save]
-    undo: list[tuple[tuple[str, int, int, int], dict[str, File]]]
+    undo: list[tuple[Key, dict[str, File]]]
 
 
 class _LastFolder(Note, kw_only=True):

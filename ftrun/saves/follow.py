@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ftrun.ledger import Action, Change, Content, Save, merged
+from ftrun.ledger import Action, Change, Content, Key, Save, merged
 from ftrun.node import mounts
 from ftrun.node.processes import identity
 from ftrun.saves import names
@@ -47,8 +47,8 @@ class Follower:
         self.has_kept_any = False
         self.earlier_work: Callable[[str], bool] = lambda _: False  # would a script that has started over destroy it?
         self.reader = Reader()
-        self._settled: dict[tuple[str, int, int, int], Save] = {}
-        self._told: set[tuple[str, int, int, int]] = set()
+        self._settled: dict[Key, Save] = {}
+        self._told: set[Key] = set()
         self._changed_at: dict[tuple[int, int], float] = {}  # of the windows that are yet to be looked at
         self._is_ours: dict[str, bool] = {}  # of the folders that this node has tried to claim
         self._copy_s, self._is_stale = 0.0, False
@@ -69,8 +69,12 @@ class Follower:
 
         def before(window: Window) -> None:
             self._settle(self.log.ended())
-            if (window.tick, window.number) not in self._changed_at:
-                self._is_stale = True
+            is_new = (window.tick, window.number) not in self._changed_at
+            self._is_stale |= is_new
+            # A faster rank may destroy a save before the others have moved on from it.
+            for other in self.log.windows[: self.log.windows.index(window)]:
+                if not other.is_settled and (is_new or change.path in other.files):
+                    self._examine(other)
             self._changed_at[window.tick, window.number] = time.monotonic()
             inodes.update(self._protect(window, change))
 
@@ -126,7 +130,7 @@ class Follower:
             self._changed_at.pop((window.tick, window.number), None)
             older = self.log.windows[: self.log.windows.index(window)]
             if save := self.log.settle(window):
-                self._settled = {it.key: it for it in merged((self._settled | {save.key: save}).values())}
+                self._settled[save.key] = save
             if not (save and save.flaw):  # the script has survived a failed save, so the old files are still needed
                 self._release([*older, window] if save and save.is_checkpoint else [window])
             if save and not save.flaw:
@@ -139,8 +143,8 @@ class Follower:
             self.completed.append(save)
 
     def _examine(self, window: Window) -> None:
-        for path, file in window.files.items():
-            if not file.writers or names.is_log(path):
+        for path, file in self.log.on_disk(window).items():
+            if names.is_log(path):
                 continue
             if os.path.islink(path) and not file.holds:  # a pointer
                 file.after = kept.version_of(path)
@@ -148,7 +152,7 @@ class Follower:
             try:
                 found = self.reader.read(path)
             except (FileNotFoundError, NotADirectoryError):
-                file.after = MISSING
+                file.note_missing()
                 continue
             file.after, file.defect = found.version, defect_of(path, found)
             if path.endswith(names.TENSOR_SUFFIXES) and not file.holds:
@@ -164,7 +168,9 @@ class Follower:
         """Bring `shares` up to date, and this node's part in each folder that it saves in."""
         self._is_stale, undo = False, self.undo
         under_way = (self.log.save_of(window) for window in self.log.windows if not window.is_settled)
-        self.shares = merged((self._settled | {save.key: save for save in under_way if save}).values())
+        self.shares = merged((), (self._settled | {save.key: save for save in under_way if save}).values())
+        keys, labels = {it.key for it in self.shares}, {it.label for it in self.shares if it.label}
+        self._settled = {key: it for key, it in self._settled.items() if key in keys or it.label in labels}
         for root in {save.folder for save in self.shares if self._is_worth_a_part(save, undo)}:
             folder, saves = self._folder_at(root), [save for save in self.shares if save.folder == root]
             if not self._is_ours.get(root):

@@ -33,6 +33,11 @@ class File(msgspec.Struct, omit_defaults=True):
         """A rank may die between announcing a write and making it."""
         return bool(self.writers) and self.after not in (MISSING, self.before or MISSING)
 
+    def note_missing(self) -> None:
+        """One that was seen whole still counts towards its save. A rank on another node may have cleared it away."""
+        if self.defect or not self.after:
+            self.after = MISSING
+
 
 class Window(msgspec.Struct):
     """All that this node's ranks have done to files between two steps. It may or may not turn out to be a save."""
@@ -98,6 +103,15 @@ class SaveLog:
         self.windows = [it for it in self.windows[:-_MAX_WINDOWS] if not it.is_settled] + self.windows[-_MAX_WINDOWS:]
         return save
 
+    def on_disk(self, window: Window) -> dict[str, File]:
+        """The files that it wrote, but for those that a faster rank has since replaced in a later window."""
+        later = self.windows[self.windows.index(window) + 1 :]
+        return {
+            path: file
+            for path, file in window.files.items()
+            if file.writers and not (file.after and any(path in other.files for other in later))
+        }
+
     def is_like_a_save(self, path: str) -> bool:
         """Whether this is, or lies in, something that is named as the saves so far were."""
         return any(shape_of(place) in self._shapes for place in (path, *names.parents(path)))
@@ -105,12 +119,13 @@ class SaveLog:
     def belonging_to(self, window: Window) -> dict[str, File]:
         """The files to undo if the save is torn. A log or a score that is written once is not among them."""
         folders = tuple(f"{entry}/" for entry in self._entries(window))
+        has_destroyed = any(file.kept for file in window.files.values())
         return {
             path: file
             for path, file in window.files.items()
-            if file.holds
+            if self._is_state(path, file)
             or file.kept
-            or self._is_state(path, file)
+            or (names.is_draft(path) and (has_destroyed or file.holds))  # it shows that the next save had begun
             or path.startswith(folders)
             or self.is_like_a_save(path)
         }
@@ -128,6 +143,7 @@ class SaveLog:
         versions = [file.after for file in state.values()]
         counted = None if self.first_step is None or not telling.steps else self.first_step + telling.steps
         is_reused = any(file.before for path, file in state.items() if lies_in(path, main))
+        name = names.parse(main)
         return Save(
             job=self.job,
             generation=self.generation,
@@ -136,6 +152,7 @@ class SaveLog:
             world_size=self._world_size,
             step=counted if telling.step is None else telling.step,
             mark=telling.mark,
+            label=f"{name.series} {name.order}" if name.order and not is_reused else "",
             folder=folder,
             entries=tuple(os.path.relpath(entry, folder) for entry in entries if lies_in(entry, folder))[:MAX_ENTRIES],
             first_rank=min((min(file.writers) for file in state.values()), default=0),
@@ -186,11 +203,13 @@ class SaveLog:
         return windows[key]
 
     def _begins_the_next(self, window: Window, change: Change, rank: int) -> bool:
-        """With no steps to go by, a save ends where its rank destroys it or writes one with another number."""
-        own = [path for path, file in window.files.items() if rank in file.writers and self._is_state(path, file)]
+        """With no steps to go by, a save ends where its rank destroys it or writes another."""
+        own = [path for path, file in window.files.items() if rank in file.writers and self._may_be_state(path, file)]
         if change.action in ("delete", "write", "rename") and any(lies_in(path, change.path) for path in own):
             return True
-        is_new_state = change.action in ("write", "rename") and (change.is_folder or self._is_state(change.path, None))
+        is_new_state = change.action in ("write", "rename") and (change.is_folder or self._may_be_state(change.path))
+        if is_new_state and os.path.basename(change.path) in map(os.path.basename, own):
+            return True  # the same file in another folder
         entry = change.path if change.is_folder else self._naming.entry_of(change.path)
         return is_new_state and any(names.are_two_saves(entry, self._naming.entry_of(path)) for path in own[:2])
 
@@ -200,8 +219,11 @@ class SaveLog:
         return all(not window.tick and self._numbers.get(rank, 0) > window.number for rank in window.busy_ranks)
 
     def _rename(self, window: Window, change: Change, rank: int) -> None:
-        # A draft shows that it begins the next save only when it gets its real name, so it may be in the last window.
-        drafts = [other for other in self.windows if other.tick == window.tick and other.number >= window.number - 1]
+        # The draft may be in another window. It shows that it begins the next save only when it gets its real name,
+        # and other ranks, which may count their steps otherwise, have helped to fill a folder.
+        is_draft = names.is_draft(change.source)
+        drafts = [it for it in self.windows if it is window or (is_draft and not (it.is_settled and it.tick))]
+        drafts += [it for it in self.windows if (it.tick, it.number + 1) == (window.tick, window.number)]
         moved = {path: file for other in drafts for path, file in _take(other, change.source).items()}
         if change.source in self._made:
             self._made.add(change.path)
@@ -213,10 +235,15 @@ class SaveLog:
         elif not change.is_folder:
             # A draft that another writer or an earlier step has filled becomes a save now. Anything else is an older
             # save that makes way, as last.pt does for previous.pt.
-            window.files.setdefault(change.path, File()).writers.update([rank] * names.is_draft(change.source))
+            window.files.setdefault(change.path, File()).writers.update([rank] * is_draft)
+
+    def _may_be_state(self, path: str, file: File | None = None) -> bool:
+        """Before anybody has looked inside."""
+        has_the_suffix = path.endswith(names.SURE_SUFFIXES) and not names.is_draft(path)
+        return has_the_suffix or self._is_state(path, file)
 
     def _is_state(self, path: str, file: File | None) -> bool:
-        if names.is_draft(path):
+        if names.is_draft(path) or ("/.cache/" in path and not self._naming.is_inside(path)):  # a hub's download
             return False
         return bool(file and file.holds) or self._naming.names_state(path)
 
@@ -228,11 +255,8 @@ class SaveLog:
         state = self._state(window)
         paths = list(window.files)
         first = 0 if window.tick or not state else paths.index(next(iter(state)))  # what came before is the set-up
-        return {
-            path: window.files[path]
-            for path in paths[first:]
-            if (path in state or (lies_in(path, folder) and not names.is_log(path))) and not names.is_best(path, folder)
-        } or state
+        small = (it for it in paths[first:] if lies_in(it, folder) and not (names.is_log(it) or names.is_draft(it)))
+        return {path: window.files[path] for path in (*state, *small) if not names.is_best(path, folder)} or state
 
     def _entries(self, window: Window) -> list[str]:
         """The one to resume from comes first."""
@@ -278,7 +302,9 @@ def shortfall(save: Save, ledger: Sequence[Save]) -> str:
 def peers_of(save: Save, ledger: Sequence[Save]) -> list[Save]:
     """The last few complete saves of its kind, or of any kind that holds as much."""
     earlier = ledger[: next((place for place, other in enumerate(ledger) if other.key == save.key), len(ledger))]
-    complete = [it for it in earlier if it.is_settled and it.work and not it.flaw and it.world_size == save.world_size]
+    sound = [it for it in earlier if it.work and not it.flaw and it.world_size == save.world_size]
+    # In a script that shows no steps, one rank may begin a save before the others have shown that the last is over.
+    complete = [it for it in sound if it.is_settled] or [it for it in sound if it.key[:3] == save.key[:3]]
     complete = [it for it in complete if it.job == save.job] or complete
     alike = [it for it in complete if it.shape == save.shape]
     if not save.is_settled:  # it may have come only as far as a lesser file, or take turns between two names

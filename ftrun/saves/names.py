@@ -203,6 +203,9 @@ class Naming:
         is_match = steps and len(steps) == len(self.segments) and all(map(fnmatch.fnmatchcase, steps, self.segments))
         return os.path.join(self.root, *steps) if is_match else None
 
+    def admits(self, entry: str) -> bool:
+        return not self.pattern or self.match(entry) == entry
+
     def names_state(self, path: str) -> bool:
         """For a file in which ftrun has seen neither weights nor an optimizer."""
         entry, name = self.entry_of(path), parse(path)
@@ -245,7 +248,7 @@ class Naming:
         is_plausible = (has_trained or name.says_resumable or name.has_counter) and not (
             name.is_extra or name.is_companion
         )
-        return (has_optimizer or is_plausible) and (self.is_inside(entry) or "/.cache/" not in entry)
+        return has_optimizer or is_plausible
 
     def precedence(self, entry: str, holds: Collection[str]) -> tuple[bool, ...]:
         """Which of a save's entries is the one to resume from: the lowest."""

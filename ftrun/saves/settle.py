@@ -11,11 +11,12 @@ from pathlib import Path
 
 from ftrun.errors import UsageError
 from ftrun.saves import discover, names
-from ftrun.saves.choose import AFRESH, Candidate, Chooser, Survey, paths_of
+from ftrun.saves.choose import AFRESH, Chooser, Survey
 from ftrun.saves.files import repairs
 from ftrun.saves.files.aside import Aside
 from ftrun.saves.files.repairs import Repair, Torn
 from ftrun.saves.folder import Folder, Record
+from ftrun.saves.judge import Candidate, paths_of
 from ftrun.saves.verify.contents import Contents
 
 UNDECODABLE = "it could not be decoded"

@@ -20,7 +20,7 @@ def test_resume_from_through_a_link_or_a_pointer(job, spelling):
 def test_resume_from_the_folder_itself_moves_nothing(job):
     write(job.home / "out/ckpt-1.pt", 1)
     node = job.run("--checkpoint-dir=out", "--resume-from=out", plain(job, "resume()"), code=2)
-    assert "is no checkpoint that ftrun recognises" in node.output
+    assert "is not a complete checkpoint (it is the folder itself)" in node.output
     assert os.listdir(job.home / "out") == ["ckpt-1.pt"]
 
 

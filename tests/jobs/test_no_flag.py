@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 
 import pytest
 from support.ftctl import ftctl
@@ -56,9 +55,10 @@ def test_what_it_finds_in_a_learnt_folder_is_neither_chosen_nor_moved(job):
 def test_outputs_and_caches_are_not_adopted(job):
     script = """
         if GENERATION == 0:
-            for path in ("out/predictions-1.pt", "features/embeddings_3.pt", ".cache/hub/checkpoint-5/model.pt"):
-                write(path, 1)
-            write("out/predictions-2.pt", 2, torn=True)
+            write(".cache/hub/checkpoint-5/model.pt", 1)
+            for path in ("out/predictions-1.pt", "features/embeddings_3.pt", "out/predictions-2.pt"):
+                save(path)
+            os.truncate("out/predictions-2.pt", 100)
             die()
     """
     job.run(plain(job, script))
@@ -224,13 +224,14 @@ def test_the_next_job_puts_back_what_a_killed_node_was_overwriting(job):
     assert resumed(job) == [1]
 
 
-def test_a_copy_that_may_be_stale_is_put_back_with_its_age(job):
+def test_a_later_runs_torn_save_is_not_replaced_with_this_jobs_older_one(job):
     script = 'save_and_move_on("out/ckpt.pt", 1); write("out/ckpt.pt", 2, torn=True); die()'
     job.run("--checkpoint-dir=out", "--max-restarts=0", plain(job, script), code=1)
     write(job.home / "out/ckpt.pt", 500)  # by a job under another launcher, which then died in a save
     write(job.home / "out/ckpt.pt", 501, torn=True)
-    node = job.run("--checkpoint-dir=out", plain(job, "resume()"))
-    assert resumed(job) == [1] and re.search(r"set aside ckpt.pt .*, and put back the save of .* ago", node.output)
+    before = files(job.home / "out")
+    node = job.run("--checkpoint-dir=out", plain(job, "resume()"), code=2)
+    assert "no whole checkpoint is left" in node.output and files(job.home / "out") == before and not resumed(job)
 
 
 @ANY_FOLDER

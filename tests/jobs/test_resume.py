@@ -16,7 +16,7 @@ def test_ranks_get_the_newest_by_number_and_only_then_the_resume_argument(job):
     script = job.script("""
         note("argv", argv=sys.argv[1:])
         if GENERATION == 0:
-            save("my c/epoch-1000.pt"), save("my c/epoch-999.pt"), sys.exit(1)
+            save("my c/epoch-999.pt"), save("my c/epoch-1000.pt"), sys.exit(1)
     """)
     job.run("--checkpoint-dir=my c", "--resume-arg=--resume {}", script, "-v")
     newest = str(job.home / "my c/epoch-1000.pt")
@@ -115,7 +115,9 @@ def test_a_missing_mount_moves_nothing_and_starts_nobody(job, two_mounts):
 
 def test_a_node_that_sees_more_than_an_order_knew_of_moves_nothing(tmp_path):
     save(tmp_path, "e-1.pt", "e-5.pt")
-    settings = Mock(checkpoint_dir=tmp_path, checkpoint_pattern=None, resume_from="", command=Mock(target="a.py"))
+    settings = Mock(
+        checkpoint_dir=tmp_path, checkpoint_pattern=None, resume_from="", command=Mock(target="a.py", args=())
+    )
     saves = Saves(settings, Mock())
     for number, order in enumerate([{"keep": None}, {"keep": "e-1.pt", "newest": "e-2.pt"}], 1):
         asyncio.run(saves.settle(Settlement(number=number, **order)))

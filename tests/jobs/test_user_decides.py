@@ -67,7 +67,9 @@ def test_it_may_name_a_checkpoint_in_another_folder(job, out):
     assert resumed(job) == [20, 21] and files(out) == before
 
 
-@pytest.mark.parametrize(("name", "problem"), [("ckpt-25.pt", "does not exist"), ("ckpt-15.pt", "is not complete")])
+@pytest.mark.parametrize(
+    ("name", "problem"), [("ckpt-25.pt", "does not exist"), ("ckpt-15.pt", "is not a complete checkpoint")]
+)
 def test_one_that_cannot_be_resumed_from_is_refused_and_nothing_moves(job, out, name, problem):
     write(out / "ckpt-15.pt", 15, torn=True)
     before = files(out)

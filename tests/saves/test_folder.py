@@ -338,10 +338,11 @@ def test_nodes_may_settle_one_folder_at_once(tmp_path):
             folder = CheckpointFolder(root)
             start.wait()
             folder.settle("model_2.pt")
+            start.wait()  # as the leader waits for all nodes
             return whole(folder), torn(folder)
 
         with ThreadPoolExecutor(4) as pool:
-            assert list(pool.map(node, range(4))) == [(["last.pt", "model_2.pt", "model_1.pt"], [])] * 4
+            assert list(pool.map(node, range(4))) == [(["model_2.pt", "model_1.pt"], [])] * 4
         assert before <= contents(root)
         assert visible(root) == ["last.pt", "latest", "model_1.pt", "model_2.pt"]
         assert (root / "latest").read_text() == "model_2.pt"

@@ -83,6 +83,7 @@ def test_the_tensors_are_not_read(tmp_path, legacy):
 
 def test_torch_is_never_imported(tmp_path):
     save(tmp_path, "epoch-1.pt")
-    code = "import sys; from ftrun.saves import choose, folder, follow, names; root = sys.argv[1]\n"
-    code += "print(len(choose.Chooser(folder.Folder(root, names.Naming(root))).survey().whole), 'torch' in sys.modules)"
+    code = "import sys; from ftrun.saves import choose, folder, follow, judge, names; root = sys.argv[1]\n"
+    code += "print(len(choose.Chooser(folder.Folder(root, names.Naming(root)), judge.Witnessed()).survey().whole),"
+    code += "'torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code, tmp_path], text=True).split() == ["1", "False"]

@@ -1,5 +1,6 @@
 """Jobs on a real FUSE mount. Each node has its own, in a namespace that ends with the node."""
 
+import functools
 import os
 import shutil
 import subprocess
@@ -8,38 +9,9 @@ from pathlib import Path
 
 import pytest
 from support.jobs import until
+from support.mounts import lagging
 from support.plain_scripts import files, names_set_aside, plain, resumed, step_in, write
-from support.slurm import need_namespaces
 
-pytestmark = pytest.mark.skipif(
-    not (shutil.which("bindfs") and shutil.which("cc") and os.path.exists("/dev/fuse")),
-    reason="needs bindfs, FUSE and a C compiler",
-)
-
-# Loaded into bindfs, and so beneath the mount: opens wait, and writes are stamped by a clock that is off.
-LAG = """
-#define _GNU_SOURCE
-#include <dlfcn.h>
-#include <stdlib.h>
-#include <sys/stat.h>
-#include <time.h>
-#include <unistd.h>
-
-int open64(const char *path, int flags, int mode) {
-    usleep(1000 * atoi(getenv("OPEN_MS")));
-    return ((int (*)(const char *, int, int))dlsym(RTLD_NEXT, "open64"))(path, flags, mode);
-}
-
-ssize_t pwrite64(int fd, const void *data, size_t size, off64_t at) {
-    ssize_t done = ((ssize_t (*)(int, const void *, size_t, off64_t))dlsym(RTLD_NEXT, "pwrite64"))(fd, data, size, at);
-    struct timespec times[2];
-    clock_gettime(CLOCK_REALTIME, times);
-    times[0].tv_sec += atoi(getenv("SKEW_S"));
-    times[1] = times[0];
-    futimens(fd, times);
-    return done;
-}
-"""
 # Each rank writes its shard. Rank 1 dies after save 2, or in save 3.
 SHARDED = """
     start = resume(RESUME and f"{RESUME}/model_rank{RANK}.pt")
@@ -63,16 +35,8 @@ OVERWRITES = """
 """
 
 
-@pytest.fixture(scope="module")
-def lag(tmp_path_factory):
-    library = tmp_path_factory.mktemp("lag") / "lag.so"
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, "-xc", "-", "-ldl"], input=LAG, text=True, check=True)
-    return library
-
-
 @pytest.fixture
 def disk(job):
-    need_namespaces()
     for name in ("disk", "out"):
         (job.home / name).mkdir()
     return job.home / "disk"
@@ -80,14 +44,7 @@ def disk(job):
 
 @pytest.fixture
 def mounted(disk, lag):
-    """The wrapper for a node that sees `disk` at out/."""
-
-    def wrapper(*options, open_ms=0, skew_s=0):
-        bindfs = f"LD_PRELOAD={lag} OPEN_MS={open_ms} SKEW_S={skew_s} bindfs --multithreaded {' '.join(options)}"
-        isolated = "unshare", "--mount", "--pid", "--fork", "--mount-proc", "--kill-child"
-        return *isolated, "sh", "-c", f'{bindfs} disk out && "$@"', "sh"
-
-    return wrapper
+    return functools.partial(lagging, lag)
 
 
 def run_on_two(job, etcd, wrappers, *args):
@@ -127,11 +84,11 @@ def test_a_node_can_save_again_in_a_folder_that_another_node_set_aside_and_made_
     write(disk / "step-2/model_rank0.pt", 2, torn=True)
     this_node = """if True:
         import os
-        from support.checkpoints import CheckpointFolder
-        folder = CheckpointFolder("out")
-        assert [repair.name for repair in folder.survey().torn] == ["step-2"]
-        CheckpointFolder("disk").settle("step-1")
-        assert not folder.survey().torn and not os.path.lexists("disk/step-2")
+        from pathlib import Path
+        from ftrun.node import mounts
+        assert os.listdir("out/step-2")
+        os.rename("disk/step-2", "disk/aside")
+        mounts.await_forgotten([Path("out/step-2")])
         os.mkdir("disk/step-2")
         os.makedirs("out/step-2", exist_ok=True)
         open("out/step-2/model_rank0.pt", "wb").close()

@@ -13,6 +13,7 @@ from ftrun.ledger import Change, merged
 from ftrun.saves.choose import Chooser
 from ftrun.saves.folder import Folder
 from ftrun.saves.follow import Follower
+from ftrun.saves.judge import Witnessed
 from ftrun.saves.log import SaveLog
 from ftrun.saves.names import Naming, parse
 from ftrun.saves.settle import UNDECODABLE, Settler
@@ -27,7 +28,7 @@ class CheckpointFolder:
 
     def chooser(self):
         shares, undo = (self.follower.shares, self.follower.undo) if self.follower else ((), None)
-        return Chooser(self.folder, self.job, merged(self.known, shares), undo)
+        return Chooser(self.folder, Witnessed(self.job, merged(self.known, shares), undo))
 
     def survey(self):
         if self.follower:

@@ -2,6 +2,7 @@
 
 import inspect
 import io
+import json
 import os
 import pickle
 import zipfile
@@ -10,7 +11,11 @@ from pathlib import Path
 from support.jobs import PRELUDE
 
 
-def state_bytes(step, size=2000):
+def state_bytes(step, size=2000, path=""):
+    if ".safetensors" in str(path):
+        weight = {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}
+        header = json.dumps({"__metadata__": {"step": str(step)}, "weight": weight}).encode()
+        return len(header).to_bytes(8, "little") + header + os.urandom(size)
     state = {"step": step, "model": {"weight": 0}, "optimizer": {"state": {}, "param_groups": []}}
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
@@ -22,12 +27,17 @@ def state_bytes(step, size=2000):
 
 def write(path, step, size=2000, torn=False):
     os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
-    data = state_bytes(step, size)
+    data = state_bytes(step, size, path)
     with open(path, "wb") as file:
         file.write(data[: len(data) // 2] if torn else data)
 
 
 def step_in(path):
+    if ".safetensors" in str(path):
+        with open(path, "rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            assert len(file.read()) == header["weight"]["shape"][0]
+        return int(header["__metadata__"]["step"])
     with zipfile.ZipFile(path) as archive:
         assert archive.testzip() is None
         return pickle.loads(archive.read("archive/data.pkl"))["step"]

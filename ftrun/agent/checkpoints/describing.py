@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ftrun.ledger import Save
-from ftrun.rendezvous.protocol.records import Checkpoint, line
+from ftrun.rendezvous.protocol.records import Checkpoint, Plan, line
 from ftrun.saves import names
-from ftrun.saves.choose import Candidate, Survey, paths_of
+from ftrun.saves.choose import Survey
 from ftrun.saves.folder import Folder
+from ftrun.saves.judge import Candidate, paths_of
 from ftrun.saves.log import shortfall
 
 _BY_STEPS = 1  # the series of all saves whose names say nothing of their order
@@ -39,9 +40,10 @@ def completed_by(save: Save, named: Folder | None) -> Completed:
     return Completed(checkpoint, save.folder, save.modified_ns / 1e9 or time.time(), save.tick, save.is_late)
 
 
-def last_in_time(shares: Sequence[Save], named: Folder | None) -> Checkpoint | None:
+def last_in_time(ledger: Sequence[Save], plan: Plan, named: Folder | None) -> Checkpoint | None:
     """Of the fullest kind, the last that was complete before the failure, whether it is still there or not."""
-    complete = [it for it in shares if (it.is_checkpoint or it.is_remote) and not (it.is_late or shortfall(it, shares))]
+    own = [it for it in ledger if it.key[:2] == (plan.job, plan.generation) and not it.is_late]
+    complete = [it for it in own if (it.is_checkpoint or it.is_remote) and not shortfall(it, ledger)]
     last = max(reversed(complete), key=lambda it: ("optimizer" in it.holds, it.is_checkpoint), default=None)
     return completed_by(last, named).checkpoint if last else None
 

@@ -15,10 +15,11 @@ from ftrun.ledger import Change, Ledger, Save, merged
 from ftrun.node import mounts
 from ftrun.node.processes.channel import Answer
 from ftrun.rendezvous.protocol.records import Plan
-from ftrun.saves.choose import Chooser, Survey, paths_of
+from ftrun.saves.choose import Chooser, Survey
 from ftrun.saves.files.kept import version_of
 from ftrun.saves.folder import Folder, LastFolder
 from ftrun.saves.follow import Follower
+from ftrun.saves.judge import Witnessed, paths_of
 from ftrun.saves.log import SaveLog
 from ftrun.saves.names import TENSOR_SUFFIXES, Naming, lies_in
 from ftrun.saves.settle import Settler
@@ -66,7 +67,7 @@ class Folders:
         """The one whose saves are agreed on. Failing a name, it has the fullest training state, and then the latest."""
         if self.named or self._claimed:
             return self.named or self._claimed
-        saves = [save for save in self._known() if save.folder]
+        saves = [save for save in self.known() if save.folder]
         best = max(reversed(saves), key=lambda it: (it.is_checkpoint, "optimizer" in it.holds), default=None)
         root = best.folder if best else self._last_folder.root
         return self._folder_at(root) if root else None
@@ -82,9 +83,8 @@ class Folders:
             self._claimed.is_claimed, self._claimed.first_ns = True, self._planned.floor_ns
 
     def chooser(self, folder: Folder, fresh: bool = True) -> Chooser:
-        chooser = Chooser(folder, self._job, self._known(), self.follower.undo if self.follower else None, fresh)
-        chooser.has_lost_a_node = self._has_lost_a_node
-        return chooser
+        undo = self.follower.undo if self.follower else None
+        return Chooser(folder, Witnessed(self._job, self.known(), undo, self._has_lost_a_node), fresh)
 
     def settle(self, work: Callable[[Settler], list[str]]) -> list[str]:
         if (folder := self.main) is None:
@@ -98,7 +98,7 @@ class Folders:
     def begin(self, plan: Plan, is_first_node: bool, agreed: str) -> None:
         """`agreed` is the path of the checkpoint that this generation is to resume from."""
         self.hear(plan)
-        known, folder = self._known(), self.main
+        known, folder = self.known(), self.main
         self._earlier_entries.update(path for save in known for path in paths_of(save, all_entries=True))
         self._earlier_ns = max((save.modified_ns for save in known), default=0)
         if self.follower:
@@ -224,7 +224,7 @@ class Folders:
                 if self.follower:
                     self.follower.give_way()
                 for owned in (it for it in self._folders.values() if it.ownership.confirm() and self._is_alone):
-                    owned.fold_parts(self._known())
+                    owned.fold_parts(self.known())
             return survey
         finally:
             for each in self._folders.values():
@@ -243,12 +243,12 @@ class Folders:
             return completed
         root = self.named.root
         elsewhere = [save for save in completed if save.folder not in ("", root)]
-        if elsewhere and not any(it.folder == root for it in self._known()):
+        if elsewhere and not any(it.folder == root for it in self.known()):
             where = f"in {elsewhere[0].folder}, and not in --checkpoint-dir ({root})"
             self._say(f"WARNING: the script saves {where}; correct the option, or leave it out")
         return [save for save in completed if save not in elsewhere]
 
-    def _known(self) -> tuple[Save, ...]:
+    def known(self) -> tuple[Save, ...]:
         planned = self.named.located(self._planned.saves) if self.named else self._planned.saves
         return merged(planned, self.follower.shares if self.follower else ())
 

@@ -204,12 +204,7 @@ class Saves:
 
     def _listing(self, plan: Plan, fresh: bool) -> Listing | None:
         self.folders.hear(plan)
-        follower, folder = self.folders.follower, self.folders.main
-        saved = (
-            last_in_time(follower.shares, self.folders.named)
-            if follower and follower.log.generation == plan.generation
-            else None
-        )
+        folder, saved = self.folders.main, last_in_time(self.folders.known(), plan, self.folders.named)
         serial = ledger.digest(plan.ledger)
         if folder is None:
             return Listing(saved=saved, ledger_serial=serial, settled=self._settled) if saved or plan.ledger else None

@@ -12,6 +12,7 @@ from pathlib import Path
 from ftrun.ctl.doctor.findings import Finding
 from ftrun.saves.choose import Chooser
 from ftrun.saves.folder import Folder
+from ftrun.saves.judge import Witnessed
 from ftrun.saves.names import Naming
 from ftrun.snapshots.staging import can_rename_folders
 from ftrun.words import some_of
@@ -82,7 +83,7 @@ class Marker:
 
 def check_checkpoints(path: Path, pattern: str | None) -> Iterator[Finding]:
     root = os.path.abspath(path)
-    survey = Chooser(Folder(root, Naming(root, pattern or ""))).survey(wait=False)
+    survey = Chooser(Folder(root, Naming(root, pattern or "")), Witnessed()).survey(wait=False)
     torn = [(it.name, it.reason) for it in survey.torn] + [
         (os.path.relpath(it.path, root), it.reason) for it in survey.repairs
     ]

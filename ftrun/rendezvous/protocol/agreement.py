@@ -92,7 +92,10 @@ def _without_any(
     best = plan.budget.best
     if not stale and (refusal := next((view.refusal for view in views if view.refusal), "")):
         return Comparison(refusal=refusal)
-    if best is None or best.is_remote:
+    # A node may have taken a first save for complete, until the other nodes' shares showed that it was torn.
+    like_best = [it for it in (plan.ledger.saves if plan.ledger else ()) if best and it.name == best.name]
+    was_never_whole = like_best and not any(it.is_settled and not it.flaw for it in like_best)
+    if best is None or best.is_remote or was_never_whole:
         return Comparison(stale=stale, untidy=torn)
     if plan.config.checkpoints and not any(view.emptied or view.foreign for view in views):
         blind = {member.id: f"it sees no checkpoint, though {best.name} was there" for member in chosen}

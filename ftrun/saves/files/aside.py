@@ -71,7 +71,8 @@ class Aside:
         try:
             rename(self.root / name, self._destination(name))
         except OSError as error:
-            if error.errno not in (errno.ENOENT, errno.ESTALE):
+            # Without rename, another node may have taken the files from under this node's copying.
+            if error.errno not in (errno.ENOENT, errno.ESTALE) and not isinstance(error, shutil.Error):
                 raise
             return False
         return True

@@ -24,7 +24,7 @@ from ftrun.saves.files.aside import Aside, copy_durably, identity
 from ftrun.saves.files.kept import is_in_keeping, version_of
 from ftrun.saves.files.restore import list_set_aside
 from ftrun.saves.log import File
-from ftrun.saves.verify.contents import Contents, unfinished_mark
+from ftrun.saves.verify.contents import Contents, scan_dir, unfinished_mark
 from ftrun.words import duration
 
 
@@ -36,6 +36,7 @@ class Torn:
     reason: str
     files: dict[str, File]
     earlier: Sequence[Save]
+    is_another_left: bool  # to resume from
 
     @property
     def name(self) -> str:
@@ -43,14 +44,11 @@ class Torn:
 
     @property
     def restores(self) -> bool:
-        """A deleted save comes back only if it made way for the next. A script may also delete what it is done with."""
+        """A deleted save comes back if it made way for the next, or was the last. Else it may have been a bad one."""
         ticks = [0, *(it.tick for it in self.earlier if it.key[:2] == self.save.key[:2])]
         is_due = len(ticks) > 1 and 0 < ticks[-1] - ticks[-2] == self.save.tick - ticks[-1]
-        return (
-            is_due
-            or self.save.work > 0
-            or any(file.writers or os.path.lexists(path) for path, file in self.files.items())
-        )
+        has_begun = self.save.work > 0 or any(it.writers or os.path.lexists(path) for path, it in self.files.items())
+        return is_due or has_begun or not self.is_another_left or any(map(_has_company, self.files))
 
 
 @dataclass(frozen=True)
@@ -105,12 +103,10 @@ def _to_set_aside(torn: Torn) -> Iterator[str]:
     # Of a lost node's files, the ledger may be all that is known.
     files = {path: File() for path in entries if not save.is_reused and os.path.isfile(path)} | torn.files
     for path, file in files.items():
-        version = None if file.before or not names.lies_in(path, save.folder) else version_of(path)
-        if (
-            version
-            and (file.writers or version[1] > older_ns)
-            and not (save.is_new_folder and names.lies_in(path, entries[0]))
-        ):
+        is_added = not (file.before or names.is_draft(path)) and names.lies_in(path, save.folder)
+        goes_with_the_folder = save.is_new_folder and names.lies_in(path, entries[0])
+        version = version_of(path) if is_added and not goes_with_the_folder else None
+        if version and (file.writers or version[1] > older_ns):
             yield path
 
 
@@ -119,6 +115,14 @@ def _to_put_back(torn: Torn) -> Iterator[tuple[str, File]]:
         if file.kept and version_of(file.kept) == file.before != version_of(path):
             if torn.restores or is_in_keeping(file.kept):
                 yield path, file
+
+
+def _has_company(path: str) -> bool:
+    """Whether another file with its number is still there. Then the script died in the middle of deleting a save."""
+    order, beside = names.parse(path).order, scan_dir(os.path.dirname(path))
+    return bool(order) and any(
+        it.name.endswith(names.SUFFIXES) and names.parse(it.path).order == order for it in beside
+    )
 
 
 def _name(path: str, aside: Aside) -> str:
@@ -143,26 +147,20 @@ def withdrawing(found: Contents, reason: str, keep: Contents | None) -> list[Rep
     ]
 
 
-def for_pointers(root: str, found: Found, keep: Contents | None) -> Iterator[Repair]:
-    """A pointer that is cut short, or that names what was set aside, is made to name the agreed save."""
+def for_pointers(root: str, found: Found, newest: Contents | None) -> Iterator[Repair]:
+    """A pointer that is cut short, or that names what was set aside, is made to name the newest numbered save."""
     present = [entry for series in found.series for entries in series for entry in entries]
     for pointer in (it for it in found.pointers if not any(map(it.names_it, present))):
         moved = [item.name for item in list_set_aside(Path(root))]
-        is_numbered = keep is not None and bool(names.parse(keep.entries[0]).order)
+        meant = [it for it in (*newest.entries, *moved) if names.parse(it).order] if newest else []
         if any(map(pointer.names_it, moved)):
             reason = f"it names {pointer.target}, which is set aside"
-        elif (
-            keep
-            and is_numbered
-            and any(map(pointer.is_cut_from, [it for it in (*keep.entries, *moved) if names.parse(it).order]))
-        ):
+        elif any(map(pointer.is_cut_from, meant)):
             reason = "it is cut short" if pointer.target else "it is empty"
         else:
             continue
-        if keep and is_numbered:
-            yield Repair("point", pointer.path, reason, pointer.target_for(keep.entries[0]))
-        else:
-            yield Repair("set aside", pointer.path, reason)
+        target = pointer.target_for(newest.entries[0]) if newest else ""
+        yield Repair("point" if newest else "set aside", pointer.path, reason, target)
 
 
 def carry_out(repairs: Sequence[Repair], aside: Aside) -> Iterator[str]:
