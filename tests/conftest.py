@@ -8,8 +8,8 @@ pytest_plugins = [
     "support.etcd",
     "support.fake_gpus",
     "support.jobs",
-    "support.mounts",
     "support.slurm",
+    "support.mounts",
     "support.standbys",
 ]
 

@@ -42,7 +42,7 @@ class FileWatch:
     def __init__(self, agent: AgentSocket) -> None:
         self._agent, self._thread, self._main = agent, _Thread(), (os.getpid(), _thread.get_ident())
         self._folders = set(filter(None, [os.environ.pop(WATCH_VARIABLE, "")]))  # in which ftrun may keep its notes
-        self._counts: dict[str, int] = {}
+        self._counts: dict[bytes, int] = {}
         self._counted_since = self._asked_at = 0.0
         self._background_tick = 0
         self._background_names: set[str] = set()
@@ -70,9 +70,11 @@ class FileWatch:
 
     def _save(self, save: Callable[[], Any], state: Any, file: Any) -> Any:
         """Around `torch.save`. If it fails for lack of room that ftrun's links take up, it is tried again."""
-        is_path, seen = isinstance(file, (str, os.PathLike)), payload.Payload([], 0, None)
-        with suppress(Exception):  # it may be anything, and torch says what is wrong with it
+        is_path = isinstance(file, (str, os.PathLike))
+        try:
             seen = payload.describe(state, sys.modules["torch"])
+        except Exception:  # it may be anything, and torch says what is wrong with it
+            seen = payload.Payload([], 0, None)
         self._thread.saving, self._thread.has_told = seen, False
         try:
             if seen.holds and not is_path:
@@ -98,9 +100,8 @@ class FileWatch:
         return self._agent.ask(change).get("has_made_room", False)
 
     def _open(self, file: Any, _mode: object, flags: int) -> None:
-        if flags & os.O_ACCMODE != os.O_RDONLY and not (
-            isinstance(file, int) or flags & (os.O_APPEND | os.O_DIRECTORY)
-        ):
+        is_write = flags & os.O_ACCMODE != os.O_RDONLY and not flags & (os.O_APPEND | os.O_DIRECTORY)
+        if is_write and not isinstance(file, int):
             self._report("write" if flags & (os.O_TRUNC | os.O_EXCL) else "update", file)
 
     def _copy(self, source: Any, _target: Any) -> None:
@@ -146,21 +147,19 @@ class FileWatch:
             self._agent.ask({"type": "changing", "action": "list", "path": ours})
 
     def _report(self, action: Action, file: Any, is_folder: bool = False, source: str = "") -> None:
-        thread, path = self._thread, os.path.abspath(os.fsdecode(file)) if file else ""
+        thread, name = self._thread, os.fsdecode(file)
         saving_now = thread.saving if action in ("write", "buffer") else None
-        if (
-            path.startswith(_NOT_FILES)
-            or "/.ftrun" in path
-            or "/__pycache__" in path
-            or (saving_now and thread.has_told)
-        ):
+        is_state = bool(saving_now and saving_now.holds) or name.endswith((".distcp", ".metadata"))
+        if (saving_now and thread.has_told) or self._is_output(name, is_state):  # first, since it must be quick
             return
-        is_state = bool(saving_now and saving_now.holds) or path.endswith((".distcp", ".metadata"))
+        path = os.path.abspath(name) if name else ""
+        if path.startswith(_NOT_FILES) or "/.ftrun" in path or "/__pycache__" in path:
+            return
         may_be_state = is_state or is_folder or path.endswith(TENSORS) or source.endswith(TENSORS)
         is_background = (os.getpid(), _thread.get_ident()) != self._main
         thread.has_told, thread.writes_state = bool(saving_now), thread.writes_state or (may_be_state and not is_folder)
         # Other threads write logs and the like all the time, whatever step the training is at.
-        if (is_background and not (may_be_state or thread.writes_state)) or self._is_output(path, is_state):
+        if is_background and not (may_be_state or thread.writes_state):
             return
         exists = bool(path) and os.path.lexists(path)
         if exists and action in ("write", "update") and not os.path.isfile(path):
@@ -209,11 +208,13 @@ class FileWatch:
         """Samples and predictions come far more often than saves do. Reporting them all would slow the script down."""
         if is_state or time.monotonic() > self._counted_since + _COUNTED_S:
             self._counts, self._counted_since = {}, time.monotonic()
-        name = path.translate(_NO_DIGITS)
-        folder = name.rpartition("/")[0]
+        name = os.fsencode(path).translate(None, b"0123456789")
         alike = self._counts[name] = self._counts.get(name, 0) + 1
-        in_folder = self._counts[folder + "/"] = self._counts.get(folder + "/", 0) + (alike <= _ALIKE)
-        return alike > _ALIKE or in_folder > _IN_A_FOLDER
+        if alike > _ALIKE:
+            return True
+        folder = name.rpartition(b"/")[0] + b"/"
+        in_folder = self._counts[folder] = self._counts.get(folder, 0) + 1
+        return in_folder > _IN_A_FOLDER
 
     def _ask(self, change: Changing) -> None:
         answer = self._agent.ask(change)

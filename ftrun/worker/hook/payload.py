@@ -25,6 +25,8 @@ class Payload(NamedTuple):
 
 
 def describe(state: Any, torch: Any) -> Payload:
+    if type(state) is torch.Tensor:  # an output, and scripts save those by the thousand
+        return Payload([], state.nbytes, None)
     holds: set[Content] = set()
     sizes: dict[int, int] = {}  # by address, as tied weights are saved once
     waiting: list[tuple[Any, Any]] = [("", state)]

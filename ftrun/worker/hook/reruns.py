@@ -56,8 +56,10 @@ def _watch_input(on_read: Callable[[], None], users: UsersFiles) -> None:
         return stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)
 
     def opened(file: Any, _mode: object, flags: int) -> None:
+        if flags & os.O_ACCMODE != os.O_RDONLY:
+            return
         is_given = file == 0 or (not isinstance(file, int) and os.path.abspath(os.fsdecode(file)) in users.named)
-        if (is_given or file == "/dev/stdin") and flags & os.O_ACCMODE == os.O_RDONLY and is_pipe(file):
+        if (is_given or file == "/dev/stdin") and is_pipe(file):
             on_read()
 
     def watch(method: str) -> None:

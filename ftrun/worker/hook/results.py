@@ -44,6 +44,7 @@ class ResultWatch:
         self._places = set(map(_pattern, places))
         self._appended: set[str] = set()
         self._writes: dict[str, int] = {}  # by pattern
+        self._told: set[bytes] = set()  # the same as the script spells them, for a quick way out
 
     def start(self) -> None:
         audits.listen({"open": self._open, "os.rename": self._rename, libraries.WRITE_EVENT: self._write})
@@ -59,17 +60,17 @@ class ResultWatch:
     def _open(self, file: Any, mode: str | None, flags: int) -> None:
         is_read = not flags & (os.O_APPEND | os.O_TRUNC) and flags & os.O_ACCMODE != os.O_WRONLY
         if libraries.steps or isinstance(file, int) or (is_read and not self._places):
-            return
+            return None
+        if not (is_read or flags & os.O_APPEND):
+            return self._write(file)
         if (path := os.path.abspath(os.fsdecode(file))) not in self._users:
-            return
+            return None
         caller = audits.caller().f_globals
         if flags & os.O_APPEND:
             if not caller.get("__name__", "").startswith(_LOGGERS):
                 self._append(path)
             if mode is None and path in self._results:  # `os.open` returns nothing that could be held back later
                 self._ask_to_repeat(path)
-        elif not is_read:
-            self._write(path)
         elif caller.get("__package__") != __package__:
             self._read(path)
 
@@ -80,17 +81,21 @@ class ResultWatch:
         if path not in self._appended and len(self._appended) < _MAX_FILES:
             if not self._appended:
                 self._writes.clear()  # what came before the first result was the set-up
+                self._told.clear()
             self._appended.add(path)
             size_bytes = os.path.getsize(path) if os.path.exists(path) else 0
             self._agent.tell({"type": "touched", "path": path, "how": "appends", "size_bytes": size_bytes})
 
     def _write(self, file: Any) -> None:
         """A cache or a download is written once. A script's place is written again and again."""
-        if libraries.steps or (path := os.path.abspath(os.fsdecode(file))) not in self._users:
+        if libraries.steps or (spelling := os.fsencode(file).translate(None, b"0123456789")) in self._told:
+            return
+        if (path := os.path.abspath(os.fsdecode(file))) not in self._users:
             return
         if (pattern := _pattern(path)) in self._writes or len(self._writes) < _MAX_FILES:
             self._writes[pattern] = self._writes.get(pattern, 0) + 1
             if self._writes[pattern] == 2:
+                self._told.add(spelling)
                 self._agent.tell({"type": "touched", "path": path, "how": "keeps writing", "size_bytes": 0})
 
     def _read(self, path: str) -> None:

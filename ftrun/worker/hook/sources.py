@@ -20,7 +20,7 @@ from .places import UsersFiles, is_installed, is_pythons_or_ours
 
 _SETTINGS = (".yaml", ".yml", ".toml", ".json", ".jsonc", ".json5", ".jsonnet", ".ini", ".cfg", ".conf", ".config",
              ".gin", ".env", ".py", ".sh", ".jinja", ".j2")  # fmt: skip
-_SETTINGS_TEXT = re.compile(r"(?i)(param|conf|cfg|arg|opt|setting)[^/]*$")
+_WORDS = re.compile(r"(?i)param|conf|cfg|arg|opt|setting")  # in the name of a text file that holds settings
 # These open a Python file to copy it, to show its lines or to import it, and not to take settings from it.
 _NOT_READERS = ("importlib", "_frozen_importlib", "shutil", "zipfile", "tarfile", "tokenize", "linecache", __package__)
 _STARTING_PYTHON = ("popen_spawn_posix.py", "popen_forkserver.py", "popen_loky_posix.py")
@@ -90,15 +90,15 @@ class SourceWatch:
             return
         name = os.fsdecode(file)
         if flags & os.O_ACCMODE != os.O_RDONLY:
-            if not os.path.isdir(name):  # `tempfile` announces a new file by the name of its folder
+            if self._may_be_settings(name):
                 self._write(name)
         elif not libraries.steps and self._may_be_settings(name):
             if not (name.endswith(".py") and audits.caller().f_globals.get("__name__", "").startswith(_NOT_READERS)):
                 self._read(os.path.abspath(name))
 
     def _may_be_settings(self, name: str) -> bool:
-        is_named = os.path.basename(name) in self._named
-        return is_named or name.endswith(_SETTINGS) or (name.endswith(".txt") and bool(_SETTINGS_TEXT.search(name)))
+        name = name.rpartition("/")[2]
+        return name in self._named or name.endswith(_SETTINGS) or (name[-4:] == ".txt" and bool(_WORDS.search(name)))
 
     def _start_program(self, program: Any, words: Any, *_: object) -> None:
         """The child has no hook, so its script can be checked but not kept."""

@@ -13,7 +13,7 @@ import operator
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from types import CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from ..imports import LISTED, namespace, package_of
@@ -129,7 +129,8 @@ def _author_of(value: Any) -> str | None:
         return _HOOK
     if kind is FunctionType:  # its `__module__` may have been copied from what it wraps
         return package_of(value.__globals__.get("__name__", ""))
-    return package_of(str(value.__module__)) if issubclass(kind, type) else None
+    is_code = issubclass(kind, type) or (kind is BuiltinFunctionType and value.__module__)
+    return package_of(str(value.__module__)) if is_code else None
 
 
 @functools.cache
