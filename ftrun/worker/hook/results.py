@@ -60,11 +60,12 @@ class ResultWatch:
     def _open(self, file: Any, mode: str | None, flags: int) -> None:
         is_read = not flags & (os.O_APPEND | os.O_TRUNC) and flags & os.O_ACCMODE != os.O_WRONLY
         if libraries.steps or isinstance(file, int) or (is_read and not self._places):
-            return None
+            return
         if not (is_read or flags & os.O_APPEND):
-            return self._write(file)
+            self._write(file)
+            return
         if (path := os.path.abspath(os.fsdecode(file))) not in self._users:
-            return None
+            return
         caller = audits.caller().f_globals
         if flags & os.O_APPEND:
             if not caller.get("__name__", "").startswith(_LOGGERS):
