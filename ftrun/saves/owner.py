@@ -51,9 +51,11 @@ class Ownership:
         return self._notes.read(OWNER_FILE, Owner)
 
     def rival(self, job: str, wait: bool = True) -> Owner | None:
-        """Another job that owns the folder."""
+        """Another job that owns the folder. On this machine, one that is merely suspended is known to live."""
         owner = self.holder()
-        return self.living(wait) if owner and owner.job != job else None
+        if owner is None or owner.job == job or identity.known_dead(owner.member):
+            return None
+        return owner if identity.is_local(owner.member) else self.living(wait)
 
     def living(self, wait: bool) -> Owner | None:
         """The owner, unless it has stopped beating. Without `wait`, one that may be dead still counts."""
@@ -65,7 +67,7 @@ class Ownership:
                 self._alive_at = self._last_seen_at  # it has been written since then
                 self._seen, self._first_seen_at = owner, now
             self._last_seen_at = now
-            if identity.is_local(owner.member) or now - self._alive_at < LAPSE_S:
+            if now - self._alive_at < LAPSE_S:
                 return owner
             if now - self._first_seen_at >= LAPSE_S:
                 return None
