@@ -1,11 +1,13 @@
 """What is known of a job's saves. `ftrun.saves` explains how it comes to be known, and what is done with it.
 
 Ranks report `Change`s. Each node turns its own ranks' changes into `Save`s, and the leader adds up the nodes' shares
-into the ledger. The ledger travels in the plan, and lies in the checkpoint folder's record for the next job.
+into the ledger. `shortfall` tells by it whether a save is whole. The ledger travels in the plan, and
+lies in the checkpoint folder's record for the next job.
 """
 
 from __future__ import annotations
 
+import os
 import re
 import zlib
 from collections import Counter
@@ -15,11 +17,12 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec.structs import replace
 
-MAX_SAVES, MAX_ENTRIES = 12, 16
+MAX_SAVES, MAX_ENTRIES, MAX_KINDS = 12, 16, 32
+_PEERS = 3
 
 Key = tuple[str, int, int, int]  # of a save: its job, generation, tick and number
 Content = Literal["weights", "optimizer", "DCP shards", "DCP metadata"]
-Action = Literal["write", "update", "rename", "delete", "make folder", "buffer", "step", "list", "no room"]
+Action = Literal["write", "update", "rename", "delete", "make folder", "buffer", "step", "list", "no room", "failed"]
 
 
 class Change(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
@@ -64,10 +67,13 @@ class Save(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     is_remote: bool = False  # it went into a buffer, or its files were uploaded and removed
     is_new_folder: bool = False  # the first entry was made for it
     is_reused: bool = False  # it went over an earlier save's files
+    is_irreversible: bool = False  # and not all of those were kept
 
     work: int = 0  # how many files were written and renamed
-    writers: int = 0  # by how many ranks
-    state_files: int = 0
+    kinds: frozenset[int] = frozenset()  # of those files, as `kind_of` gives them
+    writers: int = 0  # how many ranks wrote training state
+    parts: int = 0  # in how many files, without the best weights so far
+    state_files: int = 0  # the same with those
     modified_ns: int = 0  # of the newest of those. It is 0 if their writer's node has not looked at them
     flaw: str = ""  # of one of those
     uses_optimizer: bool = False
@@ -99,6 +105,11 @@ class Ledger(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
 def shape_of(path: str) -> str:
     """What the names of one series have in common."""
     return re.sub(r"\d+", "#", path)
+
+
+def kind_of(path: str) -> int:
+    """A short stand-in for the shape of a file's own name."""
+    return zlib.crc32(os.fsencode(shape_of(os.path.basename(path))))
 
 
 def merged(ledger: Iterable[Save], shares: Iterable[Save] = ()) -> tuple[Save, ...]:
@@ -142,6 +153,60 @@ def digest(ledger: Ledger | None) -> int:
     return zlib.crc32(repr([(it.key, _how_well_known(it)) for it in ledger.saves]).encode()) if ledger else 0
 
 
+def shortfall(save: Save, ledger: Sequence[Save]) -> str:
+    """What shows that a save is not whole. A save that was under way is compared with the saves before it."""
+    peers = peers_of(save, ledger)
+    if save.flaw:
+        return save.flaw
+    # A rank that has moved on says nothing for the others, where each must write a file of its own.
+    is_shared_work = save.is_per_rank or "DCP shards" in save.holds
+    if (is_shared_work or not save.is_settled) and save.writers < (
+        usual := min((it.writers for it in peers), default=0)
+    ):
+        return f"only {save.writers} of {usual} ranks had written their files"
+    if save.is_settled or save.is_remote:
+        return ""
+    if not save.state_files:
+        return "it had only just begun"
+    if "DCP shards" in save.holds and "DCP metadata" not in save.holds:
+        return "its .metadata was not written"
+    if not peers:
+        return _doubt_about_the_first(save)
+    lacks_state = save.parts < min(peer.parts for peer in peers)
+    usual_kinds = frozenset.intersection(*(peer.kinds for peer in peers)) if peers[-1].shape == save.shape else set()
+    lacks_other = save.work < min(peer.work for peer in peers) or not usual_kinds <= save.kinds
+    # The other file may be only a score. That is no reason to give up a save whose forerunner is gone.
+    return "it has fewer files than the saves before it" * (lacks_state or (lacks_other and not save.is_irreversible))
+
+
+def peers_of(save: Save, ledger: Sequence[Save]) -> list[Save]:
+    """The last few complete saves of its kind, or of any kind that holds as much."""
+    earlier = ledger[: next((place for place, other in enumerate(ledger) if other.key == save.key), len(ledger))]
+    sound = [it for it in earlier if it.work and not it.flaw and it.world_size == save.world_size]
+    # In a script that shows no steps, one rank may begin a save before the others have shown that the last is over.
+    complete = [it for it in sound if it.is_settled] or [it for it in sound if it.key[:3] == save.key[:3]]
+    complete = [it for it in complete if it.job == save.job] or complete
+    alike = [it for it in complete if it.shape == save.shape]
+    if not save.is_settled:  # it may have come only as far as a lesser file, or take turns between two names
+        alike = alike or [it for it in complete if save.shape in map(shape_of, it.entries)]
+        fuller = [it for it in complete if it.is_checkpoint and it.holds >= save.holds and it.job == save.job]
+        alike = alike or fuller * save.is_checkpoint
+    # The share of a node that was lost may be missing from one.
+    last = alike[-_PEERS:]
+    return [it for it in last if not it.is_per_rank or it.writers == max(other.writers for other in last)]
+
+
+def _doubt_about_the_first(save: Save) -> str:
+    """With nothing to compare it with, it must have what a whole save can be expected to have."""
+    if not (save.tick and save.is_checkpoint) or "DCP metadata" in save.holds:
+        return ""
+    if save.uses_optimizer and "optimizer" not in save.holds:
+        return "it was the first, and had no optimizer state yet"
+    if save.is_per_rank and save.writers < save.world_size:
+        return f"only {save.writers} of {save.world_size} ranks had written their files"
+    return ""
+
+
 def _how_well_known(save: Save) -> tuple[int, bool, int, bool]:
     return save.writers, save.modified_ns > 0, save.work, save.is_settled
 
@@ -159,6 +224,9 @@ def _sum_of(shares: list[Save]) -> Save:
         is_new_folder=any(share.is_new_folder and share.name == main.name for share in shares),
         is_reused=any(share.is_reused for share in shares),
         work=sum(share.work for share in shares),
+        is_irreversible=any(share.is_irreversible for share in shares),
+        kinds=frozenset(sorted(main.kinds.union(*(share.kinds for share in shares)))[:MAX_KINDS]),
+        parts=sum(share.parts for share in shares),
         writers=sum(share.writers for share in shares),
         state_files=sum(share.state_files for share in shares),
         modified_ns=max(share.modified_ns for share in shares) if is_examined else 0,

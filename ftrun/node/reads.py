@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import os
+import struct
 from collections.abc import Iterable
 
 _IN_ACCESS, _IN_CLOSE_NOWRITE, _IN_ONESHOT = 0x1, 0x10, 0x80000000
+_EVENT = struct.Struct("iIII")
 
 
 class ReadWatch:
@@ -23,10 +25,13 @@ class ReadWatch:
     def has_seen_a_read(self) -> bool:
         while self._fd >= 0 and not self._has_seen:
             try:
-                event = os.read(self._fd, 16)  # watches of files give no names, so all events are this long
+                events = os.read(self._fd, 4096)
             except BlockingIOError:
                 break
-            self._has_seen = bool(int.from_bytes(event[4:8], "little") & (_IN_ACCESS | _IN_CLOSE_NOWRITE))
+            while events:
+                _, mask, _, name_bytes = _EVENT.unpack_from(events)  # only the watch of a folder gives names
+                self._has_seen |= bool(mask & (_IN_ACCESS | _IN_CLOSE_NOWRITE))
+                events = events[_EVENT.size + name_bytes :]
         return self._has_seen
 
     def close(self) -> None:

@@ -11,14 +11,13 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from ftrun.ledger import Key, Save
+from ftrun.ledger import Key, Save, shortfall
 from ftrun.saves import checkpointers, discover, names
 from ftrun.saves.discover import Entries
 from ftrun.saves.files import repairs
 from ftrun.saves.files.repairs import Repair, Torn
 from ftrun.saves.folder import Folder
 from ftrun.saves.judge import Candidate, Judge, Witnessed, paths_of
-from ftrun.saves.log import shortfall
 from ftrun.saves.owner import Owner
 from ftrun.saves.verify.contents import Contents
 from ftrun.words import some_of

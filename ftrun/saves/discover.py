@@ -11,14 +11,14 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 from ftrun.ledger import shape_of
 from ftrun.saves import checkpointers, names
+from ftrun.saves.log import MISSING
 from ftrun.saves.names import ACCELERATES_FOLDER, Naming
 from ftrun.saves.pointers import Pointer, may_be_pointer, read_pointers
-from ftrun.saves.verify.contents import Contents, scan_dir
+from ftrun.saves.verify.contents import Contents, scan_dir, version_of
 
 Entries = tuple[str, ...]  # of one checkpoint: absolute paths, the main one first
 Inspect = Callable[[Entries], Contents]
@@ -147,7 +147,7 @@ def _series_of(paths: Sequence[str], by_pattern: bool) -> list[list[Entries]]:
     def newest_first(saves: dict[tuple[tuple[int, ...], int, str], list[str]]) -> list[Entries]:
         places = sorted(saves, reverse=True)
         tied = [place for place in places if place[:2] == places[0][:2]]
-        tied.sort(key=lambda place: _modified_ns(saves[place][0]), reverse=True)
+        tied.sort(key=lambda place: (version_of(saves[place][0]) or MISSING)[1], reverse=True)
         return [together(saves[place]) for place in (*tied, *places[len(tied) :])]
 
     likeliest_first = sorted(
@@ -176,9 +176,3 @@ def _are_checkpoints(newest: Sequence[Contents]) -> bool:
         or has_optimizer
         or (bool(name.order) and (name.says_checkpoint or name.series == "#"))
     )
-
-
-def _modified_ns(path: str) -> int:
-    with suppress(FileNotFoundError):  # another node has just set it aside
-        return os.lstat(path).st_mtime_ns
-    return 0

@@ -14,12 +14,12 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ftrun.ledger import Key, Save, merged
+from ftrun.ledger import Key, Save, merged, shortfall
 from ftrun.saves import checkpointers, format_1
 from ftrun.saves.files import kept
 from ftrun.saves.files.aside import NUMBERED_HOME, Aside
 from ftrun.saves.files.notes import Note, Notes
-from ftrun.saves.log import File, shortfall
+from ftrun.saves.log import File
 from ftrun.saves.names import ACCELERATES_FOLDER, HOME, Naming
 from ftrun.saves.owner import Ownership
 from ftrun.saves.verify.formats import Reader

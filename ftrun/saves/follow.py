@@ -11,15 +11,15 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ftrun.ledger import Action, Change, Content, Key, Save, merged
+from ftrun.ledger import Action, Change, Content, Key, Save, merged, peers_of, shortfall
 from ftrun.node import mounts
 from ftrun.node.processes import identity
 from ftrun.saves import names
 from ftrun.saves.files import kept
 from ftrun.saves.folder import Folder, Part, Undo
-from ftrun.saves.log import MISSING, File, SaveLog, Window, peers_of, shortfall
+from ftrun.saves.log import MISSING, File, SaveLog, Window
 from ftrun.saves.names import Naming
-from ftrun.saves.verify.contents import defect_of, files_in
+from ftrun.saves.verify.contents import defect_of, files_in, version_of
 from ftrun.saves.verify.formats import Reader
 
 QUIET_S = 2.0
@@ -61,7 +61,8 @@ class Follower:
     @property
     def undo(self) -> Undo:
         log = self.log
-        return {(log.job, log.generation, it.tick, it.number): log.belonging_to(it) for it in log.windows[-3:]}
+        windows = (it for it in log.windows if it.is_needed or it in log.windows[-3:])
+        return {(log.job, log.generation, it.tick, it.number): log.belonging_to(it) for it in windows}
 
     def hear(self, change: Change, rank: int) -> int | None:
         """Returns the inode of a file that has been linked, so that the rank must replace it and not truncate it."""
@@ -147,7 +148,7 @@ class Follower:
             if names.is_log(path):
                 continue
             if os.path.islink(path) and not file.holds:  # a pointer
-                file.after = kept.version_of(path)
+                file.after = version_of(path)
                 continue
             try:
                 found = self.reader.read(path)
@@ -210,7 +211,7 @@ class Follower:
         total_bytes = 0
         for path in self._at_risk(change):
             file = window.files.get(path, File())
-            if file.writers or file.before or not (version := kept.version_of(path)):
+            if file.writers or file.before or not (version := version_of(path)):
                 continue  # only what was there before this save is an old version
             window.files[path], file.before = file, version
             total_bytes += version[0] * (change.action != "rename")
@@ -236,7 +237,7 @@ class Follower:
             # Of the saves that the script clears away, only the last is worth its room.
             older_ns = checkpoints[-2].modified_ns if len(checkpoints) > 1 else 0
             for path in files_in(gone, depth=2 * names.DEEPEST):
-                is_recent = log.is_like_a_save(path) and (kept.version_of(path) or MISSING)[1] > older_ns
+                is_recent = log.is_like_a_save(path) and (version_of(path) or MISSING)[1] > older_ns
                 paths += [path] * (is_recent or self.earlier_work(path))
         is_overwrite = change.action in ("write", "update", "rename") and not (
             change.is_folder or names.is_draft(change.path)

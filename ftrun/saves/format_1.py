@@ -7,9 +7,10 @@ import os
 import msgspec
 
 from ftrun.ledger import Save
-from ftrun.saves.files.kept import kept_name, version_of
+from ftrun.saves.files.kept import kept_name
 from ftrun.saves.files.notes import Note, Notes
 from ftrun.saves.log import File, Version
+from ftrun.saves.verify.contents import version_of
 
 FILE = "saves.json"
 

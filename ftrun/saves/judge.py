@@ -7,15 +7,14 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ftrun.ledger import Key, Save, merged
+from ftrun.ledger import MAX_ENTRIES, Key, Save, merged, peers_of, shortfall
 from ftrun.saves import format_1, names
 from ftrun.saves.discover import Entries, Found
-from ftrun.saves.files.kept import version_of
 from ftrun.saves.files.repairs import Torn
 from ftrun.saves.folder import PART_PREFIX, Folder, Undo
-from ftrun.saves.log import MISSING, File, peers_of, shortfall
+from ftrun.saves.log import MISSING, File
 from ftrun.saves.owner import OWNER_FILE
-from ftrun.saves.verify.contents import Contents, inspect
+from ftrun.saves.verify.contents import Contents, inspect, scan_dir, version_of
 from ftrun.words import some_of
 
 _LAST_WORDS_NS = 2 * 10**9  # a job's ranks may write for so long after its owner's last beat
@@ -76,13 +75,11 @@ class Judge:
             if not reason and save.is_checkpoint:
                 return
             if reason and (save.job == self._seen.job or not self._has_been_saved_over(save, files)):
-                earlier = [it for it in ledger[: ledger.index(save)] if it.is_checkpoint]
-                is_another_left = bool(found.series) or any(os.path.lexists(paths_of(it)[0]) for it in earlier)
-                yield Torn(save, reason, files, earlier, is_another_left)
+                yield Torn(save, reason, files, [it for it in ledger[: ledger.index(save)] if it.is_checkpoint])
 
     def by_record(self, save: Save) -> Candidate | None:
         """A save that was seen to be complete, as it is now. None if it is no longer there."""
-        now = self.inspect(paths_of(save))
+        now = self._now(save)
         # An older time is that of a version that was put back, or one that this node's mount still shows.
         if not os.path.lexists(now.entries[0]) or (save.is_reused and 0 < now.modified_ns <= self._previous_ns(save)):
             return None
@@ -111,11 +108,23 @@ class Judge:
             doubt = f"it lacks {some_of(lacking) or ('an optimizer' if now.has_weights else 'its weights')}"
         return Candidate(self._folder.root, now, None, is_ours, proof or doubt, bool(proof or (doubt and is_ours)))
 
+    def _now(self, save: Save) -> Contents:
+        paths = paths_of(save)
+        if len(save.entries) == MAX_ENTRIES:  # the record names only the first few of many shards
+            kinds = {(name.series, name.order) for name in map(names.parse, paths)}
+            beside = sorted(it.path for it in scan_dir(os.path.dirname(paths[0])))
+            paths += tuple(
+                it
+                for it in beside
+                if it not in paths and ((name := names.parse(it)).series, name.order) in kinds and name.shards
+            )
+        return self.inspect(paths)
+
     def _doubt_on_disk(self, save: Save, found: Found) -> str:
         """For a save under way that its reports do not condemn."""
         if save.is_settled or not save.entries:
             return ""
-        is_examined, now = save.modified_ns > 0, self.inspect(paths_of(save))
+        is_examined, now = save.modified_ns > 0, self._now(save)
         if save.is_reused and not is_examined:
             return "its node was lost while writing it"
         if not now.paths or peers_of(save, self.ledger):

@@ -8,13 +8,12 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
-from ftrun.ledger import MAX_ENTRIES, Change, Content, Save, shape_of
+from ftrun.ledger import MAX_ENTRIES, Change, Content, Save, kind_of, shape_of
 from ftrun.saves import names
 from ftrun.saves.names import Naming, lies_in
 
 Version = tuple[int, int]  # a file's size, and its time of modification
 MISSING: Version = (0, 0)
-_PEERS = 3
 _MAX_FILES, _MAX_WINDOWS = 8192, 8
 
 
@@ -39,7 +38,7 @@ class File(msgspec.Struct, omit_defaults=True):
             self.after = MISSING
 
 
-class Window(msgspec.Struct):
+class Window(msgspec.Struct, eq=False):
     """All that this node's ranks have done to files between two steps. It may or may not turn out to be a save."""
 
     tick: int
@@ -53,6 +52,11 @@ class Window(msgspec.Struct):
     in_background: bool = False
     is_settled: bool = False
 
+    @property
+    def is_needed(self) -> bool:
+        """It may yet have to be undone."""
+        return not self.is_settled or any(file.kept for file in self.files.values())
+
 
 class SaveLog:
     """For one generation. Paths are absolute. `earlier` are the saves that were known at its launch."""
@@ -64,9 +68,9 @@ class SaveLog:
         self.windows: list[Window] = []
         self._last_files: list[str] = []  # of the last checkpoint that training has moved on from
         self._shapes = {shape_of(os.path.join(save.folder, name)) for save in earlier for name in save.entries}
-        self._numbers: dict[int, int] = {}  # by rank, of the save that it has come to without any step
-        self._made: set[str] = set()  # folders
-        self._settled_entries: set[str] = set()
+        self._earlier_kinds = {(save.folder, kind) for save in earlier if save.is_checkpoint for kind in save.kinds}
+        self._numbers: dict[tuple[int, int], int] = {}  # by rank and tick, of the save that it has come to since then
+        self._made: set[str] = set()  # folders, until a save in them is complete
 
     def expect(self, entry: str) -> None:
         """The script resumes from this, so its saves may be named alike."""
@@ -98,9 +102,9 @@ class SaveLog:
         window.is_settled = True
         if (save := self.save_of(window)) and save.is_checkpoint:
             self._last_files = list(self._written(window, save.folder))
-            self._settled_entries.update(self._entries(window)[:1])
             self._shapes.update(map(shape_of, (*self._entries(window), *self._last_files)))
-        self.windows = [it for it in self.windows[:-_MAX_WINDOWS] if not it.is_settled] + self.windows[-_MAX_WINDOWS:]
+            self._made.difference_update(self._entries(window)[:1])
+        self.windows = [it for it in self.windows[:-_MAX_WINDOWS] if it.is_needed] + self.windows[-_MAX_WINDOWS:]
         return save
 
     def on_disk(self, window: Window) -> dict[str, File]:
@@ -114,7 +118,8 @@ class SaveLog:
 
     def is_like_a_save(self, path: str) -> bool:
         """Whether this is, or lies in, something that is named as the saves so far were."""
-        return any(shape_of(place) in self._shapes for place in (path, *names.parents(path)))
+        is_side_file = (os.path.dirname(path), kind_of(path)) in self._earlier_kinds
+        return is_side_file or any(shape_of(place) in self._shapes for place in (path, *names.parents(path)))
 
     def belonging_to(self, window: Window) -> dict[str, File]:
         """The files to undo if the save is torn. A log or a score that is written once is not among them."""
@@ -139,7 +144,8 @@ class SaveLog:
         main = entries[0] if entries else ""
         folder = self._naming.folder_of(main or next(iter(begun), ""))
         holds = frozenset(window.buffered).union(*(file.holds or () for file in state.values()))
-        written = [file for file in self._written(window, folder).values() if file.has_arrived and not file.defect]
+        written = {path: it for path, it in self._written(window, folder).items() if it.has_arrived and not it.defect}
+        parts = [file for path, file in written.items() if path in state]
         versions = [file.after for file in state.values()]
         counted = None if self.first_step is None or not telling.steps else self.first_step + telling.steps
         is_reused = any(file.before for path, file in state.items() if lies_in(path, main))
@@ -159,10 +165,13 @@ class SaveLog:
             holds=holds,
             is_checkpoint=bool(state) and self._naming.may_resume_from(main, "optimizer" in holds, bool(window.tick)),
             is_remote=bool(window.buffered and window.tick) and not (state or begun),
-            is_new_folder=main in self._made and main not in self._settled_entries and not is_reused,
+            is_new_folder=main in self._made and not is_reused,
             is_reused=is_reused,
+            is_irreversible=any(file.before and not file.kept for file in parts),
             work=len(written) + window.renames,
-            writers=len(set[int]().union(*(file.writers for file in written))),
+            kinds=frozenset(map(kind_of, written)),
+            writers=len({rank for file in parts for rank in file.writers}),
+            parts=len(parts),
             state_files=len(state),
             modified_ns=max((version[1] for version in versions if version), default=0) if all(versions) else 0,
             flaw=next((f"{os.path.basename(path)} {file.defect}" for path, file in state.items() if file.defect), ""),
@@ -188,15 +197,15 @@ class SaveLog:
 
     def _window_for(self, change: Change, rank: int) -> Window:
         windows = {(window.tick, window.number): window for window in self.windows}
-        key = change.tick, 0 if change.tick else self._numbers.get(rank, 0)
+        key = change.tick, self._numbers.get((rank, change.tick), 0)
         for window in self.windows if change.in_background and change.path else ():
             # A slow writer may still be at one save's folder when the state for the next has been taken.
             is_open = window.in_background and not window.is_settled and change.path not in window.files
             if is_open and change.action == "write" and os.path.dirname(change.path) in self._entries(window):
                 key = window.tick, window.number
-        if not change.tick and key in windows and self._begins_the_next(windows[key], change, rank):
-            self._numbers[rank] = key[1] + 1
-            key = 0, key[1] + 1
+        if key in windows and self._begins_the_next(windows[key], change, rank):
+            key = key[0], key[1] + 1
+            self._numbers[rank, key[0]] = key[1]
         if key not in windows:
             windows[key] = Window(*key, telling=change, is_late=self.has_failed)
             self.windows = [windows[key] for key in sorted(windows)]
@@ -205,6 +214,8 @@ class SaveLog:
     def _begins_the_next(self, window: Window, change: Change, rank: int) -> bool:
         """With no steps to go by, a save ends where its rank destroys it or writes another."""
         own = [path for path, file in window.files.items() if rank in file.writers and self._may_be_state(path, file)]
+        if change.tick:
+            return change.action == "write" and not change.in_background and self._has_counted_on(window, change, own)
         if change.action in ("delete", "write", "rename") and any(lies_in(path, change.path) for path in own):
             return True
         is_new_state = change.action in ("write", "rename") and (change.is_folder or self._may_be_state(change.path))
@@ -213,10 +224,23 @@ class SaveLog:
         entry = change.path if change.is_folder else self._naming.entry_of(change.path)
         return is_new_state and any(names.are_two_saves(entry, self._naming.entry_of(path)) for path in own[:2])
 
+    def _has_counted_on(self, window: Window, change: Change, own: list[str]) -> bool:
+        """Steps may cease to show, as when the optimizer is compiled after a warm-up.
+
+        A rank may as well be saving model_0.pt and model_1.pt of an ensemble, so the sign must be an epoch or a step.
+        """
+        new, *old = (names.parse(self._naming.entry_of(path)) for path in (change.path, *own[:MAX_ENTRIES]))
+        marks = {change.mark, window.telling.mark}
+        has_new_mark = None not in marks and len(marks) > 1
+        return any(
+            it.series == new.series and (has_new_mark or (it.has_counter and it.order != new.order)) for it in old
+        )
+
     def _has_ended(self, window: Window) -> bool:
         if window.in_background and window.tick:  # steps say nothing about such a writer, so it takes the next save
-            return any(other.tick > window.tick and self._state(other) for other in self.windows)
-        return all(not window.tick and self._numbers.get(rank, 0) > window.number for rank in window.busy_ranks)
+            is_stale = window not in self.windows[-_MAX_WINDOWS:] and not self._state(window)  # samples, not a save
+            return is_stale or any(other.tick > window.tick and self._state(other) for other in self.windows)
+        return all(self._numbers.get((rank, window.tick), 0) > window.number for rank in window.busy_ranks)
 
     def _rename(self, window: Window, change: Change, rank: int) -> None:
         # The draft may be in another window. It shows that it begins the next save only when it gets its real name,
@@ -243,9 +267,10 @@ class SaveLog:
         return has_the_suffix or self._is_state(path, file)
 
     def _is_state(self, path: str, file: File | None) -> bool:
-        if names.is_draft(path) or ("/.cache/" in path and not self._naming.is_inside(path)):  # a hub's download
-            return False
-        return bool(file and file.holds) or self._naming.names_state(path)
+        holds = (file and file.holds) or frozenset()
+        is_own_state = "optimizer" in holds and self.windows[-1].tick
+        is_download = "/.cache/" in path and not is_own_state and not self._naming.is_inside(path)
+        return not (is_download or names.is_draft(path)) and (bool(holds) or self._naming.names_state(path))
 
     def _state(self, window: Window) -> dict[str, File]:
         return {path: file for path, file in window.files.items() if file.has_arrived and self._is_state(path, file)}
@@ -279,51 +304,6 @@ class SaveLog:
             (os.path.dirname(os.path.dirname(old)), os.path.basename(old)) == beside and old != path
             for old in self._last_files[:MAX_ENTRIES]
         )
-
-
-def shortfall(save: Save, ledger: Sequence[Save]) -> str:
-    """What shows that a save is not whole. A save that was under way is compared with the saves before it."""
-    peers = peers_of(save, ledger)
-    if save.flaw:
-        return save.flaw
-    if peers and save.writers < peers[0].writers:
-        return f"only {save.writers} of {peers[0].writers} ranks had written their files"
-    if save.is_settled or save.is_remote:
-        return ""
-    if not save.state_files:
-        return "it had only just begun"
-    if "DCP shards" in save.holds and "DCP metadata" not in save.holds:
-        return "its .metadata was not written"
-    if peers:
-        return "" if save.work >= min(peer.work for peer in peers) else "it has fewer files than the saves before it"
-    return _doubt_about_the_first(save)
-
-
-def peers_of(save: Save, ledger: Sequence[Save]) -> list[Save]:
-    """The last few complete saves of its kind, or of any kind that holds as much."""
-    earlier = ledger[: next((place for place, other in enumerate(ledger) if other.key == save.key), len(ledger))]
-    sound = [it for it in earlier if it.work and not it.flaw and it.world_size == save.world_size]
-    # In a script that shows no steps, one rank may begin a save before the others have shown that the last is over.
-    complete = [it for it in sound if it.is_settled] or [it for it in sound if it.key[:3] == save.key[:3]]
-    complete = [it for it in complete if it.job == save.job] or complete
-    alike = [it for it in complete if it.shape == save.shape]
-    if not save.is_settled:  # it may have come only as far as a lesser file, or take turns between two names
-        alike = alike or [it for it in complete if save.shape in map(shape_of, it.entries)]
-        fuller = [it for it in complete if it.is_checkpoint and it.holds >= save.holds and it.job == save.job]
-        alike = alike or fuller * save.is_checkpoint
-    # The share of a node that was lost may be missing from one.
-    return [it for it in alike[-_PEERS:] if it.writers == max(other.writers for other in alike[-_PEERS:])]
-
-
-def _doubt_about_the_first(save: Save) -> str:
-    """With nothing to compare it with, it must have what a whole save can be expected to have."""
-    if not (save.tick and save.is_checkpoint) or "DCP metadata" in save.holds:
-        return ""
-    if save.uses_optimizer and "optimizer" not in save.holds:
-        return "it was the first, and had no optimizer state yet"
-    if save.is_per_rank and save.writers < save.world_size:
-        return f"only {save.writers} of {save.world_size} ranks had written their files"
-    return ""
 
 
 def _take(window: Window, place: str) -> dict[str, File]:

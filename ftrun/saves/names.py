@@ -49,7 +49,8 @@ _EXTRA = re.compile(r"best|(?<![a-z])(final|ema)(?![a-z])")
 _OPTIMIZER = re.compile(r"optim|(?<![a-z])opt(?![a-z]|[-_]?(\d+|~)[mb](?![a-z]))")  # opt-125m is a model
 _COMPANION = re.compile(r"sched|scaler|loader|sampler|(?<![a-z])(rng|random|meta|extra|trainer)(?![a-z])")
 _DRAFT = re.compile(
-    r"(?i)^[._]?(tmp|temp|partial|staging)(?:[-_.]|$)|[-_.](tmp|temp|part|partial|incomplete)(?![a-z-])\w*"
+    r"(?i)^[._]?(tmp|temp|partial|staging)(?:[-_.]|$)|[-_.](tmp|partial|incomplete)(?![a-z-])\w*"
+    r"|[-_.](temp|part)(?![a-z-]|[_=]?\d)"  # with a number, these are a temperature and a shard
 )
 _RUN = re.compile(r"(?i)run|exp|seed|trial|fold|version|job|stage|^[\d_:-]+$|20\d\d[-_]?[01]\d[-_]?[0-3]\d")
 _LOG = re.compile(r"\.(log|out|err|lock|db|sqlite|wandb)$|tfevents|/wandb/|/mlruns/")
@@ -149,7 +150,9 @@ def is_run(folder: str) -> bool:
 def is_draft(path: str) -> bool:
     """A name that is to be changed when the file, or the save's folder, is complete."""
     real_names = ((name, _DRAFT.sub("", name).lstrip(".")) for name in map(os.path.basename, parents(path)))
-    is_in_a_draft = any(real != name and (is_one_save(real) or parse(real).order) for name, real in real_names)
+    is_in_a_draft = not parse(path).has_counter and any(
+        real != name and (is_one_save(real) or (parse(real).order and not is_run(real))) for name, real in real_names
+    )
     name = os.path.basename(path)
     return is_in_a_draft or bool(_DRAFT.search(name) or re.match(r"\.?tmp\w{6}", name))
 

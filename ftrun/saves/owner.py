@@ -101,14 +101,13 @@ class Ownership:
 
     def confirm(self) -> bool:
         """Show that we live, unless somebody took over while we were suspended or claimed at the same moment."""
-        with self._lock:
+        with self._lock, suppress(OSError):  # a full disk or a failing mount must not end the job
             if self._held and (owner := self.holder()) and owner.member != self._held.member:
                 self._held = None
             if self._held:
                 self._held = replace(self._held, beat=self._held.beat + 1)
-                with suppress(OSError):  # a full disk must not end the job
-                    self._notes.write(OWNER_FILE, self._held)
-            return self.held
+                self._notes.write(OWNER_FILE, self._held)
+        return self.held
 
     def release(self) -> None:
         with self._lock:

@@ -107,3 +107,20 @@ def test_names_without_one_clear_answer_launch_nothing_and_move_nothing(job, nam
     before = files(job.home / "out")
     node = job.run("--checkpoint-dir=out", plain(job, ""), code=2)
     assert "--checkpoint-pattern" in node.output and files(job.home / "out") == before and not job.notes()
+
+
+def test_a_death_among_the_last_of_many_shards_is_seen(job):
+    script = """
+        shards = [f"out/last/layer-{number}.pkl" for number in range(40)]
+        if GENERATION:
+            note("loaded", steps=sorted(set(map(step_in, shards))))
+        for step in () if GENERATION else (1, 2, 3):
+            heartbeat()
+            for shard in shards[: 36 if step == 3 else None]:
+                write(shard, step)
+        GENERATION or die()
+    """
+    for number in range(40):
+        write(job.home / f"out/last/layer-{number}.pkl", 0)
+    job.run(plain(job, script))
+    assert job.notes("loaded")[0]["steps"] == [2]

@@ -155,3 +155,55 @@ def test_a_file_with_a_second_name_is_copied_so_that_both_names_get_the_next_sav
     cut(tmp_path / "snapshot.pt")
     settle(training.folder, tmp_path, "snapshot.pt")
     assert step_in(tmp_path / "snapshot.pt") == 1
+
+
+def test_an_unrelated_file_does_not_make_up_for_a_missing_one(tmp_path, training):
+    for step in (1, 2, 3):
+        training.save("model.pt", "optim.pt", global_step=step)
+    training.write("sample.png", "model.pt", global_step=4)
+    settle(training.folder, tmp_path, "model.pt")
+    assert (step_in(tmp_path / "model.pt"), step_in(tmp_path / "optim.pt")) == (3, 3)
+
+
+def test_a_side_file_goes_back_too_in_the_first_save_after_a_restart(tmp_path, training):
+    def note_progress(step):
+        training.announce("write", "progress.txt")
+        (tmp_path / "progress.txt").write_text(step * "x")
+
+    for step in (1, 2):
+        note_progress(step)
+        training.save("last.pt", global_step=step)
+    training.launch()
+    note_progress(3)
+    training.write("last.pt", global_step=3)
+    cut(tmp_path / "last.pt")
+    settle(training.folder, tmp_path, "last.pt")
+    assert (step_in(tmp_path / "last.pt"), (tmp_path / "progress.txt").read_text()) == (2, "xx")
+
+
+def test_a_score_that_another_rank_once_wrote_condemns_no_later_save(tmp_path):
+    training = Training(tmp_path, world_size=2)
+    training.announce("write", "eval_rank1.txt")
+    (tmp_path / "eval_rank1.txt").write_text("0.9")
+    for step in (1, 2, 3):
+        training.save(f"ckpt_{step}.pt")
+    assert (whole(training.folder)[0], torn(training.folder)) == ("ckpt_3.pt", [])
+
+
+def test_a_save_may_have_more_shards_than_the_record_names(tmp_path, training):
+    training.save(*(f"model-{number:05}-of-00020.pt" for number in range(1, 21)))
+    assert (whole(training.folder), torn(training.folder)) == (["model-00001-of-00020.pt"], [])
+
+
+@pytest.mark.parametrize("name", ["simclr_temp0.5_bs256/ckpt_{}.pt", "tmp.12345/ckpt_{}.pt", "ckpt_{}_part0.pt"])
+def test_a_name_that_only_sounds_like_a_draft_is_none(tmp_path, training, name):
+    for step in (1, 2):
+        training.save(name.format(step))
+    assert whole(training.folder)[0] == name.format(2)
+
+
+def test_saves_stay_apart_when_steps_cease_to_show(tmp_path, training):
+    training.write("epoch_1.pt", "epoch_2.pt", "epoch_3.pt")
+    cut(tmp_path / "epoch_3.pt")
+    settle(training.folder, tmp_path, "epoch_2.pt")
+    assert (tmp_path / "epoch_1.pt").exists()

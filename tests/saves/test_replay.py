@@ -5,8 +5,8 @@ import os
 import pytest
 from support.stories import Scenario
 
-from ftrun.ledger import Change, merged
-from ftrun.saves.log import SaveLog, shortfall
+from ftrun.ledger import Change, merged, shortfall
+from ftrun.saves.log import SaveLog
 from ftrun.saves.names import Naming, lies_in
 
 SEEDS = int(os.environ.get("REPLAY_SEEDS", "400"))

@@ -159,6 +159,9 @@ class Scenario:
         places = len(self.actions(self.steps[-1]))
         self.crashes = [[pick.randrange(3), pick.randrange(places)] for _ in range(pick.choice([1, 2]))]
         self.is_relaunched = self.is_named and self.loads != "never" and pick.random() < 0.25
+        if self.deletes_first and self.keep == 1:
+            # Until a life has saved once, a deletion with nothing after it may mean that the script is done with it.
+            self.crashes = [[count or int(place == len(self.layout)), place] for count, place in self.crashes]
         self.in_background = bool(self.beats) and pick.random() < 0.3
         self.skew = int(bool(self.beats) and self.is_numbered and pick.random() < 0.3)  # rank 1 counts more steps
         self.nodes = self.ranks if pick.random() < 0.5 and not self.is_relaunched else 1

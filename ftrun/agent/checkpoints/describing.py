@@ -8,13 +8,12 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ftrun.ledger import Save
+from ftrun.ledger import Save, shortfall
 from ftrun.rendezvous.protocol.records import Checkpoint, Plan, line
 from ftrun.saves import names
 from ftrun.saves.choose import Survey
 from ftrun.saves.folder import Folder
 from ftrun.saves.judge import Candidate, paths_of
-from ftrun.saves.log import shortfall
 
 _BY_STEPS = 1  # the series of all saves whose names say nothing of their order
 
@@ -56,7 +55,7 @@ def files_to_resume(name: str, path: str, survey: Survey | None) -> dict[str, li
     others = paths_of(chosen.save, all_entries=True) if chosen.save else ()
     lasts = [series[0][0] for series in survey.found.series if names.parse(series[0][0]).is_last]
     aliases = {os.path.basename(it): [it] for it in (*others, *lasts) if not names.parse(it).is_extra}
-    return aliases | {name: [*chosen.contents.files] or [path]}
+    return aliases | {name: [*chosen.contents.files] or [*chosen.contents.paths]}
 
 
 def _checkpoint(name: str, folder: str, save: Save | None, digest: str, named: Folder | None) -> Checkpoint:

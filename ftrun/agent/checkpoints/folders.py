@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import shutil
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -16,17 +17,16 @@ from ftrun.node import mounts
 from ftrun.node.processes.channel import Answer
 from ftrun.rendezvous.protocol.records import Plan
 from ftrun.saves.choose import Chooser, Survey
-from ftrun.saves.files.kept import version_of
 from ftrun.saves.folder import Folder, LastFolder
 from ftrun.saves.follow import Follower
 from ftrun.saves.judge import Witnessed, paths_of
 from ftrun.saves.log import SaveLog
 from ftrun.saves.names import TENSOR_SUFFIXES, Naming, lies_in
 from ftrun.saves.settle import Settler
-from ftrun.saves.verify.contents import files_in
+from ftrun.saves.verify.contents import files_in, version_of
 from ftrun.settings import Settings
 
-_MAX_FOLDERS = 8
+_MAX_FOLDERS, _ROOM_IS_NEW_S = 8, 60.0
 
 
 class Folders:
@@ -44,7 +44,7 @@ class Folders:
         self._earlier_entries: set[str] = set()  # that earlier generations have written
         self._earlier_ns = 0  # the newest of those
         self._torn_files: list[Path] = []  # that were set aside, and give way if the disk is full
-        self._has_resumed = False
+        self._has_resumed, self._made_room_at = False, float("-inf")
         self._may_keep = self._is_alone = True
 
     @property
@@ -129,8 +129,13 @@ class Folders:
             self._folder_at(change.path).make_way()
             follower.move_out_of(self._folder_at(change.path))
             return Answer()
-        if change.action == "no room":
-            return Answer(has_made_room=any([self._drop_torn_files(), follower.give_way(change.size_bytes)]))
+        if change.action == "no room" and any([self._drop_torn_files(), follower.give_way(change.size_bytes)]):
+            self._made_room_at = time.monotonic()
+        if change.action in (
+            "no room",
+            "failed",
+        ):  # ranks hit a quota together, and the first has had room made for all
+            return Answer(has_made_room=time.monotonic() < self._made_room_at + _ROOM_IS_NEW_S)
         folders = [folder for folder in self._folders.values() if lies_in(change.path, folder.root)]
         if any(folder.ownership.has_passed_on(log.job, log.generation) for folder in folders):
             return Answer(refused=True)

@@ -21,13 +21,6 @@ from ftrun.saves.names import HOME, lies_in
 _CHUNK_BYTES = 8 << 20
 
 
-def version_of(path: str) -> Version | None:
-    with suppress(FileNotFoundError, NotADirectoryError):
-        status = os.lstat(path)
-        return status.st_size, status.st_mtime_ns
-    return None
-
-
 def kept_name(name: str, version: Version) -> str:
     """Named after the version, so that files of two saves can never pass for one."""
     return f"_{os.path.basename(name)[-48:]}.{zlib.crc32(os.fsencode(name)):08x}-{version[0]}-{version[1]}.kept"

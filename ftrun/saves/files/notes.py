@@ -19,6 +19,7 @@ from ftrun.saves.verify.contents import scan_dir
 FORMAT_VERSION = 1
 _LONG_AGO = 400_000_000  # 1982: a zip file can hold no date before 1980
 _MAX_BYTES = 16 << 20
+_MOUNT_FAILED = errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.ESHUTDOWN
 
 
 class Note(msgspec.Struct, kw_only=True):
@@ -60,12 +61,17 @@ class Notes:
         return sorted(name for name in found if name.startswith(prefix))
 
     def read(self, name: str, kind: type[N]) -> N | None:
-        """One that is damaged, or of a later format, says nothing."""
+        """One that is damaged, or of a later format, says nothing. Raises OSError if the folder's mount has failed."""
         for home in (self.inside, self.outside):
-            with suppress(OSError, *MALFORMED), open(os.open(home / name, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-                note = msgspec.json.decode(file.read(_MAX_BYTES), type=kind)
-                if note.format == FORMAT_VERSION:
-                    return note
+            try:
+                with open(os.open(home / name, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+                    note = msgspec.json.decode(file.read(_MAX_BYTES), type=kind)
+            except (OSError, *MALFORMED) as error:
+                if home is self.inside and getattr(error, "errno", None) in _MOUNT_FAILED:
+                    raise
+                continue
+            if note.format == FORMAT_VERSION:
+                return note
         return None
 
     def write(self, name: str, note: Note) -> None:

@@ -21,10 +21,10 @@ from ftrun.node import mounts
 from ftrun.saves import names
 from ftrun.saves.discover import MEGATRONS_STATE, Found
 from ftrun.saves.files.aside import Aside, copy_durably, identity
-from ftrun.saves.files.kept import is_in_keeping, version_of
+from ftrun.saves.files.kept import is_in_keeping
 from ftrun.saves.files.restore import list_set_aside
 from ftrun.saves.log import File
-from ftrun.saves.verify.contents import Contents, scan_dir, unfinished_mark
+from ftrun.saves.verify.contents import Contents, scan_dir, unfinished_mark, version_of
 from ftrun.words import duration
 
 
@@ -36,7 +36,6 @@ class Torn:
     reason: str
     files: dict[str, File]
     earlier: Sequence[Save]
-    is_another_left: bool  # to resume from
 
     @property
     def name(self) -> str:
@@ -44,11 +43,11 @@ class Torn:
 
     @property
     def restores(self) -> bool:
-        """A deleted save comes back if it made way for the next, or was the last. Else it may have been a bad one."""
+        """A deleted save comes back only if it made way for the next. A script may also delete what it is done with."""
         ticks = [0, *(it.tick for it in self.earlier if it.key[:2] == self.save.key[:2])]
         is_due = len(ticks) > 1 and 0 < ticks[-1] - ticks[-2] == self.save.tick - ticks[-1]
         has_begun = self.save.work > 0 or any(it.writers or os.path.lexists(path) for path, it in self.files.items())
-        return is_due or has_begun or not self.is_another_left or any(map(_has_company, self.files))
+        return is_due or has_begun or any(map(_has_company, self.files))
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -123,6 +124,14 @@ def scan_dir(path: str) -> list[os.DirEntry[str]]:
             return list(entries)
     except (FileNotFoundError, NotADirectoryError):
         return []
+
+
+def version_of(path: str) -> tuple[int, int] | None:
+    """Its size and its time of modification, if it is there."""
+    with suppress(FileNotFoundError, NotADirectoryError):
+        status = os.lstat(path)
+        return status.st_size, status.st_mtime_ns
+    return None
 
 
 def files_in(entry: str, depth: int = names.DEEPEST) -> Iterator[str]:

@@ -29,6 +29,7 @@ _NOT_FILES = ("/dev/null", "/dev/tty", "/dev/std", "/proc/", "/sys/")
 _NEW = ".ftrun-new-"
 _NO_DIGITS = str.maketrans("", "", "0123456789")
 _ALIKE, _IN_A_FOLDER, _COUNTED_S = 32, 256, 10.0  # more files than that, in so short a time, are outputs
+_SHARD_WEIGHT = 1 / 64
 _ASK_EVERY_S, _LARGE_BYTES = 0.1, 1 << 20
 
 
@@ -42,7 +43,8 @@ class FileWatch:
     def __init__(self, agent: AgentSocket) -> None:
         self._agent, self._thread, self._main = agent, _Thread(), (os.getpid(), _thread.get_ident())
         self._folders = set(filter(None, [os.environ.pop(WATCH_VARIABLE, "")]))  # in which ftrun may keep its notes
-        self._counts: dict[bytes, int] = {}
+        self._counts: dict[bytes, float] = {}  # of recent files, by their names without digits
+        self._counted_at: dict[bytes, int] = {}  # the tick of the last
         self._counted_since = self._asked_at = 0.0
         self._background_tick = 0
         self._background_names: set[str] = set()
@@ -83,7 +85,7 @@ class FileWatch:
             try:
                 return save()
             except (RuntimeError, OSError):
-                if not (is_path and _is_out_of_room(file) and self._ask_for_room(file, seen.size_bytes)):
+                if not (is_path and os.path.isfile(file) and self._ask_for_room(file, seen.size_bytes)):
                     raise
             return save()
         finally:
@@ -93,7 +95,7 @@ class FileWatch:
         lacking = max(size_bytes - os.path.getsize(file), 0)
         change: Changing = {
             "type": "changing",
-            "action": "no room",
+            "action": "no room" if _is_out_of_room(file) else "failed",
             "path": os.path.abspath(file),
             "size_bytes": lacking,
         }
@@ -207,13 +209,18 @@ class FileWatch:
     def _is_output(self, path: str, is_state: bool) -> bool:
         """Samples and predictions come far more often than saves do. Reporting them all would slow the script down."""
         if is_state or time.monotonic() > self._counted_since + _COUNTED_S:
-            self._counts, self._counted_since = {}, time.monotonic()
+            self._counts, self._counted_at, self._counted_since = {}, {}, time.monotonic()
         name = os.fsencode(path).translate(None, b"0123456789")
-        alike = self._counts[name] = self._counts.get(name, 0) + 1
+        weight = 1.0
+        if steps.ticks and path.endswith(TENSORS) and ("-of-" in path or os.path.lexists(path)):
+            # Many between two steps may be the shards of one save, and to miss some would hide that it is torn.
+            weight = _SHARD_WEIGHT if self._counted_at.get(name) == steps.ticks else weight
+            self._counted_at[name] = steps.ticks
+        alike = self._counts[name] = self._counts.get(name, 0) + weight
         if alike > _ALIKE:
             return True
         folder = name.rpartition(b"/")[0] + b"/"
-        in_folder = self._counts[folder] = self._counts.get(folder, 0) + 1
+        in_folder = self._counts[folder] = self._counts.get(folder, 0) + weight
         return in_folder > _IN_A_FOLDER
 
     def _ask(self, change: Changing) -> None:

@@ -48,6 +48,7 @@ def _loads(_arguments: tuple[Any, ...], _options: dict[str, Any]) -> None:
 def _replays(_arguments: tuple[Any, ...], _options: dict[str, Any]) -> None:
     global replays
     replays += 1
+    training.note_replay()
 
 
 def _begins_capture(_arguments: tuple[Any, ...], _options: dict[str, Any]) -> None:
@@ -159,6 +160,6 @@ def _step_counter(torch: Any) -> Callable[..., None]:
         # In a compiled step the count would become part of the graph. A torch that cannot tell gets no count.
         if hasattr(torch, "compiler") and hasattr(torch.compiler, "is_compiling") and not torch.compiler.is_compiling():
             count_step()
-            training.note_optimizer_step(optimizer)
+            training.note_optimizer_step(optimizer, bool(captures) and captures[-1][1] == float("inf"))
 
     return count

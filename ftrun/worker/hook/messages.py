@@ -89,7 +89,7 @@ class Loaded(TypedDict):
 
 
 Content = Literal["weights", "optimizer"]
-Action = Literal["write", "update", "rename", "delete", "make folder", "buffer", "step", "list", "no room"]
+Action = Literal["write", "update", "rename", "delete", "make folder", "buffer", "step", "list", "no room", "failed"]
 
 
 class Changing(TypedDict, total=False):

@@ -15,11 +15,13 @@ after_next: Callable[[], None] | None = None
 
 _leader: Callable[[], Any] = type(None)
 _since_the_leader: set[int] = set()
+_is_in_a_graph = False
 
 
-def note_optimizer_step(optimizer: Any) -> None:
+def note_optimizer_step(optimizer: Any, is_captured: bool) -> None:
     """A script may have several optimizers. One leads until another has stepped twice without it."""
-    global _leader, optimizer_steps
+    global _leader, optimizer_steps, _is_in_a_graph
+    _is_in_a_graph = is_captured
     if _leader() is None or id(optimizer) in _since_the_leader:
         _leader = weakref.ref(optimizer)
     if _leader() is optimizer:
@@ -28,6 +30,14 @@ def note_optimizer_step(optimizer: Any) -> None:
         _tick()
     else:
         _since_the_leader.add(id(optimizer))
+
+
+def note_replay() -> None:
+    """A CUDA graph that holds the optimizer's step makes it without any call that Python would see."""
+    global optimizer_steps
+    if _is_in_a_graph:
+        optimizer_steps += 1
+        _tick()
 
 
 def note_heartbeat(step: int | None, is_step: bool) -> None:
