@@ -38,3 +38,7 @@ def names_in(folder: Path) -> list[str]:
 
 def is_committed(path: str) -> bool:
     return is_own_name(os.path.basename(path)) and not is_unfinished(Path(path))
+
+
+def owns(root: str, path: str) -> bool:
+    return is_own_name(os.path.relpath(path, root).partition("/")[0]) and is_claimed(root)

@@ -16,6 +16,7 @@ from ftrun.node import mounts
 from ftrun.node.processes import identity
 from ftrun.saves import names
 from ftrun.saves.files import kept
+from ftrun.saves.files.aside import Aside
 from ftrun.saves.folder import Folder, Part, Undo
 from ftrun.saves.log import MISSING, File, SaveLog, Window
 from ftrun.saves.names import Naming
@@ -51,6 +52,7 @@ class Follower:
         self._told: set[Key] = set()
         self._changed_at: dict[tuple[int, int], float] = {}  # of the windows that are yet to be looked at
         self._is_ours: dict[str, bool] = {}  # of the folders that this node has tried to claim
+        self._asides: dict[str, Aside] = {}  # by folder
         self._copy_s, self._is_stale = 0.0, False
         self.part_prefix = f"{log.job}-{log.generation}-"
 
@@ -270,10 +272,11 @@ class Follower:
                 self.may_keep = False
                 self._say(f"the last save in {folder.root} cannot be linked or copied in time, so it is not kept")
         if file.kept and self.earlier_work(path):
-            aside, name = folder.aside(), os.path.relpath(path, folder.root)
+            aside, name = self._asides.setdefault(folder.root, folder.aside()), os.path.relpath(path, folder.root)
             file.kept = str(aside.take_in(name, Path(file.kept)))
             aside.close()
-            self._say(f"kept the earlier {name}, which the script did not resume from, in {aside.place}")
+            entry = os.path.relpath(self._naming.entry_of(path), folder.root)
+            self._say(f"kept the earlier {entry}, which the script did not resume from, in {aside.place}")
         return inode
 
     def _lack_room(self, path: str) -> None:

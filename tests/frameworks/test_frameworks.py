@@ -50,7 +50,7 @@ def train_through_a_crash(job, name, crash, folder_named):
     assert "finished after 8 steps" in output
     assert not re.search(r"ftrun: WARNING", output), output
     survey = CheckpointFolder(folder).survey()
-    assert (survey.whole[0].name, len(survey.whole), survey.torn) == (framework.last, framework.offered, ())
+    assert (survey.whole[0].name, len(survey.whole), survey.torn) == (framework.last, framework.offered, [])
     return [path.name for path in folder.glob("**/.ftrun*/set-aside-*/**/*.kept")]
 
 

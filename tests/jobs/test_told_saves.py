@@ -47,8 +47,8 @@ def test_saves_through_a_buffer_count_as_progress(job):
 
 def test_a_step_that_is_not_known_is_not_made_up(job):
     write(job.home / "out/epoch-3.pt", 3)
-    node = job.run("--checkpoint-dir=out", "--resume-arg=--step={step}", plain(job, ""), code=2)
-    assert "does not know the step of epoch-3.pt" in node.output and not job.notes()
+    node = job.run("--checkpoint-dir=out", "--resume-arg=--step={step}", plain(job, ""), code=1)
+    assert "the step of epoch-3.pt is unknown" in node.output and not job.notes()
 
 
 def test_an_unknown_placeholder_is_an_error_at_the_start(job):

@@ -16,6 +16,7 @@ from ftrun.ledger import Change, Ledger, Save, merged
 from ftrun.node import mounts
 from ftrun.node.processes.channel import Answer
 from ftrun.rendezvous.protocol.records import Plan
+from ftrun.saves import checkpointers
 from ftrun.saves.choose import Chooser, Survey
 from ftrun.saves.folder import Folder, LastFolder
 from ftrun.saves.follow import Follower
@@ -139,6 +140,8 @@ class Folders:
         folders = [folder for folder in self._folders.values() if lies_in(change.path, folder.root)]
         if any(folder.ownership.has_passed_on(log.job, log.generation) for folder in folders):
             return Answer(refused=True)
+        if any(it.is_claimed and checkpointers.owns(it.root, change.path) for it in folders):
+            return Answer()  # where there is no rename, a Checkpointer writes in place. It clears up after itself
         inode = follower.hear(change, rank)
         return Answer(inode, folders=tuple(self._folders))
 
@@ -147,6 +150,7 @@ class Folders:
         for save in self.follower.earlier if self.follower else ():
             if self.follower and any(lies_in(path, entry) for entry in paths_of(save, all_entries=True)):
                 self.follower.log.first_step = save.step
+                self._earlier_entries -= {entry for entry in self._earlier_entries if lies_in(path, entry)}
                 self.follower.log.expect(os.path.join(save.folder, save.name))
 
     def is_earlier_work(self, path: str) -> bool:

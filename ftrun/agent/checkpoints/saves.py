@@ -218,13 +218,8 @@ class Saves:
         ]
         must_roll_back = is_rolling_back(folder) and not survey.rival
         torn = [f"{it.name}: {it.reason}" for it in survey.torn] + ["--resume-from"] * must_roll_back
-        whole, refusal = tuple(describe(it, self.folders.named) for it in survey.whole), survey.refusal
-        if whole and whole[0].step is None and any("{step}" in word for word in self._settings.resume_arg):
-            advice = "use {} for its path in --resume-arg, or have the script call heartbeat(step)"
-            refusal = f"ftrun does not know the step of {whole[0].name}, so it cannot fill in {{step}}; {advice}"
-            whole = ()
         return Listing(
-            whole=whole,
+            whole=tuple(describe(it, self.folders.named) for it in survey.whole),
             late=_leading(is_late),
             ours=_leading([it.is_ours for it in survey.whole]),
             saved=saved,
@@ -234,7 +229,7 @@ class Saves:
             ledger_serial=serial,
             torn=line(next(iter(torn), "") or next((f"{it.path}: {it.reason}" for it in survey.repairs), "")),
             is_provisional=bool(torn),
-            refusal=line(refusal),
+            refusal=line(survey.refusal),
             unrecognised=bool(survey.unrecognised) and folder.is_named,
             settled=self._settled,
         )

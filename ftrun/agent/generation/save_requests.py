@@ -19,7 +19,7 @@ from ftrun.node.processes.teardown import StopMode
 _SPARE_S = 10.0  # before the time limit, beyond twice what a save has been seen to need
 _LIMIT_COMES_LATE_S = 90.0  # Slurm looks at its jobs' limits twice a minute
 _ASK_SCHEDULER_EVERY_S = 300.0
-_POLL_S = 0.02
+_POLL_S, _FRESH_PULSE_S = 0.02, 1.0
 _scheduler = OffLoop("the scheduler")
 
 
@@ -42,6 +42,8 @@ class SaveRequests:
         timeout_s = self._context.settings.shutdown_timeout_s
         patience_s = timeout_s / 2 if has_deadline else max(timeout_s, 2 * self._need_s())
         question, deadline = Question(hold_s=patience_s + timeout_s), time.monotonic() + patience_s
+        if self._context.settings.autosave and not self._savers():  # training may have begun since the last pulse
+            await asyncio.gather(*(rank.ask(_FRESH_PULSE_S, Question()) for rank in self._ranks if rank.pulse))
         while savers := self._savers():
             await asyncio.gather(*(rank.ask(_POLL_S, question) for rank in savers))
             has_failed = any(rank.status is not None or rank.raised for rank in self._ranks)
