@@ -41,10 +41,11 @@ class Change(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     step: int | None = None  # since the very start of the training, if a heartbeat or the optimizer's state tells
     uses_optimizer: bool = False
     in_background: bool = False
-    # These three are known only for `torch.save`, whose argument the hook has in hand.
+    # These four are known only for `torch.save`, whose argument the hook has in hand.
     holds: tuple[Content, ...] | None = None
     size_bytes: int = 0
     mark: int | None = None  # a digest of the counters that the script stores beside its tensors
+    best: int | None = None  # the same of its best score so far
 
 
 class Save(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
@@ -57,6 +58,7 @@ class Save(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     world_size: int = 1
     step: int | None = None
     mark: int | None = None
+    best: int | None = None
     label: str = ""  # its numbered name without any rank's number, unless that name has been used before
 
     folder: str = ""
@@ -77,7 +79,7 @@ class Save(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     modified_ns: int = 0  # of the newest of those. It is 0 if their writer's node has not looked at them
     flaw: str = ""  # of one of those
     uses_optimizer: bool = False
-    is_per_rank: bool = False  # a file has its writer's rank in its name
+    ranked_writers: int = 0  # how many ranks wrote a file with their own number in its name
     is_settled: bool = False  # training has moved on from it
     is_late: bool = False  # it began only after its generation had failed
 
@@ -159,7 +161,7 @@ def shortfall(save: Save, ledger: Sequence[Save]) -> str:
     if save.flaw:
         return save.flaw
     # A rank that has moved on says nothing for the others, where each must write a file of its own.
-    is_shared_work = save.is_per_rank or "DCP shards" in save.holds
+    is_shared_work = save.ranked_writers or "DCP shards" in save.holds
     if (is_shared_work or not save.is_settled) and save.writers < (
         usual := min((it.writers for it in peers), default=0)
     ):
@@ -172,6 +174,10 @@ def shortfall(save: Save, ledger: Sequence[Save]) -> str:
         return "its .metadata was not written"
     if not peers:
         return _doubt_about_the_first(save)
+    has_new_best = None not in (save.best, peers[-1].best) and save.best != peers[-1].best
+    keeps_the_best = [it.state_files > it.parts for it in (save, *ledger)]
+    if has_new_best and any(keeps_the_best) and not (keeps_the_best[0] or save.is_irreversible):
+        return "it has a new best score, but the best weights were not yet saved"
     lacks_state = save.parts < min(peer.parts for peer in peers)
     usual_kinds = frozenset.intersection(*(peer.kinds for peer in peers)) if peers[-1].shape == save.shape else set()
     lacks_other = save.work < min(peer.work for peer in peers) or not usual_kinds <= save.kinds
@@ -193,7 +199,7 @@ def peers_of(save: Save, ledger: Sequence[Save]) -> list[Save]:
         alike = alike or fuller * save.is_checkpoint
     # The share of a node that was lost may be missing from one.
     last = alike[-_PEERS:]
-    return [it for it in last if not it.is_per_rank or it.writers == max(other.writers for other in last)]
+    return [it for it in last if not it.ranked_writers or it.writers == max(other.writers for other in last)]
 
 
 def _doubt_about_the_first(save: Save) -> str:
@@ -202,8 +208,8 @@ def _doubt_about_the_first(save: Save) -> str:
         return ""
     if save.uses_optimizer and "optimizer" not in save.holds:
         return "it was the first, and had no optimizer state yet"
-    if save.is_per_rank and save.writers < save.world_size:
-        return f"only {save.writers} of {save.world_size} ranks had written their files"
+    if 0 < save.ranked_writers < save.world_size:
+        return f"only {save.ranked_writers} of {save.world_size} ranks had written their files"
     return ""
 
 
@@ -226,6 +232,7 @@ def _sum_of(shares: list[Save]) -> Save:
         work=sum(share.work for share in shares),
         is_irreversible=any(share.is_irreversible for share in shares),
         kinds=frozenset(sorted(main.kinds.union(*(share.kinds for share in shares)))[:MAX_KINDS]),
+        ranked_writers=sum(share.ranked_writers for share in shares),
         parts=sum(share.parts for share in shares),
         writers=sum(share.writers for share in shares),
         state_files=sum(share.state_files for share in shares),

@@ -231,18 +231,14 @@ class Follower:
         gone = {"delete": change.path, "rename": change.source}.get(change.action)
         checkpoints = [save for save in (*self.earlier, *self.shares) if save.is_checkpoint and save.is_settled]
         holds_a_folder = gone and any(names.lies_in(save.folder, gone) for save in checkpoints[-1:])
-        if (
-            gone
-            and not names.is_draft(gone)
-            and (holds_a_folder or log.is_like_a_save(gone) or self.earlier_work(gone))
-        ):
+        if gone and not log.is_draft(gone) and (holds_a_folder or log.is_like_a_save(gone) or self.earlier_work(gone)):
             # Of the saves that the script clears away, only the last is worth its room.
             older_ns = checkpoints[-2].modified_ns if len(checkpoints) > 1 else 0
             for path in files_in(gone, depth=2 * names.DEEPEST):
                 is_recent = log.is_like_a_save(path) and (version_of(path) or MISSING)[1] > older_ns
                 paths += [path] * (is_recent or self.earlier_work(path))
         is_overwrite = change.action in ("write", "update", "rename") and not (
-            change.is_folder or names.is_draft(change.path)
+            change.is_folder or log.is_draft(change.path)
         )
         is_state = change.holds or change.path.endswith(names.SURE_SUFFIXES) or self._naming.names_state(change.path)
         return paths + [change.path] * bool(

@@ -70,6 +70,7 @@ class SaveLog:
         self._shapes = {shape_of(os.path.join(save.folder, name)) for save in earlier for name in save.entries}
         self._earlier_kinds = {(save.folder, kind) for save in earlier if save.is_checkpoint for kind in save.kinds}
         self._numbers: dict[tuple[int, int], int] = {}  # by rank and tick, of the save that it has come to since then
+        self._drafts: set[str] = set()  # the shapes of folders that were filled and then renamed
         self._made: set[str] = set()  # folders, until a save in them is complete
 
     def expect(self, entry: str) -> None:
@@ -116,6 +117,9 @@ class SaveLog:
             if file.writers and not (file.after and any(path in other.files for other in later))
         }
 
+    def is_draft(self, path: str) -> bool:
+        return names.is_draft(path) or not self._drafts.isdisjoint(map(shape_of, (path, *names.parents(path))))
+
     def is_like_a_save(self, path: str) -> bool:
         """Whether this is, or lies in, something that is named as the saves so far were."""
         is_side_file = (os.path.dirname(path), kind_of(path)) in self._earlier_kinds
@@ -130,7 +134,7 @@ class SaveLog:
             for path, file in window.files.items()
             if self._is_state(path, file)
             or file.kept
-            or (names.is_draft(path) and (has_destroyed or file.holds))  # it shows that the next save had begun
+            or (self.is_draft(path) and (has_destroyed or file.holds))  # it shows that the next save had begun
             or path.startswith(folders)
             or self.is_like_a_save(path)
         }
@@ -158,6 +162,7 @@ class SaveLog:
             world_size=self._world_size,
             step=counted if telling.step is None else telling.step,
             mark=telling.mark,
+            best=telling.best,
             label=f"{name.series} {name.order}" if name.order and not is_reused else "",
             folder=folder,
             entries=tuple(os.path.relpath(entry, folder) for entry in entries if lies_in(entry, folder))[:MAX_ENTRIES],
@@ -176,7 +181,9 @@ class SaveLog:
             modified_ns=max((version[1] for version in versions if version), default=0) if all(versions) else 0,
             flaw=next((f"{os.path.basename(path)} {file.defect}" for path, file in state.items() if file.defect), ""),
             uses_optimizer=telling.uses_optimizer,
-            is_per_rank=any(names.has_rank(path, min(file.writers)) for path, file in state.items()),
+            ranked_writers=len(
+                {rank for path, it in state.items() for rank in it.writers if names.has_rank(path, rank)}
+            ),
             is_settled=window.is_settled,
             is_late=window.is_late,
         )
@@ -245,7 +252,7 @@ class SaveLog:
     def _rename(self, window: Window, change: Change, rank: int) -> None:
         # The draft may be in another window. It shows that it begins the next save only when it gets its real name,
         # and other ranks, which may count their steps otherwise, have helped to fill a folder.
-        is_draft = names.is_draft(change.source)
+        is_draft = self.is_draft(change.source)
         drafts = [it for it in self.windows if it is window or (is_draft and not (it.is_settled and it.tick))]
         drafts += [it for it in self.windows if (it.tick, it.number + 1) == (window.tick, window.number)]
         moved = {path: file for other in drafts for path, file in _take(other, change.source).items()}
@@ -254,6 +261,9 @@ class SaveLog:
         for path, file in moved.items():
             target = window.files.setdefault(change.path + path[len(change.source) :], File())
             target.writers, target.holds, target.after = target.writers | file.writers, file.holds, None
+        if change.is_folder and any(self._may_be_state(change.path + path[len(change.source) :]) for path in moved):
+            self._shapes.add(shape_of(change.path))  # a folder that is put in place as a whole is one save
+            self._drafts.update({shape_of(change.source)} - self._shapes)
         if moved:
             window.renames += change.is_folder or self._is_state(change.path, window.files[change.path])
         elif not change.is_folder:
@@ -263,14 +273,14 @@ class SaveLog:
 
     def _may_be_state(self, path: str, file: File | None = None) -> bool:
         """Before anybody has looked inside."""
-        has_the_suffix = path.endswith(names.SURE_SUFFIXES) and not names.is_draft(path)
+        has_the_suffix = path.endswith(names.SURE_SUFFIXES) and not self.is_draft(path)
         return has_the_suffix or self._is_state(path, file)
 
     def _is_state(self, path: str, file: File | None) -> bool:
         holds = (file and file.holds) or frozenset()
         is_own_state = "optimizer" in holds and self.windows[-1].tick
         is_download = "/.cache/" in path and not is_own_state and not self._naming.is_inside(path)
-        return not (is_download or names.is_draft(path)) and (bool(holds) or self._naming.names_state(path))
+        return not (is_download or self.is_draft(path)) and (bool(holds) or self._naming.names_state(path))
 
     def _state(self, window: Window) -> dict[str, File]:
         return {path: file for path, file in window.files.items() if file.has_arrived and self._is_state(path, file)}
@@ -280,7 +290,7 @@ class SaveLog:
         state = self._state(window)
         paths = list(window.files)
         first = 0 if window.tick or not state else paths.index(next(iter(state)))  # what came before is the set-up
-        small = (it for it in paths[first:] if lies_in(it, folder) and not (names.is_log(it) or names.is_draft(it)))
+        small = (it for it in paths[first:] if lies_in(it, folder) and not (names.is_log(it) or self.is_draft(it)))
         return {path: window.files[path] for path in (*state, *small) if not names.is_best(path, folder)} or state
 
     def _entries(self, window: Window) -> list[str]:

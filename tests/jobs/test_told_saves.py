@@ -124,3 +124,78 @@ def test_a_death_among_the_last_of_many_shards_is_seen(job):
         write(job.home / f"out/last/layer-{number}.pkl", 0)
     job.run(plain(job, script))
     assert job.notes("loaded")[0]["steps"] == [2]
+
+
+def test_an_epoch_is_trained_again_if_its_best_weights_were_not_yet_saved(job):
+    script = """
+    start = torch.load(RESUME)["at"] if RESUME else 0
+    note("resumed", step=start)
+    for step, best in list(enumerate((1.0, 2.0, 2.0, 3.0, 3.0), 1))[start:]:
+        optimizer.step()
+        torch.save(state(step) | {"best_score": best}, "checkpoint.pt")
+        if (GENERATION, step) in ((0, 4), (1, 5)):
+            die()
+        if step in (1, 2, 4):
+            shutil.copyfile("checkpoint.pt", "model_best.pt")
+    note("best", step=torch.load("model_best.pt")["at"])
+    """
+    job.run(plain(job, TORCH + script))
+    assert resumed(job) == [0, 3, 5] and job.notes("best")[0]["step"] == 4
+
+
+@pytest.mark.parametrize("draft", ["ckpt.tmp", "next"])
+def test_a_folder_that_is_swapped_in_is_one_save(job, draft):
+    script = f"""
+        for step in range(resume(RESUME and f"{{RESUME}}/model.pt") + 1, 4):
+            heartbeat()
+            write("out/{draft}/model.pt", step)
+            write("out/{draft}/optimizer.pt", step)
+            step == 1 or shutil.rmtree("out/ckpt")
+            if (GENERATION, step) == (0, 3):
+                die()
+            os.rename("out/{draft}", "out/ckpt")
+    """
+    job.run(plain(job, script))
+    assert resumed(job) == [0, 2]
+
+
+@pytest.mark.parametrize("call", ["dcp.save({})", "dcp.async_save({}).result()"], ids=["sync", "async"])
+def test_a_death_at_the_commit_of_an_overwritten_dcp_folder(job, call):
+    script = f"""
+    import torch, torch.distributed.checkpoint as dcp
+    state = {{"weight": torch.zeros(2)}}
+    RESUME and dcp.load(state, checkpoint_id=RESUME)
+    note("resumed", step=int(state["weight"][0]))
+    def die_at_the_commit(event, paths):
+        if event == "os.rename" and str(paths[0]).endswith(".metadata.tmp") and (GENERATION, step) == (0, 3):
+            die()
+    sys.addaudithook(die_at_the_commit)
+    for step in range(int(state["weight"][0]) + 1, 4):
+        heartbeat()
+        state["weight"] += 1
+        {call.format('state, checkpoint_id="out/ckpt"')}
+    """
+    job.run(plain(job, script))
+    assert resumed(job) == [0, 2]
+
+
+def test_a_first_save_needs_every_ranks_own_file(job):
+    script = """
+        heartbeat()
+        if GENERATION == 0:
+            write("out/step_10/random_states_1.pkl" if RANK else "out/step_10/model.pt", 10)
+            meet()
+            die()
+    """
+    job.run("--nproc-per-node=2", plain(job, script))
+    assert not job.notes()[-1]["resume"] and [name for name, _ in set_aside(job.home / "out")] == ["step_10"]
+
+
+@pytest.mark.parametrize("listing", ['pathlib.Path("out").glob("*")', 'os.scandir("out")'])
+def test_a_script_that_lists_its_folder_meets_only_its_own_files(job, listing):
+    script = f"""
+        save_and_move_on("out/ckpt-1.pt", 1)
+        note("sees", names=[entry.name for entry in {listing}])
+    """
+    job.run("--checkpoint-dir=out", plain(job, script))
+    assert job.notes("sees")[0]["names"] == ["ckpt-1.pt"]

@@ -24,7 +24,7 @@ from ftrun.saves.files.aside import Aside, copy_durably, identity
 from ftrun.saves.files.kept import is_in_keeping
 from ftrun.saves.files.restore import list_set_aside
 from ftrun.saves.log import File
-from ftrun.saves.verify.contents import Contents, scan_dir, unfinished_mark, version_of
+from ftrun.saves.verify.contents import Contents, files_in, scan_dir, unfinished_mark, version_of
 from ftrun.words import duration
 
 
@@ -99,6 +99,8 @@ def _to_set_aside(torn: Torn) -> Iterator[str]:
     if save.is_new_folder and os.path.lexists(entries[0]):
         yield entries[0]
         yield from filter(os.path.lexists, [unfinished_mark(entries[0])])
+    elif save.is_reused and os.path.isdir(entries[0]):  # a draft in there would mark the old save as unfinished
+        yield from filter(names.is_draft, files_in(entries[0]))
     # Of a lost node's files, the ledger may be all that is known.
     files = {path: File() for path in entries if not save.is_reused and os.path.isfile(path)} | torn.files
     for path, file in files.items():

@@ -8,17 +8,18 @@ from __future__ import annotations
 import _thread
 import errno
 import os
-import re
 import socket
 import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from . import audits, libraries, payload, saving, steps
 from .agent_socket import AgentSocket
 from .descriptors import is_open_here
+from .places import is_installed, is_pythons_or_ours
 
 if TYPE_CHECKING:
     from .messages import Action, Changing
@@ -60,7 +61,8 @@ class FileWatch:
             "os.link": self._link,
             "os.symlink": self._link,
             "os.listdir": self._list,
-            "os.scandir": saving.note_listing,
+            "os.scandir": self._list,
+            "pathlib.Path.glob": self._glob,
             "os.rmdir": lambda folder, folder_fd: self._make_way(folder) if folder_fd < 0 else None,
             "shutil.rmtree": self._remove_tree,
             "shutil.copyfile": self._copy,
@@ -138,10 +140,15 @@ class FileWatch:
         saving.note_listing(folder)
         if self._folders and not isinstance(folder, int):
             frame = audits.caller()
-            while frame.f_back and frame.f_globals.get("__name__", "").startswith("pathlib"):
-                frame = frame.f_back
-            if not re.search("(site|dist)-packages|^<", frame.f_code.co_filename):
+            frame = frame.f_back if frame.f_code.co_name == "iterdir" and frame.f_back else frame
+            if _is_the_scripts(frame):
                 self._make_way(folder or ".")
+
+    def _glob(self, folder: Any, pattern: Any) -> None:
+        """Unlike the shell's, pathlib's `*` matches hidden names."""
+        frame = audits.caller().f_back
+        if frame and _is_the_scripts(frame) and not str(pattern).strip("*/"):
+            self._make_way(folder)
 
     def _make_way(self, folder: Any, with_parents: bool = False) -> None:
         path = os.path.abspath(os.fsdecode(folder))
@@ -159,7 +166,8 @@ class FileWatch:
             return
         may_be_state = is_state or is_folder or path.endswith(TENSORS) or source.endswith(TENSORS)
         is_background = (os.getpid(), _thread.get_ident()) != self._main
-        thread.has_told, thread.writes_state = bool(saving_now), thread.writes_state or (may_be_state and not is_folder)
+        is_writing_state = may_be_state and not is_folder and action != "delete"
+        thread.has_told, thread.writes_state = bool(saving_now), thread.writes_state or is_writing_state
         # Other threads write logs and the like all the time, whatever step the training is at.
         if is_background and not (may_be_state or thread.writes_state):
             return
@@ -171,7 +179,7 @@ class FileWatch:
         change = self._describe(action, path, is_background, may_be_state)
         change.update({"source": source, "is_folder": is_folder, "exists": exists})
         if saving_now:
-            change.update({"holds": saving_now.holds, "size_bytes": saving_now.size_bytes})
+            change.update({"holds": saving_now.holds, "size_bytes": saving_now.size_bytes, "best": saving_now.best})
             change["mark"] = change.get("mark") or saving_now.mark
         if not is_background:
             steps.after_next = lambda: self._agent.tell({"type": "changing", "action": "step"})
@@ -182,7 +190,9 @@ class FileWatch:
             self._agent.tell(change)
 
     def _describe(self, action: Action, path: str, is_background: bool, may_be_state: bool) -> Changing:
-        tick = self._tick_of_background_save(path) if is_background and action != "delete" else steps.ticks
+        # A thread that only clears old saves away takes no part in any save.
+        is_saver = is_background and (action != "delete" or self._thread.writes_state)
+        tick = self._tick_of_background_save(action, path) if is_saver else steps.ticks
         step, behind = steps.overall_step() if may_be_state else None, steps.ticks - tick
         return {
             "type": "changing",
@@ -197,11 +207,11 @@ class FileWatch:
             "has_fetched": self._has_fetched,
         }
 
-    def _tick_of_background_save(self, path: str) -> int:
+    def _tick_of_background_save(self, action: Action, path: str) -> int:
         """Training goes on meanwhile. Failing a better sign, the next save begins when a name comes again."""
-        if not steps.state_taken_at:
+        if not steps.state_taken_at and action != "delete" and path.endswith(TENSORS):
             name = path.translate(_NO_DIGITS)
-            if path.endswith(TENSORS) and (name in self._background_names or not self._background_names):
+            if name in self._background_names or not self._background_names:
                 self._background_tick, self._background_names = steps.ticks, set()
             self._background_names.add(name)
         return steps.state_taken_at or self._background_tick
@@ -231,6 +241,11 @@ class FileWatch:
         self._folders.update(answer.get("folders", ()))
         if inode := answer.get("inode"):
             _make_anew(change["path"], inode)
+
+
+def _is_the_scripts(frame: FrameType) -> bool:
+    file = frame.f_code.co_filename
+    return not (is_installed(file) or is_pythons_or_ours(file) or file.startswith("<frozen"))
 
 
 def _is_out_of_room(file: Any) -> bool:

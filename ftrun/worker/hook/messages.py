@@ -107,6 +107,7 @@ class Changing(TypedDict, total=False):
     holds: list[Content]
     size_bytes: int
     mark: int | None
+    best: int | None
     has_fetched: bool
 
 

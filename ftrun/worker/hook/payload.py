@@ -22,6 +22,7 @@ class Payload(NamedTuple):
     holds: list[Content]
     size_bytes: int
     mark: int | None  # a digest of the whole numbers at its top, such as the epoch
+    best: int | None = None  # the same of its best score so far
 
 
 def describe(state: Any, torch: Any) -> Payload:
@@ -51,4 +52,14 @@ def describe(state: Any, torch: Any) -> Payload:
         holds.add("weights")
     top = state.values() if isinstance(state, Mapping) else state if isinstance(state, (list, tuple)) else ()
     counters = [value for value in top if type(value) is int]
-    return Payload(sorted(holds), sum(sizes.values()), zlib.crc32(repr(counters).encode()) if counters else None)
+    items = state.items() if isinstance(state, Mapping) else ()
+    scores = [value for key, value in items if "best" in str(key) and _is_a_number(value, torch)]
+    return Payload(sorted(holds), sum(sizes.values()), _digest(counters), _digest([float(it) for it in scores]))
+
+
+def _is_a_number(value: Any, torch: Any) -> bool:
+    return isinstance(value, (int, float)) or (type(value) is torch.Tensor and not (value.dim() or value.requires_grad))
+
+
+def _digest(numbers: list[Any]) -> int | None:
+    return zlib.crc32(repr(numbers).encode()) if numbers else None
