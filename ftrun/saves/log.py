@@ -146,7 +146,9 @@ class SaveLog:
         if not (state or begun or window.buffered):
             return None
         main = entries[0] if entries else ""
-        folder = self._naming.folder_of(main or next(iter(begun), ""))
+        # If no file has arrived yet, the save lies where those before it did.
+        places = (it for path in begun for it in reversed((path, *names.parents(path))) if shape_of(it) in self._shapes)
+        folder = self._naming.folder_of(main or next(places, "") or next(iter(begun), ""))
         holds = frozenset(window.buffered).union(*(file.holds or () for file in state.values()))
         written = {path: it for path, it in self._written(window, folder).items() if it.has_arrived and not it.defect}
         parts = [file for path, file in written.items() if path in state]

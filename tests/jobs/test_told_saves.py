@@ -146,13 +146,12 @@ def test_an_epoch_is_trained_again_if_its_best_weights_were_not_yet_saved(job):
 @pytest.mark.parametrize("draft", ["ckpt.tmp", "next"])
 def test_a_folder_that_is_swapped_in_is_one_save(job, draft):
     script = f"""
+        sys.addaudithook(lambda event, _: event == "os.rename" and (GENERATION, step) == (0, 3) and die())
         for step in range(resume(RESUME and f"{{RESUME}}/model.pt") + 1, 4):
             heartbeat()
             write("out/{draft}/model.pt", step)
             write("out/{draft}/optimizer.pt", step)
             step == 1 or shutil.rmtree("out/ckpt")
-            if (GENERATION, step) == (0, 3):
-                die()
             os.rename("out/{draft}", "out/ckpt")
     """
     job.run(plain(job, script))
