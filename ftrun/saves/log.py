@@ -26,6 +26,7 @@ class File(msgspec.Struct, omit_defaults=True):
     kept: str = ""  # where that version is now
     after: Version | None = None  # None until it has been examined
     defect: str = ""
+    is_moved_save: bool = False  # a folder that is the last save, renamed to make way for this one
 
     @property
     def has_arrived(self) -> bool:
@@ -134,6 +135,7 @@ class SaveLog:
             for path, file in window.files.items()
             if self._is_state(path, file)
             or file.kept
+            or file.is_moved_save
             or (self.is_draft(path) and (has_destroyed or file.holds))  # it shows that the next save had begun
             or path.startswith(folders)
             or self.is_like_a_save(path)
@@ -268,7 +270,11 @@ class SaveLog:
             self._drafts.update({shape_of(change.source)} - self._shapes)
         if moved:
             window.renames += change.is_folder or self._is_state(change.path, window.files[change.path])
-        elif not change.is_folder:
+        elif change.is_folder:
+            old = [file for path, file in window.files.items() if lies_in(path, change.source)]
+            if old and all(file.kept for file in old):  # an undo puts those back, and then this name must be free again
+                window.files[change.path] = File(writers={rank}, is_moved_save=True)
+        else:
             # A draft that another writer or an earlier step has filled becomes a save now. Anything else is an older
             # save that makes way, as last.pt does for previous.pt.
             window.files.setdefault(change.path, File()).writers.update([rank] * is_draft)

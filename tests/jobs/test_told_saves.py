@@ -143,16 +143,20 @@ def test_an_epoch_is_trained_again_if_its_best_weights_were_not_yet_saved(job):
     assert resumed(job) == [0, 3, 5] and job.notes("best")[0]["step"] == 4
 
 
-@pytest.mark.parametrize("draft", ["ckpt.tmp", "next"])
-def test_a_folder_that_is_swapped_in_is_one_save(job, draft):
+@pytest.mark.parametrize(
+    ("draft", "making_way"), [("ckpt.tmp", 'shutil.rmtree("out/ckpt")'), ("next", 'os.rename("out/ckpt", "out/old")')]
+)
+def test_a_folder_that_is_swapped_in_is_one_save(job, draft, making_way):
     script = f"""
-        sys.addaudithook(lambda event, _: event == "os.rename" and (GENERATION, step) == (0, 3) and die())
+        sys.addaudithook(lambda _, it: it[:2] == ("out/{draft}", "out/ckpt") and is_fatal and die())
         for step in range(resume(RESUME and f"{{RESUME}}/model.pt") + 1, 4):
             heartbeat()
             write("out/{draft}/model.pt", step)
             write("out/{draft}/optimizer.pt", step)
-            step == 1 or shutil.rmtree("out/ckpt")
+            step == 1 or {making_way}
+            is_fatal = (GENERATION, step) == (0, 3)
             os.rename("out/{draft}", "out/ckpt")
+            shutil.rmtree("out/old", ignore_errors=True)
     """
     job.run(plain(job, script))
     assert resumed(job) == [0, 2]
