@@ -193,7 +193,9 @@ class LocalNode:
         has_lost_a_node = bool(
             plan and (plan.lost_any or plan.silent or (plan.cause and plan.cause.kind == "node_lost"))
         )
-        await self._persist(planned=self._stop is not None, with_copies=has_lost_a_node and not succeeded)
+        # On a signal, each node has little time and writes its own. On any other end, this may be the last node left.
+        may_be_last = has_lost_a_node or self._stop is None
+        await self._persist(planned=self._stop is not None, with_copies=may_be_last and not succeeded)
         last_saves = await self._saves.conclude(succeeded)
         await self._saves.end(plan, are_all_ranks_gone=plan is not None and (plan.nodes == 1 or has_regrouped))
         if self._health.broken_gpu:

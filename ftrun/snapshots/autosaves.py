@@ -18,14 +18,13 @@ from contextlib import suppress
 from pathlib import Path
 
 import msgspec
-from msgspec.structs import replace
 
 from ftrun.decoding import MALFORMED
 from ftrun.saves.checkpointers import names_in
 from ftrun.saves.files.notes import backdate, make_home
 from ftrun.saves.names import HOME
 from ftrun.snapshots.packing import Manifest, files_in, manifest_of, unpack
-from ftrun.snapshots.slot import Header, Run, Slot
+from ftrun.snapshots.slot import Facts, Header, Run, Slot
 from ftrun.snapshots.staging import sync_folder
 
 FORMAT_VERSION = 1
@@ -42,17 +41,24 @@ class Note(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     is_ours: bool  # otherwise the script saved it itself
     files: Versions
+    facts: tuple[Facts, ...] = ()  # by rank
 
     @property
     def saved_at(self) -> float:
         return max(at for _, at in self.files.values())
 
 
+def differences(one: Run, other: Run) -> list[str]:
+    """The fields by which these are two runs. Within a job the script may have been edited, and the world resized."""
+    fields = ["call", "folder", "settings", "model"]
+    if one.job != other.job:
+        known = (it for it in ("modules", "configs", "seed", "weights") if getattr(one, it) and getattr(other, it))
+        fields += ["script", "arguments", *known]
+    return [field for field in fields if getattr(one, field) != getattr(other, field)]
+
+
 def is_same_run(one: Run, other: Run) -> bool:
-    """Within a job the script may have been edited, and the world resized."""
-    if one.job == other.job:
-        return replace(one, script="", arguments="") == replace(other, script="", arguments="")
-    return replace(one, job="") == replace(other, job="")
+    return not differences(one, other)
 
 
 class Autosaves:
@@ -73,11 +79,9 @@ class Autosaves:
         names_in(self.root)  # makes NFS forget that a name was missing
         return bool(note.files) and versions_of(self.root, note.name).items() >= note.files.items()
 
-    def note_scripts_save(self, run: Run, world_size: int, step: int, name: str, files: Versions) -> None:
-        if files:
-            self._write_note(
-                note := Note(run=run, world_size=world_size, step=step, name=name, is_ours=False, files=files)
-            )
+    def note_scripts_save(self, note: Note) -> None:
+        if note.files:
+            self._write_note(note)
             self._drop_older(note)
 
     def finish(self, runs: Sequence[Run]) -> None:
@@ -141,8 +145,10 @@ class Autosaves:
             (folder / _WHOLE).mkdir()
         except (FileExistsError, FileNotFoundError):
             return None
+        facts = []
         for rank in range(world_size):
             manifest = msgspec.json.decode((folder / str(rank) / _MANIFEST).read_bytes(), type=Manifest)
+            facts.append(manifest.facts)
             for name, _ in manifest.files:
                 (folder / _WHOLE / name).parent.mkdir(parents=True, exist_ok=True)
                 (folder / str(rank) / name).rename(folder / _WHOLE / name)
@@ -151,7 +157,15 @@ class Autosaves:
         name = self._free_name(manifest.name)
         (folder / _WHOLE / manifest.name).rename(folder / _WHOLE / name)
         files = versions_of(folder / _WHOLE, name)
-        note = Note(run=manifest.run, world_size=world_size, step=manifest.step, name=name, is_ours=True, files=files)
+        note = Note(
+            run=manifest.run,
+            world_size=world_size,
+            step=manifest.step,
+            name=name,
+            is_ours=True,
+            files=files,
+            facts=tuple(facts),
+        )
         self._write_note(note)
         (folder / _WHOLE / name).rename(self.root / name)
         sync_folder(self.root)

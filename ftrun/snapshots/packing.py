@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 
 from ftrun.decoding import MALFORMED
-from ftrun.snapshots.slot import HEADER_BYTES, Header, Run, Slot, copy_bytes
+from ftrun.snapshots.slot import HEADER_BYTES, Facts, Header, Run, Slot, copy_bytes
 from ftrun.snapshots.staging import write_at
 
 SCRATCH_PLACES = (Path("/dev/shm"), Path("/tmp"))  # a framework needs a folder to save in, with one name on all nodes
@@ -24,6 +24,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     step: int  # the framework's own; the header's counts on through all of the script's calls
     name: str  # of the file or folder that the framework saved
     files: list[tuple[str, int]]  # this rank's, with their sizes; each path begins with that name
+    facts: Facts = Facts()
 
 
 def manifest_of(slot: Slot, header: Header) -> Manifest:

@@ -8,6 +8,7 @@ It is a memfd, so it has no name, and the kernel frees it when the last process 
 
 from __future__ import annotations
 
+import mmap
 import os
 from typing import Annotated, Literal
 
@@ -20,6 +21,7 @@ from ftrun.decoding import MALFORMED
 HEADER_BYTES = 4096
 _BUSY_AT = HEADER_BYTES - 1
 SLOTS_PER_RANK = 2
+_CHUNK_BYTES = 64 << 20
 AGENT_VARIABLE = "_FTRUN_SNAPSHOTS"  # names the agent's socket, in the abstract namespace
 OPTIONAL = "optional-"  # begins that name without --checkpoint-dir: a rank that cannot reach it does without
 
@@ -45,6 +47,7 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
     occasion: Occasion = "regular"
     has_committed: bool = False  # these ranks have, though the script may have removed that checkpoint since
     is_autosave: bool = False
+    has_failed_to_write: bool = False  # this rank's last write to disk has
     for_disk: bool = False  # the agent is to write it there in the background
 
     @property
@@ -58,10 +61,22 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
     job: str
     call: Count  # how many came before it in the script
     folder: str
-    script: str  # these four are digests
+    script: str  # the rest are digests
     arguments: str
     settings: str
     model: str
+    # These four tell only between jobs, and are empty where they are not known.
+    modules: str = ""  # the user's own
+    configs: str = ""  # that the script has read
+    seed: str = ""
+    weights: str = ""  # that it began with
+
+
+class Facts(msgspec.Struct, frozen=True, kw_only=True):
+    """What one rank notes beside a framework's save. It is stored with autosaves, too."""
+
+    digests: dict[str, int] = {}  # by part of the state, to check a resume by
+    extra: bytes = b""  # state that the framework's save lacks
 
 
 class Report(msgspec.Struct, frozen=True, kw_only=True):
@@ -69,6 +84,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
 
     say: str = ""
     gives_up: bool = False  # on saving, for the rest of the job
+    distrusts: bool = False  # a resume has failed its check, so no more are tried
     resumed_from: str = ""
     saved_at: float | None = None  # what it resumed from
     finished: Run | None = None
@@ -94,6 +110,7 @@ class Welcome(msgspec.Struct, frozen=True):
     first_rank: int = 0  # the rest is for --autosave
     nodes: str = ""  # the size that the job was asked to have
     has_given_up: bool = False
+    distrusts: bool = False
     has_finished_a_call: bool = False
     autosave_folders: tuple[bytes, ...] = ()  # of this job so far
     start_from: bytes = b""  # --resume-from
@@ -140,10 +157,16 @@ class Slot:
 
 
 def copy_bytes(source_fd: int, offset: int, count: int, target_fd: int) -> None:
-    """To where the target stands."""
+    """To where the target stands. Not by `sendfile`, which some versions of Lustre and GPFS refuse."""
     end = offset + count
+    if os.fstat(source_fd).st_size < end:
+        raise OSError("the snapshot is shorter than its header says")
     while offset < end:
-        sent = os.sendfile(target_fd, source_fd, offset, min(end - offset, 64 << 20))
-        if not sent:
-            raise OSError("the snapshot is shorter than its header says")
-        offset += sent
+        page = offset - offset % mmap.PAGESIZE
+        length = min(end - page, _CHUNK_BYTES)
+        flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
+        with (
+            mmap.mmap(source_fd, length, flags, mmap.PROT_READ, offset=page) as chunk,
+            memoryview(chunk)[offset - page :] as wanted,
+        ):
+            offset += os.write(target_fd, wanted)

@@ -21,11 +21,12 @@ PLACES = ("save", "optimizer", "slot", "step")
 SETUPS = {
     "trainer": (TRAINER, 2, {}),
     "trainer-lora": (TRAINER, 1 + (KILLS > 1), {"kind": "lora"}),
+    "trainer-experts": (TRAINER, 1, {"kind": "experts", "first_kill": 13}),
     "trainer-deepspeed": (TRAINER, 2, {"kind": "deepspeed"}),
     "lightning": (
         LIGHTNING,
         2,
-        {"loader": {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "fork"}},
+        {"loader": {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "fork"}, "first_kill": 10},
     ),
 }
 if KILLS > 1:  # it shares all of ftrun's code with the row above, and takes the longest
@@ -60,6 +61,8 @@ def test_kills_at_seeded_points_end_with_the_same_weights(job, name):
         {"step": step, "where": PLACES[(index + SEED + list(SETUPS).index(name)) % 4], "lines": dice.randint(1, 12)}
         for index, step in enumerate(sorted(dice.sample([2, 3, 4, 6, 7, 8, 9, 11, 12, 13], KILLS)))
     ]
+    if KILLS == 1 and "first_kill" in orders:  # late in an epoch, and after its last validation
+        fates[0] |= {"step": orders["first_kill"], "where": "step"}
     for fate in fates:  # Lightning's other ranks write nothing under DDP
         fate["rank"] = 0 if fate["where"] == "save" else dice.randrange(ranks)
     order(job, **orders, compare=True, snapshot_each_step=True, fates=dict(enumerate(fates)))
@@ -67,6 +70,7 @@ def test_kills_at_seeded_points_end_with_the_same_weights(job, name):
     assert node.exit_code(300 + 60 * KILLS) == 0 and "ftrun: WARNING" not in node.output
     assert [steps(job, generation=index + 1)[0] for index in range(KILLS)] == [fate["step"] for fate in fates]
     assert_same_weights(job)
+    assert "the weights, the optimizer's state, the learning rates are as they were saved" in node.output
     assert [path.name for path in job.home.glob("out/**/*") if path.name != "checkpoints"] == []
 
 

@@ -44,8 +44,12 @@ def train(steps, on_step=lambda step, model: None, folder="out", named=None, **s
         torch.save((step, model.bias.data), place / f"checkpoint-{step}/rank-{RANK}.pt")
         return f"checkpoint-{step}"
 
+    def digests():
+        return {"the bias": int(model.bias.item()) + (os.path.exists("spoil") and RANK == 1 and GENERATION == 1)}
+
     for _ in range(2):  # as Trainer does when it tries a smaller batch
-        session.begin(step, Framework(save, model.parameters, frozen_bytes=0, is_sharded=True))
+        session.begin(step, Framework(save, model.parameters, frozen_bytes=0, is_sharded=True, digests=digests))
+    session.check()
     try:
         while step < steps:
             step += 1
@@ -220,3 +224,39 @@ def test_a_lost_nodes_files_come_from_its_peer(job, etcd):
     other.kill()
     assert (job.start(*command).exit_code(), leader.exit_code()) == (0, 0)
     assert steps(job, "begin") == [0, 1]
+
+
+def test_a_resume_that_brings_other_state_back_is_not_trained_on(job):
+    job.touch("spoil")
+    body = "each_step(); train(5, lambda step, _: (GENERATION, step) == (0, 4) and os._exit(3))"
+    output = job.run("--autosave", "--nproc-per-node=2", "--restart-delay=0", toy(job, body)).output
+    assert "the bias did not come back from step 3 in memory as saved" in output
+    assert [(note["generation"], note["step"]) for note in job.notes("begin", rank=0)] == [(0, 0), (1, 3), (2, 0)]
+    assert not job.notes("step", generation=1)
+
+
+def test_a_save_that_fails_on_one_rank_does_not_hang_the_others(job):
+    body = """
+        import datetime, ftrun.worker.frameworks.saver as saver
+        saver._AFTER_A_FAILURE = datetime.timedelta(seconds=1)
+        torch.save = (lambda *_: dist.barrier()) if RANK else None
+        each_step()
+        train(3)
+    """
+    job.run("--autosave", "--nproc-per-node=2", toy(job, body))
+    assert [note["step"] for note in job.notes("step", rank=0, generation=1)] == [1, 2, 3]
+
+
+def test_another_seed_or_config_or_module_makes_another_run(job):
+    body = """
+        import helper
+        torch.manual_seed(int(os.environ["SEED"])), open("conf.yaml").read()
+        each_step()
+        train(9, lambda step, _: step == 6 and os._exit(3))
+    """
+    script, said = toy(job, body), []
+    for seed, text in (("1", "a = 1"), ("2", "a = 22")):
+        (job.home / "conf.yaml").write_text(text), (job.home / "helper.py").write_text(text)
+        said.append(job.run("--autosave", "--max-restarts=0", script, env={"SEED": seed}, code=1).output)
+    assert "other code and other config files and another seed and other first weights" in said[1]
+    assert steps(job, "begin") == [0, 0] and on_disk(job) == ["checkpoint-5", "checkpoint-5-v1"]

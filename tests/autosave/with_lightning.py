@@ -25,6 +25,7 @@ class Net(lightning.LightningModule):
 
     def on_train_epoch_start(self):
         self.scale = 1 + self.current_epoch
+        self.optimizers().param_groups[0]["lr"] *= 2  # which a resumed epoch has had already
 
     def training_step(self, batch, index):
         if index % 2 == 0:

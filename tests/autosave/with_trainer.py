@@ -39,6 +39,15 @@ def train():
         from peft import LoraConfig, get_peft_model
 
         model = get_peft_model(model, LoraConfig(r=2, target_modules=["c_attn"], lora_dropout=0.1))
+        model.base_model.model.transformer.ln_f.requires_grad_()  # PEFT does not save it
+    if KIND == "experts":  # Trainer's save renames their tensors, and its sampler draws from the global generator
+        sizes = {"hidden_size": 8, "moe_intermediate_size": 8, "num_attention_heads": 1, "num_key_value_heads": 1}
+        config = transformers.Qwen3MoeConfig(
+            vocab_size=16, num_hidden_layers=1, num_experts=2, num_experts_per_tok=2, **sizes
+        )
+        transformers.Qwen3MoeForCausalLM(config).save_pretrained("base")
+        model = transformers.AutoModelForCausalLM.from_pretrained("base", attention_dropout=0.1)
+        settings |= {"train_sampling_strategy": "group_by_length", "eval_on_start": True}
     if KIND == "deepspeed":
         zero = {"stage": 2, "reduce_bucket_size": 1000, "allgather_bucket_size": 1000}
         sizes = dict.fromkeys(["train_micro_batch_size_per_gpu", "gradient_accumulation_steps"], "auto")

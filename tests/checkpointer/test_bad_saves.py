@@ -157,7 +157,7 @@ def test_a_script_that_could_commit_nothing_does_not_end_with_0(job, failing, co
         checkpointer.restore()
         if {failing != "all"}:
             checkpointer.save()
-        os.sendfile = full
+        os.write = full
         checkpointer.step()
     """
     job.script(body, prelude="")

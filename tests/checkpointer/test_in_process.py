@@ -121,7 +121,7 @@ def test_a_full_disk_warns_and_harms_nothing(tmp_path, monkeypatch, capsys):
 
     saver, path = saved(trained(1), tmp_path, keep=1, save_every_s=0)
     with monkeypatch.context() as patch:
-        patch.setattr(os, "sendfile", full)
+        patch.setattr(os, "write", full)
         patch.setattr(pace, "steps_between", lambda *_: 1)
         for _ in range(3):
             saver.step()
@@ -176,3 +176,27 @@ def test_neither_setting_up_nor_one_slow_snapshot_stretches_the_interval(monkeyp
         paced.end(step, lambda *numbers: list(numbers))
         intervals.append(paced.due_step - step)
     assert intervals == [1, 5, 5, 5, 267]
+
+
+def test_a_url_is_refused_as_the_folder():
+    with pytest.raises(UsageError, match="cannot save to s3://bucket/run"):
+        Checkpointer({"counts": {}}, "s3://bucket/run")
+
+
+@pytest.mark.parametrize("stop", [2, 4, 6], ids=["in the first pass", "between passes", "in the second"])
+def test_a_new_pass_over_a_loader_leaves_dropout_as_in_an_undisturbed_run(tmp_path, stop):
+    def run(folder, last):
+        torch.manual_seed(0)
+        saver, masks = Checkpointer({"counts": {}}, tmp_path / folder), []
+        step = saver.restore()
+        while step < last:
+            for _ in torch.utils.data.DataLoader(range(4), sampler=range(step % 4, 4)):
+                masks.append(torch.rand(1).item())
+                step += 1
+                saver.step()
+                if step == last:
+                    break
+        saver.save()
+        return masks
+
+    assert run("stopped", stop) + run("stopped", 8) == run("calm", 8)

@@ -151,3 +151,25 @@ def test_a_folder_of_other_checkpoints_is_refused_once_and_stays_as_it_was(job):
     output = job.run("--checkpoint-dir=run", script, code=1).output
     assert "was not written by a Checkpointer" in output and job.generations() == 1
     assert on_disk(job) == ["epoch-3.pt"]
+
+
+def test_optimizer_state_that_differs_between_ranks_comes_back_to_each(job):
+    script = job.script("""
+        import torch, torch.distributed as dist
+        from ftrun.worker import Checkpointer
+        dist.init_process_group("gloo")
+        model = torch.nn.Linear(1, 1, bias=False)
+        model.weight.data.zero_()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0, momentum=0.9)
+        checkpointer = Checkpointer({"model": model, "optimizer": optimizer}, "out")
+        if checkpointer.restore() == 0:
+            model.weight.grad = torch.full((1, 1), RANK + 1.0)
+            optimizer.step(), checkpointer.step(), checkpointer.save()
+            dist.barrier()
+            os._exit(1)
+        note("momentum", value=optimizer.state[model.weight]["momentum_buffer"].item())
+    """)
+    job.run("--nproc-per-node=2", script)
+    assert {note["rank"]: note["value"] for note in job.notes("momentum")} == {0: 1.0, 1: 2.0}
+    node = job.run("--max-restarts=0", script, code=1)
+    assert "each of 2 ranks saved its own optimizer.state.weight.momentum_buffer" in node.output

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from support.jobs import REPO
 
 from ftrun.snapshots import autosaves, packing
-from ftrun.snapshots.autosaves import Autosaves, versions_of
+from ftrun.snapshots.autosaves import Autosaves, Note, versions_of
 from ftrun.snapshots.slot import Header, Run, Slot
 from ftrun.snapshots.store import Part, write_newest
 
@@ -73,7 +73,10 @@ def test_only_the_same_runs_untouched_autosaves_are_deleted(root):
     (save(root, 3) / "scores.txt").touch()
     (root / "checkpoint-4").mkdir()
     (root / "checkpoint-4/0.pt").write_text("the script's")
-    Autosaves(root).note_scripts_save(RUN, 1, 4, "checkpoint-4", versions_of(root, "checkpoint-4"))
+    files = versions_of(root, "checkpoint-4")
+    Autosaves(root).note_scripts_save(
+        Note(run=RUN, world_size=1, step=4, name="checkpoint-4", is_ours=False, files=files)
+    )
     save(root, 5)
     save(root, 6, run=replace(RUN, job="later"))
     assert names(root) == [f"checkpoint-{step}" for step in (1, 2, 3, 4, 6)]

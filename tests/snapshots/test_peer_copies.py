@@ -3,6 +3,7 @@
 import asyncio
 import os
 import socket
+import time
 from contextlib import closing, suppress
 from types import SimpleNamespace
 
@@ -13,7 +14,7 @@ from ftrun.agent.checkpoints import peer_copies
 from ftrun.agent.checkpoints.peer_copies import PeerCopies
 from ftrun.rendezvous.protocol.records import JobConfig, Plan, Seat
 from ftrun.snapshots.slot import HEADER_BYTES, Header, Slot
-from ftrun.snapshots.store import Part
+from ftrun.snapshots.store import Part, SlotStore
 
 PLAN = Plan(job="j", config=JobConfig(), generation=0, world_size=2)
 SEAT = Seat(member="", node="", group_rank=0, first_rank=0, nproc=1, first_role_rank=0, role_size=2)
@@ -30,7 +31,9 @@ def part(step, data=b"state" * 500_000):
 def between_two(test):
     async def main():
         said = []
-        sender, holder = (PeerCopies(name, "127.0.0.1", SimpleNamespace(say_once=said.append)) for name in "ab")
+        sender, holder = (
+            PeerCopies(name, "127.0.0.1", SimpleNamespace(say_once=said.append), SlotStore()) for name in "ab"
+        )
         sender.begin(PLAN, replace(SEAT, copies_to=holder.me))
         holder.begin(PLAN, replace(SEAT, copies_from=sender.me))
         holder.listen()
@@ -59,7 +62,7 @@ def test_the_newest_two_are_held_whole():
 @pytest.mark.parametrize("who", ["another agent", "an earlier generation"])
 def test_only_this_generations_neighbour_is_admitted(who):
     async def test(sender, holder, said):
-        stranger = PeerCopies("c", "127.0.0.1", None) if who == "another agent" else sender
+        stranger = PeerCopies("c", "127.0.0.1", None, SlotStore()) if who == "another agent" else sender
         stranger.begin(
             PLAN if stranger is not sender else replace(PLAN, generation=1), replace(SEAT, copies_to=holder.me)
         )
@@ -107,11 +110,28 @@ def test_a_copy_that_is_damaged_on_its_way_is_not_kept(fault):
     between_two(test)
 
 
-def test_copies_that_would_hold_the_checkpointer_up_are_given_up(monkeypatch):
+def test_copies_pause_after_a_slow_one_and_then_go_on(monkeypatch):
     async def test(sender, holder, said):
-        monkeypatch.setattr(peer_copies, "_LONGEST_COPY_S", 0)
-        assert await sender.send(part(1)) and await sender.send(part(2))
-        assert held(holder) == [1] and len(said) == 1
+        now = [time.monotonic()]
+        monkeypatch.setattr(
+            peer_copies, "time", SimpleNamespace(monotonic=lambda: now.append(now[-1] + tick_s) or now[-1])
+        )
+        tick_s = 20
+        assert await sender.send(part(1))
+        tick_s = 0
+        assert not await sender.send(part(2)) and held(holder) == [1] and len(said) == 1
+        now.append(now[-1] + 16)
+        assert await sender.send(part(3)) and sorted(held(holder)) == [1, 3]
+
+    between_two(test)
+
+
+def test_a_holder_leaves_the_memory_that_its_own_ranks_have_been_promised(monkeypatch):
+    async def test(sender, holder, said):
+        size_bytes = part(1).size_bytes
+        monkeypatch.setattr(peer_copies, "available_bytes", lambda: 3 * size_bytes)
+        await sender.send(part(1))
+        assert held(holder) == []
 
     between_two(test)
 

@@ -21,12 +21,13 @@ class AutosaveMemory:
         self._reporter = reporter
         self.folders: list[Path] = []
         self._finished: dict[int, Run] = {}  # by call
-        self._has_given_up = False
+        self._has_given_up = self._distrusts = False
 
     def hear(self, report: Report) -> None:
         if report.say and not (report.gives_up and self._has_given_up):
             self._reporter.say_once(report.say)
         self._has_given_up |= report.gives_up
+        self._distrusts |= report.distrusts
         if report.finished:
             self._finished[report.finished.call] = report.finished
 
@@ -34,6 +35,7 @@ class AutosaveMemory:
         return replace(
             welcome,
             has_given_up=self._has_given_up,
+            distrusts=self._distrusts,
             has_finished_a_call=bool(self._finished),
             autosave_folders=tuple(map(os.fsencode, self.folders[-_MAX_FOLDERS:])),
         )

@@ -13,20 +13,21 @@ from ftrun.node.memory import available_bytes
 from ftrun.rendezvous.addresses import is_loopback
 from ftrun.rendezvous.protocol.records import Peer, Plan, Seat
 from ftrun.snapshots.peers import Identity, Link, NoRoom
-from ftrun.snapshots.slot import HEADER_BYTES, Header, Slot
+from ftrun.snapshots.slot import HEADER_BYTES, SLOTS_PER_RANK, Header, Slot
 from ftrun.snapshots.store import Part, SlotStore
 
 _MEMORY_SHARE = 0.5  # of what is free; a node's own snapshots and its training come first
 _MAX_GREETINGS = 16  # under way at once
 _RETRY_S, _WARN_AFTER_S = 1.0, 30.0
 _LONGEST_COPY_S = 15.0  # for the Checkpointer, whose snapshots are far cheaper than their copies
+_LONGEST_PAUSE_S = 600.0
 _LARGE_BYTES = 32 << 20  # anything less has long arrived when the next snapshot is due
 
 
 class PeerCopies:
-    def __init__(self, member: str, address: str, reporter: Reporter) -> None:
+    def __init__(self, member: str, address: str, reporter: Reporter, own: SlotStore) -> None:
         """Raises OSError. The port is only reserved, until the ranks turn out to take snapshots."""
-        self._reporter, self._identity = reporter, Identity()
+        self._reporter, self._identity, self._own = reporter, Identity(), own
         self._listener = _bound_to(address)
         self.me = Peer(member=member, address=address, port=self._listener.getsockname()[1], key=self._identity.key)
         self.held = SlotStore()
@@ -36,7 +37,7 @@ class PeerCopies:
         self._tasks: set[asyncio.Task[None]] = set()
         self._failing_since: float | None = None
         self._retry_at = 0.0
-        self._is_too_slow = False
+        self._pause_s = 0.0  # after the last copy, which was slow
         self._receiving = asyncio.Lock()  # a connection that was given up may still be delivering
 
     def begin(self, plan: Plan, seat: Seat) -> None:
@@ -59,7 +60,7 @@ class PeerCopies:
     async def send(self, part: Part) -> bool:
         """False if it is to be tried again. The ranks put off a snapshot that would overwrite the last safe one."""
         peer = self._seat.copies_to if self._seat else None
-        if peer is None or self._is_too_slow:
+        if peer is None:
             return True
         if time.monotonic() < self._retry_at:
             return False
@@ -76,13 +77,15 @@ class PeerCopies:
             self._note_failure(peer, error)
             return isinstance(error, NoRoom)
         if (took_s := time.monotonic() - began_at) > _LONGEST_COPY_S and not part.header.is_autosave:
-            self._is_too_slow = True
+            # A slow spell passes, so the first pause is short. Copies that are always slow become rare.
+            self._pause_s = min(max(4 * self._pause_s, _LONGEST_COPY_S), _LONGEST_PAUSE_S)
+            self._retry_at = time.monotonic() + self._pause_s
             self._reporter.say_once(
-                f"a copy of a snapshot for the next node takes {took_s:.0f} s, and would hold the snapshots up; "
-                "none more are made, so if this node is lost, the job goes back to the disk"
+                "copies of snapshots for the next node are slow, and would hold the snapshots up, so fewer are made"
             )
-        elif is_large:
-            await asyncio.sleep(took_s)  # half of the network's time is left to the training
+        else:
+            self._pause_s = 0.0
+            await asyncio.sleep(took_s * is_large)  # half of the network's time is left to the training
         self._failing_since = None
         return True
 
@@ -125,7 +128,10 @@ class PeerCopies:
 
         slot = min(self.held.of(header.rank), key=worth)
         more_bytes = HEADER_BYTES + header.size_bytes - os.fstat(slot.fd).st_size
-        return slot if more_bytes <= _MEMORY_SHARE * available_bytes() else None
+        # This node's ranks have been promised two snapshots each, of about that size, and may not have taken them yet.
+        promised_bytes = SLOTS_PER_RANK * (self._seat.nproc if self._seat else 0) * header.size_bytes
+        owed_bytes = max(0, promised_bytes - sum(os.fstat(own.fd).st_size for own in self._own))
+        return slot if more_bytes <= max(0, _MEMORY_SHARE * (available_bytes() - owed_bytes)) else None
 
 
 def _bound_to(address: str) -> socket.socket:

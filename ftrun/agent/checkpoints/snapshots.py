@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+import shutil
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 WRITE_TIMEOUT_S = 600.0
 _LOOK_TIMEOUT_S = 20.0
 _MAX_UNFINISHED_LOADS = 2  # the first may have been cut short by something else
-_LOOK_EVERY_S = 0.1
+_LOOK_EVERY_S, _ROOM_EVERY_S = 0.1, 2.0
 _ASSUMED_BYTES_PER_S = 100e6  # of the disk, until a write has been timed
 
 
@@ -63,14 +64,15 @@ class Snapshots:
         self._loaded: set[str] = set()
         self._serving: asyncio.Task[None] | None = None
         self._keeping: asyncio.Task[None] | None = None
-        self._launched_at = 0.0
+        self._launched_at = self._room_due_at = 0.0
+        self.cannot_write = False  # a snapshot to disk, as far as can be told without trying
         self._bytes_per_s = _ASSUMED_BYTES_PER_S
 
     def offer_copies(self, member: str, address: str) -> Peer | None:
         from ftrun.agent.checkpoints.peer_copies import PeerCopies  # one node can do without its imports
 
         with suppress(OSError):
-            self._copies = PeerCopies(member, address, self._reporter)
+            self._copies = PeerCopies(member, address, self._reporter, self._slots)
         return self._copies.me if self._copies else None
 
     async def begin(self, plan: Plan, seat: Seat, listener: Listener) -> dict[str, str]:
@@ -186,9 +188,21 @@ class Snapshots:
             if (part := next((part for part in parts if part.header.for_disk), None)) and part.header.id != written:
                 written = part.header.id
                 await self._write([part], "regular", lambda: False)
+            if self._copies and parts and time.monotonic() > self._room_due_at:
+                self._room_due_at = time.monotonic() + _ROOM_EVERY_S
+                self.cannot_write = await self._cannot_write(parts[0])
             for slot, header in (pair for part in parts for pair in part):
                 if slot.is_busy and slot.still_holds(header):
                     slot.mark_busy(False)
+
+    async def _cannot_write(self, part: Part) -> bool:
+        """A quota shows only in a write that has failed."""
+        folder, header = self._autosave.folders[-1] if self.are_autosaves else self.folder, part.header
+        with suppress(OSError):
+            usage = await self._mount.call(partial(shutil.disk_usage, folder or "."), _ROOM_EVERY_S)
+            if usage.total and usage.free < part.size_bytes * header.world_size / len(part):
+                return True
+        return bool(self.failure) or any(header.has_failed_to_write for _, header in part)
 
     async def end(self) -> None:
         """Once the ranks are gone."""

@@ -117,6 +117,7 @@ class Generation:
             world_advancing=(plan.silent is not None or is_host_gone) and self._progress.world_advancing(silence_s),
             rank_leaving=is_failing and any(rank.leaving for rank in self._local.ranks),
             saved_since_request=is_in_memory or self._save_monitor.has_saved_since(plan.request),
+            cannot_write=is_in_memory and self._services.snapshots.cannot_write,
             unsaved_work_s=self._save_monitor.unsaved_work_s(plan.request),
         )
 

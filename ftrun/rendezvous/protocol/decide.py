@@ -212,6 +212,8 @@ def _report_from_seat(known: DecisionInput, plan: Plan) -> WritePlan | None:
 
 
 def _is_due(known: DecisionInput, request: Request) -> bool:
+    if request.kind == "grow" and known.observed.cannot_write:
+        return False
     if known.observed.saved_since_request:
         return True
     # Waiting longer than the work at stake would cost more than it can save.

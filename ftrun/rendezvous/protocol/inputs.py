@@ -59,6 +59,7 @@ class Observations:
     world_advancing: bool = False  # collectives of the whole world still complete
     rank_leaving: bool = False  # one is on its way out, and its exit code is not known yet
     saved_since_request: bool = False
+    cannot_write: bool = False  # the snapshots in memory to disk, which is the only way for them to other seats
     unsaved_work_s: float = 0.0  # at the time of the plan's request
     known_dead: frozenset[str] = frozenset()  # members that ran on this machine and no longer do
     request: Request | None = None  # from ftctl, not yet in the plan

@@ -22,9 +22,11 @@ from ftrun.snapshots.staging import Fenced, Staging, own_checkpoints, read_saved
 from ftrun.worker import heartbeat
 from ftrun.worker.checkpointer import layout
 from ftrun.worker.checkpointer.choice import choose_checkpoint, note_saving
+from ftrun.worker.checkpointer.digests import checksums, digest
 from ftrun.worker.checkpointer.duties import Outcome, claim_without_agent
 from ftrun.worker.checkpointer.image import Image, write_directly
 from ftrun.worker.checkpointer.pace import Pace
+from ftrun.worker.checkpointer.passes import Passes
 from ftrun.worker.checkpointer.peers import Peers, ask_agent, warn
 from ftrun.worker.checkpointer.requests import Requests, hook, timed
 from ftrun.worker.checkpointer.sources import Disk, Memory
@@ -32,6 +34,7 @@ from ftrun.worker.checkpointer.state import Flat, State, gpus_in_use, set_random
 
 _MEMORY_SHARE = 0.8  # of what is free; the rest is the training's to grow into
 _LONG_AGO_S = 1e9  # finite, as save_every_s need not be
+_COMPARED_ELEMENTS = 1 << 14  # of each tensor, between the ranks
 _MAX_FENCED_WRITES = 2  # in a row; the first may have met a mount that lags
 
 
@@ -59,6 +62,8 @@ class Checkpointer:
     ) -> None:
         if not isinstance(keep, int) or keep < 1 or not save_every_s >= 0:
             raise UsageError("the Checkpointer's keep must be 1 or more, and its save_every_s 0 or more")
+        if "://" in os.fspath(directory or ""):
+            raise UsageError(f"the Checkpointer cannot save to {directory}; give it a folder, as on a mounted bucket")
         self._save_every_s, self._keep = save_every_s, keep
         self._peers = Peers()
         self._state = State(state, self._peers.rank)
@@ -75,7 +80,8 @@ class Checkpointer:
         self._being_written: int | None = None
         self._writer: threading.Thread | None = None
         self._last_written: Header | None = None
-        self._write_error = ""
+        self._write_error, self._has_failed_to_write = "", False
+        self._passes = Passes()
         self._fenced_writes = 0
         self._saves_on_request = False
         self._requests: Requests | None = None
@@ -174,6 +180,7 @@ class Checkpointer:
         step = self._current_step() + 1
         self._open()
         self._step = step
+        self._passes.note_step()
         heartbeat(step)
         if self._saves_on_request and self._requests is None:
             self._requests = Requests(self._peers, step)
@@ -257,12 +264,18 @@ class Checkpointer:
 
     def _load(self, source: Disk | Memory) -> int:
         own = source.outline()
+        if own.get("own_keys") and own["world_size"] != self._peers.size:
+            raise UsageError(
+                f"each of {own['world_size']} ranks saved its own {min(own['own_keys'])}, which cannot be shared out "
+                f"among {self._peers.size}; run with {own['world_size']} ranks, or make it a DTensor"
+            )
         states, targets = self._state.prepare(own)
         source.fill(targets)
         self._state.apply(states)
         gpus = self._state.gpus()  # on all ranks, since a state_dict() may be a collective
         if self._peers.rank < own["world_size"]:  # a new rank keeps its own seed
             set_random_state(own["random"], gpus)
+        self._passes.resume(own.get("ended_passes"))
         return int(own["step"])
 
     @torch.no_grad()
@@ -271,7 +284,7 @@ class Checkpointer:
         for gpu in gpus_in_use():
             torch.cuda.synchronize(gpu)  # work on any stream may still be changing the state
         self._pace.begin()
-        flat = self._state.flatten(step, peers.size)
+        flat = self._flatten(step)
         objects = {key: layout.pickled(value) for key, value in flat.objects.items()}
         is_writing = bool(self._writer and self._writer.is_alive())
         wants_disk = time.monotonic() - self._written_at >= self._save_every_s
@@ -309,6 +322,19 @@ class Checkpointer:
         self._pace.end(step, peers.greatest)
         return header
 
+    def _flatten(self, step: int) -> Flat:
+        """A model's or an optimizer's tensor is saved once for all ranks, unless it differs between them."""
+        peers = self._peers
+        flat = self._state.flatten(step, peers.size, self._passes.ended)
+        if peers.size == 1:
+            return flat
+        sums = dict(zip(flat.shared, checksums(flat.shared.values(), _COMPARED_ELEMENTS), strict=True))
+        greatest, negated_least = peers.greatest(total := digest(sums), -total)
+        if greatest == -negated_least or not (differing := peers.ask_first(sums, _differing)):
+            return flat
+        self._state.own_keys |= differing
+        return self._state.flatten(step, peers.size, self._passes.ended)
+
     def _next_header(self, step: int, occasion: Occasion) -> Header:
         self._taken += 1
         return Header(
@@ -323,6 +349,7 @@ class Checkpointer:
             unsaved_s=time.monotonic() - self._durable_at,
             occasion=occasion,
             has_committed=self._outcome.committed,
+            has_failed_to_write=self._has_failed_to_write,
         )
 
     def _plan(self, flat: Flat, objects: dict[str, bytes]) -> None:
@@ -375,8 +402,9 @@ class Checkpointer:
                 self._staging.tidy(but=header)
             add()
             self._commit(header)
-            self._fenced_writes = 0
+            self._fenced_writes, self._has_failed_to_write = 0, False
         except OSError as error:
+            self._has_failed_to_write = True
             self._fenced_writes += isinstance(error, Fenced)
             self._write_error = f"cannot save step {header.step} in {self._folder}: {error.strerror or error}"
             self._outcome.last_error = self._write_error
@@ -389,6 +417,12 @@ class Checkpointer:
     def _await_writer(self) -> None:
         if self._writer:
             self._writer.join()
+
+
+def _differing(sums: list[dict[str, int]]) -> list[set[str]]:
+    """For each rank, the keys under which any two ranks have different tensors."""
+    first: dict[str, int] = {}
+    return [{key for own in sums for key, total in own.items() if first.setdefault(key, total) != total}] * len(sums)
 
 
 def _is_failing() -> bool:

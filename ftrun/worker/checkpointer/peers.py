@@ -47,12 +47,12 @@ class Peers:
             with reachable_gloo():
                 self._group = dist.new_group(backend="gloo", timeout=max(_scripts_timeout(), _LEAST_TIMEOUT))
 
-    def greatest(self, *values: float, as_the_script: bool = False) -> list[float]:
+    def greatest(self, *values: float, as_the_script: bool = False, patience: timedelta | None = None) -> list[float]:
         """`as_the_script`: wait for a rank no longer than the script's next collective would have."""
         numbers = torch.tensor(values, dtype=torch.float64, device="cpu")
-        if self._group and as_the_script:
+        if self._group and (as_the_script or patience):
             options: Any = dist.AllreduceOptions()
-            options.reduceOp, options.timeout = dist.ReduceOp.MAX, _scripts_timeout()
+            options.reduceOp, options.timeout = dist.ReduceOp.MAX, patience or _scripts_timeout()
             self._group.allreduce([numbers], options).wait()
         elif self._group:
             dist.all_reduce(numbers, dist.ReduceOp.MAX, self._group)

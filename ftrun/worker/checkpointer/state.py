@@ -39,6 +39,7 @@ class Flat:
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
     objects: dict[str, Any] = field(default_factory=dict)
     buffers: set[str] = field(default_factory=set)  # of modules: ranks may differ, and DDP goes by rank 0's
+    shared: dict[str, torch.Tensor] = field(default_factory=dict)  # those that are taken to be the same on all ranks
 
     @property
     def gpus(self) -> list[torch.device]:
@@ -70,8 +71,9 @@ class State:
                 )
         self._objects = {name: _unwrapped(each) for name, each in objects.items()}
         self._rank = rank
+        self.own_keys: set[str] = set()  # of models' and optimizers' tensors that have differed between the ranks
 
-    def flatten(self, step: int, world_size: int) -> Flat:
+    def flatten(self, step: int, world_size: int, ended_passes: list[str] | None) -> Flat:
         flat = Flat()
 
         def visit(where: Where, value: Any) -> Any:
@@ -82,17 +84,20 @@ class State:
                 if self._rank == 0:
                     flat.objects[key] = value  # for a plain dcp.load
                 return value
-            if self._rank and not (isinstance(owner, nn.Module | Optimizer) or isinstance(value, DTensor)):
-                key = f"{outline_key(self._rank)}.{key}"
+            is_own = key in self.own_keys or not isinstance(owner, nn.Module | Optimizer)
             if isinstance(owner, nn.Module) and not isinstance(value, nn.Parameter):
                 flat.buffers.add(key)
+            elif not (is_own or isinstance(value, DTensor)):
+                flat.shared[key] = value
+            if self._rank and is_own and not isinstance(value, DTensor):
+                key = f"{outline_key(self._rank)}.{key}"
             flat.tensors[key] = value
             placements = value.placements if isinstance(value, DTensor) else None
             return _REFERENCE, key, tuple(value.shape), value.dtype, value.device.type, placements
 
         outline = {name: _mapped(state, (name,), visit) for name, state in self._states().items()}
         own = {"state": outline, "random": random_state(flat.gpus), "step": step, "world_size": world_size}
-        flat.objects[outline_key(self._rank)] = own
+        flat.objects[outline_key(self._rank)] = own | {"own_keys": sorted(self.own_keys), "ended_passes": ended_passes}
         if self._rank == 0:
             flat.objects["step"] = step
         return flat

@@ -9,16 +9,35 @@ import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.data import Subset
 
+from ftrun.snapshots import autosaves
 from ftrun.snapshots.slot import Run, Welcome
+from ftrun.worker.frameworks.check import weights_digest
+from ftrun.worker.hook.imports import namespace
+from ftrun.worker.hook.places import is_installed, is_pythons_or_ours
+
+if TYPE_CHECKING:
+    from ftrun.worker.frameworks.resuming import Named
 
 ANY_VERSION_VARIABLE = "FTRUN_AUTOSAVE_ANY_VERSION"
 _CONFIGS = (".yaml", ".yml", ".json", ".toml")
 _MAX_CONFIG_BYTES = 1 << 20
+_IN_WORDS = {
+    "call": "another call in the script",
+    "folder": "another folder",
+    "script": "another text of the script",
+    "arguments": "other arguments",
+    "settings": "other settings",
+    "model": "another model",
+    "modules": "other code",
+    "configs": "other config files",
+    "seed": "another seed",
+    "weights": "other first weights",
+}
 
 
 def untested(package: str, oldest: tuple[int, int], newest: tuple[int, int]) -> str:
@@ -31,9 +50,16 @@ def untested(package: str, oldest: tuple[int, int], newest: tuple[int, int]) -> 
 
 
 def describe(
-    agent: Welcome, call: int, folder: Path, settings: Mapping[str, Any], model: torch.nn.Module, start: str
+    agent: Welcome, call: int, folder: Path, settings: Mapping[str, Any], model: torch.nn.Module, named: Named | None
 ) -> Run:
-    """`start` is a checkpoint that the script insists on."""
+    """`named` is the checkpoint that the script asks for."""
+    start = named.path if named and not named.means_newest else ""
+    # Unless a script seeds torch, its seed is a random number of 64 bits, and its first weights differ at each start.
+    is_seeded = torch.initial_seed() < 2**32
+    # A script that resumes may have loaded weights by now, and a later call has those that the earlier ones trained.
+    has_first_weights = is_seeded and not (named or call)
+    sources = sys.modules.get("_ftrun_hook.sources")
+    read = sources.settings_read.items() if sources else ()
     words = sys.argv[1:]
     configs = [_contents(word.rpartition("=")[2]) for word in words if word.endswith(_CONFIGS)]
     shapes = [(name, tuple(getattr(weight, "ds_shape", weight.shape))) for name, weight in model.named_parameters()]
@@ -45,6 +71,10 @@ def describe(
         arguments=_digest((words, configs, agent.nodes, agent.start_from, start)),
         settings=_digest(_ordered(settings)),
         model=_digest(shapes),
+        modules=_digest(sorted(map(_contents, _own_modules()))),
+        configs=_digest(sorted(crc for path, crc in read if not Path(os.path.realpath(path)).is_relative_to(folder))),
+        seed=_digest(torch.initial_seed()) if is_seeded else "",
+        weights=_digest(weights_digest(model)) if has_first_weights else "",
     )
 
 
@@ -56,15 +86,14 @@ def describe_data(dataset: Any) -> tuple[int, list[int]]:
 
 
 def differences(found: Run, ours: Run) -> str:
-    names = {
-        "call": "another call in the script",
-        "folder": "another folder",
-        "script": "another text of the script",
-        "arguments": "other arguments",
-        "settings": "other settings",
-        "model": "another model",
-    }
-    return " and ".join(words for field, words in names.items() if getattr(found, field) != getattr(ours, field))
+    return " and ".join(_IN_WORDS[field] for field in autosaves.differences(found, ours))
+
+
+def _own_modules() -> set[str]:
+    """The files of the modules that are neither Python's nor installed."""
+    files = {namespace(module).get("__file__") or "" for module in list(sys.modules.values())}
+    own = (file for file in files if not (is_installed(file) or is_pythons_or_ours(file)))
+    return {file for file in own if file.endswith(".py") and "_remote_module_" not in file}  # torch generates that one
 
 
 def _contents(path: str) -> bytes:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import glob
 import importlib
 import inspect
+import json
 import os
 import warnings
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from unittest.mock import patch
 
 import torch
 
+from ftrun.worker.frameworks.check import digests_of
 from ftrun.worker.frameworks.identity import describe_data, untested
 from ftrun.worker.frameworks.lightning_data import DataPlace
 from ftrun.worker.frameworks.resuming import Named, was_looked_up
@@ -119,10 +121,25 @@ class _Adapter:
             trained=lambda: trained_tensors(module, trainer.optimizers),
             frozen_bytes=size_bytes(weight for weight in module.parameters() if not weight.requires_grad),
             is_sharded=trainer.strategy.restore_checkpoint_after_setup,
+            digests=lambda: digests_of(module, trainer.optimizers),
+            extra=self._metrics,
         )
         session.begin(self._step, framework)
+        if session.resumed_extra:  # a scheduler or a callback may ask for them before they are logged again
+            metrics = json.loads(session.resumed_extra)
+            trainer.callback_metrics.update({name: torch.tensor(value) for name, value in metrics.items()})
         if self._places:
             self._data.go_back_to(self._places, session)
+        session.check()
+
+    def _metrics(self) -> bytes:
+        return json.dumps(
+            {
+                name: value.tolist()
+                for name, value in self._trainer._logger_connector._callback_metrics.items()
+                if torch.is_tensor(value)
+            }
+        ).encode()
 
     def _before_batch(self, original: Method, fetcher: Any) -> None:
         self._data.before_fetch()

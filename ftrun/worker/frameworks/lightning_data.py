@@ -6,16 +6,16 @@ two states and a count of batches give the same samples again.
 
 from __future__ import annotations
 
+import copy
 import importlib
-import zlib
 from contextlib import ExitStack
 from typing import Any
 from unittest.mock import patch
 
-import msgspec
 import torch
 
-from ftrun.worker.checkpointer.state import random_state, set_random_state
+from ftrun.worker.checkpointer.digests import digest
+from ftrun.worker.frameworks.randomness import pack_random_state, unpack_random_state
 from ftrun.worker.frameworks.session import Session
 
 
@@ -43,11 +43,10 @@ class DataPlace:
 
     def go_back_to(self, places: list[dict[str, Any]], session: Session) -> None:
         """Then the epoch goes on as if it had just begun here, and Lightning has nothing to make up for."""
-        trainer, loop, rank = self._trainer, self._loop, session.peers.rank
+        loop, rank = self._loop, session.peers.rank
         place, fetcher, progress = places[rank % len(places)], loop._data_fetcher, loop.epoch_loop.batch_progress
         own_state = self._random_state()
-        self._call._call_callback_hooks(trainer, "on_train_epoch_start")  # scripts set things up for an epoch there
-        self._call._call_lightning_module_hook(trainer, "on_train_epoch_start")
+        self._start_the_epoch_again()
         if not all(hasattr(loader, "load_state_dict") for loader in loop._combined_loader.flattened):
             count = min(progress.current.completed * len(places) // session.peers.size, loop.max_batches - 1)
             progress.current.reset()
@@ -59,6 +58,20 @@ class DataPlace:
         loop.restarting = False
         loop.reset_restart_stage()
         loop.epoch_loop.reset_restart_stage()
+
+    def _start_the_epoch_again(self) -> None:
+        """Scripts set things up for an epoch in its first hook. What that changes of the saved state is in there."""
+        trainer = self._trainer
+        stateful = [*trainer.callbacks, *(config.scheduler for config in trainer.lr_scheduler_configs)]
+        states = [copy.deepcopy(each.state_dict()) for each in stateful]
+        groups = [(group, dict(group)) for optimizer in trainer.optimizers for group in optimizer.param_groups]
+        self._call._call_callback_hooks(trainer, "on_train_epoch_start")
+        self._call._call_lightning_module_hook(trainer, "on_train_epoch_start")
+        for group, settings in groups:
+            group.update(settings)
+        for each, state in zip(stateful, states, strict=True):
+            if digest(each.state_dict()) != digest(state):
+                each.load_state_dict(state)
 
     def _fetch_again(self, place: dict[str, Any], fetcher: Any, count: int) -> None:
         if place["is_first_iterator"]:
@@ -81,16 +94,7 @@ class DataPlace:
 
     def _random_state(self) -> torch.Tensor:
         """As a tensor, which any way of loading a checkpoint allows."""
-        generators = [bytes(generator.get_state().tolist()) for generator in self._generators()]
-        packed = zlib.compress(msgspec.msgpack.encode([random_state(self._gpus()), generators]), 1)
-        return torch.frombuffer(bytearray(packed), dtype=torch.uint8)
+        return torch.frombuffer(bytearray(pack_random_state(self._gpus(), self._generators())), dtype=torch.uint8)
 
     def _set_random_state(self, packed: torch.Tensor) -> None:
-        state, generators = msgspec.msgpack.decode(zlib.decompress(bytes(packed.tolist())))
-        version, words, gauss = state["python"]
-        state["python"] = version, tuple(words), gauss
-        if "numpy" in state:
-            state["numpy"] = tuple(state["numpy"])
-        set_random_state(state, self._gpus())
-        for generator, saved in zip(self._generators(), generators, strict=False):
-            generator.set_state(torch.frombuffer(bytearray(saved), dtype=torch.uint8))
+        unpack_random_state(bytes(packed.tolist()), self._gpus(), self._generators())

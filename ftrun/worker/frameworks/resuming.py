@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from ftrun.saves.checkpointers import names_in
 from ftrun.snapshots import packing
 from ftrun.snapshots.autosaves import Autosaves, Note, is_same_run
-from ftrun.snapshots.slot import Header, Report, Run, Slot, Welcome
+from ftrun.snapshots.slot import Facts, Header, Report, Run, Slot, Welcome
 from ftrun.worker.checkpointer.peers import Peers
 from ftrun.worker.checkpointer.requests import hook
 from ftrun.worker.frameworks.identity import differences
@@ -75,9 +75,12 @@ class Resumer:
         self.is_for_later_call = False  # what the slots hold
         self.offset: int | None = None  # of the headers' steps against the framework's
         self.unsaved_s = 0.0
+        self.source, self.facts = "", Facts()  # what was chosen, and what this rank noted when that was saved
 
     def choose(self, named: Named | None) -> str | None:
         peers, memory = self._peers, self._in_memory()
+        if peers.greatest(self._agent.distrusts)[0]:
+            return None
         folders = [os.fsdecode(folder) for folder in self._agent.autosave_folders]
         notes, means_newest, bar = peers.ask_first(folders, lambda all_: [self._look(all_, named)] * len(all_))
         if memory and memory.manifest.run.call > self._run.call:
@@ -88,14 +91,14 @@ class Resumer:
             why = differences(memory.manifest.run, self._run)
             self._say(f"WARNING: not resuming from step {memory.manifest.step} in memory, which is of {why}")
             memory = None
-            self._forget()
+            self.forget()
         if named and not means_newest:
             if steps := [*([memory.manifest.step] if memory else []), *(note.step for note in ours)]:
                 self._say(
                     f"the script asks for {named.path}, so it does not get step {max(steps)} from --autosave; "
                     "have it ask for the newest checkpoint, or for none"
                 )
-            self._forget()
+            self.forget()
             return None
         if memory and all(memory.manifest.step >= note.step for note in ours):
             is_later = peers.greatest(bar.is_passed_by(memory.manifest.step, memory.header.taken_at))[0]
@@ -151,7 +154,7 @@ class Resumer:
         notes.sort(key=lambda note: note.step, reverse=True)
         return notes, bool(named and named.means_newest), _bar_of(named)
 
-    def _forget(self) -> None:
+    def forget(self) -> None:
         for slot in self._slots if not self.is_for_later_call else ():
             slot.forget()
 
@@ -183,7 +186,8 @@ class Resumer:
             return None
         memory.slot.seal(replace(header, unfinished_loads=header.unfinished_loads + 1))
         self._loading, self.offset, self.unsaved_s = memory, header.step - manifest.step, header.unsaved_s
-        self._report(Report(resumed_from=f"step {manifest.step} in memory", saved_at=header.taken_at))
+        self.source, self.facts = f"step {manifest.step} in memory", manifest.facts
+        self._report(Report(resumed_from=self.source, saved_at=header.taken_at))
         return str(folder / manifest.name)
 
     def _all_see(self, note: Note) -> bool:
@@ -200,6 +204,8 @@ class Resumer:
 
     def _from_disk(self, note: Note) -> str:
         self._report(Report(resumed_from=note.name, saved_at=note.saved_at))
+        if note.world_size == self._peers.size == len(note.facts):
+            self.source, self.facts = note.name, note.facts[self._peers.rank]
         if note.world_size != self._peers.size:
             self._say(
                 f"WARNING: {note.name} is from a world of {note.world_size}, and this one is of {self._peers.size}, "

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +18,14 @@ import torch
 from ftrun.errors import UsageError
 from ftrun.node.memory import available_bytes
 from ftrun.snapshots import packing
-from ftrun.snapshots.slot import Header, Report, Run, Slot, Welcome
+from ftrun.snapshots.slot import Facts, Header, Report, Run, Slot, Welcome
 from ftrun.worker.checkpointer.layout import local
 from ftrun.worker.checkpointer.peers import Peers, ask_agent
+from ftrun.worker.frameworks.check import optimizer_tensors
 
 _MEMORY_SHARE = 0.8  # of what is free; the rest is the training's to grow into
 _COPIES = 4  # two slots, the scratch folder, and the framework's own buffer
+_AFTER_A_FAILURE = timedelta(seconds=20)
 _NOT_THE_SAVES_FAULT = re.compile(r"gloo|NCCL|CUDA error|[Cc]onnection (closed|reset)")
 
 
@@ -32,6 +35,11 @@ class Framework:
     trained: Callable[[], Iterable[torch.Tensor]]
     frozen_bytes: int  # that a save holds besides
     is_sharded: bool
+    digests: Callable[[], dict[str, int]]
+    extra: Callable[[], bytes] = bytes  # state that its save lacks
+
+    def facts(self) -> Facts:
+        return Facts(digests=self.digests(), extra=self.extra())
 
 
 def tell_agent(rank: int, report: Report) -> None:
@@ -41,10 +49,7 @@ def tell_agent(rank: int, report: Report) -> None:
 
 def trained_tensors(model: torch.nn.Module, optimizers: Iterable[Any]) -> Iterator[torch.Tensor]:
     yield from (getattr(weight, "ds_tensor", weight) for weight in model.parameters() if weight.requires_grad)
-    for optimizer in optimizers:
-        for state in getattr(optimizer, "state", {}).values():
-            values = state.values() if isinstance(state, dict) else ()
-            yield from (value for value in values if isinstance(value, torch.Tensor))
+    yield from optimizer_tensors(optimizers)
 
 
 def size_bytes(tensors: Iterable[torch.Tensor]) -> int:
@@ -105,7 +110,9 @@ class Saver:
                 return False
             seen = {path: status.st_size for path, status in packing.files_in(folder, names[0]).items()}
             share = peers.ask_first(seen, packing.share_out)
-            manifest = packing.Manifest(run=self._run, step=step, name=names[0], files=share)
+            manifest = packing.Manifest(
+                run=self._run, step=step, name=names[0], files=share, facts=self._framework.facts()
+            )
             self._node_bytes, self._taken = sum(seen.values()), self._taken + 1
             return self._all_manage(lambda: self._pack(folder, manifest, counted_step, to_disk, unsaved_s))
         finally:
@@ -160,9 +167,11 @@ class Saver:
         except Exception as error:
             if _NOT_THE_SAVES_FAULT.search(str(error)):
                 raise
-            # At once: the others may be waiting for this rank inside the save, until the job is restarted.
+            # At once: the others may be waiting for this rank inside the save.
             self._give_up(f"a save failed ({type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]})")
-        self.has_given_up = bool(self._peers.greatest(self.has_given_up)[0])
+        # If they are, this wait ends in an error. The job is then restarted from the last snapshot, and takes no more.
+        patience = _AFTER_A_FAILURE if self.has_given_up else None
+        self.has_given_up = bool(self._peers.greatest(self.has_given_up, patience=patience)[0])
         return not self.has_given_up
 
     def _give_up(self, reason: str) -> None:

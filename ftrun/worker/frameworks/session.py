@@ -12,14 +12,16 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from msgspec.structs import replace
 
-from ftrun.snapshots.autosaves import Autosaves, versions_of
-from ftrun.snapshots.slot import Report, Slot, Welcome
+from ftrun.snapshots.autosaves import Autosaves, Note, Versions, versions_of
+from ftrun.snapshots.slot import Facts, Report, Slot, Welcome
 from ftrun.worker import heartbeat
 from ftrun.worker.checkpointer.pace import Pace
 from ftrun.worker.checkpointer.peers import Peers, ask_agent
 from ftrun.worker.checkpointer.requests import Requests, add_time
 from ftrun.worker.frameworks import identity
+from ftrun.worker.frameworks.check import ResumeError
 from ftrun.worker.frameworks.resuming import Named, Resumer
 from ftrun.worker.frameworks.saver import Framework, Saver, is_finite, tell_agent
 
@@ -69,9 +71,8 @@ class Session:
 
     def resume(self, settings: Mapping[str, Any], model: torch.nn.Module, named: Named | None) -> str | None:
         """The save to load in place of the one that the script has named, if any."""
-        start = named.path if named and not named.means_newest else ""
         self.run = self.peers.from_first(
-            lambda: identity.describe(self._agent, self._call, self.autosaves.root, settings, model, start)
+            lambda: identity.describe(self._agent, self._call, self.autosaves.root, settings, model, named)
         )
         self._resumer = Resumer(self.peers, self.run, self._agent, self._slots)
         self._loading_since = time.monotonic()
@@ -92,6 +93,30 @@ class Session:
         self._saver = Saver(self.peers, self.run, self._agent, self._slots, framework)
         if not self.peers.greatest(self._agent.has_given_up or resumer.is_for_later_call)[0]:
             self._requests = Requests(self.peers, step)
+
+    @property
+    def resumed_extra(self) -> bytes:
+        """What `Framework.extra` gave on this rank when the state was saved."""
+        return self._resumer.facts.extra
+
+    def check(self) -> None:
+        """Once the framework is ready for its first step. All ranks raise if any has other state than it saved."""
+        resumer = self._resumer
+        saved, resumer.facts = resumer.facts.digests, replace(resumer.facts, digests={})
+        if not saved:
+            return
+        now = self._framework.digests()
+        differ = self.peers.greatest(*(now.get(part) != digest for part, digest in saved.items()))
+        if not any(differ):
+            self.say(f"checked {resumer.source}: {', '.join(saved)} are as they were saved")
+            return
+        parts = " and ".join(part for part, differs in zip(saved, differ, strict=True) if differs)
+        problem = f"{parts} did not come back from {resumer.source} as saved"
+        resumer.forget()
+        text = f"WARNING: {problem}, so the job starts again in the script's own way, without --autosave"
+        tell_agent(self.peers.rank, Report(say=text * (self.peers.rank == 0), gives_up=True, distrusts=True))
+        self.peers.greatest(0)  # every agent must have heard before any rank fails
+        raise ResumeError(problem)
 
     def begin_skipping(self, batches: int) -> None:
         text = f"still skipping the {batches} batches of this epoch that were trained on; each has to be loaded again"
@@ -152,13 +177,24 @@ class Session:
         with suppress(OSError):  # each node is sure to see what it wrote itself
             seen = versions_of(self.autosaves.root, name) if self._saver.is_first_here else {}
 
-        def note(views: list[dict[str, tuple[int, int]]]) -> list[None]:
+        def note(told: list[tuple[Versions, Facts]]) -> list[None]:
+            views, facts = zip(*told, strict=True)
             files = {path: max(view.get(path, (0, 0)) for view in views) for path in set().union(*views)}
             with suppress(OSError):
-                self.autosaves.note_scripts_save(self.run, self.peers.size, step, name, files)
-            return [None] * len(views)
+                self.autosaves.note_scripts_save(
+                    Note(
+                        run=self.run,
+                        world_size=len(told),
+                        step=step,
+                        name=name,
+                        is_ours=False,
+                        files=files,
+                        facts=facts,
+                    )
+                )
+            return [None] * len(told)
 
-        self.peers.ask_first(seen, note)
+        self.peers.ask_first((seen, self._framework.facts()), note)
 
     def _is_finite(self, step: int) -> bool:
         if not self.peers.greatest(not is_finite(self._framework.trained()), as_the_script=True)[0]:

@@ -9,25 +9,28 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
+from functools import partial, partialmethod
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import torch
+from transformers import PreTrainedModel, trainer_utils
 from transformers import trainer as trainer_module
-from transformers import trainer_utils
 from transformers.trainer_callback import ExportableState
 from transformers.utils import logging as their_logging
 
 from ftrun.worker.checkpointer.requests import timed
+from ftrun.worker.frameworks.check import digests_of
 from ftrun.worker.frameworks.identity import describe_data, untested
+from ftrun.worker.frameworks.randomness import pack_random_state, unpack_random_state
 from ftrun.worker.frameworks.resuming import Named, was_looked_up
 from ftrun.worker.frameworks.saver import Framework, size_bytes, trained_tensors
 from ftrun.worker.frameworks.session import Session, decline
 
 TESTED = (5, 27), (5, 27)
 _NOT_SETTINGS = ("output_dir", "logging_dir", "run_name", "local_rank", "resume_from_checkpoint", "hub_token")
+_BESIDE_ADAPTER = "weights_beside_the_adapter.pt"
 Method = Callable[..., Any]
 
 
@@ -49,7 +52,10 @@ class _Adapter:
     def __init__(self, trainer: Any, session: Session) -> None:
         self._trainer, self._session = trainer, session
         self._step = self._scripts_save = -1
-        self._is_ours = False  # the save that it resumes from
+        self._path: str | None = None  # the save that it resumes from, if ftrun chose that
+        self._at_epoch_start = b""  # the random state, from which a sampler may draw the epoch's order
+        self._is_skipping = False
+        self._until_first_epoch = ExitStack()
 
     @contextmanager
     def training(self, asked: Any) -> Iterator[Any]:
@@ -59,12 +65,14 @@ class _Adapter:
         session.may_clear_up = not trainer.args.auto_find_batch_size
         settings["model"] = getattr(getattr(trainer.model, "config", None), "name_or_path", "")
         path = session.resume(settings, trainer.model, self._named(asked))
-        self._is_ours, self._save_checkpoint = path is not None, trainer._save_checkpoint
-        with ExitStack() as stack:
+        self._path, self._save_checkpoint = path, trainer._save_checkpoint
+        with ExitStack() as stack, self._until_first_epoch:
             stack.callback(lambda: session.close(trainer.state.global_step, has_finished))
             for holder, name, around in (
                 (trainer.callback_handler, "on_train_begin", self._on_train_begin),
                 (trainer.callback_handler, "on_step_begin", self._on_step_begin),
+                (trainer.callback_handler, "on_epoch_begin", self._on_epoch_begin),
+                (trainer, "_load_rng_state", self._load_random_state),
                 (trainer, "get_resumed_dataloader", self._skip),
                 (trainer, "_maybe_log_save_evaluate", self._after_step),
                 (trainer, "_save_checkpoint", self._scripts_own_save),
@@ -94,9 +102,13 @@ class _Adapter:
 
     def _on_train_begin(self, original: Method, *arguments: Any) -> Any:
         trainer, control = self._trainer, original(*arguments)
-        if self._is_ours:
+        if self._path:
             self._restore_callbacks()
-        if self._is_ours and trainer.state.epoch >= 1 and not trainer_utils.has_length(trainer.train_dataset):
+            # The run has had that evaluation. Another would count towards early stopping.
+            self._until_first_epoch.enter_context(patch.object(trainer.args, "eval_on_start", False))
+            if (beside := Path(self._path, _BESIDE_ADAPTER)).exists():
+                trainer.model.load_state_dict(torch.load(beside, "cpu", weights_only=True), strict=False)
+        if self._path and trainer.state.epoch >= 1 and not trainer_utils.has_length(trainer.train_dataset):
             self._session.say("WARNING: Trainer cannot find its place in a stream after the first pass; samples repeat")
         frozen = [weight for weight in trainer.model.parameters() if not weight.requires_grad]
         framework = Framework(
@@ -104,10 +116,25 @@ class _Adapter:
             trained=lambda: trained_tensors(trainer.model, [trainer.optimizer]),
             frozen_bytes=0 if hasattr(trainer.model, "peft_config") else size_bytes(frozen),
             is_sharded=trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled,
+            digests=lambda: digests_of(trainer.model, [trainer.optimizer]),
+            extra=lambda: self._at_epoch_start,
         )
         self._step = trainer.state.global_step
         self._session.begin(self._step, framework)
+        self._session.check()
         return control
+
+    def _on_epoch_begin(self, original: Method, *arguments: Any) -> Any:
+        self._until_first_epoch.close()
+        control = original(*arguments)
+        self._at_epoch_start, self._is_skipping = pack_random_state([]), False
+        return control
+
+    def _load_random_state(self, original: Method, *arguments: Any) -> None:
+        """Trainer does so before an epoch's order is drawn, or else after it has skipped into the epoch."""
+        original(*arguments)
+        if not self._is_skipping:
+            self._at_epoch_start = pack_random_state([])
 
     def _restore_callbacks(self) -> None:
         """Such as the count of early stopping, which Trainer restores only if told to."""
@@ -118,6 +145,8 @@ class _Adapter:
 
     def _skip(self, original: Method, loader: Any, batches: int) -> Any:
         self._session.begin_skipping(batches)
+        self._at_epoch_start, self._is_skipping = self._session.resumed_extra or self._at_epoch_start, True
+        unpack_random_state(self._at_epoch_start, [])
         return original(loader, batches)
 
     def _on_step_begin(self, original: Method, *arguments: Any) -> Any:
@@ -153,16 +182,32 @@ class _Adapter:
         trainer, args = self._trainer, self._trainer.args
         name = f"{trainer_utils.PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}"
         callbacks = copy.deepcopy(trainer.state.stateful_callbacks)
+        as_they_are = partialmethod(PreTrainedModel.save_pretrained, save_original_format=False)
         with (
             patch.multiple(args, output_dir=str(folder), push_to_hub=False, save_total_limit=None),
             patch.multiple(args, save_only_model=False, save_strategy="no"),
             patch.object(trainer.state, "stateful_callbacks", callbacks),
+            # A save in the original format renames some models' tensors, and Trainer does not rename them back.
+            patch.object(PreTrainedModel, "save_pretrained", as_they_are),
             _silenced(),
         ):
             self._save_checkpoint(trainer.model_wrapped, None)
         if args.should_save:
             torch.save(args, folder / name / trainer_module.TRAINING_ARGS_NAME)
+        if (
+            args.should_save
+            and not (trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled)
+            and (beside := self._beside_adapter())
+        ):
+            torch.save(beside, folder / name / _BESIDE_ADAPTER)
         return name
+
+    def _beside_adapter(self) -> dict[str, torch.Tensor]:
+        """Layers that the script has unfrozen beside LoRA. PEFT saves only what has an adapter's name in its own."""
+        model = self._trainer.model
+        adapters = set(getattr(model, "peft_config", ()))
+        trained = ((name, weight) for name, weight in model.named_parameters() if adapters and weight.requires_grad)
+        return {name: weight.detach() for name, weight in trained if adapters.isdisjoint(name.split("."))}
 
 
 @contextmanager

@@ -26,6 +26,7 @@ _NOT_READERS = ("importlib", "_frozen_importlib", "shutil", "zipfile", "tarfile"
 _STARTING_PYTHON = ("popen_spawn_posix.py", "popen_forkserver.py", "popen_loky_posix.py")
 _MAX_SETTINGS, _MAX_SETTINGS_BYTES, _MAX_WRITTEN, _LIBRARIES_AT_ONCE = 256, 1 << 20, 4096, 400
 
+settings_read: dict[str, int] = {}  # checksums by path, but not of files that this rank has written
 _libraries: list[str] = []  # installed files that were loaded since the last report
 
 
@@ -47,6 +48,7 @@ class SourceWatch:
         self._code: set[str] = set()
         self._settings: set[str] = set()
         self._written: set[str] = set()
+        self._made: set[str] = set()  # the same before training, with those that are new
 
     def start(self) -> None:
         audits.listen(
@@ -121,6 +123,8 @@ class SourceWatch:
             data = file.read()
         if b"\0" not in data:  # weights that the command line names are no settings
             is_own = self._users.is_in_project(path)
+            if kind == "settings" and path not in self._made:
+                settings_read[path] = zlib.crc32(data)
             self._agent.tell({"type": "used", "path": path, "kind": kind, "crc": zlib.crc32(data), "is_own": is_own})
 
     def _rename(self, source: Any, target: Any, *folder_fds: int) -> None:
@@ -141,6 +145,9 @@ class SourceWatch:
             self._written.clear()
         is_folder = is_dir or "." not in os.path.basename(path)
         may_be_read = is_folder or self._may_be_settings(path)
+        if may_be_read and not libraries.steps and len(self._made) < _MAX_WRITTEN:
+            self._made.add(path)
+            settings_read.pop(path, None)
         if may_be_read and (is_dir or os.path.lexists(path)):
             self._written.add(path)
             self._agent.tell({"type": "rewrites", "path": path})
