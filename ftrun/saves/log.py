@@ -307,7 +307,7 @@ class SaveLog:
         company = Counter(map(os.path.dirname, state))
         for path in sorted(state, key=lambda path: min(state[path].writers)):
             folder = os.path.dirname(path)
-            is_one_save = shape_of(folder) in self._shapes or (company[folder] > 1 and self._has_moved(path))
+            is_one_save = shape_of(folder) in self._shapes or self._has_moved(path, company[folder])
             holds.setdefault(self._naming.entry_of(path, is_one_save, company[folder]), set()).update(
                 state[path].holds or ()
             )
@@ -315,11 +315,16 @@ class SaveLog:
         new_folders = [it for it in begun if it in self._made and "checkpoint" in os.path.basename(it)]
         return sorted(holds, key=lambda entry: self._naming.precedence(entry, holds[entry])) or new_folders[:1]
 
-    def _has_moved(self, path: str) -> bool:
-        """The last save had a file of this name in a folder beside this one, so each save has a folder of its own."""
+    def _has_moved(self, path: str, company: int) -> bool:
+        """The last save had a file of this name in a folder beside this one, so each save has a folder of its own.
+
+        One file alone shows that only if the last save was such a folder. It may as well be best/model.pt.
+        """
         beside = os.path.dirname(os.path.dirname(path)), os.path.basename(path)
         return any(
-            (os.path.dirname(os.path.dirname(old)), os.path.basename(old)) == beside and old != path
+            (os.path.dirname(folder := os.path.dirname(old)), os.path.basename(old)) == beside
+            and old != path
+            and (company > 1 or shape_of(folder) in self._shapes)
             for old in self._last_files[:MAX_ENTRIES]
         )
 

@@ -207,3 +207,11 @@ def test_saves_stay_apart_when_steps_cease_to_show(tmp_path, training):
     cut(tmp_path / "epoch_3.pt")
     settle(training.folder, tmp_path, "epoch_2.pt")
     assert (tmp_path / "epoch_1.pt").exists()
+
+
+def test_a_folder_that_is_put_back_does_not_look_newer_than_the_save_after_it(tmp_path, training):
+    for slot in "ab":
+        training.save(f"{slot}/model.pt", f"{slot}/optimizer.pt")
+    training.write("a/model.pt")
+    settle(training.folder, tmp_path, "b")
+    assert (tmp_path / "a").stat().st_mtime_ns <= (tmp_path / "a/optimizer.pt").stat().st_mtime_ns

@@ -81,7 +81,10 @@ def undo(torn: Torn, aside: Aside) -> Iterator[str]:
                 aside.take_in(name, Path(file.kept))
                 yield f"kept {name}, which the script deleted before it died, in {aside.place}"
             elif aside.replace(name, identity(Path(path)), functools.partial(_link, file.kept)):
-                ages_ns.append(time.time_ns() - os.lstat(path).st_mtime_ns)
+                ages_ns.append(time.time_ns() - (saved_ns := os.lstat(path).st_mtime_ns))
+                for folder in (it for it in names.parents(path) if names.lies_in(os.path.dirname(it), str(aside.root))):
+                    with suppress(OSError):  # a script may resume from whichever folder changed last
+                        os.utime(folder, ns=(saved_ns, saved_ns))
     if torn.save.entries:
         with suppress(OSError):
             os.rmdir(os.path.join(torn.save.folder, torn.save.name))  # only if nothing is left in it
