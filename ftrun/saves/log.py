@@ -103,9 +103,10 @@ class SaveLog:
         """Once its files have been examined."""
         window.is_settled = True
         if (save := self.save_of(window)) and save.is_checkpoint:
+            entries = self._entries(window)  # while the last files are still those of the save before
             self._last_files = list(self._written(window, save.folder))
-            self._shapes.update(map(shape_of, (*self._entries(window), *self._last_files)))
-            self._made.difference_update(self._entries(window)[:1])
+            self._shapes.update(map(shape_of, (*entries, *self._last_files)))
+            self._made.difference_update(entries[:1])
         self.windows = [it for it in self.windows[:-_MAX_WINDOWS] if it.is_needed] + self.windows[-_MAX_WINDOWS:]
         return save
 
