@@ -90,6 +90,8 @@ class SaveLog:
         else:
             window = self._window_for(change, rank)
             window.is_settled = False
+            if self.has_failed and not (window.buffered or any(map(self._may_be_state, window.files))):
+                window.is_late = True  # it has held only other files so far
             window.in_background |= change.in_background
             window.busy_ranks.add(rank)
             before(window)

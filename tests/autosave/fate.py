@@ -1,4 +1,4 @@
-"""What befalls a training script, by `orders.json`: in each generation, a kill at some point of some step."""
+"""What befalls a training script, by `orders`: in each generation, a kill at some point of some step."""
 
 import hashlib
 import json
@@ -12,7 +12,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 RANK, GENERATION = int(os.environ["RANK"]), int(os.environ.get("FTRUN_GENERATION", "0"))
-ORDERS = json.loads(Path("orders.json").read_text())
+ORDERS = json.loads(Path("orders").read_text())
 FATE = ORDERS.get("fates", {}).get(str(GENERATION), {})
 _save = torch.save
 is_reference = False

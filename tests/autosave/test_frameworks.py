@@ -35,7 +35,7 @@ if KILLS > 1:  # it shares all of ftrun's code with the row above, and takes the
 
 def order(job, **orders):
     job.env["HF_HUB_OFFLINE"] = "1"
-    (job.home / "orders.json").write_text(json.dumps(orders))
+    (job.home / "orders").write_text(json.dumps(orders))
 
 
 def steps(job, **matching):

@@ -137,7 +137,7 @@ def test_a_later_job_resumes_only_the_same_unfinished_run(job):
     script = toy(job, body)
     job.run("--autosave", "--max-restarts=0", script, env={"DIE": "6", "RATE": "1"}, code=1)
     output = job.run("--autosave", script, "--other", env={"DIE": "0", "RATE": "2"}).output
-    assert "checkpoint-5, an unfinished run with other arguments and other settings; to use it" in output
+    assert "checkpoint-5, an unfinished run with other settings and other arguments; to use it" in output
     assert "the script resumes from out/checkpoint-5, the autosave of an unfinished run" in output
     assert on_disk(job) == ["checkpoint-5"]
     assert "resuming from checkpoint-5" in job.run("--autosave", script, env={"DIE": "0", "RATE": "1"}).output

@@ -45,7 +45,9 @@ def train():
         config = transformers.Qwen3MoeConfig(
             vocab_size=16, num_hidden_layers=1, num_experts=2, num_experts_per_tok=2, **sizes
         )
-        transformers.Qwen3MoeForCausalLM(config).save_pretrained("base")
+        if not os.path.exists("base"):
+            with torch.random.fork_rng():
+                transformers.Qwen3MoeForCausalLM(config).save_pretrained("base")
         model = transformers.AutoModelForCausalLM.from_pretrained("base", attention_dropout=0.1)
         settings |= {"train_sampling_strategy": "group_by_length", "eval_on_start": True}
     if KIND == "deepspeed":

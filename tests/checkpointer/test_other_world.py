@@ -13,6 +13,7 @@ SET_UP = """
     pace.steps_between = lambda *_: 1
     dist.init_process_group("gloo")
     rank, world_size = RANK, dist.get_world_size()
+    torch.manual_seed(0)  # there is no DDP to give all ranks the same weights
     model = torch.nn.Linear(1, 1)
     optimizer = torch.optim.SGD(model.parameters())
 """

@@ -51,7 +51,8 @@ def train_through_a_crash(job, name, crash, folder_named):
     assert not re.search(r"ftrun: WARNING", output), output
     survey = CheckpointFolder(folder).survey()
     assert (survey.whole[0].name, len(survey.whole), survey.torn) == (framework.last, framework.offered, [])
-    return [path.name for path in folder.glob("**/.ftrun*/set-aside-*/**/*.kept")]
+    moved = folder.glob("**/.ftrun*/set-aside-*/**/*.kept")
+    return [path.name for path in moved if ".py." not in path.name]  # DeepSpeed copies its scripts with each save
 
 
 @pytest.mark.parametrize(

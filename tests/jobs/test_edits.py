@@ -11,7 +11,7 @@ SCRIPT = """
     spec = importlib.util.spec_from_file_location("plugin", "plugin.py")
     spec.loader.exec_module(plugin := importlib.util.module_from_spec(spec))
     {before}
-    heartbeat()
+    heartbeat(1)
     view = [__file__, __name__, __spec__ and __spec__.name, sys.argv, sys.path, inspect.getsource(model)]
     note("ran", versions=["first", model.VERSION, plugin.VERSION], view=view)
     while not os.path.exists("finish"):
@@ -34,6 +34,7 @@ def edit(job, *names):
 
 def ran(job, generation, count=1):
     job.until(lambda: len(job.notes("ran", generation=generation)) == count)
+    job.until(lambda: job.journal("first_step", generation=generation), "the agent to have heard what was loaded")
     return job.notes("ran", generation=generation)[-1]
 
 

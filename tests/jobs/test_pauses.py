@@ -69,7 +69,7 @@ def test_a_failed_import_is_final_only_on_every_rank_at_the_start(job, script, g
 
 @pytest.mark.parametrize("name", ["checkpoint_20260101_12000{GENERATION}.pt", "epoch-{GENERATION}.pt", "last.pt"])
 def test_a_save_whose_step_has_not_moved_is_no_progress(job, name):
-    script = f"resume(); write(f'out/{name}', 100); sys.exit(1)"
+    script = f"resume(); heartbeat(100); write(f'out/{name}', 100); sys.exit(1)"
     job.run("--checkpoint-dir=out", "--restart-delay=0", plain(job, script), code=1)
     assert job.generations() == 4
 

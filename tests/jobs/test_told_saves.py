@@ -202,3 +202,16 @@ def test_a_script_that_lists_its_folder_meets_only_its_own_files(job, listing):
     """
     job.run("--checkpoint-dir=out", plain(job, script))
     assert job.notes("sees")[0]["names"] == ["ckpt-1.pt"]
+
+
+def test_weights_that_are_written_at_each_start_are_no_sign_of_starting_over(job):
+    script = """
+        for name in ("converted.safetensors", "reference.safetensors"):
+            write(f"base/{name}", 0)
+        if not resume():
+            heartbeat()
+            save_and_move_on("out/ckpt-1.pt", 1)
+            die()
+    """
+    node = job.run(plain(job, script))
+    assert resumed(job) == [0, 1] and "WARNING" not in node.output and not set_aside(job.home / "base")

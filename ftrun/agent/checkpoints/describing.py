@@ -42,6 +42,7 @@ def completed_by(save: Save, named: Folder | None) -> Completed:
 def last_in_time(ledger: Sequence[Save], plan: Plan, named: Folder | None) -> Checkpoint | None:
     """Of the fullest kind, the last that was complete before the failure, whether it is still there or not."""
     own = [it for it in ledger if it.key[:2] == (plan.job, plan.generation) and not it.is_late]
+    own = [it for it in own if named is None or it.is_remote or it.folder == named.root]
     complete = [it for it in own if (it.is_checkpoint or it.is_remote) and not shortfall(it, ledger)]
     last = max(reversed(complete), key=lambda it: ("optimizer" in it.holds, it.is_checkpoint), default=None)
     return completed_by(last, named).checkpoint if last else None

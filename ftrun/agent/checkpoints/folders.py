@@ -22,7 +22,7 @@ from ftrun.saves.folder import Folder, LastFolder
 from ftrun.saves.follow import Follower
 from ftrun.saves.judge import Witnessed, paths_of
 from ftrun.saves.log import SaveLog
-from ftrun.saves.names import TENSOR_SUFFIXES, Naming, lies_in
+from ftrun.saves.names import TENSOR_SUFFIXES, Naming, lies_in, parse
 from ftrun.saves.settle import Settler
 from ftrun.saves.verify.contents import files_in, version_of
 from ftrun.settings import Settings
@@ -100,7 +100,9 @@ class Folders:
         """`agreed` is the path of the checkpoint that this generation is to resume from."""
         self.hear(plan)
         known, folder = self.known(), self.main
-        self._earlier_entries.update(path for save in known for path in paths_of(save, all_entries=True))
+        # Weights that a script converts or exports before its first step are written again at each start.
+        trained = (save for save in known if save.tick or save.is_checkpoint or parse(save.name).is_extra)
+        self._earlier_entries.update(path for save in trained for path in paths_of(save, all_entries=True))
         self._earlier_ns = max((save.modified_ns for save in known), default=0)
         if self.follower:
             self.follower.give_way()

@@ -18,6 +18,7 @@ from ftrun import ledger
 from ftrun.agent.checkpoints.describing import Completed, completed_by, describe, files_to_resume, last_in_time
 from ftrun.agent.checkpoints.folders import Folders
 from ftrun.agent.reporting.reporter import Reporter
+from ftrun.errors import UsageError
 from ftrun.journal.events import Saved
 from ftrun.ledger import Change
 from ftrun.node.offloop import OffLoop
@@ -56,14 +57,19 @@ class Saves:
 
     @property
     def has_begun_a_save(self) -> bool:
-        return bool(self.folders.follower and self.folders.follower.shares)
+        shares = self.folders.follower.shares if self.folders.follower else ()
+        return any(save.tick or save.is_checkpoint for save in shares)
 
     @property
     def holds_room(self) -> bool:
         return bool(self.folders.follower and self.folders.follower.has_kept_any)
 
     def path_of(self, checkpoint: Checkpoint) -> str:
-        return os.path.join(checkpoint.folder or os.path.abspath(self._settings.checkpoint_dir or ""), checkpoint.name)
+        """Raises UsageError for a name that leads out of its folder, which no agent would have put in the plan."""
+        folder, name = checkpoint.folder or os.path.abspath(self._settings.checkpoint_dir or ""), checkpoint.name
+        if name != self._settings.resume_from and (name.startswith("/") or ".." in name.split("/")):
+            raise UsageError(f"the checkpoint {name!r} is not inside {folder}")
+        return os.path.join(folder, name)
 
     def files_to_resume(self, checkpoint: Checkpoint) -> dict[str, list[str]]:
         return files_to_resume(checkpoint.name, self.path_of(checkpoint), self._survey)

@@ -40,6 +40,8 @@ def progress_of(plan: Plan, members: Sequence[Member]) -> Gain:
     timely = [found for listing in listings for found in _timely(listing, late) if found[0] != plan.checkpoint]
     if budget.has_trained and not any(member.has_stepped for member in members):
         timely = []  # this script shows its steps, and has made none
+    if budget.best and budget.best.step is not None:  # saving the same step again, under whatever name, gains nothing
+        timely = [(it, is_ours) for it, is_ours in timely if it.step != budget.best.step]
     # A script that restores its weights but not its counters trains the same stretch again, while our count goes up.
     stuck_at = budget.best.mark if budget.best else None
     newer = [it for it, is_ours in timely if it.order and _surpasses(it, is_ours, budget)]
