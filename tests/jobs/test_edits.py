@@ -32,9 +32,10 @@ def edit(job, *names):
         (job.home / name).write_text((job.home / name).read_text().replace("first", "second"))
 
 
-def ran(job, generation, count=1):
+def ran(job, generation, count=1, is_heard=True):
     job.until(lambda: len(job.notes("ran", generation=generation)) == count)
-    job.until(lambda: job.journal("first_step", generation=generation), "the agent to have heard what was loaded")
+    if is_heard:
+        job.until(lambda: job.journal("first_step", generation=generation), "the agent to have heard what was loaded")
     return job.notes("ran", generation=generation)[-1]
 
 
@@ -92,7 +93,7 @@ def test_where_the_first_version_cannot_be_run_the_job_stops_and_names_the_file(
     for other in ("other.py", "site-packages/lib.py"):
         (job.home / other).write_text("VERSION = 'first'\n")
     node = job.start("--max-restarts=3", *options, project(before))
-    ran(job, 0)
+    ran(job, 0, is_heard=False)
     edit(job, name)
     job.touch("crash-0")
     assert node.exit_code() == 1 and f"{name} has changed since the job began" in node.output

@@ -167,7 +167,7 @@ class Saves:
                 self.folders.hear(plan)
             must_undo = are_all_ranks_gone and not succeeded and self.folders.follower is not None
             said = self.folders.settle(lambda settler: list(settler.undo_what_is_sure())) if must_undo else []
-            self._survey = self.folders.close(succeeded, are_all_ranks_gone) or self._survey
+            self._survey = self.folders.close(succeeded, are_all_ranks_gone)
             return said
 
         if await self._repair(work, 5) and self._survey:  # so that the journal has the last save
