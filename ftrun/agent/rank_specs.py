@@ -83,6 +83,8 @@ class RankSpecs:
             env["_FTRUN_WATCH"] = os.path.abspath(settings.checkpoint_dir)
         if settings.autosave:
             env["_FTRUN_AUTOSAVE"] = "supplied" if settings.resume_arg else "1"
+        if settings.rehearse and plan.rehearsed in (None, plan.generation):  # how many steps the ranks are to tell of
+            env["_FTRUN_REHEARSE"] = str(10**9 if plan.rehearsed is None else 1)
         if self.resume_from or (settings.checkpoint_dir and not plan.resume_unknown):
             env["FTRUN_RESUME_FROM"] = str(self.resume_from or "")
         cap = settings.max_restarts if settings.max_restarts is not None else settings.max_restarts_without_progress

@@ -2,7 +2,8 @@
 
     checkpoint-120/                         as the framework wrote it, with nothing of ftrun's inside
     .ftrun/autosaves/checkpoint-120.json    the note
-    .ftrun/autosaves/writing-STEP-ID-RANKS/ a folder for each rank's files, until all are there
+    .ftrun/autosaves/checkpoint-120.state/  what the framework's files lack
+    .ftrun/autosaves/writing-STEP-ID-RANKS/ on several nodes, a copy of each rank's slot, until all are there
 
 A note lists the size and time of each file. Once one of those differs, the save is the user's: it is never resumed from
 unasked, and never deleted. Nor is one deleted to which a file was added.
@@ -14,7 +15,7 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import msgspec
@@ -23,12 +24,12 @@ from ftrun.decoding import MALFORMED
 from ftrun.saves.checkpointers import names_in
 from ftrun.saves.files.notes import backdate, make_home
 from ftrun.saves.names import HOME
-from ftrun.snapshots.packing import Manifest, files_in, manifest_of, unpack
-from ftrun.snapshots.slot import Facts, Header, Run, Slot
+from ftrun.snapshots.packing import BESIDE, Layout, files_in, manifest_of
+from ftrun.snapshots.slot import HEADER_BYTES, Facts, Header, Run, Slot, copy_bytes
 from ftrun.snapshots.staging import sync_folder
 
 FORMAT_VERSION = 1
-_WRITING, _RESTORED, _MANIFEST, _WHOLE = "writing-", "restored-", "manifest.json", "whole"
+_WRITING, _RESTORED, _REJECTED, _WHOLE = "writing-", "restored-", "rejected-", "whole"
 
 Versions = dict[str, tuple[int, int]]  # of files: sizes, and times in whole seconds
 
@@ -52,7 +53,8 @@ def differences(one: Run, other: Run) -> list[str]:
     """The fields by which these are two runs. Within a job the script may have been edited, and the world resized."""
     fields = ["call", "folder", "settings", "model"]
     if one.job != other.job:
-        known = (it for it in ("modules", "configs", "seed", "weights") if getattr(one, it) and getattr(other, it))
+        optional = ("modules", "configs", "seed", "weights", "optimizer")
+        known = (it for it in optional if getattr(one, it) and getattr(other, it))
         fields += ["script", "arguments", *known]
     return [field for field in fields if getattr(one, field) != getattr(other, field)]
 
@@ -88,8 +90,8 @@ class Autosaves:
         """They are not to be resumed."""
         calls = {(run.job, run.call) for run in runs}
         self._drop(lambda old: (old.run.job, old.run.call) in calls or any(is_same_run(old.run, run) for run in runs))
-        self._remove_folders(_WRITING)
-        self._remove_folders(_RESTORED)
+        for prefix in (_WRITING, _RESTORED):
+            self._remove_folders(prefix)
         self.remove_empty_home()
 
     def remove_empty_home(self) -> None:
@@ -111,63 +113,57 @@ class Autosaves:
         steps = [note.step for note in self.notes() if note.run == new.run]
         return new.step in steps or (or_later and max(steps, default=-1) > new.step)
 
-    def add_slot(self, slot: Slot, header: Header) -> None:
-        """By the rank's agent or by its peer, even both at once."""
-        part = self.folder_for(header) / str(header.rank)
-        if part.exists():
-            return
-        manifest, draft = manifest_of(slot, header), part.with_name(f"draft-{os.urandom(8).hex()}")
+    def beside(self, name: str) -> Path:
+        return self._home / f"{name}.state"
+
+    def set_aside(self, name: str) -> None:
+        """An autosave that has failed its check, so that no script finds it and takes it for the newest."""
+        with suppress(OSError):  # another rank was first
+            (self.root / name).rename(self._home / f"{_REJECTED}{os.urandom(4).hex()}-{name}")
+
+    def add(self, part: Sequence[tuple[Slot, Header]], keeps_older: bool = False) -> Path | None:
+        """By the ranks' agent or by its peer, even both at once. Returns the new save, if this has completed it."""
+        folder, is_all = self.folder_for(part[0][1]), len(part) == part[0][1].world_size
         self._make_home()
-        draft.mkdir(parents=True)
-        try:
-            unpack(slot, manifest, draft, sync=True)
-            (draft / _MANIFEST).write_bytes(msgspec.json.encode(manifest))
-            if slot.still_holds(header):
-                draft.rename(part)
-        except OSError:
-            if draft.parent.exists() and not part.exists():  # or else another writer has got further
-                raise
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+        folder.mkdir(exist_ok=True)
+        for slot, header in () if is_all else part:
+            if not (folder / str(header.rank)).exists():
+                _copy_slot(slot, header, folder)
+        return self._commit(folder, part if is_all else (), keeps_older)
 
     def commit_what_is_whole(self) -> None:
         """On a mount that lags, none of its writers may have seen all the others' files."""
         for name in sorted(names_in(self._home), reverse=True):
-            if re.fullmatch(rf"{_WRITING}\d+-\w+-\d+", name) and self.commit(self._home / name):
-                return
+            with suppress(OSError):
+                if re.fullmatch(rf"{_WRITING}\d+-\w+-\d+", name) and self._commit(self._home / name, (), False):
+                    return
 
-    def commit(self, folder: Path, keeps_older: bool = False) -> Path | None:
-        """The new save; None if files are still to come, or another writer was first."""
-        world_size = int(folder.name.rpartition("-")[2])
-        if not {str(rank) for rank in range(world_size)} <= set(names_in(folder)):
+    def _commit(self, folder: Path, part: Sequence[tuple[Slot, Header]], keeps_older: bool) -> Path | None:
+        """None if slots are still to come, or another writer was first."""
+        ranks, names = range(int(folder.name.rpartition("-")[2])), set(names_in(folder))
+        if _WHOLE in names or not (part or set(map(str, ranks)) <= names):
             return None
-        try:
-            (folder / _WHOLE).mkdir()
-        except (FileExistsError, FileNotFoundError):
-            return None
-        facts = []
-        for rank in range(world_size):
-            manifest = msgspec.json.decode((folder / str(rank) / _MANIFEST).read_bytes(), type=Manifest)
-            facts.append(manifest.facts)
-            for name, _ in manifest.files:
-                (folder / _WHOLE / name).parent.mkdir(parents=True, exist_ok=True)
-                (folder / str(rank) / name).rename(folder / _WHOLE / name)
-        for inner, _, _ in os.walk(folder / _WHOLE):
+        draft = folder / f"draft-{os.urandom(8).hex()}"
+        with ExitStack() as stack:
+            stack.callback(shutil.rmtree, draft, ignore_errors=True)
+            part = part or [_open_slot(folder / str(rank), stack) for rank in ranks]
+            manifests = [manifest_of(*it) for it in part]
+            Layout(manifests).write({header.rank: slot for slot, header in part}, draft)
+            if not all(slot.still_holds(header) for slot, header in part) or (folder / _WHOLE).exists():
+                return None
+            whole = draft.rename(folder / _WHOLE)
+        for inner, _, _ in os.walk(whole):
             sync_folder(Path(inner))
-        name = self._free_name(manifest.name)
-        (folder / _WHOLE / manifest.name).rename(folder / _WHOLE / name)
-        files = versions_of(folder / _WHOLE, name)
+        first, name = manifests[0], self._free_name(manifests[0].name)
+        (whole / first.name).rename(whole / name)
+        files, facts = versions_of(whole, name), tuple(manifest.facts for manifest in manifests)
         note = Note(
-            run=manifest.run,
-            world_size=world_size,
-            step=manifest.step,
-            name=name,
-            is_ours=True,
-            files=files,
-            facts=tuple(facts),
+            run=first.run, world_size=len(ranks), step=first.step, name=name, is_ours=True, files=files, facts=facts
         )
+        shutil.rmtree(self.beside(name), ignore_errors=True)
+        (whole / BESIDE).rename(self.beside(name))
         self._write_note(note)
-        (folder / _WHOLE / name).rename(self.root / name)
+        (whole / name).rename(self.root / name)
         sync_folder(self.root)
         if not keeps_older:
             self._drop_older(note)
@@ -211,6 +207,7 @@ class Autosaves:
                     (self.root / note.name).rename(doomed / note.name)  # no half of it is left if we die
                     shutil.rmtree(doomed)
                 (self._home / f"{note.name}.json").unlink()
+                shutil.rmtree(self.beside(note.name), ignore_errors=True)
         for name in names_in(self._home):
             if name.endswith(".json") and not os.path.lexists(self.root / name.removesuffix(".json")):
                 with suppress(OSError, *MALFORMED):  # rotated away; ours are noted just before they appear
@@ -221,6 +218,26 @@ class Autosaves:
         for name in names_in(self._home):
             if name.startswith(prefix) and name <= up_to:
                 shutil.rmtree(self._home / name, ignore_errors=True)
+
+
+def _copy_slot(slot: Slot, header: Header, folder: Path) -> None:
+    draft = folder / f"draft-{os.urandom(8).hex()}"
+    try:
+        with open(draft, "xb", buffering=0) as file:
+            copy_bytes(slot.fd, 0, HEADER_BYTES + header.size_bytes, file.fileno())
+            os.fsync(file.fileno())
+        if slot.still_holds(header):
+            draft.rename(folder / str(header.rank))
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _open_slot(path: Path, stack: ExitStack) -> tuple[Slot, Header]:
+    slot = Slot(os.open(path, os.O_RDONLY))
+    stack.callback(slot.close)
+    if header := slot.header():
+        return slot, header
+    raise OSError(f"{path} is damaged")
 
 
 def versions_of(folder: Path, name: str) -> Versions:

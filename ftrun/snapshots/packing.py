@@ -1,4 +1,9 @@
-"""A framework's save in slots: each rank holds some of its files, end to end, and a manifest that tells them apart."""
+"""A framework's save in slots, and how its files are put together again.
+
+Each rank's slot holds some runs of numbers, called blobs, and a manifest. The manifest describes the files which that
+rank would have written, as bytes and the names of blobs. Another rank may hold a blob, since the ranks share the work
+of copying what they all have. Blobs that no file uses go into a folder beside the save, with an index of all blobs.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +11,7 @@ import os
 import shutil
 import stat
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,26 +19,31 @@ import msgspec
 
 from ftrun.decoding import MALFORMED
 from ftrun.snapshots.slot import HEADER_BYTES, Facts, Header, Run, Slot, copy_bytes
-from ftrun.snapshots.staging import write_at
 
 SCRATCH_PLACES = (Path("/dev/shm"), Path("/tmp"))  # a framework needs a folder to save in, with one name on all nodes
+BESIDE = "ftrun-state"  # the folder for what the framework's own files lack
+INDEX = f"{BESIDE}/index"
+
+Pieces = list[tuple[bytes, str]]  # of a file: some bytes, and then the blob of that name, unless that is empty
+Index = dict[str, tuple[str, int]]  # for each blob, its file and its offset there
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     run: Run
     step: int  # the framework's own; the header's counts on through all of the script's calls
     name: str  # of the file or folder that the framework saved
-    files: list[tuple[str, int]]  # this rank's, with their sizes; each path begins with that name
+    files: dict[str, Pieces]  # each path begins with that name, or with BESIDE
+    blobs: dict[str, tuple[int, int]] = {}  # in this slot: offsets and sizes
     facts: Facts = Facts()
 
 
 def manifest_of(slot: Slot, header: Header) -> Manifest:
     try:
-        manifest = msgspec.json.decode(slot.metadata(header), type=Manifest)
+        manifest = msgspec.msgpack.decode(slot.metadata(header), type=Manifest)
     except MALFORMED as error:
         raise OSError(f"the snapshot's manifest is damaged ({error})") from None
-    paths = [Path(name).parts for name, _ in manifest.files]
-    is_inside = all(parts[:1] == (manifest.name,) and ".." not in parts for parts in paths)
+    paths = [Path(name).parts for name in manifest.files]
+    is_inside = all(parts[:1] in ((manifest.name,), (BESIDE,)) and ".." not in parts for parts in paths)
     if not is_inside or manifest.name in ("", ".", "..") or "/" in manifest.name:
         raise OSError("the snapshot names a file outside its folder")
     return manifest
@@ -45,42 +55,51 @@ def files_in(folder: Path, name: str) -> dict[str, os.stat_result]:
     return {str(path.relative_to(folder)): path.stat() for path in (top, *top.rglob("*")) if path.is_file()}
 
 
-def share_out(seen: Sequence[dict[str, int]]) -> list[list[tuple[str, int]]]:
-    """From the sizes of the files that each rank sees, to those that it is to hold."""
-    viewers: dict[str, list[int]] = {}
-    for rank, sizes in enumerate(seen):
-        for name in sizes:
-            viewers.setdefault(name, []).append(rank)
-    shares: list[list[tuple[str, int]]] = [[] for _ in seen]
-    loads = [0] * len(seen)
-    for name, ranks in sorted(viewers.items(), key=lambda pair: -seen[pair[1][0]][pair[0]]):
-        rank = min(ranks, key=loads.__getitem__)
-        shares[rank].append((name, seen[rank][name]))
-        loads[rank] += seen[rank][name]
-    return shares
+class Layout:
+    """All files of one snapshot, from the manifests of all its ranks."""
 
+    def __init__(self, manifests: Sequence[Manifest]) -> None:
+        self.blobs = {name: (rank, *place) for rank, it in enumerate(manifests) for name, place in it.blobs.items()}
+        # With the rank that writes each. If several have a file of one name, it is the first's.
+        self.files: dict[str, tuple[int, Pieces]] = {}
+        for rank, manifest in reversed(list(enumerate(manifests))):
+            self.files |= {path: (rank, pieces) for path, pieces in manifest.files.items()}
+        used = {blob for _, pieces in self.files.values() for _, blob in pieces if blob}
+        if used - self.blobs.keys():
+            raise OSError(f"the snapshot lacks {min(used - self.blobs.keys())}")
+        for rank, manifest in enumerate(manifests):
+            if unused := [(b"", blob) for blob in manifest.blobs if blob not in used]:
+                self.files[f"{BESIDE}/tensors-{rank}"] = rank, unused
+        self.files[INDEX] = 0, [(msgspec.msgpack.encode(self._index()), "")]
 
-def pack(slot: Slot, folder: Path, manifest: Manifest) -> tuple[int, int]:
-    """Returns the sizes of the files and of the manifest, for the header that the caller then seals."""
-    slot.forget()
-    os.lseek(slot.fd, HEADER_BYTES, os.SEEK_SET)
-    for name, size_bytes in manifest.files:
-        with open(folder / name, "rb") as file:
-            copy_bytes(file.fileno(), 0, size_bytes, slot.fd)
-    shard_bytes, encoded = sum(size_bytes for _, size_bytes in manifest.files), msgspec.json.encode(manifest)
-    write_at(slot.fd, encoded, HEADER_BYTES + shard_bytes)
-    return shard_bytes, len(encoded)
+    def _index(self) -> Index:
+        index: Index = {}
+        for path, (_, pieces) in self.files.items():
+            offset = 0
+            for data, blob in pieces:
+                index[blob] = path, offset + len(data)
+                offset += len(data) + self.size_of(blob)
+        return index
 
+    def size_of(self, blob: str) -> int:
+        return self.blobs[blob][2] if blob else 0
 
-def unpack(slot: Slot, manifest: Manifest, folder: Path, sync: bool) -> None:
-    offset = HEADER_BYTES
-    for name, size_bytes in manifest.files:
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        with open(folder / name, "xb", buffering=0) as file:
-            copy_bytes(slot.fd, offset, size_bytes, file.fileno())
-            if sync:
+    def sizes(self) -> dict[str, int]:
+        files = self.files.items()
+        return {path: sum(len(data) + self.size_of(blob) for data, blob in pieces) for path, (_, pieces) in files}
+
+    def write(self, slots: Mapping[int, Slot], folder: Path) -> None:
+        """By one who has all ranks' slots."""
+        for path, (_, pieces) in self.files.items():
+            (folder / path).parent.mkdir(parents=True, exist_ok=True)
+            with open(folder / path, "xb") as file:
+                for data, blob in pieces:
+                    file.write(data)
+                    file.flush()
+                    if blob:
+                        rank, offset, size_bytes = self.blobs[blob]
+                        copy_bytes(slots[rank].fd, HEADER_BYTES + offset, size_bytes, file.fileno())
                 os.fsync(file.fileno())
-        offset += size_bytes
 
 
 def scratch_name(job: str, generation: int) -> str:

@@ -1,7 +1,7 @@
 """Memory for one rank's part of one snapshot. A rank fills it; its agent keeps it, and reads it once the rank is gone.
 
     header | the rank's DCP shard, byte for byte | DCP's .metadata (rank 0 only)     from the Checkpointer
-    header | files of a framework's save         | their manifest                    from --autosave
+    header | blobs of a framework's save         | their manifest                    from --autosave
 
 It is a memfd, so it has no name, and the kernel frees it when the last process that holds it has died.
 """
@@ -19,7 +19,7 @@ from ftrun import memfd
 from ftrun.decoding import MALFORMED
 
 HEADER_BYTES = 4096
-_BUSY_AT = HEADER_BYTES - 1
+_STEPS_AT, _BUSY_AT = HEADER_BYTES // 4, HEADER_BYTES - 1
 SLOTS_PER_RANK = 2
 _CHUNK_BYTES = 64 << 20
 AGENT_VARIABLE = "_FTRUN_SNAPSHOTS"  # names the agent's socket, in the abstract namespace
@@ -65,18 +65,19 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
     arguments: str
     settings: str
     model: str
-    # These four tell only between jobs, and are empty where they are not known.
+    # These five tell only between jobs, and are empty where they are not known.
     modules: str = ""  # the user's own
     configs: str = ""  # that the script has read
     seed: str = ""
     weights: str = ""  # that it began with
+    optimizer: str = ""  # its settings
 
 
 class Facts(msgspec.Struct, frozen=True, kw_only=True):
     """What one rank notes beside a framework's save. It is stored with autosaves, too."""
 
     digests: dict[str, int] = {}  # by part of the state, to check a resume by
-    extra: bytes = b""  # state that the framework's save lacks
+    extra: bytes = b""  # for a save of the script's own: the state that it lacks
 
 
 class Report(msgspec.Struct, frozen=True, kw_only=True):
@@ -84,7 +85,8 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
 
     say: str = ""
     gives_up: bool = False  # on saving, for the rest of the job
-    distrusts: bool = False  # a resume has failed its check, so no more are tried
+    rejects: int | None = None  # the step of a state that has failed its check
+    optimizer: str = ""  # the digest of this job's settings, which the state that was loaded does not have
     resumed_from: str = ""
     saved_at: float | None = None  # what it resumed from
     finished: Run | None = None
@@ -110,7 +112,8 @@ class Welcome(msgspec.Struct, frozen=True):
     first_rank: int = 0  # the rest is for --autosave
     nodes: str = ""  # the size that the job was asked to have
     has_given_up: bool = False
-    distrusts: bool = False
+    rejected: tuple[int, ...] = ()
+    optimizer: str = ""
     has_finished_a_call: bool = False
     autosave_folders: tuple[bytes, ...] = ()  # of this job so far
     start_from: bytes = b""  # --resume-from
@@ -131,7 +134,15 @@ class Slot:
 
     def forget(self) -> None:
         if os.fstat(self.fd).st_size:
-            os.pwrite(self.fd, b"\0", 0)
+            os.pwrite(self.fd, bytes(_STEPS_AT + 2), 0)
+
+    def later_steps(self) -> bytes:
+        """The rank's record of the steps that followed this snapshot."""
+        return os.pread(self.fd, int.from_bytes(os.pread(self.fd, 2, _STEPS_AT), "big"), _STEPS_AT + 2)
+
+    def keep_later_steps(self, record: bytes) -> None:
+        if _STEPS_AT + 2 + len(record) < _BUSY_AT:
+            os.pwrite(self.fd, len(record).to_bytes(2, "big") + record, _STEPS_AT)
 
     @property
     def is_busy(self) -> bool:

@@ -93,10 +93,8 @@ def _write_autosave(part: Part, occasion: Occasion) -> tuple[bool, Path | None]:
     if autosaves.has_reached(*part[0]):
         return True, None
     try:
-        for slot, header in part:
-            autosaves.add_slot(slot, header)
-        path = autosaves.commit(autosaves.folder_for(part.header), keeps_older=occasion == "failure")
-    except FileNotFoundError:
+        path = autosaves.add(part, keeps_older=occasion == "failure")
+    except OSError:
         if autosaves.has_reached(*part[0], or_later=True):  # another node has just committed, and cleared up
             return True, None
         raise

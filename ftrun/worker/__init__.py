@@ -6,7 +6,7 @@ import sys
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ftrun.worker.checkpointer import Checkpointer
+    from ftrun.worker.saving.checkpointer import Checkpointer
 
 __all__ = ["Checkpointer", "heartbeat"]
 
@@ -14,7 +14,7 @@ __all__ = ["Checkpointer", "heartbeat"]
 def __getattr__(name: str) -> type[Checkpointer]:
     if name != "Checkpointer":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from ftrun.worker.checkpointer import Checkpointer  # only now, since it imports torch
+    from ftrun.worker.saving.checkpointer import Checkpointer  # only now, since it imports torch
 
     return Checkpointer
 

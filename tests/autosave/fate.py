@@ -14,7 +14,6 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 RANK, GENERATION = int(os.environ["RANK"]), int(os.environ.get("FTRUN_GENERATION", "0"))
 ORDERS = json.loads(Path("orders").read_text())
 FATE = ORDERS.get("fates", {}).get(str(GENERATION), {})
-_save = torch.save
 is_reference = False
 
 
@@ -27,19 +26,12 @@ def die(*_):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def _die_in_a_file(state, file, *arguments, **options):
-    _save(state, file, *arguments, **options)
-    if isinstance(file, str | os.PathLike):
-        os.truncate(file, os.path.getsize(file) // 2)
-    die()
-
-
 def _die_after_lines(count):
     def trace(frame, event, _):
         nonlocal count
-        if not frame.f_code.co_filename.endswith(("snapshots/packing.py", "frameworks/saver.py")):
+        if not frame.f_code.co_filename.endswith(("saving/image.py", "saving/saver.py")):
             return None
-        count -= event == "line" and frame.f_code.co_name in ("pack", "_pack")
+        count -= event == "line" and frame.f_code.co_name in ("_copy", "copying")
         return trace if count else die()
 
     sys.settrace(trace)
@@ -59,7 +51,7 @@ def at_step(step, **fields):
         case "optimizer":
             register_optimizer_step_post_hook(die)
         case "save":
-            torch.save = _die_in_a_file
+            sys.modules["ftrun.worker.saving.capture"].as_torch_file = die
         case "slot":
             _die_after_lines(FATE["lines"])
         case "signal":
@@ -70,7 +62,7 @@ def run(train):
     """`train` returns the weights. The first generation also trains as if there were no ftrun, to compare with."""
     global is_reference
     if ORDERS.get("snapshot_each_step"):
-        from ftrun.worker.checkpointer import pace
+        from ftrun.worker.saving import pace
 
         pace.steps_between = lambda *_: 1
     for is_reference in [True] * (ORDERS.get("compare", False) and not GENERATION) + [False]:

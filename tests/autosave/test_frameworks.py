@@ -20,13 +20,13 @@ KILLS, SEED = int(os.environ.get("AUTOSAVE_KILLS", "1")), int(os.environ.get("AU
 PLACES = ("save", "optimizer", "slot", "step")
 SETUPS = {
     "trainer": (TRAINER, 2, {}),
-    "trainer-lora": (TRAINER, 1 + (KILLS > 1), {"kind": "lora"}),
+    "trainer-lora": (TRAINER, 1 + (KILLS > 1), {"kind": "lora", "settings": {"dataloader_num_workers": 2}}),
     "trainer-experts": (TRAINER, 1, {"kind": "experts", "first_kill": 13}),
     "trainer-deepspeed": (TRAINER, 2, {"kind": "deepspeed"}),
     "lightning": (
         LIGHTNING,
         2,
-        {"loader": {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "fork"}, "first_kill": 10},
+        {"loader": {"num_workers": 2, "persistent_workers": True, "multiprocessing_context": "fork"}, "first_kill": 10},
     ),
 }
 if KILLS > 1:  # it shares all of ftrun's code with the row above, and takes the longest
@@ -42,11 +42,6 @@ def steps(job, **matching):
     return [note["step"] for note in job.notes("step", rank=0, **matching)]
 
 
-def need_trainer():
-    if sys.version_info < (3, 11):
-        pytest.skip("the transformers that --autosave takes needs Python 3.11")
-
-
 def assert_same_weights(job):
     ours, theirs = ({note["rank"]: note["digest"] for note in job.notes(kind)} for kind in ("weights", "reference"))
     assert ours and ours == theirs
@@ -55,10 +50,8 @@ def assert_same_weights(job):
 @pytest.mark.parametrize("name", SETUPS)
 def test_kills_at_seeded_points_end_with_the_same_weights(job, name):
     (script, ranks, orders), dice = SETUPS[name], random.Random(f"{SEED} {name}")
-    if script == TRAINER:
-        need_trainer()
     fates = [
-        {"step": step, "where": PLACES[(index + SEED + list(SETUPS).index(name)) % 4], "lines": dice.randint(1, 12)}
+        {"step": step, "where": PLACES[(index + SEED + list(SETUPS).index(name)) % 4], "lines": dice.randint(1, 60)}
         for index, step in enumerate(sorted(dice.sample([2, 3, 4, 6, 7, 8, 9, 11, 12, 13], KILLS)))
     ]
     if KILLS == 1 and "first_kill" in orders:  # late in an epoch, and after its last validation
@@ -70,14 +63,13 @@ def test_kills_at_seeded_points_end_with_the_same_weights(job, name):
     assert node.exit_code(300 + 60 * KILLS) == 0 and "ftrun: WARNING" not in node.output
     assert [steps(job, generation=index + 1)[0] for index in range(KILLS)] == [fate["step"] for fate in fates]
     assert_same_weights(job)
-    assert "the weights, the optimizer's state, the learning rates are as they were saved" in node.output
+    assert "the schedule, the random state and the place in the data are as they were saved" in node.output
     assert [path.name for path in job.home.glob("out/**/*") if path.name != "checkpoints"] == []
 
 
 def test_a_stopped_trainer_goes_on_in_the_next_job_and_the_scripts_saves_stay_its_own(job):
-    need_trainer()
     settings = {"save_strategy": "steps", "save_steps": 4, "save_total_limit": 2, "max_steps": 10**6}
-    order(job, settings=settings, pause_s=0.05)
+    order(job, kind="plain", settings=settings, pause_s=0.05)
     node = job.start("--autosave", TRAINER)
     job.until(lambda: len(steps(job)) >= 9)
     node.process.send_signal(signal.SIGTERM)
@@ -89,7 +81,7 @@ def test_a_stopped_trainer_goes_on_in_the_next_job_and_the_scripts_saves_stay_it
 
     fates = {0: {"step": saved[-1] + 7, "where": "step"}, 1: {"step": saved[-1] + 11, "where": "step"}}
     resume = {1: "newest", 2: f"out/checkpoint-{saved[-1] + 4}"}
-    order(job, settings=settings, pause_s=0.05, snapshot_each_step=True, fates=fates, resume=resume)
+    order(job, kind="plain", settings=settings, pause_s=0.05, snapshot_each_step=True, fates=fates, resume=resume)
     node = job.start("--autosave", TRAINER)
     job.until(lambda: steps(job, generation=2))
     assert steps(job, generation=0) == list(range(1, saved[-1] + 8))
@@ -122,7 +114,6 @@ def test_lightning_keeps_its_best_model_and_its_autosave_loads_without_the_optio
 @pytest.mark.skipif(KILLS == 1, reason="takes four minutes; set AUTOSAVE_KILLS to 2 or more")
 @pytest.mark.timeout(900)
 def test_a_trainer_that_meets_slurms_time_limit_twice_trains_no_step_twice(job, slurm):
-    need_trainer()
     order(job, pause_s=0.5, settings={"max_steps": 200})
     (job.home / "job.sbatch").write_text(
         f"#!/bin/bash\nsrun {sys.executable} -m ftrun --requeue --autosave --nproc-per-node=2 {TRAINER}\n"

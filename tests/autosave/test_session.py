@@ -16,10 +16,11 @@ TOY = (
     PRELUDE
     + """
 import torch, torch.distributed as dist
-from ftrun.worker.checkpointer import pace
-from ftrun.worker.frameworks.resuming import Named
-from ftrun.worker.frameworks.saver import Framework
-from ftrun.worker.frameworks.session import Session
+from ftrun.worker.saving import pace
+from ftrun.worker.saving.resuming import Named
+from ftrun.worker.saving.attributes import Attributes
+from ftrun.worker.saving.check import Subject
+from ftrun.worker.saving.session import Session
 
 dist.init_process_group("gloo")
 
@@ -31,9 +32,10 @@ def first_step_only():
 
 def train(steps, on_step=lambda step, model: None, folder="out", named=None, **settings):
     model, step, has_finished = torch.nn.Linear(1, 1), 0, False
+    model.weight.data.fill_(1 + torch.initial_seed() % 7 * (torch.initial_seed() < 9))
     session = Session.open(folder, dist.get_world_size())
-    if path := session.resume(settings, model, named) or (named and named.path):
-        step, model.bias.data = torch.load(f"{path}/rank-{RANK}.pt")
+    if path := session.resume(settings, [model], named) or (named and named.path):
+        step, model.bias.data, model.weight.data = torch.load(f"{path}/rank-{RANK}.pt")
     else:
         model.bias.data.zero_()
     assert model.bias.item() == step * (RANK + 1)
@@ -41,15 +43,14 @@ def train(steps, on_step=lambda step, model: None, folder="out", named=None, **s
 
     def save(place):
         (place / f"checkpoint-{step}").mkdir(exist_ok=True)
-        torch.save((step, model.bias.data), place / f"checkpoint-{step}/rank-{RANK}.pt")
+        torch.save((step, model.bias.data, model.weight.data), place / f"checkpoint-{step}/rank-{RANK}.pt")
         return f"checkpoint-{step}"
 
-    def digests():
-        return {"the bias": int(model.bias.item()) + (os.path.exists("spoil") and RANK == 1 and GENERATION == 1)}
-
+    if os.path.exists("spoil") and RANK == 1 and GENERATION == 1:
+        model.weight.data += 1
     for _ in range(2):  # as Trainer does when it tries a smaller batch
-        session.begin(step, Framework(save, model.parameters, frozen_bytes=0, is_sharded=True, digests=digests))
-    session.check()
+        session.begin(step, Subject(save, {"model": model}, [], Attributes({}, {}), is_sharded=True))
+    session.restore()
     try:
         while step < steps:
             step += 1
@@ -155,7 +156,7 @@ def test_a_snapshot_goes_to_its_own_call_even_in_a_dated_folder(job):
 
 
 def test_an_unreadable_checkpoint_of_the_scripts_is_passed_over_only_for_a_later_state(tmp_path):
-    from ftrun.worker.frameworks.resuming import Named, _bar_of
+    from ftrun.worker.saving.resuming import Named, _bar_of
 
     os.utime(tmp_path, (1000, 1000))
     assert _bar_of(Named(str(tmp_path), means_newest=True, step=lambda: 5)).is_passed_by(5, 1)  # ours is exact
@@ -179,7 +180,7 @@ def test_state_that_is_not_finite_never_replaces_state_that_is(job):
     ("trouble", "words"),
     [
         ("torch.save = None", "a save failed (TypeError"),
-        ("import ftrun.worker.frameworks.saver as it; it.available_bytes = lambda: 0", "too little free memory"),
+        ("import ftrun.worker.saving.image as it; it.available_bytes = lambda: 0", "too little free memory"),
     ],
 )
 def test_a_job_that_cannot_be_saved_says_so_once_and_trains_on(job, trouble, words):
@@ -230,14 +231,14 @@ def test_a_resume_that_brings_other_state_back_is_not_trained_on(job):
     job.touch("spoil")
     body = "each_step(); train(5, lambda step, _: (GENERATION, step) == (0, 4) and os._exit(3))"
     output = job.run("--autosave", "--nproc-per-node=2", "--restart-delay=0", toy(job, body)).output
-    assert "the bias did not come back from step 3 in memory as saved" in output
+    assert "step 3 in memory has failed its check: the weights did not come back as saved" in output
     assert [(note["generation"], note["step"]) for note in job.notes("begin", rank=0)] == [(0, 0), (1, 3), (2, 0)]
     assert not job.notes("step", generation=1)
 
 
 def test_a_save_that_fails_on_one_rank_does_not_hang_the_others(job):
     body = """
-        import datetime, ftrun.worker.frameworks.saver as saver
+        import datetime, ftrun.worker.saving.saver as saver
         saver._AFTER_A_FAILURE = datetime.timedelta(seconds=1)
         torch.save = (lambda *_: dist.barrier()) if RANK else None
         each_step()

@@ -1,6 +1,7 @@
 """A Lightning script with dropout, shuffling, accumulation, validation and a scheduler that goes by it."""
 
 import os
+import random
 
 import fate
 import lightning
@@ -18,6 +19,7 @@ class Net(lightning.LightningModule):
     def __init__(self):
         super().__init__()
         self.layers = torch.nn.Sequential(torch.nn.Dropout(0.2), torch.nn.Linear(8, 8))
+        self.seen = []
 
     def configure_model(self):
         if ORDERS.get("kind") == "fsdp":
@@ -30,7 +32,13 @@ class Net(lightning.LightningModule):
     def training_step(self, batch, index):
         if index % 2 == 0:
             fate.at_step(self.global_step + 1)
-        return (self.layers(batch) - self.scale).square().mean()
+        loss = (self.layers(batch) - self.scale).square().mean()
+        self.log("loss", loss, on_step=False, on_epoch=True, batch_size=2)
+        self.seen.append(index)
+        return loss
+
+    def on_train_epoch_end(self):
+        self.layers[1].bias.data += 0.01 * self.trainer.callback_metrics["loss"].detach() + 0.001 * len(self.seen)
 
     def validation_step(self, batch, _):
         self.log("error", float(self.current_epoch), sync_dist=True)
@@ -41,8 +49,12 @@ class Net(lightning.LightningModule):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "monitor": "error"}}
 
 
+def jitter(points):
+    return torch.stack(points) + 0.1 * torch.randn(8) + 0.1 * random.random()
+
+
 def train():
-    torch.manual_seed(0)
+    torch.manual_seed(0), random.seed(0)
     world_size = int(os.environ["WORLD_SIZE"])
     net, points = Net(), torch.randn(20 * world_size, 8)
     strategy = lightning.pytorch.strategies.ModelParallelStrategy() if ORDERS.get("kind") == "fsdp" else "auto"
@@ -58,7 +70,10 @@ def train():
         callbacks=[ModelCheckpoint(monitor="error", save_last=True)] if ORDERS.get("saves") else [],
         enable_checkpointing=ORDERS.get("saves", False),
     )
-    loaders = DataLoader(points, batch_size=2, shuffle=True, **ORDERS.get("loader", {})), DataLoader(points[:4])
+    loaders = (
+        DataLoader(points, batch_size=2, shuffle=True, collate_fn=jitter, **ORDERS.get("loader", {})),
+        DataLoader(points[:4]),
+    )
     fit = lightning.Trainer.fit
     (fit.__wrapped__ if fate.is_reference else fit)(trainer, net, *loaders, ckpt_path=ORDERS.get("resume"))
     fate.note("best", path=getattr(trainer.checkpoint_callback, "best_model_path", None))

@@ -30,10 +30,34 @@ class Watch(TrainerCallback):
         fate.note("on_save", step=state.global_step, folder=sorted(os.listdir(args.output_dir)))
 
 
+class Sampling(Trainer):
+    """Like GRPO, it samples once for several batches. Like DPO, it moves a reference model now and then."""
+
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self.reference, self.batches, self.sampled = torch.nn.Linear(1, 1).requires_grad_(False), 0, None
+
+    def compute_loss(self, model, inputs, *arguments, **options):
+        loss = super().compute_loss(model, inputs, *arguments, **options)
+        if not model.training:
+            return loss
+        if self.batches % 7 == 0:
+            self.sampled = {"scale": torch.rand(1)}
+            self.reference.bias.data.lerp_(loss.detach(), 0.1)
+            assert not vars(self).keys() & vars(Trainer).keys() - {"train_dataset"}  # so it still pickles
+        self.batches += 1
+        return loss * (2 + self.reference(self.sampled["scale"]).sum())
+
+
+def masking(rows):
+    tokens = torch.stack([row["input_ids"] for row in rows])
+    return {"input_ids": tokens * (torch.rand(tokens.shape) > 0.2), "labels": tokens}
+
+
 def train():
     torch.manual_seed(0)
     model = GPT2LMHeadModel(GPT2Config(vocab_size=16, n_positions=8, n_embd=8, n_layer=1, n_head=1))
-    rows = [{"input_ids": row, "labels": row} for row in torch.randint(16, (40, 8))]
+    rows = [{"input_ids": row, "labels": row} for row in torch.randint(16, (44, 8))]
     settings = {"max_steps": 14, "save_strategy": "no", "eval_strategy": "epoch"}
     if KIND == "lora":
         from peft import LoraConfig, get_peft_model
@@ -49,7 +73,9 @@ def train():
             with torch.random.fork_rng():
                 transformers.Qwen3MoeForCausalLM(config).save_pretrained("base")
         model = transformers.AutoModelForCausalLM.from_pretrained("base", attention_dropout=0.1)
-        settings |= {"train_sampling_strategy": "group_by_length", "eval_on_start": True}
+        is_new = hasattr(TrainingArguments, "train_sampling_strategy")
+        settings |= {"train_sampling_strategy": "group_by_length"} if is_new else {"group_by_length": True}
+        settings["eval_on_start"] = True
     if KIND == "deepspeed":
         zero = {"stage": 2, "reduce_bucket_size": 1000, "allgather_bucket_size": 1000}
         sizes = dict.fromkeys(["train_micro_batch_size_per_gpu", "gradient_accumulation_steps"], "auto")
@@ -65,7 +91,9 @@ def train():
         disable_tqdm=True,
         **settings | ORDERS.get("settings", {}),
     )
-    trainer = Trainer(model, arguments, train_dataset=rows, eval_dataset=rows[:4], callbacks=[Watch()])
+    trainer = (Trainer if KIND else Sampling)(
+        model, arguments, masking, train_dataset=rows, eval_dataset=rows[:4], callbacks=[Watch()]
+    )
     asked = ORDERS.get("resume", {}).get(str(fate.GENERATION))
     if asked == "newest":
         asked = transformers.trainer_utils.get_last_checkpoint("out")

@@ -17,7 +17,7 @@ from ftrun.snapshots import staging
 from ftrun.snapshots.slot import Header
 from ftrun.snapshots.staging import Staging, own_checkpoints
 from ftrun.worker import Checkpointer
-from ftrun.worker.checkpointer import pace
+from ftrun.worker.saving import pace
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
@@ -80,7 +80,7 @@ def test_the_snapshot_that_a_job_gave_up_on_deletes_nothing(job):
     script = job.script("""
         import torch
         from ftrun.worker import Checkpointer
-        from ftrun.worker.checkpointer import pace
+        from ftrun.worker.saving import pace
         pace.steps_between = lambda *_: 1
         weights = torch.ones(2)
         checkpointer = Checkpointer({"weights": weights}, keep=1)
@@ -129,7 +129,7 @@ def test_a_job_that_is_always_stopped_early_does_not_fill_the_disk(job):
         write(stage, header(step, occasion="unproven"))
     script = job.script("""
         from ftrun.worker import Checkpointer
-        from ftrun.worker.checkpointer import pace
+        from ftrun.worker.saving import pace
         pace.steps_between = lambda *_: 1
         os.environ["FTRUN_RESUME_FROM"] = ""  # those are made by hand
         checkpointer = Checkpointer({"counts": {}}, "run", keep=1)
@@ -253,7 +253,7 @@ def test_without_rename_a_job_survives_a_crash_and_the_agent_saves_too(job, buck
     script = job.script("""
         import torch.distributed as dist
         from ftrun.worker import Checkpointer
-        from ftrun.worker.checkpointer import pace
+        from ftrun.worker.saving import pace
         pace.steps_between = lambda *_: 1
         dist.init_process_group("gloo")
         checkpointer = Checkpointer({"counts": {}}, keep=1)

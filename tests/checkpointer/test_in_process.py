@@ -16,8 +16,8 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
 from ftrun.errors import UsageError
-from ftrun.worker import Checkpointer, checkpointer
-from ftrun.worker.checkpointer import pace
+from ftrun.worker import Checkpointer
+from ftrun.worker.saving import pace
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
@@ -50,7 +50,7 @@ def test_importing_the_package_leaves_torch_alone():
 
 @pytest.mark.parametrize("free_bytes", [2**40, 0])
 def test_odd_state_comes_back_as_it_was(tmp_path, monkeypatch, capsys, free_bytes):
-    monkeypatch.setattr(checkpointer, "available_bytes", lambda: free_bytes)
+    monkeypatch.setattr("ftrun.worker.saving.image.available_bytes", lambda: free_bytes)
     tensors = {
         "half": torch.randn(3, 5).bfloat16().T,
         "flags": torch.tensor([True, False, True]),

@@ -9,7 +9,7 @@ SET_UP = """
     import itertools, torch, torch.distributed as dist
     from torch.utils.data import DataLoader
     from ftrun.worker import Checkpointer
-    from ftrun.worker.checkpointer import pace
+    from ftrun.worker.saving import pace
     pace.steps_between = lambda *_: 1
     dist.init_process_group("gloo")
     rank, world_size = RANK, dist.get_world_size()

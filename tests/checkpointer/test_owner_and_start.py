@@ -14,7 +14,7 @@ from ftrun.rendezvous.protocol.records import JobConfig, Plan
 from ftrun.settings import Command, Rendezvous, Settings
 from ftrun.snapshots.staging import own_checkpoints
 from ftrun.worker import Checkpointer
-from ftrun.worker.checkpointer import choice
+from ftrun.worker.saving.checkpointer import choice
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import nn
 
 from ftrun.worker import Checkpointer
-from ftrun.worker.checkpointer import pace
+from ftrun.worker.saving import pace
 
 RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 GENERATION = int(os.environ.get("FTRUN_GENERATION", "0"))

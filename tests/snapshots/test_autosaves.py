@@ -3,36 +3,33 @@
 import os
 import shutil
 
+import msgspec
 import pytest
 from msgspec.structs import replace
 from support.jobs import REPO
 
-from ftrun.snapshots import autosaves, packing
+from ftrun.snapshots import packing
 from ftrun.snapshots.autosaves import Autosaves, Note, versions_of
-from ftrun.snapshots.slot import Header, Run, Slot
+from ftrun.snapshots.slot import HEADER_BYTES, Header, Run, Slot
 from ftrun.snapshots.store import Part, write_newest
 
 RUN = Run(job="j", call=0, folder="", script="s", arguments="a", settings="t", model="m")
 
 
-def snapshot(root, step, rank=0, world_size=1, run=RUN, file=None):
-    name, scratch, slot = f"checkpoint-{step}", root.parent / "scratch", Slot()
-    (scratch / name).mkdir(parents=True, exist_ok=True)
-    (scratch / (file := file or f"{name}/{rank}.pt")).write_text("state")
-    sizes = packing.pack(slot, scratch, packing.Manifest(run=run, step=step, name=name, files=[(file, 5)]))
-    sized = dict(zip(("shard_bytes", "metadata_bytes"), sizes, strict=True))
-    slot.seal(header := Header(id="a", step=step, rank=rank, world_size=world_size, keep=1, taken_at=0, **sized))
+def snapshot(step, rank=0, world_size=1, run=RUN, file=None):
+    """Its file is made of some bytes, and of a blob that the last rank holds."""
+    name, slot = f"checkpoint-{step}", Slot()
+    files = {file or f"{name}/{rank}.pt": [(b"the ", "numbers")]}
+    blobs = {"numbers": (0, 5)} if rank == world_size - 1 else {}
+    manifest = msgspec.msgpack.encode(packing.Manifest(run=run, step=step, name=name, files=files, blobs=blobs))
+    os.pwrite(slot.fd, b"state" + manifest, HEADER_BYTES)
+    sizes = {"shard_bytes": 5, "metadata_bytes": len(manifest)}
+    slot.seal(header := Header(id="a", step=step, rank=rank, world_size=world_size, keep=1, taken_at=0, **sizes))
     return slot, header
 
 
-def add(root, step, **options):
-    slot, header = snapshot(root, step, **options)
-    Autosaves(root).add_slot(slot, header)
-    return Autosaves(root).folder_for(header)
-
-
-def save(root, step, **options):
-    return Autosaves(root).commit(add(root, step, **options))
+def save(root, step, keeps_older=False, **options):
+    return Autosaves(root).add([snapshot(step, **options)], keeps_older)
 
 
 def names(root):
@@ -44,26 +41,28 @@ def root(tmp_path):
     return tmp_path / "out"
 
 
-def test_a_save_appears_only_with_every_ranks_files_and_a_later_job_can_complete_it(root):
+def test_a_save_appears_only_with_every_ranks_slot_and_a_later_job_can_complete_it(root, monkeypatch):
     assert save(root, 5, world_size=2) is None and names(root) == []
-    add(root, 5, rank=1, world_size=2)
+    with monkeypatch.context() as lagging:
+        lagging.setattr("ftrun.snapshots.autosaves.names_in", lambda _: [])
+        assert save(root, 5, rank=1, world_size=2) is None
     Autosaves(root).commit_what_is_whole()
-    assert sorted(os.listdir(root / "checkpoint-5")) == ["0.pt", "1.pt"]
-    assert os.listdir(root / ".ftrun/autosaves") == ["checkpoint-5.json"]
+    assert [(root / f"checkpoint-5/{rank}.pt").read_text() for rank in (0, 1)] == ["the state"] * 2
+    assert sorted(os.listdir(root / ".ftrun/autosaves")) == ["checkpoint-5.json", "checkpoint-5.state"]
 
 
 @pytest.mark.parametrize("their_step", [5, 6])
 def test_a_writer_that_another_node_overtakes_reports_no_error(root, monkeypatch, their_step):
     run = replace(RUN, folder=str(root))
 
-    def overtaken(slot, manifest, draft, sync):
+    def overtaken(layout, slots, draft):
         monkeypatch.undo()
         save(root, their_step, run=run)  # which clears the draft away
         draft.parent.mkdir()  # as this writer does for its next file
         (draft / "0.pt").touch()
 
-    monkeypatch.setattr(autosaves, "unpack", overtaken)
-    assert write_newest([Part([snapshot(root, 5, run=run)])], None, "failure") is None
+    monkeypatch.setattr(packing.Layout, "write", overtaken)
+    assert write_newest([Part([snapshot(5, run=run)])], None, "failure") is None
     assert names(root) == [f"checkpoint-{their_step}"]
 
 
@@ -86,7 +85,7 @@ def test_only_the_same_runs_untouched_autosaves_are_deleted(root):
 
 def test_the_state_that_a_job_failed_with_replaces_nothing(root):
     save(root, 1)
-    Autosaves(root).commit(add(root, 2), keeps_older=True)
+    save(root, 2, keeps_older=True)
     assert names(root) == ["checkpoint-1", "checkpoint-2"]
 
 

@@ -21,13 +21,18 @@ class AutosaveMemory:
         self._reporter = reporter
         self.folders: list[Path] = []
         self._finished: dict[int, Run] = {}  # by call
-        self._has_given_up = self._distrusts = False
+        self._has_given_up = False
+        self._rejected: dict[int, int] = {}  # the steps of states that failed their check, by generation
+        self._optimizer = ""
 
-    def hear(self, report: Report) -> None:
-        if report.say and not (report.gives_up and self._has_given_up):
+    def hear(self, report: Report, generation: int) -> None:
+        is_repeat = report.rejects is not None and generation in self._rejected  # each rank may find fault
+        if report.say and not (is_repeat or (report.gives_up and self._has_given_up)):
             self._reporter.say_once(report.say)
         self._has_given_up |= report.gives_up
-        self._distrusts |= report.distrusts
+        self._optimizer = report.optimizer or self._optimizer
+        if report.rejects is not None:
+            self._rejected[generation] = report.rejects
         if report.finished:
             self._finished[report.finished.call] = report.finished
 
@@ -35,7 +40,8 @@ class AutosaveMemory:
         return replace(
             welcome,
             has_given_up=self._has_given_up,
-            distrusts=self._distrusts,
+            rejected=tuple(self._rejected.values()),
+            optimizer=self._optimizer,
             has_finished_a_call=bool(self._finished),
             autosave_folders=tuple(map(os.fsencode, self.folders[-_MAX_FOLDERS:])),
         )

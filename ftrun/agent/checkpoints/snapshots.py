@@ -121,7 +121,7 @@ class Snapshots:
     async def _answer_autosave(
         self, report: Report, folder: Path | None, listener: Listener
     ) -> tuple[str | None, bool]:
-        self._autosave.hear(report)
+        self._autosave.hear(report, self._writer[1] if self._writer else 0)
         if report.resumed_from:
             listener.autosave_restored(report.resumed_from, report.saved_at)
         if folder is None or self._has_checkpointer:

@@ -17,6 +17,7 @@ from ftrun.agent.context import AgentContext
 from ftrun.agent.generation.local_ranks import LocalRanks
 from ftrun.agent.generation.progress import Progress
 from ftrun.agent.generation.progress_monitor import ProgressMonitor
+from ftrun.agent.generation.rehearsal import Rehearsal
 from ftrun.agent.generation.resume_watch import ResumeWatch
 from ftrun.agent.generation.save_monitor import SaveMonitor
 from ftrun.agent.generation.save_requests import SaveRequests
@@ -49,6 +50,7 @@ class NodeServices:
     snapshots: Snapshots
     standbys: Standbys
     stopper: RankStopper
+    rehearsal: Rehearsal = dataclasses.field(default_factory=Rehearsal)
 
 
 class Generation:
@@ -61,7 +63,7 @@ class Generation:
         self._local = LocalRanks(
             context, services.health.gpu_label, self._hear, self._is_in_checkpoint, lambda: services.saves.holds_room
         )
-        self._resume = ResumeWatch(context, plan, services.saves, self._local.ranks)
+        self._resume = ResumeWatch(context, plan, services.saves, self._local.ranks, services.rehearsal)
         self._progress = Progress(context, plan)
         self._progress_monitor = ProgressMonitor(context, plan.generation, self._local, self._progress, stopwatch)
         self._save_monitor = SaveMonitor(context, plan, services.saves, self._local, self._resume)
@@ -201,6 +203,8 @@ class Generation:
             case channel.Stepped():
                 self._context.me.report(events.Stepped())
                 self._services.reruns.note_step()
+            case channel.Trained():
+                self._services.rehearsal.hear(rank.spec.rank, message.packed, self._plan.rehearsed is not None)
             case channel.Exiting():
                 self._local.await_exit(rank, message)
             case channel.Changing():

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from ftrun.agent.checkpoints.describing import Completed
 from ftrun.agent.checkpoints.saves import Saves
 from ftrun.agent.context import AgentContext
+from ftrun.agent.generation.rehearsal import Rehearsal
 from ftrun.journal.events import Restored
 from ftrun.node.processes.channel import Changing
 from ftrun.node.processes.rank import Rank
@@ -31,8 +32,10 @@ _NAMELESS = "some other state"
 class ResumeWatch:
     """For one generation. Make it before the ranks start."""
 
-    def __init__(self, context: AgentContext, plan: Plan, saves: Saves, ranks: Sequence[Rank]) -> None:
-        self._plan, self._saves, self._ranks = plan, saves, ranks
+    def __init__(
+        self, context: AgentContext, plan: Plan, saves: Saves, ranks: Sequence[Rank], rehearsal: Rehearsal
+    ) -> None:
+        self._plan, self._saves, self._ranks, self._rehearsal = plan, saves, ranks, rehearsal
         self._me, self._reporter, self._current_plan = context.me, context.reporter, context.current_plan
         self._began = time.monotonic()
         self._under_way_at: float | None = None
@@ -177,7 +180,7 @@ class ResumeWatch:
             self._reporter.say(f"{'rehearsal failed' if is_rehearsal else 'WARNING'}: {what}; {advice}")
         elif is_rehearsal and is_comparable and save.order > start.order:
             then = f"save it again, at step {save.step} after {start.step}" if is_same_name else save.name
-            self._reporter.say(f"rehearsal passed: the script came back at {plan.source}, and went on to {then}")
+            self._reporter.say(self._rehearsal.verdict(f"the script came back at {plan.source}, and went on to {then}"))
         else:
             self._is_judged = False
             self.conclude()
@@ -187,6 +190,6 @@ class ResumeWatch:
         plan = self._current()
         if plan.rehearsed == self._plan.generation and not self._is_judged and plan.resumed != "no":
             is_read = self.has_read or plan.resumed == "read"
-            passed = f"rehearsal passed: the script read {plan.source}"
+            passed = self._rehearsal.verdict(f"the script read {plan.source}")
             self._reporter.say(passed if is_read else f"rehearsal undecided: no rank was seen to read {plan.source}")
         self._is_judged = True

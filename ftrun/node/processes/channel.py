@@ -193,6 +193,12 @@ class Stepped(msgspec.Struct, frozen=True, tag="stepped"):
     """At once after the first optimizer step or heartbeat, since the rank may not live until its next pulse."""
 
 
+class Trained(msgspec.Struct, frozen=True, tag="trained"):
+    """Under --rehearse: the record of one step, as `ftrun.snapshots.steps` has it."""
+
+    packed: str
+
+
 class Spent(msgspec.Struct, frozen=True, tag="spent"):
     """A rank that raised has run its exit handlers, and has no file to flush."""
 
@@ -237,7 +243,8 @@ class Unfit(msgspec.Struct, frozen=True, tag="unfit"):
 
 
 AboutReruns = Used | Libraries | Rewrites | Touched | Repeating | Noted
-Message = Pulse | Raised | Exiting | Loaded | Changing | Stepped | Spent | Recipe | Parked | Unfit | AboutReruns
+AboutTraining = Loaded | Changing | Stepped | Trained
+Message = Pulse | Raised | Exiting | Spent | Recipe | Parked | Unfit | AboutTraining | AboutReruns
 _decoder: msgspec.json.Decoder[Message] = msgspec.json.Decoder(Message)
 
 

@@ -74,7 +74,7 @@ def _install(agent: AgentSocket, agent_pid: int, stacks_fd: int, recorder: Impor
     FileWatch(agent).start()
     LoadWatch(agent).start()
     reruns.start(agent)
-    saving.start()
+    saving.start(agent)
     # Under a wrapper script this may be any Python that it runs, whose failure the wrapper may well expect.
     is_the_rank = os.getppid() == agent_pid
     can_have_standby = is_the_rank and sys.version_info >= (3, 10)

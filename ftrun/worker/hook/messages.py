@@ -150,6 +150,11 @@ class Stepped(TypedDict):
     type: Literal["stepped"]
 
 
+class Trained(TypedDict):
+    type: Literal["trained"]
+    packed: str
+
+
 class Spent(TypedDict):
     type: Literal["spent"]
 
@@ -182,6 +187,7 @@ Message = (
     | Loaded
     | Changing
     | Stepped
+    | Trained
     | Spent
     | Recipe
     | Parked

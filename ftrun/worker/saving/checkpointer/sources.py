@@ -19,10 +19,11 @@ from torch.distributed.checkpoint.state_dict_loader import load
 from ftrun.errors import UsageError
 from ftrun.snapshots.slot import HEADER_BYTES, Header, Slot
 from ftrun.snapshots.staging import shard_name
-from ftrun.worker.checkpointer.image import view
-from ftrun.worker.checkpointer.layout import Chunk, chunks_of, local, unpickled
-from ftrun.worker.checkpointer.peers import Peers
-from ftrun.worker.checkpointer.state import contents, outline_key
+from ftrun.worker.saving.checkpointer.layout import Chunk, chunks_of, unpickled
+from ftrun.worker.saving.checkpointer.state import contents, outline_key
+from ftrun.worker.saving.digests import local
+from ftrun.worker.saving.image import view
+from ftrun.worker.saving.peers import Peers
 
 Move = tuple[Chunk, int, int, list[int]]  # its owner, its offset there, and the other ranks that need it
 _RANKS_COMPARED = 8
@@ -79,10 +80,10 @@ class Memory:
         peers, memory = self._peers, mmap.mmap(self._slot.fd, 0)
         wanted = [chunk for chunk in chunks_of(targets) if chunk.size_bytes]
         for chunk, owner, offset, takers in peers.ask_first(wanted, self._moves):
-            is_ours = owner == peers.rank
-            numbers = (
-                view(memory, chunk, offset) if is_ours else torch.empty(chunk.shape, dtype=chunk.dtype, device="cpu")
-            )
+            if owner == peers.rank:
+                numbers = view(memory, chunk.numbers_at(offset), chunk.dtype, chunk.shape)
+            else:
+                numbers = torch.empty(chunk.shape, dtype=chunk.dtype, device="cpu")
             if takers:
                 peers.hand_over(numbers.view(-1).view(torch.uint8), owner, takers)
             if chunk.key in targets:

@@ -2,26 +2,32 @@
 
 from __future__ import annotations
 
-import itertools
+import io
+import mmap
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
+import torch
 from msgspec.structs import replace
 
 from ftrun.saves.checkpointers import names_in
 from ftrun.snapshots import packing
 from ftrun.snapshots.autosaves import Autosaves, Note, is_same_run
 from ftrun.snapshots.slot import Facts, Header, Report, Run, Slot, Welcome
-from ftrun.worker.checkpointer.peers import Peers
-from ftrun.worker.checkpointer.requests import hook
-from ftrun.worker.frameworks.identity import differences
-from ftrun.worker.frameworks.saver import remove, scratch_for, tell_agent
+from ftrun.worker.saving.check import Saved
+from ftrun.worker.saving.identity import differences
+from ftrun.worker.saving.image import as_buffer, view
+from ftrun.worker.saving.peers import Peers
+from ftrun.worker.saving.requests import hook
+from ftrun.worker.saving.saver import remove, scratch_for, state_file, tell_agent
 
 _LAG_S, _POLL_S = 10.0, 0.05
+MAX_FAILED_CHECKS = 2  # in one job; after that it does without --autosave
 
 
 @dataclass(frozen=True)
@@ -66,20 +72,54 @@ class _InMemory:
     manifest: packing.Manifest
 
 
+@dataclass(frozen=True)
+class Chosen:
+    """The state that a call resumes from."""
+
+    words: str  # for a message
+    step: int
+    path: Path
+    beside: Path  # the folder for what the framework's files lack
+    run: Run
+    facts: Facts | None  # what this rank noted; None if the world had another size
+    later_steps: bytes = b""
+
+    def saved(self, rank: int) -> Saved | None:
+        if not (self.facts and self.facts.digests):
+            return None
+        own = self.beside / Path(state_file(rank)).name
+        return Saved.from_file(io.BytesIO(self.facts.extra) if self.facts.extra else own)
+
+    def finder(self) -> Callable[[str], tuple[Path, int]]:
+        """For a blob, its file and its offset there."""
+        file = self.beside / Path(packing.INDEX).name
+        index = msgspec.msgpack.decode(file.read_bytes(), type=packing.Index) if file.exists() else {}
+
+        def find(blob: str) -> tuple[Path, int]:
+            top, *rest = Path(index[blob][0]).parts
+            return (self.beside if top == packing.BESIDE else self.path).joinpath(*rest), index[blob][1]
+
+        return find
+
+
 class Resumer:
+    """Chooses among this run's snapshots and autosaves. All ranks come to the same choice."""
+
     def __init__(self, peers: Peers, run: Run, agent: Welcome, slots: list[Slot]) -> None:
         self._peers, self._run, self._agent, self._slots = peers, run, agent, slots
         self._has_finished_a_call = bool(peers.greatest(agent.has_finished_a_call)[0])
         self._loading: _InMemory | None = None
         self._unpacked: Path | None = None
+        self._note: Note | None = None
         self.is_for_later_call = False  # what the slots hold
         self.offset: int | None = None  # of the headers' steps against the framework's
         self.unsaved_s = 0.0
-        self.source, self.facts = "", Facts()  # what was chosen, and what this rank noted when that was saved
+        self.chosen: Chosen | None = None
 
     def choose(self, named: Named | None) -> str | None:
         peers, memory = self._peers, self._in_memory()
-        if peers.greatest(self._agent.distrusts)[0]:
+        rejected = max(peers.everyones(self._agent.rejected), key=len)
+        if len(rejected) >= MAX_FAILED_CHECKS:
             return None
         folders = [os.fsdecode(folder) for folder in self._agent.autosave_folders]
         notes, means_newest, bar = peers.ask_first(folders, lambda all_: [self._look(all_, named)] * len(all_))
@@ -87,6 +127,7 @@ class Resumer:
             self.is_for_later_call, memory = True, None
             self._report(Report(resumed_from="a later call's snapshot, once the script has come to it again"))
         ours = [note for note in notes if self._is_ours(note.run) and bar.is_passed_by(note.step, note.saved_at)]
+        ours = [note for note in ours if note.step not in rejected]
         if memory and not self._is_ours(memory.manifest.run):
             why = differences(memory.manifest.run, self._run)
             self._say(f"WARNING: not resuming from step {memory.manifest.step} in memory, which is of {why}")
@@ -120,8 +161,18 @@ class Resumer:
         if memory := self._loading:
             memory.slot.seal(replace(memory.header, unfinished_loads=0))
 
+    def reject(self) -> None:
+        """The chosen state has failed its check."""
+        self.forget()
+        if (note := self._note) and note.is_ours:
+            Autosaves(Path(note.run.folder)).set_aside(note.name)
+
+    @property
+    def slot(self) -> Slot | None:
+        return self._loading.slot if self._loading else None
+
     def clear_up(self) -> None:
-        """After the first step, since Trainer reads its random state only then."""
+        """After the first step, by when the framework has read all."""
         if self._unpacked:
             self._peers.greatest(0, as_the_script=True)
             if self._peers.rank == 0:
@@ -161,23 +212,20 @@ class Resumer:
     def _from_memory(self, memory: _InMemory) -> str | None:
         """Any rank may read any file, so several nodes need a folder that they share."""
         peers, manifest, header = self._peers, memory.manifest, memory.header
-        files = peers.ask_first(manifest.files, lambda shares: [dict(itertools.chain(*shares))] * len(shares))
-        is_one_node = self._agent.local_ranks == peers.size
+        layout = packing.Layout(peers.everyones(manifest))
+        files, is_one_node = layout.sizes(), self._agent.local_ranks == peers.size
         scratch = scratch_for(peers, self._run.job, sum(files.values())) if is_one_node else None
         try:
             folder = scratch / "restored" if scratch else peers.from_first(Autosaves(Path(self._run.folder)).make_room)
         except OSError as error:
             self._say(f"WARNING: cannot resume from step {manifest.step} in memory: {error}")
             return None
-        self._unpacked, problem = folder, ""
-        try:
-            packing.unpack(memory.slot, manifest, folder, sync=False)
-        except OSError as error:
-            problem = str(error)
+        self._unpacked, problem = folder, self._unpack(memory.slot, layout, folder)
 
         def is_complete() -> bool:
             names_in(folder)
-            return {path: it.st_size for path, it in packing.files_in(folder, manifest.name).items()} == files
+            found = packing.files_in(folder, manifest.name) | packing.files_in(folder, packing.BESIDE)
+            return {path: it.st_size for path, it in found.items()} == files
 
         if peers.greatest(bool(problem))[0] or not self._all_find(is_complete):
             self._say(
@@ -186,9 +234,43 @@ class Resumer:
             return None
         memory.slot.seal(replace(header, unfinished_loads=header.unfinished_loads + 1))
         self._loading, self.offset, self.unsaved_s = memory, header.step - manifest.step, header.unsaved_s
-        self.source, self.facts = f"step {manifest.step} in memory", manifest.facts
-        self._report(Report(resumed_from=self.source, saved_at=header.taken_at))
-        return str(folder / manifest.name)
+        words, path, beside = f"step {manifest.step} in memory", folder / manifest.name, folder / packing.BESIDE
+        self.chosen = Chosen(
+            words, manifest.step, path, beside, manifest.run, manifest.facts, memory.slot.later_steps()
+        )
+        self._report(Report(resumed_from=words, saved_at=header.taken_at))
+        return str(path)
+
+    def _unpack(self, slot: Slot, layout: packing.Layout, folder: Path) -> str:
+        """Each rank writes its own files, and is sent the blobs that others hold. Returns what went wrong."""
+        rank, problem, memory = self._peers.rank, "", mmap.mmap(slot.fd, 0)
+        for path, (writer, pieces) in layout.files.items():
+            parts = (part for piece in pieces for part in self._parts_of(piece, writer, layout, memory))
+            if writer == rank:
+                try:
+                    (folder / path).parent.mkdir(parents=True, exist_ok=True)
+                    with open(folder / path, "xb") as file:
+                        file.writelines(parts)
+                except OSError as error:
+                    problem = str(error)
+            for _ in parts:  # the others wait for our blobs, or to hand over theirs, whatever has happened
+                pass
+        return problem
+
+    def _parts_of(
+        self, piece: tuple[bytes, str], writer: int, layout: packing.Layout, memory: mmap.mmap
+    ) -> Iterator[bytes | memoryview]:
+        data, blob = piece
+        holder, offset, size_bytes = layout.blobs.get(blob, (writer, 0, 0))
+        yield data
+        if size_bytes and self._peers.rank in (writer, holder):
+            if self._peers.rank == holder:
+                numbers = view(memory, offset, torch.uint8, torch.Size([size_bytes]))
+            else:
+                numbers = torch.empty(size_bytes, dtype=torch.uint8, device="cpu")
+            if writer != holder:
+                self._peers.send(numbers, holder, writer)
+            yield as_buffer(numbers)
 
     def _all_see(self, note: Note) -> bool:
         return self._all_find(lambda: Autosaves(Path(note.run.folder)).is_intact(note))
@@ -204,8 +286,12 @@ class Resumer:
 
     def _from_disk(self, note: Note) -> str:
         self._report(Report(resumed_from=note.name, saved_at=note.saved_at))
-        if note.world_size == self._peers.size == len(note.facts):
-            self.source, self.facts = note.name, note.facts[self._peers.rank]
+        folder = Path(note.run.folder)
+        facts = note.facts[self._peers.rank] if note.world_size == self._peers.size == len(note.facts) else None
+        self.chosen = Chosen(
+            note.name, note.step, folder / note.name, Autosaves(folder).beside(note.name), note.run, facts
+        )
+        self._note = note
         if note.world_size != self._peers.size:
             self._say(
                 f"WARNING: {note.name} is from a world of {note.world_size}, and this one is of {self._peers.size}, "

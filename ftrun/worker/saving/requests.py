@@ -19,8 +19,8 @@ from types import FrameType
 from typing import Any, Literal
 
 from ftrun.worker import heartbeat
-from ftrun.worker.checkpointer.pace import steps_between
-from ftrun.worker.checkpointer.peers import Peers
+from ftrun.worker.saving.pace import steps_between
+from ftrun.worker.saving.peers import Peers
 
 _INTERVAL_S, _COST_SHARE = 1.0, 0.005
 _LONGEST_DELAY_S = 15.0  # of a SIGTERM that the agent knows nothing of, in a rank that comes to no step

@@ -16,25 +16,23 @@ import torch
 from msgspec.structs import replace
 
 from ftrun.errors import UsageError
-from ftrun.node.memory import available_bytes
 from ftrun.snapshots.slot import AGENT_VARIABLE, SLOTS_PER_RANK, Header, Occasion, Slot
 from ftrun.snapshots.staging import Fenced, Staging, own_checkpoints, read_saved
-from ftrun.worker import heartbeat
-from ftrun.worker.checkpointer import layout
-from ftrun.worker.checkpointer.choice import choose_checkpoint, note_saving
-from ftrun.worker.checkpointer.digests import checksums, digest
-from ftrun.worker.checkpointer.duties import Outcome, claim_without_agent
-from ftrun.worker.checkpointer.image import Image, write_directly
-from ftrun.worker.checkpointer.pace import Pace
-from ftrun.worker.checkpointer.passes import Passes
-from ftrun.worker.checkpointer.peers import Peers, ask_agent, warn
-from ftrun.worker.checkpointer.requests import Requests, hook, timed
-from ftrun.worker.checkpointer.sources import Disk, Memory
-from ftrun.worker.checkpointer.state import Flat, State, gpus_in_use, set_random_state
+from ftrun.worker.saving.checkpointer import layout
+from ftrun.worker.saving.checkpointer.checks import Checks, Digests, digests_of
+from ftrun.worker.saving.checkpointer.choice import choose_checkpoint, note_saving
+from ftrun.worker.saving.checkpointer.duties import Outcome, claim_without_agent
+from ftrun.worker.saving.checkpointer.passes import Passes
+from ftrun.worker.saving.checkpointer.shard import Shard, write_directly
+from ftrun.worker.saving.checkpointer.sources import Disk, Memory
+from ftrun.worker.saving.checkpointer.state import Flat, State, gpus_in_use, outline_key, set_random_state
+from ftrun.worker.saving.digests import Reading, digest
+from ftrun.worker.saving.image import has_room
+from ftrun.worker.saving.peers import Peers, ask_agent, warn
+from ftrun.worker.saving.requests import Request, hook, timed
+from ftrun.worker.saving.schedule import Schedule
 
-_MEMORY_SHARE = 0.8  # of what is free; the rest is the training's to grow into
 _LONG_AGO_S = 1e9  # finite, as save_every_s need not be
-_COMPARED_ELEMENTS = 1 << 14  # of each tensor, between the ranks
 _MAX_FENCED_WRITES = 2  # in a row; the first may have met a mount that lags
 
 
@@ -71,20 +69,20 @@ class Checkpointer:
         self._layout = layout.Layout()
         self._has_room = True
         self._step: int | None = None
-        self._pace = Pace(0)
+        self._schedule = Schedule(self._peers, 0, self._on_schedule)
         self._written_at = self._durable_at = time.monotonic()  # when the last write began, and the last that ended
         self._unproven_from: int | None = None  # the step that was restored, if the job had failed with it
         self._is_open = self._under_agent = False
-        self._images: list[Image] = []
+        self._images: list[Shard] = []
         self._newest = 0  # an index into the images, as is the next
         self._being_written: int | None = None
         self._writer: threading.Thread | None = None
         self._last_written: Header | None = None
         self._write_error, self._has_failed_to_write = "", False
-        self._passes = Passes()
+        self._passes, self._checks = Passes(), Checks(self._peers)
+        self._has_said_not_finite = False
         self._fenced_writes = 0
         self._saves_on_request = False
-        self._requests: Requests | None = None
 
     def _join(self, directory: str | os.PathLike[str] | None) -> None:
         peers = self._peers
@@ -132,7 +130,7 @@ class Checkpointer:
             for slot in self._offered:
                 slot.close()
             self._offered = []
-        self._step, self._pace = step, Pace(step)
+        self._step, self._schedule = step, Schedule(self._peers, step, self._on_schedule)
         return step
 
     def _restore_from_memory(self) -> int | None:
@@ -146,6 +144,7 @@ class Checkpointer:
         slot.seal(replace(header, unfinished_loads=header.unfinished_loads + 1))
         step = self._unproven_from = self._load(Memory(slot, header, self._peers))
         slot.seal(replace(header, unfinished_loads=0))
+        self._checks.compare_next_steps(slot)
         # Crashes that come more often than saves must not keep the disk from ever catching up.
         has_checkpoint = self._peers.from_first(lambda: bool(own_checkpoints(self._folder)))
         behind_s = header.unsaved_s if has_checkpoint else min(self._save_every_s, _LONG_AGO_S)
@@ -159,6 +158,7 @@ class Checkpointer:
             lambda: choose_checkpoint(self._folder, is_addressed=self._is_addressed, is_named=self._is_named)
         )
         if path is None:
+            self._checks.note_start(self._state.flatten(0, peers.size, None).trained, {})
             return 0
         disk = Disk(path, peers.rank)
         step = self._load(disk)
@@ -181,31 +181,19 @@ class Checkpointer:
         self._open()
         self._step = step
         self._passes.note_step()
-        heartbeat(step)
-        if self._saves_on_request and self._requests is None:
-            self._requests = Requests(self._peers, step)
-        if self._requests and (request := self._requests.poll(step)):
-            with self._requests.saving():
-                self._save() if request.to_disk or not self._has_room else self._snapshot(to_disk=False)
-            self._requests.hold(step, request)
-        elif step >= self._pace.due_step and self._is_being_copied():
-            self._pace.put_off(step)
-        elif step >= self._pace.due_step:
-            with self._requests.saving() if self._requests else timed("saving_s"):
-                self._snapshot(to_disk=False)
+        if self._saves_on_request:
+            self._schedule.take_requests(step)
+        is_copied_to_a_peer = self._local_ranks < self._peers.size
+        self._schedule.after_step(step, [image.slot for image in self._images if is_copied_to_a_peer])
 
-    def _is_being_copied(self) -> bool:
-        """To a peer. Until that is done, the older snapshot is the one that would survive a lost node."""
-        is_busy = any(image.slot.is_busy for image in self._images)
-        return self._local_ranks < self._peers.size and bool(self._peers.greatest(is_busy)[0])
+    def _on_schedule(self, request: Request | None) -> None:
+        self._save() if request and (request.to_disk or not self._has_room) else self._snapshot(to_disk=False)
 
     def save(self) -> Path:
         """Write a checkpoint of this moment, and wait until it is durable. Raises OSError if it cannot be."""
         with timed("saving_s"):
             path = self._save()
-        requests, self._requests = self._requests, None
-        if requests:  # there may be no more steps
-            requests.close()
+        self._schedule.stop_requests()  # there may be no more steps
         return path
 
     def _save(self) -> Path:
@@ -217,6 +205,7 @@ class Checkpointer:
                 image.slot.forget()  # nodes tell snapshots apart by their steps
                 self._newest = 1 - index
         header = self._snapshot(to_disk=True, is_failing=_is_failing())
+        assert header
         self._await_writer()
         if error := next(filter(None, self._peers.everyones(self._write_error)), None):
             raise OSError(error)
@@ -249,7 +238,7 @@ class Checkpointer:
         self._staging.await_open(in_place)
         lacks_slots, lacks_hook = peers.greatest(not slots, not (hook() and hook().is_autosaving))
         self._under_agent, self._saves_on_request = not lacks_slots, not (lacks_slots or lacks_hook)
-        self._images = [Image(slots[index] if self._under_agent else Slot()) for index in range(SLOTS_PER_RANK)]
+        self._images = [Shard(slots[index] if self._under_agent else Slot()) for index in range(SLOTS_PER_RANK)]
         self._is_open = True
         note_saving(self._folder)
 
@@ -272,24 +261,27 @@ class Checkpointer:
         states, targets = self._state.prepare(own)
         source.fill(targets)
         self._state.apply(states)
-        gpus = self._state.gpus()  # on all ranks, since a state_dict() may be a collective
+        flat = self._state.flatten(0, self._peers.size, None)  # on all ranks, since a state_dict() may be a collective
+        digests: Digests = own.get("digests", {}) if own["world_size"] == self._peers.size else {}
+        self._checks.note_start(flat.trained, {key: it for key, it in digests.items() if self._state.has(key)})
         if self._peers.rank < own["world_size"]:  # a new rank keeps its own seed
-            set_random_state(own["random"], gpus)
+            set_random_state(own["random"], flat.gpus)
         self._passes.resume(own.get("ended_passes"))
         return int(own["step"])
 
     @torch.no_grad()
-    def _snapshot(self, to_disk: bool, is_failing: bool = False) -> Header:
+    def _snapshot(self, to_disk: bool, is_failing: bool = False) -> Header | None:
         peers, step = self._peers, self._current_step()
         for gpu in gpus_in_use():
             torch.cuda.synchronize(gpu)  # work on any stream may still be changing the state
-        self._pace.begin()
-        flat = self._flatten(step)
+        self._schedule.pace.begin()
+        flat, reading = self._flatten(step)
         objects = {key: layout.pickled(value) for key, value in flat.objects.items()}
         is_writing = bool(self._writer and self._writer.is_alive())
         wants_disk = time.monotonic() - self._written_at >= self._save_every_s
         # Past this point every rank has sealed the last snapshot, so the one before it may be overwritten.
-        reshaped, busy, disk_due, failing, committed, fenced_writes = peers.greatest(
+        not_finite, reshaped, busy, disk_due, failing, committed, fenced_writes = peers.greatest(
+            bool(reading.not_finite),
             not self._layout.fits(flat, objects),
             is_writing,
             wants_disk,
@@ -304,12 +296,15 @@ class Checkpointer:
         if not busy:
             self._being_written = None
             self._durable_at = self._durable_at if self._write_error else self._written_at
+        if not_finite and not to_disk:
+            self._pass_over(step)
+            return None
         if reshaped:
-            with self._pace.setting_up():
+            with self._schedule.pace.setting_up():
                 self._plan(flat, objects)
         to_disk = to_disk or bool(disk_due and not busy)
         usual: Occasion = "regular" if self._unproven_from is None else "unproven"
-        header = self._next_header(step, "failure" if failing else usual)
+        header = self._next_header(step, "failure" if failing or not_finite else usual)
         if self._has_room and (to_disk or self._under_agent):
             self._copy(header, flat, objects, to_disk)
         if not self._has_room and to_disk:
@@ -319,21 +314,29 @@ class Checkpointer:
             self._written_at = time.monotonic()
             if header.occasion == "unproven" and step != self._unproven_from:
                 self._unproven_from = None
-        self._pace.end(step, peers.greatest)
+        self._schedule.pace.end(step, peers.greatest)
         return header
 
-    def _flatten(self, step: int) -> Flat:
+    def _pass_over(self, step: int) -> None:
+        if not self._has_said_not_finite:
+            self._peers.warn(
+                f"the state at step {step} holds NaN or infinity, so the Checkpointer keeps an earlier one"
+            )
+        self._has_said_not_finite = True
+        self._schedule.pace.end(step, self._peers.greatest)
+
+    def _flatten(self, step: int) -> tuple[Flat, Reading]:
         """A model's or an optimizer's tensor is saved once for all ranks, unless it differs between them."""
         peers = self._peers
         flat = self._state.flatten(step, peers.size, self._passes.ended)
-        if peers.size == 1:
-            return flat
-        sums = dict(zip(flat.shared, checksums(flat.shared.values(), _COMPARED_ELEMENTS), strict=True))
+        reading = self._checks.read(flat.trained)
+        sums = {key: reading.sums.get(key, 0) for key in flat.shared}
         greatest, negated_least = peers.greatest(total := digest(sums), -total)
-        if greatest == -negated_least or not (differing := peers.ask_first(sums, _differing)):
-            return flat
-        self._state.own_keys |= differing
-        return self._state.flatten(step, peers.size, self._passes.ended)
+        if greatest != -negated_least and (differing := peers.ask_first(sums, _differing)):
+            self._state.own_keys |= differing
+            flat = self._state.flatten(step, peers.size, self._passes.ended)
+        flat.objects[outline_key(peers.rank)]["digests"] = digests_of(flat.trained, reading)
+        return flat, reading
 
     def _next_header(self, step: int, occasion: Occasion) -> Header:
         self._taken += 1
@@ -355,8 +358,7 @@ class Checkpointer:
     def _plan(self, flat: Flat, objects: dict[str, bytes]) -> None:
         self._layout = layout.plan(flat, objects, self._peers)
         if self._has_room:
-            more_bytes = sum(max(0, self._layout.size_bytes - image.size_bytes) for image in self._images)
-            if self._peers.greatest(more_bytes * self._local_ranks > _MEMORY_SHARE * available_bytes())[0]:
+            if self._peers.greatest(not has_room(self._images, self._layout.size_bytes, self._local_ranks))[0]:
                 self._do_without_memory()
 
     def _do_without_memory(self) -> None:
@@ -365,6 +367,7 @@ class Checkpointer:
             f"every {self._save_every_s:g} s, and training waits for it; give the job more memory"
         )
         self._has_room = False
+        self._checks.stop()
         self._await_writer()
         self._peers.greatest(0)
         for image in self._images:
@@ -375,7 +378,7 @@ class Checkpointer:
         index = 1 - spared if self._under_agent else 0  # with no agent to outlive us, a second would be of no use
         image, failed = self._images[index], False
         try:
-            with self._pace.setting_up():
+            with self._schedule.pace.setting_up():
                 image.prepare(self._layout, flat.gpus)
             image.fill(self._layout, flat, objects)
             image.slot.seal(header)
@@ -385,6 +388,8 @@ class Checkpointer:
             self._do_without_memory()
             return
         self._newest = index
+        if self._under_agent:
+            self._checks.record_next_steps(image.slot)
         if to_disk:
             self._being_written = index
             add = functools.partial(self._staging.add_slot, image.slot, header)

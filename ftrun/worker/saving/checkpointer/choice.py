@@ -7,8 +7,8 @@ from pathlib import Path
 
 from ftrun.errors import UsageError
 from ftrun.snapshots.staging import own_checkpoints
-from ftrun.worker.checkpointer.peers import warn
-from ftrun.worker.checkpointer.state import outline_key
+from ftrun.worker.saving.checkpointer.state import outline_key
+from ftrun.worker.saving.peers import warn
 
 _VARIABLE = "FTRUN_RESUME_FROM"
 _saved_in: set[Path] = set()

@@ -1,4 +1,4 @@
-"""Whom a Checkpointer talks to: the other ranks, and its agent."""
+"""Whom the code that saves talks to: the other ranks, and its agent."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from ftrun.errors import UsageError
 from ftrun.snapshots.slot import AGENT_VARIABLE, OPTIONAL, SLOTS_PER_RANK, Hello, Report, Slot, Welcome
-from ftrun.worker.checkpointer.interfaces import reachable_gloo
+from ftrun.worker.saving.interfaces import reachable_gloo
 
 T = TypeVar("T")
 _AGENT_TIMEOUT_S = 120.0
@@ -89,11 +89,16 @@ class Peers:
         """By the owner and all takers."""
         if len(takers) == self.size - 1:
             dist.broadcast(data, owner, self._group)
-        elif self.rank != owner:
-            dist.recv(data, owner, self._group)
         else:
             for taker in takers:
-                dist.send(data, taker, self._group)
+                self.send(data, owner, taker)
+
+    def send(self, data: torch.Tensor, owner: int, taker: int) -> None:
+        """By both."""
+        if self.rank == owner:
+            dist.send(data, taker, self._group)
+        elif self.rank == taker:
+            dist.recv(data, owner, self._group)
 
     def warn(self, text: str) -> None:
         """For what all ranks know."""

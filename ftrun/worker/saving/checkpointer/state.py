@@ -24,6 +24,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from ftrun.errors import UsageError
+from ftrun.worker.saving.digests import local
 
 RESERVED = "ftrun"
 _REFERENCE = "ftrun.tensor"  # heads a plain tuple, so that a checkpoint loads without ftrun
@@ -40,6 +41,9 @@ class Flat:
     objects: dict[str, Any] = field(default_factory=dict)
     buffers: set[str] = field(default_factory=set)  # of modules: ranks may differ, and DDP goes by rank 0's
     shared: dict[str, torch.Tensor] = field(default_factory=dict)  # those that are taken to be the same on all ranks
+    trained: dict[str, torch.Tensor] = field(
+        default_factory=dict
+    )  # what this rank has of weights and optimizers' state
 
     @property
     def gpus(self) -> list[torch.device]:
@@ -87,8 +91,9 @@ class State:
             is_own = key in self.own_keys or not isinstance(owner, nn.Module | Optimizer)
             if isinstance(owner, nn.Module) and not isinstance(value, nn.Parameter):
                 flat.buffers.add(key)
-            elif not (is_own or isinstance(value, DTensor)):
-                flat.shared[key] = value
+            elif isinstance(owner, nn.Module | Optimizer):
+                flat.trained[key] = local(value)
+                flat.shared.update({} if is_own or isinstance(value, DTensor) else {key: value})
             if self._rank and is_own and not isinstance(value, DTensor):
                 key = f"{outline_key(self._rank)}.{key}"
             flat.tensors[key] = value
@@ -125,14 +130,9 @@ class State:
 
         return {name: _mapped(own["state"][name], (name,), visit) for name in self._objects}, targets
 
-    def gpus(self) -> list[torch.device]:
-        """Those that hold any of the state."""
-        if not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-            return []
-        values: dict[Where, Any] = {}
-        for name, each in self._objects.items():
-            _mapped(_state_of(each), (name,), values.setdefault)
-        return _gpus_of(values.values())
+    def has(self, key: str) -> bool:
+        """A script may restore only some of what it has saved."""
+        return any(key.startswith(f"{name}.") for name in self._objects)
 
     def apply(self, states: dict[str, Any]) -> None:
         names = self._parameter_names(self._states())

@@ -1,4 +1,4 @@
-"""What makes two calls of train() or fit() the same run, and which versions of a framework are known."""
+"""What makes two calls of train() or fit() the same run."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import hashlib
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,14 +16,13 @@ from torch.utils.data import Subset
 
 from ftrun.snapshots import autosaves
 from ftrun.snapshots.slot import Run, Welcome
-from ftrun.worker.frameworks.check import weights_digest
 from ftrun.worker.hook.imports import namespace
 from ftrun.worker.hook.places import is_installed, is_pythons_or_ours
+from ftrun.worker.saving import digests
 
 if TYPE_CHECKING:
-    from ftrun.worker.frameworks.resuming import Named
+    from ftrun.worker.saving.resuming import Named
 
-ANY_VERSION_VARIABLE = "FTRUN_AUTOSAVE_ANY_VERSION"
 _CONFIGS = (".yaml", ".yml", ".json", ".toml")
 _MAX_CONFIG_BYTES = 1 << 20
 _IN_WORDS = {
@@ -37,20 +36,17 @@ _IN_WORDS = {
     "configs": "other config files",
     "seed": "another seed",
     "weights": "other first weights",
+    "optimizer": "other settings of the optimizer",
 }
 
 
-def untested(package: str, oldest: tuple[int, int], newest: tuple[int, int]) -> str:
-    """Why to leave this version alone, if it is to be."""
-    version = str(sys.modules[package].__version__)
-    if oldest <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= newest or os.environ.get(ANY_VERSION_VARIABLE):
-        return ""
-    known = " to ".join(dict.fromkeys(f"{major}.{minor}" for major, minor in (oldest, newest)))
-    return f"it is tested with {package} {known}, and this is {version}; set {ANY_VERSION_VARIABLE}=1 to try it"
-
-
 def describe(
-    agent: Welcome, call: int, folder: Path, settings: Mapping[str, Any], model: torch.nn.Module, named: Named | None
+    agent: Welcome,
+    call: int,
+    folder: Path,
+    settings: Mapping[str, Any],
+    models: Sequence[torch.nn.Module],
+    named: Named | None,
 ) -> Run:
     """`named` is the checkpoint that the script asks for."""
     start = named.path if named and not named.means_newest else ""
@@ -62,7 +58,8 @@ def describe(
     read = sources.settings_read.items() if sources else ()
     words = sys.argv[1:]
     configs = [_contents(word.rpartition("=")[2]) for word in words if word.endswith(_CONFIGS)]
-    shapes = [(name, tuple(getattr(weight, "ds_shape", weight.shape))) for name, weight in model.named_parameters()]
+    weights = [pair for model in models for pair in model.named_parameters() if not torch.nn.parameter.is_lazy(pair[1])]
+    shapes = [(name, tuple(getattr(weight, "ds_shape", weight.shape))) for name, weight in weights]
     return Run(
         job=agent.job,
         call=call,
@@ -74,8 +71,14 @@ def describe(
         modules=_digest(sorted(map(_contents, _own_modules()))),
         configs=_digest(sorted(crc for path, crc in read if not Path(os.path.realpath(path)).is_relative_to(folder))),
         seed=_digest(torch.initial_seed()) if is_seeded else "",
-        weights=_digest(weights_digest(model)) if has_first_weights else "",
+        weights=_weights_digest([weight for _, weight in weights]) if has_first_weights else "",
+        optimizer=agent.optimizer if call == 0 else "",
     )
+
+
+def _weights_digest(weights: Sequence[torch.Tensor]) -> str:
+    shards = filter(digests.has_plain_numbers, map(digests.local, weights))
+    return _digest(sorted(digests.read({str(number): it for number, it in enumerate(shards)}).sums.values()))
 
 
 def describe_data(dataset: Any) -> tuple[int, list[int]]:

@@ -16,8 +16,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.distributed.checkpoint import filesystem
 from torch.distributed.checkpoint.default_planner import create_default_local_save_plan
-from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION, _StorageInfo  # named in every .metadata
+from torch.distributed.checkpoint.filesystem import _StorageInfo  # named in every .metadata
 from torch.distributed.checkpoint.metadata import (
     BytesStorageMetadata,
     ChunkStorageMetadata,
@@ -26,12 +27,11 @@ from torch.distributed.checkpoint.metadata import (
     TensorProperties,
     TensorStorageMetadata,
 )
-from torch.distributed.tensor import DTensor
 
 from ftrun.errors import UsageError
 from ftrun.snapshots.staging import shard_name
-from ftrun.worker.checkpointer.peers import Peers
-from ftrun.worker.checkpointer.state import Flat
+from ftrun.worker.saving.checkpointer.state import Flat
+from ftrun.worker.saving.peers import Peers
 
 _ALIGNMENT_BYTES = 64
 
@@ -100,10 +100,6 @@ def unpickled(data: bytes) -> Any:
     return torch.load(io.BytesIO(data), map_location=place, weights_only=False)
 
 
-def local(tensor: torch.Tensor) -> torch.Tensor:
-    return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
-
-
 def chunks_of(tensors: Mapping[str, torch.Tensor]) -> list[Chunk]:
     chunks = []
     for item in create_default_local_save_plan(dict(tensors), is_coordinator=True).items:
@@ -131,7 +127,9 @@ def _lay_out(offers: list[tuple[list[Chunk], set[str], dict[str, int]]]) -> list
         for chunk in chunks:
             holders[chunk].append(rank)
     layouts = [Layout() for _ in offers]
-    metadata = Metadata({}, storage_data={}, version=CURRENT_DCP_VERSION)
+    metadata = Metadata({}, storage_data={})
+    if version := getattr(filesystem, "CURRENT_DCP_VERSION", None):  # from torch 2.9
+        metadata.version = version
     # What several ranks have goes to the one with the least to copy so far.
     for chunk, ranks in sorted(holders.items(), key=lambda pair: (len(pair[1]), -pair[0].size_bytes)):
         rank = ranks[0] if chunk.key in offers[ranks[0]][1] else min(ranks, key=lambda rank: layouts[rank].size_bytes)

@@ -1,1 +1,0 @@
-"""--autosave: an adapter for each framework, and what they share."""

@@ -1,0 +1,299 @@
+"""The state of a training under --autosave: naming it, taking its digests, and repairing it after a resume.
+
+A framework's checkpoint may lack some of it, or load it wrongly. So each snapshot also describes every tensor, and says
+where its bytes are. After the framework has loaded what it can, any tensor that differs is read again from there.
+"""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+import msgspec
+import torch
+
+from ftrun.worker.saving import loaders, randomness
+from ftrun.worker.saving.buckets import GradientOrder
+from ftrun.worker.saving.digests import Reading, digest, has_plain_numbers, local, read
+from ftrun.worker.saving.image import as_buffer
+from ftrun.worker.saving.objects import Packed
+
+# A tensor's key begins with its kind.
+WEIGHT, BUFFER, GRADIENT, MOMENT, OTHER = "weight", "buffer", "gradient", "optimizer", "other"
+DATA = "the place in the data"
+
+
+class Objects(Protocol):
+    """Whatever state is in neither a model nor an optimizer."""
+
+    def tensors(self) -> Mapping[str, torch.Tensor]: ...
+    def capture(self) -> Packed: ...
+    def restore(self, packed: Packed) -> None: ...
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What an adapter tells the engine about the training that it serves."""
+
+    save: Callable[[Path], str]  # a checkpoint into that folder; returns the name of the file or folder that it made
+    models: Mapping[str, torch.nn.Module]
+    optimizers: Sequence[Any]
+    objects: Objects
+    schedules: Sequence[Any] = ()
+    wrappers: Sequence[torch.nn.Module] = ()  # such as DDP, where that is not among the models
+    # Into the checkpoint's folder, the files that `save` leaves out: those in which only the weights ever change.
+    save_weights: Callable[[Path], None] | None = None
+    is_sharded: bool = False  # the framework gathers or splits the state as it saves, so its files are copied whole
+
+
+class Described(msgspec.Struct, frozen=True, array_like=True):
+    """One tensor, as it was at the snapshot."""
+
+    blob: str  # empty if it was left out
+    sum: int
+    dtype: str
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    is_on_cpu: bool
+
+
+@dataclass
+class Saved:
+    """One rank's state, but for the numbers of its tensors. Autosaves store its fields, so never rename one."""
+
+    random: randomness.RandomState = ()
+    places: list[dict[str, Any]] = field(default_factory=list)
+    tensors: bytes = b""  # a Described for each key
+    groups: list[list[dict[str, Any]]] = field(default_factory=list)  # of each optimizer, without the parameters
+    plain_moments: dict[tuple[int, int, str], Any] = field(default_factory=dict)  # of its state, but no tensors
+    schedules: list[Any] = field(default_factory=list)
+    frozen: list[str] = field(default_factory=list)
+    evaluating: list[str] = field(default_factory=list)  # modules
+    gradient_orders: list[list[int]] = field(default_factory=list)
+    extra: Any = None  # the adapter's
+    objects: Packed | None = None
+
+    def as_file(self) -> dict[str, Any]:
+        return {"state": pickle.dumps(vars(self) | {"objects": None}), "objects": self.objects}
+
+    @classmethod
+    def from_file(cls, file: Any) -> Saved:
+        stored = torch.load(file, "cpu", weights_only=False)
+        return cls(**pickle.loads(stored["state"]) | {"objects": stored["objects"]})
+
+
+def kind_of(key: str) -> str:
+    return key.partition("/")[0]
+
+
+class LiveState:
+    """The objects that a `Subject` names, in this process."""
+
+    def __init__(self, subject: Subject) -> None:
+        self.subject = subject
+        self._order = GradientOrder([*subject.models.values(), *subject.wrappers])
+        self._first: dict[str, int] = {}  # the checksums of tensors that the set-up would make again, as it made them
+        self.excused: set[str] = set()  # they were not finite from the start, as a mask may be
+
+    def note_start(self, saved: Saved | None) -> None:
+        """After any resume. Without a seed, the set-up would not make the same tensors again."""
+        tensors = self.tensors()
+        reading = read(tensors, must_be_finite=tensors)
+        held = {key for key, it in _described(saved).items() if it.blob} if saved else set()
+        is_seeded = torch.initial_seed() < 2**32
+        self._first = {key: total for key, total in reading.sums.items() if is_seeded and key not in held}
+        self.excused = reading.not_finite
+
+    def _modules(self) -> dict[str, torch.nn.Module]:
+        return {f"{name}/{path}": it for name, top in self.subject.models.items() for path, it in top.named_modules()}
+
+    def _weights(self) -> dict[str, torch.nn.Parameter]:
+        unique: dict[int, tuple[str, torch.nn.Parameter]] = {}
+        for path, module in self._modules().items():
+            for name, weight in module._parameters.items():
+                if weight is not None and not torch.nn.parameter.is_lazy(weight):
+                    unique.setdefault(id(weight), (f"{WEIGHT}/{path}/{name}", weight))
+        return dict(unique.values())
+
+    def _moments(self) -> dict[tuple[int, int, str], Any]:
+        found = {}
+        for number, optimizer in enumerate(self.subject.optimizers):
+            for index, weight in enumerate(_parameters_of(optimizer)):
+                state = getattr(optimizer, "state", {}).get(weight)
+                found.update({(number, index, name): it for name, it in state.items()} if type(state) is dict else {})
+        return found
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """What this rank holds of each."""
+        weights = self._weights()
+        found: dict[str, Any] = dict(weights)
+        for path, module in self._modules().items():
+            found.update({f"{BUFFER}/{path}/{name}": it for name, it in module._buffers.items()})
+        found.update({f"{MOMENT}/{number}/{index}/{name}": it for (number, index, name), it in self._moments().items()})
+        if not self.subject.is_sharded:
+            found.update({f"{GRADIENT}/{key}": weight.grad for key, weight in weights.items()})
+        found.update({f"{OTHER}/{key}": tensor for key, tensor in self.subject.objects.tensors().items()})
+        shards = ((key, local(it)) for key, it in found.items() if isinstance(it, torch.Tensor))
+        return {key: shard for key, shard in shards if has_plain_numbers(shard)}
+
+    def read(self, tensors: Mapping[str, torch.Tensor]) -> Reading:
+        trained = {key for key, weight in self._weights().items() if weight.requires_grad}
+        return read(tensors, (trained | {key for key in tensors if kind_of(key) == MOMENT}) - self.excused)
+
+    def must_hold(self, key: str, total: int) -> bool:
+        """Not what is still as the set-up made it, such as frozen weights."""
+        if self.subject.is_sharded and kind_of(key) in (WEIGHT, MOMENT):
+            return False
+        if self._first.get(key) != total:
+            self._first.pop(key, None)
+        return key not in self._first or kind_of(key) in (MOMENT, GRADIENT)
+
+    def describe(self, tensors: Mapping[str, torch.Tensor], sums: Mapping[str, int], blobs: Mapping[str, str]) -> Saved:
+        described = {
+            key: Described(blobs.get(key, ""), sums[key], str(it.dtype), tuple(it.shape), it.stride(), it.is_cpu)
+            for key, it in tensors.items()
+        }
+        return Saved(
+            random=randomness.get_states(_gpu_generators(tensors)),
+            places=loaders.places(),
+            tensors=msgspec.msgpack.encode(described),
+            groups=[list(map(_settings_of, _groups_of(optimizer))) for optimizer in self.subject.optimizers],
+            plain_moments={key: it for key, it in self._moments().items() if not isinstance(it, torch.Tensor)},
+            schedules=[schedule.state_dict() for schedule in self.subject.schedules],
+            frozen=[key for key, weight in self._weights().items() if not weight.requires_grad],
+            evaluating=[path for path, module in self._modules().items() if not module.training],
+            gradient_orders=self._order.orders,
+            objects=self.subject.objects.capture(),
+        )
+
+    def digests(self, sums: Mapping[str, int]) -> dict[str, int]:
+        """By the words that name each part in a message."""
+
+        def of(*kinds: str) -> int:  # a framework that shards an optimizer need not load its state in the same order
+            return digest(sorted(total for key, total in sums.items() if total and kind_of(key) in kinds))
+
+        groups = [group for optimizer in self.subject.optimizers for group in _groups_of(optimizer)]
+        rates = [float(group.get("lr") or 0) for group in groups]
+        return {
+            "the weights": of(WEIGHT, BUFFER),
+            "the optimizer's state": of(MOMENT),
+            "the schedule": digest([rates, *(_numbers_in(it.state_dict()) for it in self.subject.schedules)]),
+            "the random state": digest(randomness.get_state(torch.default_generator)),
+        }
+
+    @torch.no_grad()
+    def repair(self, saved: Saved, find: Callable[[str], tuple[Path, int]]) -> dict[str, int]:
+        """`find` gives a blob's file and offset. Returns the checksums of all tensors, as they are afterwards."""
+        self._order.repeat(saved.gradient_orders)
+        described, weights, frozen = _described(saved), self._weights(), set(saved.frozen)
+        for key, weight in weights.items():
+            weight.requires_grad_(key not in frozen)
+            weight.grad = weight.grad if f"{GRADIENT}/{key}" in described or self.subject.is_sharded else None
+        tensors = self.tensors()
+        sums = read(tensors).sums
+        wrong = [key for key, it in described.items() if it.blob and not _is_like(tensors.get(key), sums.get(key), it)]
+        modules = self._modules()
+        for key in wrong:
+            self._put(key, _load(described[key], *find(described[key].blob)), tensors.get(key), modules, weights)
+        tensors = self.tensors()
+        return {key: sums.get(key, 0) for key in tensors} | read({key: tensors[key] for key in wrong}).sums
+
+    def _put(self, key: str, saved: torch.Tensor, live: Any, modules: dict[str, Any], weights: dict[str, Any]) -> None:
+        kind, _, rest = key.partition("/")
+        is_alike = live is not None and (live.dtype, live.shape) == (saved.dtype, saved.shape)
+        if is_alike and (kind != MOMENT or live.stride() == saved.stride()):
+            live.copy_(saved)
+        elif kind == MOMENT:
+            number, index, name = rest.split("/", 2)
+            optimizer = self.subject.optimizers[int(number)]
+            weight = _parameters_of(optimizer)[int(index)]
+            optimizer.state[weight][name] = _placed(saved, weight)
+        elif kind == GRADIENT:
+            weights[rest].grad = _placed(saved, weights[rest])
+        elif kind == BUFFER:
+            path, _, name = rest.rpartition("/")
+            modules[path]._buffers[name] = saved
+        else:
+            raise LookupError(f"{rest} is missing, or has another shape")
+
+    def restore_the_rest(self, saved: Saved) -> None:
+        """Last of all, since the way to the place in the data draws random numbers."""
+        subject, evaluating = self.subject, set(saved.evaluating)
+        if saved.tensors:
+            for path, module in self._modules().items():
+                module.training = path not in evaluating
+        for schedule, state in zip(subject.schedules, saved.schedules, strict=False):
+            if _numbers_in(schedule.state_dict()) != _numbers_in(state):
+                schedule.load_state_dict(state)
+        for optimizer, groups in zip(subject.optimizers, saved.groups, strict=False):
+            for group, settings in zip(_groups_of(optimizer), groups, strict=False):
+                # A rate that is a tensor may be part of a CUDA graph.
+                rate = {"lr": group["lr"].fill_(settings["lr"])} if torch.is_tensor(group.get("lr")) else {}
+                group.update(settings | rate)
+        for (number, index, name), value in () if subject.is_sharded else saved.plain_moments.items():
+            optimizer = subject.optimizers[number]
+            optimizer.state[_parameters_of(optimizer)[index]][name] = value
+        randomness.set_states(saved.random, _gpu_generators(self.tensors()))
+
+
+def settings_digest(optimizers: Sequence[Any]) -> str:
+    """Before any state has been loaded into them."""
+    groups = [(type(it).__name__, _numbers_in(_settings_of(group))) for it in optimizers for group in _groups_of(it)]
+    return f"{digest(groups):08x}"
+
+
+def _described(saved: Saved) -> dict[str, Described]:
+    return msgspec.msgpack.decode(saved.tensors, type=dict[str, Described]) if saved.tensors else {}
+
+
+def _groups_of(optimizer: Any) -> list[dict[str, Any]]:
+    return list(getattr(optimizer, "param_groups", ()))
+
+
+def _parameters_of(optimizer: Any) -> list[torch.Tensor]:
+    return [weight for group in _groups_of(optimizer) for weight in group["params"]]
+
+
+def _settings_of(group: dict[str, Any]) -> dict[str, Any]:
+    """Some optimizers keep buffers there, which are no settings."""
+    rate = {"lr": float(group["lr"])} if torch.is_tensor(group.get("lr")) else {}
+    return {name: it for name, it in group.items() if isinstance(it, int | float | str | tuple | None)} | rate
+
+
+def _numbers_in(state: Any) -> list[tuple[str, Any]]:
+    items = state.items() if isinstance(state, Mapping) else ()
+    return sorted((str(name), it) for name, it in items if type(it) in (int, float) or name == "betas")
+
+
+def _gpu_generators(tensors: Mapping[str, torch.Tensor]) -> list[torch.Generator]:
+    gpus = dict.fromkeys(tensor.device.index for tensor in tensors.values() if tensor.is_cuda)
+    return [torch.cuda.default_generators[gpu] for gpu in gpus]
+
+
+def _is_like(live: torch.Tensor | None, total: int | None, saved: Described) -> bool:
+    return live is not None and (total, str(live.dtype), tuple(live.shape)) == (saved.sum, saved.dtype, saved.shape)
+
+
+def _load(described: Described, path: Path, offset: int) -> torch.Tensor:
+    dtype = getattr(torch, described.dtype.removeprefix("torch."))
+    numbers = torch.empty(described.shape, dtype=dtype, device="cpu")
+    with open(path, "rb") as file:
+        file.seek(offset)
+        if numbers.nbytes:
+            file.readinto(as_buffer(numbers))
+    device = "cpu" if described.is_on_cpu else "cuda"
+    if numbers.stride() == described.stride or 0 in described.stride:
+        return numbers.to(device)
+    return torch.empty_strided(described.shape, described.stride, dtype=dtype, device=device).copy_(numbers)
+
+
+def _placed(saved: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """Beside its weight, and sharded like it. A count of steps stays where it is."""
+    if hasattr(weight, "_local_tensor") and saved.shape == local(weight).shape:
+        sharded = torch.empty_like(weight, dtype=saved.dtype, requires_grad=False)
+        local(sharded).copy_(saved)
+        return sharded
+    return saved if saved.is_cpu else saved.to(weight.device)

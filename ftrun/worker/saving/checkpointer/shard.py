@@ -1,0 +1,47 @@
+"""Copying a rank's state into its DCP shard, in memory or straight on disk."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from ftrun.snapshots.slot import Slot
+from ftrun.snapshots.staging import write_at
+from ftrun.worker.saving.checkpointer.layout import Layout
+from ftrun.worker.saving.checkpointer.state import Flat
+from ftrun.worker.saving.digests import local
+from ftrun.worker.saving.image import Image, as_buffer
+
+
+class Shard(Image):
+    """A slot that holds a shard, byte for byte."""
+
+    def __init__(self, slot: Slot) -> None:
+        super().__init__(slot)
+        self._layout: Layout | None = None
+
+    def prepare(self, layout: Layout, gpus: Sequence[torch.device]) -> None:
+        self.slot.forget()
+        if layout is self._layout and self.mapped_bytes:
+            return
+        self.resize(layout.size_bytes + len(layout.metadata), next(iter(gpus), None))
+        for offset, data in (*layout.frames(), (layout.size_bytes, layout.metadata)):
+            self.write(offset, data)
+        self._layout = layout
+
+    def fill(self, layout: Layout, flat: Flat, objects: Mapping[str, bytes]) -> None:
+        chunks = ((chunk.numbers_at(offset), chunk.key) for chunk, offset in layout.chunks if chunk.size_bytes)
+        with self.copying((offset, local(flat.tensors[key])) for offset, key in chunks):
+            for key, data in objects.items():
+                self.write(layout.rooms[key][0], data)
+
+
+def write_directly(layout: Layout, tensors: Mapping[str, torch.Tensor], objects: Mapping[str, bytes], fd: int) -> None:
+    """The same bytes, with memory for one tensor at a time."""
+    for offset, data in (*layout.frames(), *((layout.rooms[key][0], data) for key, data in objects.items())):
+        write_at(fd, data, offset)
+    for chunk, offset in layout.chunks:
+        if chunk.size_bytes:
+            numbers = local(tensors[chunk.key]).cpu().resolve_conj().contiguous()
+            write_at(fd, as_buffer(numbers), chunk.numbers_at(offset))

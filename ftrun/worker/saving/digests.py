@@ -1,0 +1,129 @@
+"""Digests by which two states are compared bit for bit. A tensor's is computed on the device that holds it."""
+
+from __future__ import annotations
+
+import functools
+import math
+import zlib
+from array import array
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+import torch
+
+_COLUMNS = 251  # a prime, so that swapping two rows of a matrix moves numbers to other columns
+_ROW_BYTES = 8 * _COLUMNS
+_CACHED_BYTES = 512 * _ROW_BYTES  # a CPU reads so much a second time from its cache
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_SAMPLED_NUMBERS, _SAMPLED_PARTS = 32, 8
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """What this rank holds of it, if DTensor or DeepSpeed has sharded it."""
+    if type(tensor) is torch.Tensor and not tensor.requires_grad:
+        return tensor
+    return getattr(tensor, "_local_tensor", getattr(tensor, "ds_tensor", tensor)).detach()
+
+
+def has_plain_numbers(tensor: torch.Tensor) -> bool:
+    """Unlike one that is sparse, quantised, lazy, or of a subclass that keeps its numbers elsewhere."""
+    is_dense = tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_meta or tensor.is_nested)
+    return is_dense and type(tensor) in (torch.Tensor, torch.nn.Parameter)
+
+
+@dataclass
+class Reading:
+    """What one pass over some named tensors has found."""
+
+    sums: dict[str, int] = field(default_factory=dict)
+    not_finite: set[str] = field(default_factory=set)
+
+
+def read(tensors: Mapping[str, torch.Tensor], must_be_finite: Collection[str] = ()) -> Reading:
+    """A checksum of each tensor, which must be plain. It waits once for each GPU."""
+    by_device: dict[torch.device, list[str]] = defaultdict(list)
+    for key, tensor in tensors.items():
+        by_device[tensor.device].append(key)
+    reading = Reading()
+    for device, keys in by_device.items():
+        # A tensor's bytes are added up as rows of whole numbers, which no order of adding changes.
+        columns = torch.zeros(len(keys), _COLUMNS, dtype=torch.int64, device=device)
+        totals: list[tuple[str, torch.Tensor]] = []
+        for key, row in zip(keys, columns.unbind(), strict=True):
+            for block in _blocks(tensors[key]):
+                _add_to(row, block.view(torch.uint8))
+                if key in must_be_finite and block.dtype in _FLOATS:
+                    totals.append((key, block.sum()))
+        reading.sums.update(zip(keys, (columns * _weights(device)).sum(1).tolist(), strict=True))
+        values = torch.stack([total for _, total in totals]).tolist() if totals else []
+        # A sum of finite numbers may overflow, so it only says where to look.
+        suspects = {key for (key, _), value in zip(totals, values, strict=True) if not math.isfinite(value)}
+        reading.not_finite.update(key for key in suspects if not all(map(math.isfinite, tensors[key].aminmax())))
+    return reading
+
+
+def _blocks(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    if not tensor.numel():
+        return ()
+    is_as_stored = tensor.is_contiguous() and not (tensor.is_conj() or tensor.storage_offset() * tensor.itemsize % 8)
+    numbers = (tensor if is_as_stored else tensor.clone(memory_format=torch.contiguous_format)).as_strided(
+        (tensor.numel(),), (1,)
+    )
+    is_large = numbers.is_cpu and numbers.nbytes > _CACHED_BYTES
+    return tuple(numbers.split_with_sizes(_block_sizes(numbers))) if is_large else (numbers,)
+
+
+def _block_sizes(numbers: torch.Tensor) -> list[int]:
+    size = _CACHED_BYTES // numbers.itemsize
+    count, rest = divmod(numbers.numel(), size)
+    return [size] * count + [rest] * bool(rest)
+
+
+def _add_to(row: torch.Tensor, data: torch.Tensor) -> None:
+    size_bytes = data.numel()
+    rest = size_bytes % _ROW_BYTES
+    if size_bytes > rest:
+        row += data[: size_bytes - rest].view(torch.int64).view(-1, _COLUMNS).sum(0)
+    if rest:
+        row.view(torch.uint8)[:rest].add_(data[size_bytes - rest :])
+
+
+@functools.cache
+def _weights(device: torch.device) -> torch.Tensor:
+    """They are odd, so that no single changed bit is multiplied away."""
+    return (torch.arange(1, _COLUMNS + 1, device=device) * 0x2545F4914F6CDD1D) ** 3 | 1
+
+
+def digest(value: object) -> int:
+    return zlib.crc32(repr(value).encode())
+
+
+def spread(tensor: torch.Tensor, count: int) -> torch.Tensor:
+    """About so many of its numbers, from all over it."""
+    return tensor.reshape(-1)[:: tensor.numel() // count | 1][:count]
+
+
+def batch_digest(batch: Any) -> int:
+    """Of a few numbers from each of a batch's first parts. It never waits for a GPU."""
+    total = 0
+    for part in islice(_parts(batch, depth=4), _SAMPLED_PARTS):
+        total = zlib.crc32(part, total)
+    return total
+
+
+def _parts(value: Any, depth: int) -> Iterator[bytes]:
+    if isinstance(value, torch.Tensor):
+        with suppress(RuntimeError, TypeError):  # complex, sparse or nested
+            yield array("d", spread(value.detach(), _SAMPLED_NUMBERS).tolist() if value.is_cpu else ()).tobytes()
+    elif isinstance(value, str | int | float):
+        yield repr(value).encode()
+    elif type(value).__name__ == "ndarray" and not value.dtype.hasobject:
+        yield value.flat[:: value.size // _SAMPLED_NUMBERS | 1].tobytes()
+    elif isinstance(value, Mapping | list | tuple) and depth:
+        # The order of a mapping may be that of a set, which differs between processes.
+        for inner in [value[key] for key in sorted(value, key=str)] if isinstance(value, Mapping) else value:
+            yield from _parts(inner, depth - 1)

@@ -1,0 +1,116 @@
+"""A slot of the agent's memory, mapped into this rank, and the copying of tensors into it."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import mmap
+import os
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+
+import torch
+
+from ftrun.node.memory import available_bytes
+from ftrun.snapshots.slot import HEADER_BYTES, Slot
+
+MEMORY_SHARE = 0.8  # of what is free; the rest is the training's to grow into
+_FOR_ALL_GPUS = 1  # cudaHostRegisterPortable
+
+
+def view(memory: mmap.mmap, offset: int, dtype: torch.dtype, shape: torch.Size) -> torch.Tensor:
+    """A tensor's numbers in a slot. It must not be empty."""
+    return torch.frombuffer(memory, dtype=dtype, count=shape.numel(), offset=HEADER_BYTES + offset).view(shape)
+
+
+def as_buffer(numbers: torch.Tensor) -> memoryview:
+    """Of a contiguous tensor on the CPU, which must outlive it."""
+    return memoryview((ctypes.c_char * numbers.nbytes).from_address(numbers.data_ptr())).cast("B")
+
+
+def has_room(images: Iterable[Image], size_bytes: int, local_ranks: int) -> bool:
+    """For each of this node's ranks to hold so much in each of its slots."""
+    more_bytes = sum(max(0, size_bytes - image.size_bytes) for image in images)
+    return not more_bytes or more_bytes * local_ranks <= MEMORY_SHARE * available_bytes()
+
+
+class Image:
+    def __init__(self, slot: Slot) -> None:
+        self.slot = slot
+        self._memory: mmap.mmap | None = None
+        self._views: dict[tuple[int, torch.dtype, torch.Size], torch.Tensor] = {}
+        self._unpin: weakref.finalize[..., Image] | None = None
+
+    @property
+    def size_bytes(self) -> int:
+        return max(0, os.fstat(self.slot.fd).st_size - HEADER_BYTES)
+
+    @property
+    def mapped_bytes(self) -> int:
+        return len(self._memory) - HEADER_BYTES if self._memory else 0
+
+    def resize(self, size_bytes: int, gpu: torch.device | None) -> None:
+        self.unmap()
+        fd, size_bytes = self.slot.fd, HEADER_BYTES + size_bytes
+        os.ftruncate(fd, size_bytes)
+        os.posix_fallocate(fd, 0, size_bytes)  # an error now, rather than SIGBUS in the middle of a copy
+        self._memory = mmap.mmap(fd, size_bytes, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+        if gpu is not None:
+            self._pin(self._memory, gpu)
+
+    def write(self, offset: int, data: bytes) -> None:
+        assert self._memory
+        self._memory[HEADER_BYTES + offset : HEADER_BYTES + offset + len(data)] = data
+
+    @contextmanager
+    def copying(self, tensors: Iterable[tuple[int, torch.Tensor]]) -> Iterator[None]:
+        """Each to its offset. A GPU copies on a stream of its own, while the caller writes the rest of the snapshot."""
+        assert self._memory
+        streams: dict[torch.device, torch.cuda.Stream] = {}
+        views, self._views = self._views, {}
+        for offset, tensor in tensors:
+            key = offset, tensor.dtype, tensor.shape
+            target = self._views[key] = views[key] if key in views else view(self._memory, *key)
+            if not (tensor.is_cuda and self._unpin):
+                target.copy_(tensor)
+                continue
+            if tensor.device not in streams:
+                torch.cuda.synchronize(tensor.device)  # work on any stream may still be changing the state
+                streams[tensor.device] = _side_stream(tensor.device)
+            with torch.cuda.stream(streams[tensor.device]):
+                target.copy_(tensor, non_blocking=True)
+        yield
+        for stream in streams.values():
+            stream.synchronize()
+
+    def release(self) -> None:
+        self.unmap()
+        os.ftruncate(self.slot.fd, 0)
+
+    def unmap(self) -> None:
+        if self._unpin:
+            self._unpin()
+        self._memory, self._views, self._unpin = None, {}, None
+
+    def _pin(self, memory: mmap.mmap, gpu: torch.device) -> None:
+        """Copies to pinned memory need not be waited for one by one. Where the driver refuses, they are."""
+        whole, runtime = torch.frombuffer(memory, dtype=torch.uint8), torch.cuda.cudart()  # type: ignore[no-untyped-call]
+        with torch.cuda.device(gpu):
+            if int(runtime.cudaHostRegister(whole.data_ptr(), len(memory), _FOR_ALL_GPUS)) == 0:
+                self._unpin = weakref.finalize(self, _unpin, whole, gpu, os.getpid())
+                self._unpin.atexit = False
+            else:
+                with suppress(RuntimeError):  # the next kernel reports the error, and so clears it
+                    torch.ones(1, device=gpu)
+
+
+@functools.cache
+def _side_stream(gpu: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(gpu)  # type: ignore[no-untyped-call]
+
+
+def _unpin(whole: torch.Tensor, gpu: torch.device, pid: int) -> None:
+    if os.getpid() == pid:
+        with torch.cuda.device(gpu):
+            torch.cuda.cudart().cudaHostUnregister(whole.data_ptr())  # type: ignore[no-untyped-call]

@@ -1,0 +1,285 @@
+"""The place that each DataLoader has reached, and the way back to it.
+
+A pass's order follows from the random state at its start. A batch's contents also depend on the random state of the
+process that loads it, which may be a worker. So a `Place` keeps the first, and the second for the last few batches. To
+go back, the sampler jumps over all earlier batches, and only those last few are loaded again.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, dataloader, get_worker_info
+
+from ftrun.worker.saving.digests import batch_digest
+from ftrun.worker.saving.randomness import RandomState, generators_in, get_states, set_states
+
+_LOOKAHEAD = 3  # batches that the wrappers around a loader may have fetched before the training needs them
+_BATCH, _STATE = "ftrun.batch", "ftrun.state"
+
+
+@dataclass
+class Place:
+    """How far one pass over a loader has come. Autosaves store it, so add fields and never rename one."""
+
+    loader: str  # a description that is the same in every process
+    number: int = 0  # of the passes over such a loader before this one
+    at_start: RandomState = ()
+    at_first_batch: RandomState = ()  # a sampler draws its order only then
+    had_workers: bool = False  # persistent ones, from an earlier pass; they draw no new seed
+    before: dict[int, RandomState] = field(default_factory=dict)  # by batch, in the process that loads it
+    count: int = 0
+    last_batch: int = 0  # its digest
+    is_open: bool = True  # its iterator is alive. A wrapper may hold the last batch of one that is used up.
+
+
+class _Pass:
+    """What is known of one of torch's iterators."""
+
+    def __init__(self, loader: Any, place: Place, goal: Place | None, may_jump: bool) -> None:
+        self.loader, self.place, self.goal = weakref.ref(loader), place, goal
+        self.workers = loader.num_workers
+        self.generators = generators_of(loader)
+        self.known = dict(goal.before if goal else place.before)  # states that are to be put in place
+        # A whole number of rounds, so that each worker goes on with the batches that it had.
+        jump = max(0, goal.count - _LOOKAHEAD) if goal and may_jump and _has_sampler(loader) else 0
+        self.jump = jump - jump % max(self.workers, 1)
+        self.next_index = 0
+        self.stand_in: list[Any] = []  # the first real batch, and a copy that is handed out for those jumped over
+
+
+_passes: weakref.WeakKeyDictionary[Any, _Pass] = weakref.WeakKeyDictionary()
+_latest: dict[str, Place] = {}  # by loader
+_starting: list[_Pass] = []  # while its iterator is being made
+_saved: list[Place] = []  # what this process has resumed from
+_mode = {"is_skipping": False, "may_jump": True, "repeats_passes": False}
+last_batch = 0, 0  # of those that were handed out for training: their count, and the digest of the last
+
+
+def places() -> list[dict[str, Any]]:
+    """Of the passes that are under way, and of each loader's last."""
+    under_way = [it.place for it in list(_passes.values())]
+    closed = [replace(it, is_open=False) for it in _latest.values() if not any(it is other for other in under_way)]
+    return [dict(vars(place), before=dict(place.before)) for place in (*closed, *under_way)]
+
+
+def place_of(iterator: Any) -> Place | None:
+    return _passes[iterator].place if iterator in _passes else None
+
+
+def loader_of(iterator: Any) -> Any:
+    return _passes[iterator].loader() if iterator in _passes else None
+
+
+def expect(saved: list[dict[str, Any]]) -> None:
+    """Before anything is skipped."""
+    _saved[:] = sorted((Place(**place) for place in saved), key=lambda place: place.number)
+
+
+def settle() -> None:
+    """Once all is skipped. Later passes go on from the saved ones."""
+    entered = {id(it.goal): it.place for it in list(_passes.values())}
+    _latest.update({place.loader: entered.get(id(place), place) for place in _saved})
+
+
+def has_missed() -> bool:
+    """Some pass was entered again, and did not come to the batch that it had come to before."""
+    entered = ((it.place, it.goal) for it in list(_passes.values()) if it.goal and it.goal.last_batch)
+    return any((place.count, place.last_batch) != (goal.count, goal.last_batch) for place, goal in entered)
+
+
+def is_beyond_goal() -> bool:
+    return any(it.goal and it.goal.is_open and it.place.count > it.goal.count for it in list(_passes.values()))
+
+
+@contextmanager
+def skipping(may_jump: bool = True, repeats_passes: bool = False) -> Iterator[None]:
+    """A pass that begins meanwhile is the saved one. With `repeats_passes`, the passes before it come first.
+
+    Without `may_jump` every batch is really loaded, as for a wrapper that keeps them.
+    """
+    before = dict(_mode)
+    _mode.update(is_skipping=True, may_jump=may_jump, repeats_passes=repeats_passes)
+    try:
+        yield
+    finally:
+        _mode.update(before)
+
+
+def describe(loader: Any) -> str:
+    length = None
+    with suppress(TypeError, NotImplementedError):
+        length = len(loader)
+    return f"{length} x {loader.batch_size} of {type(loader.dataset).__name__} by {type(loader.sampler).__name__}"
+
+
+@functools.cache
+def watch() -> None:
+    base = dataloader._BaseDataLoaderIter
+    wrappers: list[tuple[type, str, Callable[..., Any]]] = [
+        (DataLoader, "__iter__", _begin_pass),
+        (base, "__init__", _make_iterator),
+        (base, "_next_index", _next_index),
+        (base, "__next__", _next_batch),
+    ]
+    for kind, name, around in wrappers:
+        setattr(kind, name, functools.partialmethod(around, getattr(kind, name)))
+
+
+def _has_sampler(loader: Any) -> bool:
+    return not isinstance(loader.dataset, IterableDataset)
+
+
+def generators_of(loader: Any) -> list[Any]:
+    return generators_in([loader.generator, loader.sampler, loader.batch_sampler, loader.collate_fn, loader.dataset])
+
+
+def _begin_pass(loader: Any, original: Callable[[Any], Any]) -> Any:
+    if get_worker_info() or _starting:
+        return original(loader)
+    name, is_persistent = describe(loader), bool(loader.persistent_workers and loader.num_workers)
+    last = _latest.get(name)
+    place = Place(name, number=last.number + 1 if last else 0)
+    if goal := _goal_for(place, loader):
+        place.number, place.had_workers = goal.number, goal.had_workers
+    elif last and is_persistent and (loader._iterator is not None or _had_them_before_the_resume(last)):
+        place.had_workers, place.before = True, _workers_states(last, loader.num_workers)
+    this = _Pass(loader, place, goal, _mode["may_jump"])
+    if goal:
+        set_states(goal.at_start, this.generators)
+        place.before = dict(goal.before)
+        if is_persistent:
+            loader._iterator = None  # workers that have begun on other batches are of no use
+    place.at_start, _latest[name] = get_states(this.generators), place
+    _starting.append(this)
+    try:
+        iterator = original(loader)
+    finally:
+        _starting.clear()
+    if type(iterator) in (dataloader._SingleProcessDataLoaderIter, dataloader._MultiProcessingDataLoaderIter):
+        _passes[iterator] = this
+    return iterator
+
+
+def _goal_for(place: Place, loader: Any) -> Place | None:
+    if not _mode["is_skipping"]:
+        return None
+    entered = [it.goal for it in list(_passes.values())]
+    waiting = (it for it in _saved if it.loader == place.loader and not any(it is other for other in entered))
+    goal = max((it for it in waiting if it.is_open), key=lambda it: it.number, default=None)
+    if goal and _mode["repeats_passes"] and place.number < goal.number:
+        length = len(loader) if _has_sampler(loader) else 0
+        return Place(place.loader, place.number, count=length, is_open=False)
+    return goal
+
+
+def _had_them_before_the_resume(last: Place) -> bool:
+    """Unless the script makes such a loader anew for each pass."""
+    return any(last is place for place in _saved) and (last.had_workers or last.number == 0)
+
+
+def _workers_states(last: Place, workers: int) -> dict[int, RandomState]:
+    return {index % workers: state for index, state in sorted(last.before.items())}
+
+
+def _make_iterator(iterator: Any, original: Callable[[Any, Any], None], loader: Any) -> None:
+    original(iterator, loader)
+    if _starting and type(iterator) is dataloader._MultiProcessingDataLoaderIter:
+        this = _starting[0]
+        iterator._collate_fn = _Collate(iterator._collate_fn)
+        if this.place.had_workers:  # the undisturbed run had them already, and drew no seed
+            set_states(this.place.at_start, this.generators)
+
+
+def _next_index(iterator: Any, original: Callable[[Any], Any]) -> Any:
+    this = _starting[0] if _starting else _passes.get(iterator)
+    if this is None:
+        return original(iterator)
+    if this.next_index == 0 and this.jump:
+        this.next_index = sum(1 for _ in islice(iterator._sampler_iter, this.jump))
+    number, this.next_index = this.next_index, this.next_index + 1
+    index, state = original(iterator), this.known.get(number)
+    if this.workers:
+        # Only a worker's first batch needs it, and only if that worker is new.
+        return _WithState(index, state) if state and number < this.jump + this.workers and _is_new(this) else index
+    if state:
+        set_states(state, this.generators)
+    before = this.place.before
+    before[number] = get_states(this.generators)
+    before.pop(number - _LOOKAHEAD, None)
+    return index
+
+
+def _is_new(this: _Pass) -> bool:
+    return getattr(this.loader(), "_iterator", None) is None or this.goal is not None
+
+
+def _next_batch(iterator: Any, original: Callable[[Any], Any]) -> Any:
+    global last_batch
+    this = _passes.get(iterator)
+    if this is None:
+        return original(iterator)
+    place = this.place
+    if place.count == 0 and not this.workers:
+        set_states(this.goal.at_first_batch if this.goal else (), this.generators)
+        place.at_first_batch = get_states(this.generators)
+    if place.count < this.jump:
+        if not this.stand_in:
+            batch = _load(this, iterator, original, this.jump)
+            this.stand_in = [batch, copy.deepcopy(batch)]
+        place.count += 1
+        return this.stand_in[1]
+    batch = this.stand_in[0] if this.stand_in else _load(this, iterator, original, place.count)
+    this.stand_in = []
+    place.count, place.last_batch = place.count + 1, batch_digest(batch)
+    last_batch = (last_batch[0] + 1, place.last_batch) if torch.is_grad_enabled() else last_batch
+    return batch
+
+
+def _load(this: _Pass, iterator: Any, original: Callable[[Any], Any], number: int) -> Any:
+    batch = original(iterator)
+    if this.workers:
+        this.place.before[number + this.workers] = batch[_STATE]
+        this.place.before.pop(number - this.workers - _LOOKAHEAD, None)
+        return batch[_BATCH]
+    return batch
+
+
+class _Collate:
+    """In a worker: sends its random state along with each batch."""
+
+    def __init__(self, collate: Callable[[Any], Any]) -> None:
+        self._collate = collate
+
+    def __call__(self, samples: Any) -> dict[str, Any]:
+        return {_BATCH: self._collate(samples), _STATE: get_states(_workers_generators())}
+
+
+@functools.cache
+def _workers_generators() -> list[Any]:
+    worker = get_worker_info()
+    return generators_in([worker.dataset] if worker else [])
+
+
+@dataclass
+class _WithState:
+    """A batch's indices. The worker that unpickles them takes on that random state, and sees the plain indices."""
+
+    index: Any
+    state: RandomState
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _take_on, (self.index, self.state)
+
+
+def _take_on(index: Any, state: RandomState) -> Any:
+    set_states(state, _workers_generators())
+    return index

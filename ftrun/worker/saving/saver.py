@@ -1,0 +1,313 @@
+"""Taking one snapshot under --autosave: each rank copies its share of the tensors into one of its slots."""
+
+from __future__ import annotations
+
+import io
+import os
+import re
+import shutil
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+
+from ftrun.errors import UsageError
+from ftrun.snapshots import packing
+from ftrun.snapshots.slot import Facts, Header, Report, Run, Slot, Welcome
+from ftrun.worker.saving.capture import Contents, as_torch_file, capture, contents_of
+from ftrun.worker.saving.check import LiveState
+from ftrun.worker.saving.digests import digest
+from ftrun.worker.saving.image import MEMORY_SHARE, Image, has_room
+from ftrun.worker.saving.objects import Unsavable
+from ftrun.worker.saving.pace import Pace
+from ftrun.worker.saving.peers import Peers, ask_agent
+
+_AFTER_A_FAILURE = timedelta(seconds=20)
+_NOT_THE_SAVES_FAULT = re.compile(r"gloo|NCCL|CUDA error|[Cc]onnection (closed|reset)")
+_ALIGNMENT_BYTES, _SPARE_BYTES = 64, 1 << 20
+_MAX_NOTED_BYTES = 8 << 20  # of all ranks' state, in the note of a save of the script's
+
+Files = dict[str, list[tuple[bytes, Any]]]  # as `Contents`, with the key of a live tensor in place of that tensor
+
+
+def tell_agent(rank: int, report: Report) -> None:
+    with suppress(UsageError):
+        ask_agent(rank, None, autosave=report)
+
+
+def state_file(rank: int) -> str:
+    return f"{packing.BESIDE}/rank-{rank}.pt"
+
+
+def scratch_for(peers: Peers, job: str, need_bytes: int) -> Path | None:
+    """The first that has the room on every node."""
+    name = packing.scratch_name(job, int(os.environ["FTRUN_GENERATION"]))
+
+    def is_unfit(place: Path) -> bool:
+        try:
+            packing.make_scratch(place / name)
+            return shutil.disk_usage(place).free * MEMORY_SHARE < need_bytes
+        except OSError:
+            return True
+
+    return next((place / name for place in packing.SCRATCH_PLACES if not peers.greatest(is_unfit(place))[0]), None)
+
+
+@dataclass
+class _Draft:
+    """One rank's part of a snapshot that is being taken."""
+
+    tensors: dict[str, torch.Tensor]
+    sums: dict[str, int]
+    names: dict[str, str] = field(default_factory=dict)  # of the blobs, for those tensors that some rank is to hold
+    held: dict[str, torch.Tensor] = field(default_factory=dict)  # by this rank
+    unchanging: dict[str, int] = field(default_factory=dict)  # the checksums of those that are frozen
+    name: str = ""
+    files: dict[str, packing.Pieces] = field(default_factory=dict)
+
+
+class Saver:
+    def __init__(self, peers: Peers, run: Run, agent: Welcome, slots: list[Slot], state: LiveState) -> None:
+        self._peers, self._run, self._agent, self._state = peers, run, agent, state
+        self._images = [Image(slot) for slot in slots]
+        self._unchanging: dict[Image, set[tuple[int, str, int]]] = {}  # what each holds: offset, blob and checksum
+        self._token, self._taken = peers.from_first(lambda: os.urandom(8).hex()), 0
+        self._own_keys: set[str] = set()  # of tensors that have differed between the ranks
+        self._weights_files: Files | None = None
+        self._scratch: Path | None = None
+        self._has_tensors_beside = True
+        self.extra: Callable[[], Any] = lambda: None
+        self.newest: Slot | None = None
+        self.has_given_up = False
+
+    def read(self) -> _Draft | None:
+        """None if the state of any rank holds NaN or infinity."""
+        peers, state = self._peers, self._state
+        tensors = state.tensors()
+        reading = state.read(tensors)
+        wanted = {
+            key: (total, tensors[key].nbytes) for key, total in reading.sums.items() if state.must_hold(key, total)
+        }
+        total = digest([pair for pair in wanted.items() if pair[0] not in self._own_keys])
+        not_finite, greatest, negated_least = peers.greatest(
+            bool(reading.not_finite), total, -total, as_the_script=True
+        )
+        if not_finite:
+            return None
+        if greatest != -negated_least:
+            self._own_keys |= peers.ask_first(wanted, _differing)
+        draft = _Draft(tensors, reading.sums)
+        shared_bytes, offset = sum(size for key, (_, size) in wanted.items() if key not in self._own_keys), 0
+        for key, (_, size_bytes) in sorted(wanted.items()):
+            is_own = key in self._own_keys
+            draft.names[key] = f"{peers.rank}:{key}" if is_own else key
+            if is_own or (offset + size_bytes // 2) * peers.size // (shared_bytes + 1) == peers.rank:
+                draft.held[draft.names[key]] = tensors[key]
+            offset += 0 if is_own else size_bytes
+        return draft
+
+    def save(self, draft: _Draft, step: int, header: Header, pace: Pace) -> bool:
+        """`header` lacks what is decided here."""
+        peers = self._peers
+        if not (scratch := self._scratch or self._find_scratch(draft)):
+            self.give_up("a node has too little room in /dev/shm and /tmp for its snapshots" * (peers.rank == 0))
+            return False
+        folder, self._taken = scratch / "saving", self._taken + 1
+        is_shared = self._state.subject.is_sharded  # any rank may read what another has written
+        folder = folder if is_shared else folder.with_name(f"saving-{peers.rank}")
+        try:
+            if peers.greatest(self._weights_files is None or header.for_disk)[0]:
+                self._weights_files = None
+            if not self._all_manage(lambda: self._describe_files(draft, folder)):
+                return False
+            if is_shared:
+                self._share_out_files(draft, folder)
+            return self._all_manage(lambda: self._copy(draft, step, header, pace))
+        finally:
+            if not is_shared or peers.rank == self._agent.first_rank:
+                # By name, since agents that share a machine share the folder.
+                remove(folder / draft.name if is_shared and draft.name else folder)
+
+    def facts_for_scripts_save(self, draft: _Draft) -> Facts | None:
+        """None unless such a save and these facts together hold all of the state, on every rank."""
+        file, facts = io.BytesIO(), None
+        with suppress(Unsavable):
+            saved = self._state.describe(draft.tensors, draft.sums, {})
+            saved.extra = self.extra()
+            torch.save(saved.as_file(), file)
+            facts = Facts(digests=self._state.digests(draft.sums), extra=file.getvalue())
+        is_too_much = self._has_tensors_beside or file.tell() * self._peers.size > _MAX_NOTED_BYTES
+        return None if self._peers.greatest(facts is None or is_too_much)[0] else facts
+
+    def forget_older(self) -> None:
+        """All ranks have the newest, so only that need be written to disk."""
+        self._older().slot.forget()
+
+    def release(self) -> None:
+        """On giving up: the snapshots would grow ever staler, and the memory may be needed."""
+        for image in self._images:
+            image.release()
+
+    def close(self) -> None:
+        for image in self._images:
+            image.unmap()
+
+    def _find_scratch(self, draft: _Draft) -> Path | None:
+        is_written = self._state.subject.is_sharded
+        need_bytes = self._agent.local_ranks * sum(it.nbytes for it in draft.tensors.values()) if is_written else 0
+        self._scratch = scratch_for(self._peers, self._run.job, need_bytes + _SPARE_BYTES)
+        return self._scratch
+
+    def _describe_files(self, draft: _Draft, folder: Path) -> None:
+        subject, rank = self._state.subject, self._peers.rank
+        saved = self._state.describe(draft.tensors, draft.sums, draft.names)  # first, as a save may draw random numbers
+        saved.extra = self.extra()
+        keys = {
+            (it.data_ptr(), it.nbytes): key for key, it in draft.tensors.items() if it.is_contiguous() and it.nbytes
+        }
+        folder.mkdir(exist_ok=True)
+
+        def save() -> None:
+            draft.name = subject.save(folder)
+
+        files: Files = {}
+        if subject.is_sharded:
+            save()
+        else:
+            files = _with_keys(capture(folder, save), keys)
+            files |= {f"{draft.name}/{path}": it for path, it in self._weights(draft, folder, keys).items()}
+        files |= _with_keys({state_file(rank): as_torch_file(saved.as_file())}, keys)
+        self._add_files(draft, files)
+        used = {blob for pieces in draft.files.values() for _, blob in pieces}
+        looked_after = (name for key, name in draft.names.items() if not rank or key in self._own_keys)
+        self._has_tensors_beside = any(name not in used for name in looked_after)
+
+    def _weights(self, draft: _Draft, folder: Path, keys: Mapping[tuple[int, int], str]) -> Files:
+        """The framework is asked only once, if it saves the live tensors as they are."""
+        save_weights, files = self._state.subject.save_weights, self._weights_files
+        if files is None and save_weights:
+            folder = folder / "weights"
+            files = _with_keys(capture(folder, lambda: save_weights(folder)), keys)
+            numbers = [it for pieces in files.values() if len(pieces) > 1 for _, it in pieces if it is not None]
+            is_live = all(isinstance(it, str) for it in numbers) and (numbers or not files)
+            self._weights_files = files if is_live else None
+        return files or {}
+
+    def _share_out_files(self, draft: _Draft, folder: Path) -> None:
+        seen = {path: status.st_size for path, status in packing.files_in(folder, draft.name).items()}
+        ours = self._peers.ask_first(seen, _share_out)
+        self._add_files(draft, {path: contents_of(f"{folder}/{path}") for path in ours})
+
+    def _add_files(self, draft: _Draft, files: Files) -> None:
+        def blob_for(numbers: str | torch.Tensor | None) -> str:
+            if not isinstance(numbers, str):
+                name = "" if numbers is None else f"{self._peers.rank}:{len(draft.held)}"
+                draft.held.update({} if numbers is None else {name: numbers})
+                return name
+            if numbers not in draft.names:  # it is frozen, but the file would not load without it
+                name = f"{self._peers.rank}:{numbers}"
+                draft.held[name], draft.unchanging[name] = draft.tensors[numbers], draft.sums[numbers]
+                return name
+            return draft.names[numbers]
+
+        draft.files |= {path: [(data, blob_for(it)) for data, it in pieces] for path, pieces in files.items()}
+
+    def _older(self) -> Image:
+        return min(self._images, key=lambda image: header.taken_at if (header := image.slot.header()) else 0.0)
+
+    def _copy(self, draft: _Draft, step: int, header: Header, pace: Pace) -> None:
+        blobs, end = {}, 0
+        for name in sorted(draft.held, key=lambda name: name not in draft.unchanging):  # those keep their offsets
+            blobs[name] = end, draft.held[name].nbytes
+            end += -(-draft.held[name].nbytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
+        facts = Facts(digests=self._state.digests(draft.sums))
+        manifest = packing.Manifest(
+            run=self._run, step=step, name=draft.name, files=draft.files, blobs=blobs, facts=facts
+        )
+        encoded, image = msgspec.msgpack.encode(manifest), self._older()
+        if not has_room(self._images, end + len(encoded), self._agent.local_ranks):
+            raise Unsavable("a node has too little free memory for its snapshots")
+        image.slot.forget()
+        if image.mapped_bytes < end + len(encoded):
+            with pace.setting_up():
+                gpu = next((it.device for it in draft.held.values() if it.is_cuda), None)
+                image.resize(end + 2 * len(encoded) + _SPARE_BYTES, gpu)
+        is_there = self._unchanging.pop(image, set())
+        new = {name: offset for name, (offset, size) in blobs.items() if size}
+        new = {
+            name: offset for name, offset in new.items() if (offset, name, draft.unchanging.get(name)) not in is_there
+        }
+        with image.copying((offset, draft.held[name]) for name, offset in new.items()):
+            image.write(end, encoded)
+        self._unchanging[image] = {(blobs[name][0], name, total) for name, total in draft.unchanging.items()}
+        image.slot.mark_busy(header.for_disk)
+        sizes = {"shard_bytes": end, "metadata_bytes": len(encoded)}
+        image.slot.seal(
+            msgspec.structs.replace(header, id=f"{self._token}{self._taken:08x}", taken_at=time.time(), **sizes)
+        )
+        self.newest = image.slot
+
+    def _all_manage(self, work: Callable[[], None]) -> bool:
+        try:
+            work()
+        except Unsavable as error:
+            self.give_up(str(error))
+        except Exception as error:
+            if _NOT_THE_SAVES_FAULT.search(str(error)):
+                raise
+            # At once: the others may be waiting for this rank inside the save.
+            self.give_up(f"a save failed ({type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]})")
+        # If they are, this wait ends in an error. The job is then restarted from the last snapshot, and takes no more.
+        patience = _AFTER_A_FAILURE if self.has_given_up else None
+        self.has_given_up = bool(self._peers.greatest(self.has_given_up, patience=patience)[0])
+        return not self.has_given_up
+
+    def give_up(self, reason: str) -> None:
+        self.has_given_up = True
+        text = f"WARNING: {reason}, so the job trains on without --autosave" if reason else ""
+        tell_agent(self._peers.rank, Report(say=text, gives_up=True))
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _with_keys(files: Mapping[str, Contents], keys: Mapping[tuple[int, int], str]) -> Files:
+    def key_of(tensor: torch.Tensor | None) -> Any:
+        return (
+            tensor
+            if tensor is None or not tensor.is_contiguous()
+            else keys.get((tensor.data_ptr(), tensor.nbytes), tensor)
+        )
+
+    return {path: [(data, key_of(tensor)) for data, tensor in contents] for path, contents in files.items()}
+
+
+def _differing(told: list[dict[str, Any]]) -> list[set[str]]:
+    """For each rank, the keys under which not all ranks have the same."""
+    keys = set[str]().union(*told)
+    return [{key for key in keys if any(own.get(key) != told[0].get(key) for own in told)}] * len(told)
+
+
+def _share_out(seen: list[dict[str, int]]) -> list[set[str]]:
+    """From the sizes of the files that each rank sees, to those that it is to hold."""
+    viewers: dict[str, list[int]] = {}
+    for rank, sizes in enumerate(seen):
+        for name in sizes:
+            viewers.setdefault(name, []).append(rank)
+    shares: list[set[str]] = [set() for _ in seen]
+    loads = [0] * len(seen)
+    for name, ranks in sorted(viewers.items(), key=lambda pair: -seen[pair[1][0]][pair[0]]):
+        rank = min(ranks, key=loads.__getitem__)
+        shares[rank].add(name)
+        loads[rank] += seen[rank][name]
+    return shares
