@@ -13,10 +13,11 @@ from pathlib import Path
 
 import pytest
 from support.ftctl import ftctl, report, status
-from support.jobs import until
+from support.jobs import REPO, until
 
 TRAINER, LIGHTNING = (Path(__file__).with_name(f"with_{name}.py") for name in ("trainer", "lightning"))
 KILLS, SEED = int(os.environ.get("AUTOSAVE_KILLS", "1")), int(os.environ.get("AUTOSAVE_SEED", "0"))
+VERSIONS = os.environ.get("AUTOSAVE_VERSIONS")  # of tests/versions/, in place of the newest
 PLACES = ("save", "optimizer", "slot", "step")
 SETUPS = {
     "trainer": (TRAINER, 2, {}),
@@ -29,12 +30,21 @@ SETUPS = {
         {"loader": {"num_workers": 2, "persistent_workers": True, "multiprocessing_context": "fork"}, "first_kill": 10},
     ),
 }
+if not VERSIONS:
+    SETUPS["trainer-oldest"] = TRAINER, 2, {"versions": "oldest", "first_kill": 3}  # before a step that is short
+    SETUPS["lightning-oldest"] = LIGHTNING, 1, {"versions": "oldest", "first_kill": 8}
+else:
+    del SETUPS["trainer-deepspeed"]  # the newest DeepSpeed is made for the newest transformers
 if KILLS > 1:  # it shares all of ftrun's code with the row above, and takes the longest
     SETUPS["lightning-fsdp"] = LIGHTNING, 2, {"kind": "fsdp"}
 
 
-def order(job, **orders):
+def order(job, versions=VERSIONS, **orders):
     job.env["HF_HUB_OFFLINE"] = "1"
+    if versions:
+        folder = REPO / ".venv/frameworks" / versions
+        assert folder.exists(), f"run scripts/setup-frameworks {versions}"
+        job.env["PYTHONPATH"] = str(folder)
     (job.home / "orders").write_text(json.dumps(orders))
 
 

@@ -55,9 +55,9 @@ def read(tensors: Mapping[str, torch.Tensor], must_be_finite: Collection[str] = 
         totals: list[tuple[str, torch.Tensor]] = []
         for key, row in zip(keys, columns.unbind(), strict=True):
             for block in _blocks(tensors[key]):
-                _add_to(row, block.view(torch.uint8))
                 if key in must_be_finite and block.dtype in _FLOATS:
                     totals.append((key, block.sum()))
+                _add_to(row, block.view(torch.uint8))
         reading.sums.update(zip(keys, (columns * _weights(device)).sum(1).tolist(), strict=True))
         values = torch.stack([total for _, total in totals]).tolist() if totals else []
         # A sum of finite numbers may overflow, so it only says where to look.
@@ -70,9 +70,8 @@ def _blocks(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
     if not tensor.numel():
         return ()
     is_as_stored = tensor.is_contiguous() and not (tensor.is_conj() or tensor.storage_offset() * tensor.itemsize % 8)
-    numbers = (tensor if is_as_stored else tensor.clone(memory_format=torch.contiguous_format)).as_strided(
-        (tensor.numel(),), (1,)
-    )
+    numbers = (tensor if is_as_stored else tensor.clone(memory_format=torch.contiguous_format)).flatten()
+    numbers = numbers if numbers.stride() == (1,) else numbers.as_strided((1,), (1,))  # one number may have any stride
     is_large = numbers.is_cpu and numbers.nbytes > _CACHED_BYTES
     return tuple(numbers.split_with_sizes(_block_sizes(numbers))) if is_large else (numbers,)
 
@@ -87,9 +86,10 @@ def _add_to(row: torch.Tensor, data: torch.Tensor) -> None:
     size_bytes = data.numel()
     rest = size_bytes % _ROW_BYTES
     if size_bytes > rest:
-        row += data[: size_bytes - rest].view(torch.int64).view(-1, _COLUMNS).sum(0)
+        rows, data = data.split_with_sizes([size_bytes - rest, rest])
+        row += rows.view(torch.int64).view(-1, _COLUMNS).sum(0)
     if rest:
-        row.view(torch.uint8)[:rest].add_(data[size_bytes - rest :])
+        row.view(torch.uint8)[:rest].add_(data)
 
 
 @functools.cache

@@ -12,7 +12,7 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial, partialmethod
 from pathlib import Path
 from typing import Any
@@ -112,7 +112,8 @@ class _Adapter:
     def _load_optimizer(self, original: Method, *arguments: Any) -> None:
         if not self._trainer.is_deepspeed_enabled:  # which has loaded its own by now
             self._session.note_optimizers(settings_digest([self._trainer.optimizer]))
-        original(*arguments)
+        with wrapped(torch, "load", _load_on_any_cpu):
+            original(*arguments)
 
     def _on_train_begin(self, original: Method, *arguments: Any) -> Any:
         trainer, session, control = self._trainer, self._session, original(*arguments)
@@ -236,7 +237,7 @@ class _Adapter:
             patch.dict(vars(args), save_only_model=False, save_strategy="no"),
             patch.dict(vars(trainer.state), stateful_callbacks=copy.deepcopy(trainer.state.stateful_callbacks)),
             patch.dict(vars(trainer), save_model=lambda *_, **__: None, create_model_card=lambda *_, **__: None),
-            _silenced(),
+            _silenced() if with_weights else nullcontext(),
         ):
             self._save_checkpoint(trainer.model_wrapped, None)
         return name
@@ -248,6 +249,12 @@ class _Adapter:
         as_they_are = partialmethod(save, save_original_format=False) if renames else save
         with patch.object(PreTrainedModel, "save_pretrained", as_they_are), _silenced():
             self._save_model(str(folder), _internal_call=True)
+
+
+def _load_on_any_cpu(original: Method, *arguments: Any, **options: Any) -> Any:
+    """Old versions ask for the device `cpu:0` on several CPU ranks, which torch refuses."""
+    is_cpu = getattr(options.get("map_location"), "type", "") == "cpu"
+    return original(*arguments, **options | ({"map_location": "cpu"} if is_cpu else {}))
 
 
 @contextmanager

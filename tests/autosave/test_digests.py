@@ -1,0 +1,59 @@
+"""The digests by which a resume is checked, and the files that a snapshot stands for."""
+
+import io
+import zipfile
+
+import pytest
+import safetensors.torch
+import torch
+
+from ftrun.worker.saving.capture import capture
+from ftrun.worker.saving.digests import read
+
+
+def checksum(tensor):
+    return read({"it": tensor}).sums["it"]
+
+
+@pytest.mark.parametrize("count", [1, 7, 502, 3000, 600_000])
+def test_any_changed_bit_and_any_swap_shows(count):
+    torch.manual_seed(count)
+    tensor = torch.randn(count)
+    for place in torch.randint(4 * count, (20,)).tolist():
+        changed = tensor.clone()
+        changed.view(torch.uint8)[place] ^= 1 << place % 8
+        assert checksum(changed) != checksum(tensor)
+    assert checksum(torch.randperm(count + 9)) != checksum(torch.arange(count + 9))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.uint8, torch.bool])
+def test_a_checksum_does_not_depend_on_where_a_tensor_lies(dtype):
+    view = (torch.rand(900, 3) * 9).to(dtype)[1:, 1:].T
+    shifted = torch.cat([view.new_zeros(1), view.reshape(-1)])[1:]
+    assert checksum(view) == checksum(view.contiguous()) == checksum(shifted)
+
+
+def test_a_sum_that_overflows_is_not_taken_for_infinity():
+    tensors = {"large": torch.full((9,), 6e4, dtype=torch.half), "bad": torch.ones(10**6), "mask": -torch.ones(1) / 0}
+    tensors["bad"][777_777] = torch.nan
+    assert read(tensors, must_be_finite={"large", "bad"}).not_finite == {"bad"}
+
+
+def test_captured_files_load_as_the_real_ones_do(tmp_path):
+    weight = torch.nn.Parameter(torch.randn(3, 4))
+    plain = {"half": torch.randn(5).bfloat16(), "count": torch.tensor(3), "none": torch.ones(0)}
+    state = {**plain, "weight": weight, "part": weight.data.T[1:], "sparse": torch.eye(2).to_sparse(), "rate": 0.1}
+
+    def save():
+        torch.save(state, tmp_path / "draft")
+        (tmp_path / "draft").rename(tmp_path / "state.pt")
+        safetensors.torch.save_file(plain, tmp_path / "plain.safetensors", metadata={"format": "pt"})
+
+    files = capture(tmp_path, save)
+    assert [path.stat().st_size for path in tmp_path.iterdir()] == [0, 0]
+    for name, contents in files.items():
+        numbers = [b"" if it is None else bytes(it.reshape(-1).view(torch.uint8).tolist()) for _, it in contents]
+        (tmp_path / name).write_bytes(b"".join(data + it for (data, _), it in zip(contents, numbers, strict=True)))
+    torch.testing.assert_close(torch.load(tmp_path / "state.pt", weights_only=True, mmap=True), state, atol=0, rtol=0)
+    torch.testing.assert_close(safetensors.torch.load_file(tmp_path / "plain.safetensors"), plain, atol=0, rtol=0)
+    assert "archive/data.pkl" in zipfile.ZipFile(io.BytesIO((tmp_path / "state.pt").read_bytes())).namelist()
