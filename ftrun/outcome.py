@@ -20,6 +20,7 @@ class LastSave(msgspec.Struct, frozen=True):
 class Outcome(msgspec.Struct, frozen=True, kw_only=True):
     speaks_for_job: bool = True  # one agent does, once the job has formed
     last_save: LastSave | None = None
+    was_warned: bool = False  # it stops for a signal that announces the time limit
 
     # The rest is known at the end.
     exit_code: int = 0

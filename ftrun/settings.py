@@ -11,7 +11,8 @@ from typing import Literal
 
 from ftrun.rendezvous.stores.contract import Credentials, Endpoint
 
-PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)  # to the ranks; they stop nothing
+WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
+PASSED_ON = (*WARNINGS, signal.SIGWINCH)  # to the ranks; they stop nothing
 ETCD_USER_VARIABLE, ETCD_PASSWORD_VARIABLE = "FTRUN_ETCD_USER", "FTRUN_ETCD_PASSWORD"
 DEFAULT_JOB_ID = "none"  # as under torchrun
 STDOUT, STDERR = 1, 2  # also the bits of --redirects and --tee

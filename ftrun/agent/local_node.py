@@ -216,6 +216,9 @@ class LocalNode:
         if at_once:
             self._stopper.hurry()
 
+    def is_unhandled(self, number: int) -> bool:
+        return self._running is not None and not self._running.has_handler(number)
+
     def pass_on(self, number: int, delivered: bool) -> None:
         if self._running and (number == signal.SIGWINCH or not delivered):
             self._running.pass_on(number)

@@ -81,6 +81,8 @@ class RankSpecs:
             env["_FTRUN_STANDBY_IMPORT"] = " ".join(settings.standby_imports)
         if settings.checkpoint_dir and settings.hook:
             env["_FTRUN_WATCH"] = os.path.abspath(settings.checkpoint_dir)
+        if settings.hook:
+            env["_FTRUN_JOB"] = plan.job
         if settings.autosave:
             env["_FTRUN_AUTOSAVE"] = "supplied" if settings.resume_arg else "1"
         if settings.rehearse and plan.rehearsed in (None, plan.generation):  # how many steps the ranks are to tell of

@@ -40,7 +40,7 @@ from ftrun.rendezvous.protocol import events
 from ftrun.rendezvous.protocol.actions import Decision
 from ftrun.rendezvous.protocol.inputs import Timing, View
 from ftrun.rendezvous.protocol.records import JobConfig, Member, line
-from ftrun.settings import DEFAULT_JOB_ID, Settings
+from ftrun.settings import DEFAULT_JOB_ID, WARNINGS, Settings
 
 _QUIET_CONNECT_S = 5.0
 _STUCK_LOOP_S = 30.0
@@ -70,7 +70,7 @@ class AgentProcess:
         self, settings: Settings, stops: Collection[int], from_guard: int, reporter: Reporter, shared: SharedOutcome
     ) -> None:
         self._settings, self._stops, self._reporter, self._shared = settings, stops, reporter, shared
-        self._speaks_for_job = True
+        self._speaks_for_job, self._was_warned, self._guard_pid = True, False, os.getppid()
         timing, clock, wakeup = timing_of(settings), SystemClock(), asyncio.Event()
         self._signals = Signals(stops, from_guard, settings.signals_may_reach_ranks, self._on_signal)
         self._me = OwnMember(member_of(settings, identity.member_id()), wakeup.set)
@@ -151,11 +151,16 @@ class AgentProcess:
         self._shared.write(self._outcome())
 
     def _outcome(self) -> Outcome:
-        return Outcome(speaks_for_job=self._speaks_for_job, last_save=self._node.last_save())
+        return Outcome(
+            speaks_for_job=self._speaks_for_job, last_save=self._node.last_save(), was_warned=self._was_warned
+        )
 
     def _on_signal(self, number: int, delivered: bool) -> None:
         """SIGKILL stands for the guard's death."""
         if number not in self._stops and number != signal.SIGKILL:
+            if self._is_warning(number):
+                self._heed_warning(number)
+                return
             self._node.pass_on(number, delivered)
             return
         at_once = number == signal.SIGKILL or (self._me.member.departure is not None and number == signal.SIGINT)
@@ -167,6 +172,25 @@ class AgentProcess:
             self._announcer.signalled("ftrun was killed" if was_killed else f"got {name}")
             reason = "its ftrun was killed" if was_killed else f"it got {name}"
             self._me.report(events.Leaving("signal", reason, EXIT_SIGNAL_BASE + number))
+
+    def _is_warning(self, number: int) -> bool:
+        """As `sbatch --signal=USR1@90` sends before the time limit, for a framework's handler that is not there now."""
+        can_stop = (
+            bool(self._settings.scheduler_job) and signal.SIGTERM in self._stops and os.getppid() == self._guard_pid
+        )
+        return can_stop and number in WARNINGS and self._node.is_unhandled(number)
+
+    def _heed_warning(self, number: int) -> None:
+        if self._stopped_by:
+            return
+        advice = "" if self._settings.requeue else "; with --requeue, ftrun would also put it back into the queue"
+        name = signal.Signals(number).name
+        self._reporter.say(
+            f"no rank handles {name}, so it is taken for the time limit's warning, and the job stops{advice}"
+        )
+        self._was_warned = True
+        self._shared.write(self._outcome())
+        os.kill(self._guard_pid, signal.SIGTERM)  # by way of the guard, which tells the scheduler
 
     async def _set_up(self) -> None:
         settings, reporter = self._settings, self._reporter

@@ -101,7 +101,7 @@ def run_job(
 
 def _flag(keyword: str, value: object) -> str:
     name = keyword.replace("_", "-")
-    if name not in OPTIONS or OPTIONS[name].answered_at_once:
+    if name not in OPTIONS or OPTIONS[name].is_for_command_line:
         raise TypeError(f"unknown option {keyword!r}; the nearest is {nearest(name, OPTIONS).replace('-', '_')}")
     return f"--{name}={OPTIONS[name].form.as_typed(value)}"
 

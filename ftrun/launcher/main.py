@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -23,10 +23,23 @@ def main(argv: Sequence[str] | None = None) -> int:
         return EXIT_USAGE
     if os.getpid() == 1 and is_in_pod(os.environ):  # Linux would drop the signal, as it has no handler yet
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-    from ftrun.launcher.options import cli
+    return reporting_errors(partial(_run_command_line, sys.argv[1:] if argv is None else argv))
 
+
+def _run_command_line(argv: Sequence[str]) -> int:
+    from ftrun.launcher.options import arguments, cli, table
+
+    flags, words = arguments.split(argv)
+    if table.WRAP.name in flags and table.HELP.name not in flags:
+        from ftrun.launcher.wrap import command
+
+        return command.run(flags, words)
+    return run(cli.settle(flags, words, os.environ))
+
+
+def reporting_errors(work: Callable[[], int]) -> int:
     try:
-        return run(cli.parse(sys.argv[1:] if argv is None else argv, os.environ))
+        return work()
     except FtrunError as error:
         say(str(error))
         with suppress(FtrunError):  # it may have been about the scheduler's variables

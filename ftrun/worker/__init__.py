@@ -14,6 +14,10 @@ __all__ = ["Checkpointer", "heartbeat"]
 def __getattr__(name: str) -> type[Checkpointer]:
     if name != "Checkpointer":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from ftrun.worker.hook import torch_parts
+
+    if torch_parts.lacks(torch_parts.CHECKPOINTER):
+        raise ImportError(f"with this torch, or without one, ftrun cannot {torch_parts.CHECKPOINTER}; see ftctl doctor")
     from ftrun.worker.saving.checkpointer import Checkpointer  # only now, since it imports torch
 
     return Checkpointer

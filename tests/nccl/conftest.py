@@ -1,10 +1,12 @@
 """Jobs on the real CUDA build of torch, over the fake machine's GPUs."""
 
+import os
+
 import pytest
 from support.fake_gpus import DRIVER
 from support.jobs import REPO
 
-VENV = REPO / ".venv-nccl"
+VENV = REPO / "-".join(filter(None, [".venv-nccl", os.environ.get("NCCL_TORCH")]))
 
 
 @pytest.fixture(autouse=True)

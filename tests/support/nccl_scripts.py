@@ -6,6 +6,7 @@ HEAD = """
 import ctypes, datetime, torch, torch.distributed as dist
 driver, device = ctypes.CDLL("libcuda.so.1"), torch.device("cuda", RANK)
 torch.cuda.set_device(device)
+os.environ["LOCAL_RANK"] = str(RANK)
 dist.init_process_group("nccl", {options})
 x = torch.ones(4).to(device)
 

@@ -134,6 +134,11 @@ class Generation:
         at = self._progress.moved_at_wall if cause.kind in ("hang", "timeout", "node_lost") else cause.at
         return min(at or float("inf"), time.time())
 
+    def has_handler(self, number: int) -> bool:
+        """In any rank, or else there is no telling."""
+        masks = (tree.status_of(rank.child.pid).get("SigCgt", "0") for rank in self._local.ranks if rank.status is None)
+        return not tree.PROC_IS_OURS or any(int(mask, 16) >> (number - 1) & 1 for mask in masks)
+
     def pass_on(self, number: int) -> None:
         if number == signal.SIGWINCH:
             for rank in self._local.ranks:
@@ -198,6 +203,8 @@ class Generation:
                     self._context.reporter.say_once(
                         f"this script uses {message.framework}; with --autosave it would lose only seconds to a failure"
                     )
+                for feature in message.cannot:
+                    self._context.reporter.say_once(f"WARNING: with this version of torch, ftrun cannot {feature}")
                 if message.under_way:
                     self._context.me.report(events.Stepped())
             case channel.Stepped():

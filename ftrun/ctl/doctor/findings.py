@@ -15,7 +15,7 @@ from ftrun.node.offloop import NoAnswer, OffLoop
 from ftrun.text import printable
 from ftrun.words import plural, some_of
 
-CHECKS = ("nodes", "etcd", "gpus", "folder", "checkpoints", "stacks", "shm", "all-reduce")
+CHECKS = ("nodes", "etcd", "gpus", "folder", "checkpoints", "torch", "stacks", "shm", "all-reduce")
 Level = Literal["ok", "skip", "warn", "fail"]
 _COLOURS = {"ok": 32, "skip": 2, "warn": 33, "fail": 31}
 

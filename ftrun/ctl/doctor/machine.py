@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import ctypes
+import json
 import os
 import shutil
 import subprocess
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import psutil
 
+import ftrun
 from ftrun.ctl.doctor.findings import Finding
 from ftrun.node.accelerators.detect import detect_accelerators
 from ftrun.node.accelerators.gpu_memory import TOLERANCE_BYTES
@@ -24,6 +27,7 @@ if TYPE_CHECKING:
 GPU_FIX = "check nvidia-smi, report the node, and leave it out (sbatch --exclude)"
 SHM_FIX = "clear or enlarge it (docker --shm-size=8g; in Kubernetes, an emptyDir with medium: Memory)"
 STACKS_FIX = "allow ptrace (docker --cap-add=SYS_PTRACE; kernel.yama.ptrace_scope 0 or 1), or use a newer py-spy"
+TORCH_FIX = "use a version of torch that the README names"
 _SHM_FULL = "DataLoader workers and NCCL die of SIGBUS when it fills"
 _SHM_NEEDED_BYTES, _SHM_ADVISED_BYTES = 16 << 20, 1 << 30
 # Like a rank, it lets its parent's children read it. It ends when its input does.
@@ -106,6 +110,20 @@ def check_stacks(python: str, timeout_s: float) -> Iterator[Finding]:
     else:
         why = dump.stderr.strip().partition("\n")[0][:200]
         yield Finding("stacks", "warn", f"py-spy cannot read a rank ({why}), {effect}", STACKS_FIX)
+
+
+def check_torch(python: str, timeout_s: float) -> Iterator[Finding]:
+    program = Path(ftrun.__file__).parent / "worker/hook/torch_parts.py"
+    done = subprocess.run([python, "-c", program.read_text()], capture_output=True, text=True, timeout=timeout_s)
+    if done.returncode:
+        why = done.stderr.strip().rpartition("\n")[2][:200]
+        yield Finding("torch", "warn", f"{python} cannot use torch ({why})", "install torch there, or set PYTHON_EXEC")
+        return
+    version, lost = json.loads(done.stdout.strip().rpartition("\n")[2])
+    for feature in lost:
+        yield Finding("torch", "warn", f"with torch {version}, ftrun cannot {feature}", TORCH_FIX)
+    if not lost:
+        yield Finding("torch", "ok", f"torch {version} has all that ftrun uses")
 
 
 def check_shm() -> Iterator[Finding]:

@@ -150,6 +150,7 @@ class DoctorRun:
     def _checks(self, begin: _Begin) -> Iterator[Check]:
         wishes, timeout_s, folder = self._wishes, self._timeout_s, self._wishes.checkpoint_dir
         yield Check("gpus", lambda: machine.check_gpus(self._note_gpus), machine.GPU_FIX)
+        yield Check("torch", lambda: machine.check_torch(wishes.python, timeout_s), machine.TORCH_FIX)
         yield Check("stacks", lambda: machine.check_stacks(wishes.python, timeout_s), machine.STACKS_FIX)
         yield Check("shm", machine.check_shm, machine.SHM_FIX)
         if folder is None:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from ftrun.errors import UsageError
 from ftrun.launcher.options.option import Option, nearest
 from ftrun.launcher.options.sources import Entry
-from ftrun.launcher.options.table import OPTIONS, RESUME_ARG
+from ftrun.launcher.options.table import OPTIONS, RESUME_ARG, WRAP
 from ftrun.launcher.options.values import quoted
 
 _BY_LETTER = {option.short: option for option in OPTIONS.values() if option.short}
@@ -30,7 +30,7 @@ def split(argv: Sequence[str]) -> tuple[dict[str, Entry], list[str]]:
             if option.is_repeatable and option.name in entries:
                 text = f"{entries[option.name].text},{text}"
             entries[option.name] = Entry(text, option.flag)
-    if len(rest) > 1 and rest[1] == "--":
+    if len(rest) > 1 and rest[1] == "--" and WRAP.name not in entries:
         del rest[1]  # as torchrun does
     return entries, list(rest)
 

@@ -21,7 +21,10 @@ from ftrun.settings import Logs, Settings
 
 def parse(argv: Sequence[str], environ: Mapping[str, str]) -> Settings:
     """`argv` comes without the program's name. Raises UsageError; --help and --version print and raise SystemExit."""
-    flags, command_words = arguments.split(argv)
+    return settle(*arguments.split(argv), environ)
+
+
+def settle(flags: Mapping[str, Entry], command_words: Sequence[str], environ: Mapping[str, str]) -> Settings:
     if answer := _answer_at_once(flags):
         print(answer)
         raise SystemExit(EXIT_DONE)

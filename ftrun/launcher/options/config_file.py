@@ -14,7 +14,7 @@ from ftrun.launcher.options.table import CONFIG, OPTIONS
 from ftrun.launcher.options.values import quoted
 
 MAX_FILE_BYTES = 1 << 20
-_KEYS = [name for name, option in OPTIONS.items() if not option.answered_at_once and option is not CONFIG]
+_KEYS = [name for name, option in OPTIONS.items() if not option.is_for_command_line and option is not CONFIG]
 
 
 def from_config(path: Path) -> dict[str, Entry]:

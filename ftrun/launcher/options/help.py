@@ -16,6 +16,7 @@ FTRUN_NAME, in a --config file, or under [tool.ftrun] in ./pyproject.toml.
 Examples:
   ftrun --nproc-per-node=gpu train.py
   ftrun --nproc-per-node=8 --checkpoint-dir=out --resume-arg='--resume {}' train.py
+  ftrun --autosave --wrap accelerate launch train.py
   ftrun --nnodes=3:4 --nproc-per-node=gpu --rdzv-id=run7 \\
         --rdzv-backend=etcd --rdzv-endpoint=a:2379,b:2379,c:2379 train.py
 """

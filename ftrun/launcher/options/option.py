@@ -51,7 +51,7 @@ class Option(Generic[T_co]):
     short: str | None = None
     from_torchrun: bool = False
     has_pet_variable: bool = True  # of torchrun's options, a few have none
-    answered_at_once: bool = False  # it prints something and starts no job, so only the command line sets it
+    is_for_command_line: bool = False  # it starts no job of the usual kind, so no file or variable may set it
     since_torch_2_14: bool = False  # so it must not take an abbreviation away from one of torchrun's older options
 
     @property
@@ -61,7 +61,7 @@ class Option(Generic[T_co]):
     @property
     def variables(self) -> tuple[str, ...]:
         """The variables that set it, the strongest first."""
-        if self.answered_at_once:
+        if self.is_for_command_line:
             return ()
         stem = self.name.upper().replace("-", "_")
         return (f"FTRUN_{stem}", f"PET_{stem}") if self.from_torchrun and self.has_pet_variable else (f"FTRUN_{stem}",)

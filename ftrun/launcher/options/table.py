@@ -48,6 +48,11 @@ RUN_PATH: Option[bool] = _RUN.add(Option(
     "run the script with runpy.run_path, in ftrun's own interpreter",
     from_torchrun=True,
 ))
+WRAP: Option[bool] = _RUN.add(Option(
+    "wrap", None, values.boolean, False,
+    "run the command that follows, and take over wherever it starts torchrun",
+    is_for_command_line=True,
+))
 ROLE: Option[str] = _RUN.add(Option(
     "role", "NAME", values.name, Settings.role,
     "the role of this node's ranks (default: default)",
@@ -293,6 +298,11 @@ START_METHOD: Option[str | None] = WITHOUT_EFFECT.add(Option(
     "every rank is a process of its own, started afresh",
     from_torchrun=True,
 ))
+EXIT_BARRIER_TIMEOUT: Option[float | None] = WITHOUT_EFFECT.add(Option(
+    "exit-barrier-timeout", "T", values.duration_s, None,
+    "a node that has finished waits for as long as the others work",
+    since_torch_2_14=True, from_torchrun=True,
+))
 EVENT_LOG_HANDLER: Option[str | None] = WITHOUT_EFFECT.add(Option(
     "event-log-handler", "NAME", str, None,
     "events go to the journal and to --on-event",
@@ -307,17 +317,17 @@ CONFIG: Option[Path | None] = _GENERAL.add(Option(
 VERSION: Option[bool] = _GENERAL.add(Option(
     "version", None, values.boolean, False,
     "print the version",
-    answered_at_once=True,
+    is_for_command_line=True,
 ))
 PRINT_COMPLETION: Option[str | None] = _GENERAL.add(Option(
     "print-completion", "SHELL", values.one_of("bash", "zsh", "tcsh"), None,
     "print a script that completes the options in bash, zsh or tcsh",
-    answered_at_once=True, since_torch_2_14=True, from_torchrun=True,
+    is_for_command_line=True, since_torch_2_14=True, from_torchrun=True,
 ))
 HELP: Option[bool] = _GENERAL.add(Option(
     "help", None, values.boolean, False,
     "print this help",
-    answered_at_once=True, short="h", from_torchrun=True,
+    is_for_command_line=True, short="h", from_torchrun=True,
 ))
 
 # fmt: on

@@ -84,6 +84,7 @@ class Pulse(msgspec.Struct, frozen=True, tag="pulse"):
     answers: int = 0  # the number of the last question that it answered
     saving: Saving = Saving()
     framework: Name = ""  # that --autosave knows, while that is off
+    cannot: Annotated[tuple[Name, ...], Meta(max_length=16)] = ()  # for lack of a private part of torch
 
 
 class Question(msgspec.Struct, frozen=True, omit_defaults=True):

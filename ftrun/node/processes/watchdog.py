@@ -20,6 +20,12 @@ _LINE = re.compile(
     + _CUDA_ERROR
     + rb"(?=CUDA|HIP))([^\n]*)\n"
 )
+# From torch 2.15, another back end writes them. It gives no text of NCCL's own that would name a link.
+_NEWER_HINT, _NEWER_TIMEOUT = b"] [TC][rank=", b"Operation timed out after"
+_NEWER_LINE = re.compile(
+    rb"(?:^|[\r\n])(?:\[rank\d+\]:)?\[E[^\]\n]{0,80}\] \[TC\]\[rank=\d+\]\[name=[^\]\n]{0,200}\] "
+    rb"(" + _NEWER_TIMEOUT + rb"|(?=nccl hit async error)|CUDA error during [^:\n]{0,40}: )([^\n]*)\n"
+)
 _LAST_ERROR = re.compile(rb"(?:[^\n]*\n){0,3}?Last error:\n([^\n]+)")
 _WRITER = re.compile(rb"\[rank(\d{1,9})\]:")
 _COLLECTIVE = re.compile(rb"SeqNum=(\d{1,18}), OpType=(?!SEND|RECV|COALESCED)")  # those are counted apart
@@ -40,9 +46,10 @@ class WatchdogLine:
 
 
 def find_watchdog_line(output: bytes) -> WatchdogLine | None:
-    if not any(hint in output for hint in (_TIMEOUT, _LINK_ERROR, _CUDA_ERROR)) or not (found := _LINE.search(output)):
+    has_hint = any(hint in output for hint in (_TIMEOUT, _LINK_ERROR, _CUDA_ERROR, _NEWER_HINT))
+    if not has_hint or not (found := _LINE.search(output) or _NEWER_LINE.search(output)):
         return None
-    is_timeout = found[1] == _TIMEOUT
+    is_timeout = found[1] in (_TIMEOUT, _NEWER_TIMEOUT)
     text = found[1] + found[2] if is_timeout else found[2]
     if last_error := _LAST_ERROR.match(output, found.end()):  # which alone names the link
         text += b": " + last_error[1]

@@ -11,12 +11,14 @@ import sys
 import time
 from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 # On CPUs and on GPUs: enough to need many packets, and to take milliseconds.
 _ELEMENTS = 1 << 18, 1 << 24
 _MATRIX_ROWS = 256, 4096
 _REPEATS = 6
+_COUNTING_S = 60
 
 
 class WrongProductError(ArithmeticError):
@@ -70,6 +72,7 @@ def _take_part(order: dict[str, Any], local_rank: int) -> dict[str, Any]:
 
     try:
         if order["on_gpus"]:
+            os.environ["LOCAL_RANK"] = str(local_rank)  # from torch 2.15, NCCL goes by this and not by the device
             torch.cuda.set_device(local_rank)
         compute_s = _multiply(order["on_gpus"])
         return {"compute_s": compute_s, "exchange_s": _exchange(order, order["first_rank"] + local_rank)}
@@ -77,26 +80,40 @@ def _take_part(order: dict[str, Any], local_rank: int) -> dict[str, Any]:
         return {"error": _words(error), "is_own": isinstance(error, WrongProductError)}
 
 
-def _trial(order: dict[str, Any]) -> dict[str, Any]:
-    started = []
-    for local_rank in range(order["ranks"]):
-        hear, tell = os.pipe()
-        if not (pid := os.fork()):
-            try:
-                signal.setitimer(signal.ITIMER_REAL, order["timeout_s"])
-                os.write(tell, json.dumps(_take_part(order, local_rank)).encode())
-            finally:
-                os._exit(0)
-        os.close(tell)
-        started.append((pid, hear))
-    results = []
-    for local_rank, (pid, hear) in enumerate(started):
+def _start(work: Callable[[], dict[str, Any]], timeout_s: float) -> Callable[[], dict[str, Any]]:
+    """In a child. Returns what waits for its result."""
+    hear, tell = os.pipe()
+    if not (pid := os.fork()):
+        try:
+            signal.setitimer(signal.ITIMER_REAL, timeout_s)
+            os.write(tell, json.dumps(work()).encode())
+        finally:
+            os._exit(0)
+    os.close(tell)
+
+    def result() -> dict[str, Any]:
         code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-        silent = f"no result in {order['timeout_s']:g} s" if code == -signal.SIGALRM else f"ended with code {code}"
-        results.append(json.loads(os.read(hear, 8192) or "null") or {"error": silent})
+        silent = f"no result in {timeout_s:g} s" if code == -signal.SIGALRM else f"ended with code {code}"
+        told = json.loads(os.read(hear, 8192) or "null")
         os.close(hear)
-        if order["on_gpus"] and "error" in results[-1]:
-            results[-1]["error"] = f"GPU {local_rank}: {results[-1]['error']}"
+        return told or {"error": silent}
+
+    return result
+
+
+def _count_gpus() -> dict[str, Any]:
+    """On ROCm, and with MIG ids, this starts the GPU's runtime, which no later fork could then use."""
+    import torch
+
+    return {"gpus": torch.cuda.device_count() if torch.distributed.is_nccl_available() else 0}
+
+
+def _trial(order: dict[str, Any]) -> dict[str, Any]:
+    started = [_start(partial(_take_part, order, rank), order["timeout_s"]) for rank in range(order["ranks"])]
+    results = [result() for result in started]
+    for local_rank, result in enumerate(results):
+        if order["on_gpus"] and "error" in result:
+            result["error"] = f"GPU {local_rank}: {result['error']}"
     if failed := [result for result in results if "error" in result]:
         return max(failed, key=lambda result: result.get("is_own", False))
     return {name: max(result[name] for result in results) for name in results[0]}
@@ -111,13 +128,11 @@ def _serve(fd: int) -> None:
         signal.signal(number, signal.SIG_IGN)
     with socket.socket(fileno=fd).makefile("rw") as line:
         try:
-            import torch.distributed
-
-            gpus = torch.cuda.device_count() if torch.distributed.is_nccl_available() else 0
+            import torch.distributed  # noqa: F401  (once, for all children)
         except Exception as error:
             print(json.dumps({"error": f"{sys.executable} cannot use torch: {_words(error)}"}), file=line, flush=True)
             return
-        print(json.dumps({"gpus": gpus}), file=line, flush=True)
+        print(json.dumps(_start(_count_gpus, _COUNTING_S)()), file=line, flush=True)
         for order in map(json.loads, line):
             print(json.dumps(_trial(order)), file=line, flush=True)
 

@@ -60,7 +60,7 @@ class Requeuer:
             return  # it was cancelled, or has been requeued
         elif job.get("PreemptTime", "None") != "None":
             _requeue(job, self._files, "it is being preempted")  # no fault of the job's, however often
-        elif was_stopped and _is_near_limit(job):
+        elif was_stopped and (outcome.was_warned or _is_near_limit(job)):
             _requeue_unless_stuck(job, self._files, "its time is nearly up")
         elif was_stopped:
             _tell_once(self._files, "early", "not requeueing the job for a signal so long before its time limit")

@@ -12,7 +12,7 @@ import signal
 import sys
 from collections.abc import Callable
 
-from . import reruns, saving
+from . import reruns, saving, trackers
 from .agent_socket import AgentSocket
 from .collectives import turn_recorder_on
 from .default_store import note_launch, route_default_store
@@ -75,6 +75,9 @@ def _install(agent: AgentSocket, agent_pid: int, stacks_fd: int, recorder: Impor
     LoadWatch(agent).start()
     reruns.start(agent)
     saving.start(agent)
+    trackers.start()
+    if os.environ.get("SLURM_JOB_ID"):
+        _survive_warnings()
     # Under a wrapper script this may be any Python that it runs, whose failure the wrapper may well expect.
     is_the_rank = os.getppid() == agent_pid
     can_have_standby = is_the_rank and sys.version_info >= (3, 10)
@@ -87,6 +90,18 @@ def _install(agent: AgentSocket, agent_pid: int, stacks_fd: int, recorder: Impor
 
     on_exception_noted = FailureReporter(agent, probe).check if is_the_rank else report_under_wrapper
     probe.start(on_exception_noted, on_give_up=lambda error: agent.send(describe(error, error.__traceback__)))
+
+
+def _survive_warnings() -> None:
+    """Slurm may send its warning to every process. If the script does not handle it, the agent has the ranks save.
+
+    Python is not told, so a script that asks still finds no handler there.
+    """
+    import ctypes
+
+    for number in (signal.SIGUSR1, signal.SIGUSR2):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            ctypes.CDLL(None).signal(int(number), ctypes.c_void_p(signal.SIG_IGN))
 
 
 def _allow_py_spy(agent_pid: int) -> None:

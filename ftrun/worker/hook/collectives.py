@@ -1,22 +1,25 @@
-"""Reading torch's counters of collectives. All of these calls are private, so each may be missing."""
+"""Reading torch's counters of collectives. These are among `torch_parts`, so each may be missing."""
 
 from __future__ import annotations
 
 import _thread
+import functools
 import json
 import os
 import re
 import sys
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from . import libraries
+from . import libraries, torch_parts
 
 if TYPE_CHECKING:
     from .messages import Blocked, Group, Pulse
 
-_GENERAL, _NCCL = "_dump_fr_trace", "_dump_nccl_trace"  # NCCL keeps a record of its own
-_C10D, _NATIVE = "torch.distributed.distributed_c10d", "torch._C._distributed_c10d"
+_GENERAL, _NCCL = "gloo", "nccl"  # the recorders; NCCL keeps a record of its own
+_NEWER_NCCL = "nccl2"  # what "nccl" stands for from torch 2.15, whose record shows only to a caller who names it
+_C10D = "torch.distributed.distributed_c10d"
 _SIZE_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")  # from torch 2.8, and before
 _MAX_GROUPS = 64
 
@@ -50,7 +53,7 @@ class Collectives:
         if not self.loaded:
             return []
         try:
-            known = list(sys.modules[_C10D]._world.pg_map)[:_MAX_GROUPS]
+            known = _process_groups()
             return [
                 {"name": str(group.group_name)[:200], "size": group.size(), "entered": _entered(group)}
                 for group in known
@@ -83,7 +86,7 @@ class Collectives:
         recorded = self._records(entries=False).get(_NCCL, {}).get("pg_status", {})
         return [
             {"group": str(group.group_name)[:200], "sequence": 1, "operation": "its first collective"}
-            for group in list(sys.modules[_C10D]._world.pg_map)[:_MAX_GROUPS]
+            for group in _process_groups()
             if _entered(group) == 1 and _nccl_id(group) not in (None, *recorded)
         ]
 
@@ -96,15 +99,13 @@ class Collectives:
             recorder = _NCCL if records.get(_NCCL, {}).get("entries") else next(iter(records))
             os.makedirs(os.path.dirname(analysers_path), exist_ok=True)
             with open(analysers_path, "wb") as pickled:
-                pickled.write(getattr(sys.modules[_NATIVE], recorder)(True, False, False))  # stacks would import much
+                pickled.write(_dumpers("")[recorder](True, False, False))  # stacks would import much
 
     def _records(self, entries: bool) -> dict[str, dict[str, Any]]:
-        module = sys.modules.get(_NATIVE)
         try:
             records = {
                 name: json.loads(dump(entries and (name != _NCCL or self._is_safe_to_query()), False))
-                for name in (_GENERAL, _NCCL)
-                if (dump := getattr(module, f"{name}_json", None))
+                for name, dump in _dumpers("_json").items()
             }
         except Exception:
             records = {}
@@ -123,6 +124,27 @@ class Collectives:
 
             self._may_query_events = allow_event_queries()
         return self._may_query_events
+
+
+def _process_groups() -> list[Any]:
+    return list(torch_parts.find(torch_parts.WORLD).pg_map)[:_MAX_GROUPS]
+
+
+def _dumpers(form: str) -> dict[str, Callable[..., Any]]:
+    """By recorder."""
+    general, nccl = (torch_parts.find(f"{part}{form}") for part in (torch_parts.RECORD, torch_parts.NCCL_RECORD))
+    if general and _uses_newer_nccl():
+        nccl = functools.partial(general, backend=_NEWER_NCCL)
+    return {name: dump for name, dump in ((_GENERAL, general), (_NCCL, nccl)) if dump}
+
+
+def _uses_newer_nccl() -> bool:
+    """A build may have both back ends, and then the one that knows of a group is in use."""
+    try:
+        record = json.loads(torch_parts.find(f"{torch_parts.RECORD}_json")(False, False, backend=_NEWER_NCCL))
+    except TypeError:
+        return False
+    return bool(record.get("pg_config") or record.get("pg_status"))
 
 
 def is_capturing() -> bool:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from . import head_start
+from . import head_start, torch_parts
 
 _PARAMETERS = ("hostname", "port", "rank", "world_size", "timeout")
 _SERVED = "TORCHELASTIC_USE_AGENT_STORE"
@@ -53,11 +53,10 @@ def note_launch() -> None:
 def route_default_store() -> None:
     """Does nothing until torch has defined its ways to meet, or if they are not as we know them."""
     global _done
-    module: Any = None if _done else sys.modules.get("torch.distributed.rendezvous")
-    if create := getattr(module, "_create_c10d_store", None):
+    if create := None if _done else torch_parts.find(torch_parts.CREATE_STORE):
         _done = True
         if getattr(getattr(create, "__code__", None), "co_varnames", ())[: len(_PARAMETERS)] == _PARAMETERS:
-            module._create_c10d_store = partial(_create_store, create)
+            setattr(sys.modules[create.__module__], create.__name__, partial(_create_store, create))
 
 
 def _create_store(

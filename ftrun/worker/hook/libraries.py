@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from . import steps as training
+from . import torch_parts
 from .imports import namespace
 
 WRITE_EVENT, LOAD_EVENT, FIRST_STEP_EVENT = "ftrun.write", "ftrun.load", "ftrun.first_step"
@@ -59,26 +60,26 @@ def _ends_capture(_arguments: tuple[Any, ...], _options: dict[str, Any]) -> None
     captures[:] = [(began, min(ended, time.time())) for began, ended in captures]
 
 
-_TORCH_LOAD = ("torch.serialization", "_open_file_like", _opens)
-_pending: list[tuple[str, str, Callable[[tuple[Any, ...], dict[str, Any]], None] | None]] = [
+_TORCH_LOAD = (torch_parts.OPEN_FILE, _opens)
+_pending: list[tuple[str, Callable[[tuple[Any, ...], dict[str, Any]], None] | None]] = [
     _TORCH_LOAD,
-    ("torch.serialization", "_open_zipfile_writer", _writes_first),
-    ("torch.nn.modules.module", "Module.load_state_dict", _loads),
-    ("torch.optim.optimizer", "register_optimizer_step_post_hook", None),
-    ("torch.optim.optimizer", "Optimizer.state_dict", lambda *_: training.note_state_taken()),
-    ("torch.cuda.graphs", "CUDAGraph.capture_begin", _begins_capture),
-    ("torch.cuda.graphs", "CUDAGraph.capture_end", _ends_capture),
-    ("torch.cuda.graphs", "CUDAGraph.replay", _replays),
-    ("_pytest.main", "wrap_session", lambda *_: sys.audit(TESTS_EVENT)),
-    ("unittest.suite", "TestSuite.run", lambda *_: sys.audit(TESTS_EVENT)),
-    ("bdb", "Bdb.set_quit", lambda *_: sys.audit(QUIT_EVENT)),
-    ("safetensors", "serialize_file", _writes_second),
-    ("safetensors", "deserialize", _loads),
-    ("safetensors", "safe_open.get_tensor", _loads),
-    ("safetensors", "safe_open.get_tensors", _loads),
-    ("safetensors", "safe_open.get_slice", _loads),
-    ("safetensors.torch", "serialize_file", _writes_second),
-    ("safetensors.torch", "deserialize", _loads),
+    (torch_parts.OPEN_ZIP, _writes_first),
+    ("torch.nn.modules.module:Module.load_state_dict", _loads),
+    ("torch.optim.optimizer:register_optimizer_step_post_hook", None),
+    ("torch.optim.optimizer:Optimizer.state_dict", lambda *_: training.note_state_taken()),
+    ("torch.cuda.graphs:CUDAGraph.capture_begin", _begins_capture),
+    ("torch.cuda.graphs:CUDAGraph.capture_end", _ends_capture),
+    ("torch.cuda.graphs:CUDAGraph.replay", _replays),
+    ("_pytest.main:wrap_session", lambda *_: sys.audit(TESTS_EVENT)),
+    ("unittest.suite:TestSuite.run", lambda *_: sys.audit(TESTS_EVENT)),
+    ("bdb:Bdb.set_quit", lambda *_: sys.audit(QUIT_EVENT)),
+    ("safetensors:serialize_file", _writes_second),
+    ("safetensors:deserialize", _loads),
+    ("safetensors:safe_open.get_tensor", _loads),
+    ("safetensors:safe_open.get_tensors", _loads),
+    ("safetensors:safe_open.get_slice", _loads),
+    ("safetensors.torch:serialize_file", _writes_second),
+    ("safetensors.torch:deserialize", _loads),
 ]
 
 
@@ -96,8 +97,8 @@ def sees_loads() -> bool:
 def watch_libraries() -> None:
     """Called again and again while modules are imported, since each must be there first."""
     _wrap_torch_save()
-    for target in [target for target in _pending if target[0] in sys.modules]:
-        module, dotted, tell = target
+    for target in [target for target in _pending if target[0].partition(":")[0] in sys.modules]:
+        (module, _, dotted), tell = target[0].partition(":"), target[1]
         holder, (owner, _, name) = sys.modules[module], dotted.rpartition(".")
         if (owner or name) not in namespace(holder):
             continue

@@ -64,6 +64,7 @@ class Pulse(TypedDict, total=False):
     answers: int
     saving: Saving
     framework: str
+    cannot: list[str]
 
 
 class Raised(TypedDict):

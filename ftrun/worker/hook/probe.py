@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, cast
 
-from . import libraries, saving, sources, steps
+from . import libraries, saving, sources, steps, torch_parts
 from .agent_socket import AgentSocket
 from .collectives import Collectives, blocked_in, nccl_aborts_on_timeout, reduction_times, uses_gpu
 from .imports import ImportRecorder
@@ -48,6 +48,7 @@ class Probe:
         self._answers = 0
         self._failed_in: list[Blocked] = []
         self._framework = ""
+        self._lost: list[str] | None = None
 
     def start(self, on_exception_noted: Callable[[], None], on_give_up: Callable[[BaseException], None]) -> None:
         atexit.register(self._end)
@@ -147,7 +148,9 @@ class Probe:
             pulse["saving"] = saving.status.copy()
         if libraries.steps and not (saving.is_autosaving or self._framework):
             self._framework = saving.framework()
-        pulse["framework"] = self._framework
+        if libraries.steps and self._lost is None:
+            self._lost = torch_parts.lost_so_far()
+        pulse["framework"], pulse["cannot"] = self._framework, self._lost or []
         pulse.update(seen)
         self._agent.send(pulse)
 

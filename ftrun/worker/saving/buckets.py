@@ -12,11 +12,15 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from ftrun.worker.hook import torch_parts
+
 
 class GradientOrder:
     def __init__(self, models: Iterable[Any]) -> None:
         wrappers = {id(it): it for model in models for it in model.modules() if isinstance(it, DistributedDataParallel)}
-        self._wrappers = [it for it in wrappers.values() if _lays_out_again(it)]
+        self._wrappers = (
+            [] if torch_parts.lacks(torch_parts.ROUNDING) else list(filter(_lays_out_again, wrappers.values()))
+        )
         self.orders: list[list[int]] = [[] for _ in self._wrappers]
         for wrapper, order in zip(self._wrappers, self.orders, strict=True):
             for number, weight in enumerate(wrapper.parameters()):

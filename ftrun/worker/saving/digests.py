@@ -50,20 +50,36 @@ def read(tensors: Mapping[str, torch.Tensor], must_be_finite: Collection[str] = 
         by_device[tensor.device].append(key)
     reading = Reading()
     for device, keys in by_device.items():
-        # A tensor's bytes are added up as rows of whole numbers, which no order of adding changes.
-        columns = torch.zeros(len(keys), _COLUMNS, dtype=torch.int64, device=device)
-        totals: list[tuple[str, torch.Tensor]] = []
-        for key, row in zip(keys, columns.unbind(), strict=True):
-            for block in _blocks(tensors[key]):
-                if key in must_be_finite and block.dtype in _FLOATS:
-                    totals.append((key, block.sum()))
-                _add_to(row, block.view(torch.uint8))
-        reading.sums.update(zip(keys, (columns * _weights(device)).sum(1).tolist(), strict=True))
-        values = torch.stack([total for _, total in totals]).tolist() if totals else []
-        # A sum of finite numbers may overflow, so it only says where to look.
-        suspects = {key for (key, _), value in zip(totals, values, strict=True) if not math.isfinite(value)}
-        reading.not_finite.update(key for key in suspects if not all(map(math.isfinite, tensors[key].aminmax())))
+        own = {key: tensors[key] if _adds_up_right(device) else tensors[key].cpu() for key in keys}
+        _read_on_one_device(own, must_be_finite, reading)
     return reading
+
+
+def _read_on_one_device(tensors: Mapping[str, torch.Tensor], must_be_finite: Collection[str], reading: Reading) -> None:
+    # A tensor's bytes are added up as rows of whole numbers, which no order of adding changes.
+    device = next(iter(tensors.values())).device
+    columns = torch.zeros(len(tensors), _COLUMNS, dtype=torch.int64, device=device)
+    totals: list[tuple[str, torch.Tensor]] = []
+    for (key, tensor), row in zip(tensors.items(), columns.unbind(), strict=True):
+        for block in _blocks(tensor):
+            if key in must_be_finite and block.dtype in _FLOATS:
+                totals.append((key, block.sum()))
+            _add_to(row, block.view(torch.uint8))
+    reading.sums.update(zip(tensors, (columns * _weights(device)).sum(1).tolist(), strict=True))
+    values = torch.stack([total for _, total in totals]).tolist() if totals else []
+    # A sum of finite numbers may overflow, so it only says where to look.
+    suspects = {key for (key, _), value in zip(totals, values, strict=True) if not math.isfinite(value)}
+    reading.not_finite.update(key for key in suspects if not all(map(math.isfinite, tensors[key].aminmax())))
+
+
+@functools.cache
+def _adds_up_right(device: torch.device) -> bool:
+    """Not every accelerator has the 64-bit arithmetic of a CPU. Its tensors are then read through copies."""
+    sample, here, there = torch.arange(3 * _COLUMNS + 1, device="cpu") * 0x0123456789ABCDEF, Reading(), Reading()
+    _read_on_one_device({"": sample}, (), here)
+    with suppress(NotImplementedError):
+        _read_on_one_device({"": sample.to(device)}, (), there)
+    return here == there
 
 
 def _blocks(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -95,7 +111,7 @@ def _add_to(row: torch.Tensor, data: torch.Tensor) -> None:
 @functools.cache
 def _weights(device: torch.device) -> torch.Tensor:
     """They are odd, so that no single changed bit is multiplied away."""
-    return (torch.arange(1, _COLUMNS + 1, device=device) * 0x2545F4914F6CDD1D) ** 3 | 1
+    return ((torch.arange(1, _COLUMNS + 1, device="cpu") * 0x2545F4914F6CDD1D) ** 3 | 1).to(device)
 
 
 def digest(value: object) -> int:

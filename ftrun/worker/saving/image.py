@@ -76,8 +76,8 @@ class Image:
                 target.copy_(tensor)
                 continue
             if tensor.device not in streams:
-                torch.cuda.synchronize(tensor.device)  # work on any stream may still be changing the state
                 streams[tensor.device] = _side_stream(tensor.device)
+                streams[tensor.device].wait_stream(torch.cuda.current_stream(tensor.device))
             with torch.cuda.stream(streams[tensor.device]):
                 target.copy_(tensor, non_blocking=True)
         yield

@@ -131,7 +131,11 @@ def watch() -> None:
         (base, "__next__", _next_batch),
     ]
     for kind, name, around in wrappers:
-        setattr(kind, name, functools.partialmethod(around, getattr(kind, name)))
+        setattr(kind, name, _method(around, getattr(kind, name)))
+
+
+def _method(around: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    return functools.wraps(original)(lambda self, *arguments: around(self, original, *arguments))
 
 
 def _has_sampler(loader: Any) -> bool:

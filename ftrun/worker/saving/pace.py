@@ -6,8 +6,10 @@ import math
 import statistics
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+
+import torch
 
 from ftrun.snapshots.slot import SLOTS_PER_RANK
 
@@ -34,6 +36,13 @@ class Pace:
 
     def begin(self) -> None:
         self._began_at, self._setup_s = time.monotonic(), 0.0
+
+    def wait_for(self, gpus: Iterable[torch.device]) -> None:
+        """Work on any of their streams may still be changing the state. That time is the training's own."""
+        began_at = time.monotonic()
+        for gpu in gpus:
+            torch.cuda.synchronize(gpu)
+        self._began_at += time.monotonic() - began_at
 
     def put_off(self, step: int) -> None:
         self.due_step = step + max(1, (step - self._last_step) // _MAX_GROWTH)

@@ -16,6 +16,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ftrun.snapshots.steps import Step, differences
+from ftrun.worker.hook import torch_parts
 from ftrun.worker.saving import loaders, randomness
 from ftrun.worker.saving.digests import digest, has_plain_numbers, local, spread
 
@@ -176,5 +177,6 @@ class Witness:
 
 def rehearse(send: Callable[[str], None], steps: int) -> None:
     """Under --rehearse, the agent is told of each step, and compares those before its kill with the first after it."""
-    loaders.watch()
+    if not torch_parts.lacks(torch_parts.SNAPSHOTS):
+        loaders.watch()
     Recorder(lambda step: send(msgspec.msgpack.encode(step).hex()), steps, waits=True)

@@ -86,10 +86,11 @@ class Saver:
         self.newest: Slot | None = None
         self.has_given_up = False
 
-    def read(self) -> _Draft | None:
+    def read(self, pace: Pace) -> _Draft | None:
         """None if the state of any rank holds NaN or infinity."""
         peers, state = self._peers, self._state
         tensors = state.tensors()
+        pace.wait_for({tensor.device for tensor in tensors.values() if tensor.is_cuda})
         reading = state.read(tensors)
         wanted = {
             key: (total, tensors[key].nbytes) for key, total in reading.sums.items() if state.must_hold(key, total)

@@ -25,6 +25,7 @@ from ftrun.snapshots.autosaves import Autosaves, Note, Versions, versions_of
 from ftrun.snapshots.slot import Facts, Header, Report, Slot, Welcome
 from ftrun.words import listed
 from ftrun.worker import heartbeat
+from ftrun.worker.hook import torch_parts
 from ftrun.worker.saving import identity, loaders
 from ftrun.worker.saving.check import DATA, LiveState, Saved, Subject
 from ftrun.worker.saving.digests import read
@@ -51,7 +52,9 @@ class Session:
     def open(cls, folder: str, world_size: int) -> Session | None:
         """None, with a word on why, where the job must train without it."""
         size = dist.get_world_size() if dist.is_initialized() else 1
-        if not world_size == size == int(os.environ["WORLD_SIZE"]):
+        if torch_parts.lacks(torch_parts.SNAPSHOTS):
+            decline(f"with torch {torch.__version__}, ftrun cannot {torch_parts.SNAPSHOTS}")
+        elif not world_size == size == int(os.environ["WORLD_SIZE"]):
             decline("the job's ranks do not all train together")
         elif "://" in folder:
             decline(f"{folder} is not on a file system")
@@ -251,8 +254,8 @@ class Session:
         pace.end(self._step, peers.greatest)
 
     def _read(self) -> Any:
-        assert self._saver
-        draft = self._saver.read()
+        assert self._saver and self._schedule
+        draft = self._saver.read(self._schedule.pace)
         if not (draft or self._has_said_not_finite):
             self._has_said_not_finite = True
             self.say(

@@ -266,3 +266,31 @@ API int ncclCommGetAsyncError(Communicator *comm, int *error) {
   }
   return 0;
 }
+
+// torch's newer back end calls these. The stand-in has no use for their last argument.
+API int ncclAllReduceConfig(const void *input, void *output, size_t count, int type, int reduction, Communicator *comm,
+                            cudaStream_t stream, void *) {
+  return ncclAllReduce(input, output, count, type, reduction, comm, stream);
+}
+
+API int ncclReduceConfig(const void *input, void *output, size_t count, int type, int reduction, int root,
+                         Communicator *comm, cudaStream_t stream, void *) {
+  return ncclReduce(input, output, count, type, reduction, root, comm, stream);
+}
+
+API int ncclReduceScatterConfig(const void *input, void *output, size_t count, int type, int reduction,
+                                Communicator *comm, cudaStream_t stream, void *) {
+  return ncclReduceScatter(input, output, count, type, reduction, comm, stream);
+}
+
+API int ncclBroadcastConfig(const void *input, void *output, size_t count, int type, int root, Communicator *comm,
+                            cudaStream_t stream, void *) {
+  return ncclBroadcast(input, output, count, type, root, comm, stream);
+}
+
+API int ncclAllGatherConfig(const void *input, void *output, size_t count, int type, Communicator *comm,
+                            cudaStream_t stream, void *) {
+  return ncclAllGather(input, output, count, type, comm, stream);
+}
+
+API int ncclCommRevoke(Communicator *comm, int) { return comm->is_aborted = true, 0; }

@@ -25,7 +25,7 @@ from ftrun.worker.saving.checkpointer.duties import Outcome, claim_without_agent
 from ftrun.worker.saving.checkpointer.passes import Passes
 from ftrun.worker.saving.checkpointer.shard import Shard, write_directly
 from ftrun.worker.saving.checkpointer.sources import Disk, Memory
-from ftrun.worker.saving.checkpointer.state import Flat, State, gpus_in_use, outline_key, set_random_state
+from ftrun.worker.saving.checkpointer.state import Flat, State, outline_key, set_random_state
 from ftrun.worker.saving.digests import Reading, digest
 from ftrun.worker.saving.image import has_room
 from ftrun.worker.saving.peers import Peers, ask_agent, warn
@@ -272,8 +272,6 @@ class Checkpointer:
     @torch.no_grad()
     def _snapshot(self, to_disk: bool, is_failing: bool = False) -> Header | None:
         peers, step = self._peers, self._current_step()
-        for gpu in gpus_in_use():
-            torch.cuda.synchronize(gpu)  # work on any stream may still be changing the state
         self._schedule.pace.begin()
         flat, reading = self._flatten(step)
         objects = {key: layout.pickled(value) for key, value in flat.objects.items()}
@@ -329,6 +327,7 @@ class Checkpointer:
         """A model's or an optimizer's tensor is saved once for all ranks, unless it differs between them."""
         peers = self._peers
         flat = self._state.flatten(step, peers.size, self._passes.ended)
+        self._schedule.pace.wait_for(flat.gpus)
         reading = self._checks.read(flat.trained)
         sums = {key: reading.sums.get(key, 0) for key in flat.shared}
         greatest, negated_least = peers.greatest(total := digest(sums), -total)

@@ -50,12 +50,6 @@ class Flat:
         return _gpus_of(self.tensors.values())
 
 
-def gpus_in_use() -> list[int]:
-    """Those with a context. Touching any other would make one."""
-    count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0  # type: ignore[no-untyped-call]
-    return [gpu for gpu in range(count) if torch._C._cuda_hasPrimaryContext(gpu)]  # type: ignore[attr-defined]
-
-
 def _gpus_of(values: Iterable[Any]) -> list[torch.device]:
     """A script need not have made its GPU the current one."""
     return list(dict.fromkeys(value.device for value in values if isinstance(value, torch.Tensor) and value.is_cuda))
