@@ -17,6 +17,7 @@ from ftrun.agent.checkpoints.saves import Saves
 from ftrun.agent.checkpoints.snapshots import Snapshots
 from ftrun.agent.context import AgentContext
 from ftrun.agent.generation.generation import Generation, NodeServices
+from ftrun.agent.generation.rehearsal import Rehearsal
 from ftrun.agent.health import NodeHealth
 from ftrun.agent.launch_checks import LaunchChecks
 from ftrun.agent.node_check import NodeCheck
@@ -63,6 +64,7 @@ class LocalNode:
         self._generation: Generation | None = None  # the last one here, which may have ended
         self._roster = ""  # its
         self._stopwatch: Stopwatch | None = None  # of the recovery that is under way
+        self._rehearsal = Rehearsal()
         self._stop: StopMode | None = None  # once a signal has told this node to stop
 
     @property
@@ -129,7 +131,14 @@ class LocalNode:
         await self._checks.master_addr(plan.master_addr)
         self._saves.begin(plan, is_first_node=seat.group_rank == 0)
         services = NodeServices(
-            self._health, self._rank_store, self._reruns, self._saves, self._snapshots, self._standbys, self._stopper
+            self._health,
+            self._rank_store,
+            self._reruns,
+            self._saves,
+            self._snapshots,
+            self._standbys,
+            self._stopper,
+            self._rehearsal,
         )
         generation = Generation(self._context, services, plan, seat, self._stopwatch)
         specs = await generation.prepare()
@@ -198,6 +207,7 @@ class LocalNode:
         await self._persist(planned=self._stop is not None, with_copies=may_be_last and not succeeded)
         last_saves = await self._saves.conclude(succeeded)
         await self._saves.end(plan, are_all_ranks_gone=plan is not None and (plan.nodes == 1 or has_regrouped))
+        await self._snapshots.remove_own_folders()
         if self._health.broken_gpu:
             await self._self_check.remember(self._health.broken_gpu)
         if succeeded and self._generation:

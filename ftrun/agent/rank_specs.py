@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -84,7 +85,8 @@ class RankSpecs:
         if settings.hook:
             env["_FTRUN_JOB"] = plan.job
         if settings.autosave:
-            env["_FTRUN_AUTOSAVE"] = "supplied" if settings.resume_arg else "1"
+            folder, command = settings.checkpoint_dir and os.path.abspath(settings.checkpoint_dir), settings.command
+            env["_FTRUN_AUTOSAVE"] = json.dumps([bool(settings.resume_arg), folder, [command.target, *command.args]])
         if settings.rehearse and plan.rehearsed in (None, plan.generation):  # how many steps the ranks are to tell of
             env["_FTRUN_REHEARSE"] = str(10**9 if plan.rehearsed is None else 1)
         if self.resume_from or (settings.checkpoint_dir and not plan.resume_unknown):

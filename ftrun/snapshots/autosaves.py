@@ -67,11 +67,11 @@ class Autosaves:
     def __init__(self, root: Path) -> None:
         self.root, self._home = root, root / HOME / "autosaves"
 
-    def notes(self) -> list[Note]:
-        """Of the saves that are still as they were written, newest first."""
+    def notes(self, must_see: bool = False) -> list[Note]:
+        """Of the saves that are still as they were written, newest first. With `must_see`, a failed read raises."""
         notes = []
         for name in names_in(self._home):
-            with suppress(OSError, *MALFORMED):
+            with suppress(FileNotFoundError, IsADirectoryError if must_see else OSError, *MALFORMED):
                 note = msgspec.json.decode((self._home / name).read_bytes(), type=Note)
                 if note.format == FORMAT_VERSION and name == f"{note.name}.json" and self.is_intact(note):
                     notes.append(note)

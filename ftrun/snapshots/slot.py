@@ -29,6 +29,7 @@ Count = Annotated[int, Meta(ge=0)]
 # Why a checkpoint is written, which decides what it may replace. The state that a job failed with may be the reason
 # that it failed, and so may the first save that follows from that state, which is "unproven".
 Occasion = Literal["regular", "unproven", "failure"]
+Claimant = Literal["Checkpointer", "framework", "own loop"]  # of a folder
 
 
 class Header(msgspec.Struct, frozen=True, kw_only=True):
@@ -83,6 +84,7 @@ class Facts(msgspec.Struct, frozen=True, kw_only=True):
 class Report(msgspec.Struct, frozen=True, kw_only=True):
     """From --autosave in a rank."""
 
+    is_own_loop: bool = False  # its folder is ftrun's own, and holds no checkpoints of the script's
     say: str = ""
     gives_up: bool = False  # on saving, for the rest of the job
     rejects: int | None = None  # the step of a state that has failed its check

@@ -12,7 +12,7 @@ import msgspec
 
 _LOSS_TOLERANCE, _FIRST_LOSS_TOLERANCE, _UPDATE_TOLERANCE = 0.02, 1e-5, 0.1
 _FEWEST_NUMBERS = 8  # of an update; fewer say too little
-RANDOM, LOSS, UPDATE = "the random numbers", "the loss", "the update"
+RATES, RANDOM, LOSS, UPDATE = "the learning rate", "the random numbers", "the loss", "the update"
 
 
 class Step(msgspec.Struct, frozen=True, array_like=True):
@@ -35,7 +35,7 @@ def differences(then: Step, now: Step, is_first: bool) -> list[str]:
     verdicts = {
         "the optimizer's state": None in (then.moments, now.moments) or then.moments == now.moments,
         "the samples": then.samples == now.samples,
-        "the learning rate": then.rates == now.rates,
+        RATES: then.rates == now.rates,
         RANDOM: then.random == now.random,
         LOSS: is_same_loss or not math.isfinite(then.loss),  # a fault of the machine need not come again
         UPDATE: _is_same_update(then, now),

@@ -49,7 +49,7 @@ def train(steps, on_step=lambda step, model: None, folder="out", named=None, **s
     if os.path.exists("spoil") and RANK == 1 and GENERATION == 1:
         model.weight.data += 1
     for _ in range(2):  # as Trainer does when it tries a smaller batch
-        session.begin(step, Subject(save, {"model": model}, [], Attributes({}, {}), is_sharded=True))
+        session.begin(step, Subject(save, {"model": model}, [], Attributes({}, {}, int), is_sharded=True))
     session.restore()
     try:
         while step < steps:

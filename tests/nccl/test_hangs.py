@@ -1,5 +1,6 @@
 """NCCL's collectives do not block their caller: which standstills are hangs, and whose."""
 
+import os
 import random
 import subprocess
 
@@ -8,6 +9,7 @@ from support.fake_gpus import DRIVER
 from support.nccl_scripts import on_nccl, summary
 from support.short_deadlines import SHORT
 
+IS_OLDER = os.environ.get("NCCL_TORCH") == "older"  # the back end
 ONCE, TWO = "--max-restarts=0", "--nproc-per-node=2"
 
 
@@ -26,10 +28,11 @@ def test_a_pipeline_that_waits_for_a_long_save_is_healthy(job):
         dist.barrier(); dist.destroy_process_group()
     """
     node = job.start(ONCE, "--nproc-per-node=4", on_nccl(job, script), short_deadlines=True)
-    node.says("waiting in a batch")
+    node.says("rank 1: waiting in")
     job.touch("saved")
     assert node.exit_code() == 0
-    for told in ("rank 1: waiting in a batch of sends and receives", "ranks 2-3: waiting in barrier", "wait_for ("):
+    sends = "a batch of sends and receives" if IS_OLDER else "recv"
+    for told in (f"rank 1: waiting in {sends}", "ranks 2-3: waiting in barrier", "wait_for ("):
         assert told in node.output
 
 
@@ -86,7 +89,7 @@ def test_what_the_recorder_never_retires_is_no_wait(job):
 @pytest.mark.parametrize(
     ("before", "where"),
     [
-        ("pass", "its first collective"),
+        ("pass", "its first collective" if IS_OLDER else "all_reduce"),
         ("steps(12); [exchange() for _ in range(30)]; time.sleep(1)", "all_reduce"),
         ("steps(3); [exchange() for _ in range(2)]; time.sleep(1)", "all_reduce"),  # both counters stand at 4
     ],
@@ -134,7 +137,8 @@ def test_a_rank_that_has_queued_the_last_collective_and_closes_is_not_missing(jo
 
 def test_a_link_error_is_the_cause_without_torchs_minute_of_sleep(job):
     node = fails(job, "steps(12)\nif RANK: kernel(1000); driver.fake_link_down()\nsteps(1)")
-    assert "GPU 1) failed: NCCL error" in summary(node) and "IBV_WC_RETRY_EXC_ERR" in summary(node).split("\n")[2]
+    words = ("NCCL error", "IBV_WC_RETRY_EXC_ERR") if IS_OLDER else ("nccl hit async error", "a network error")
+    assert f"GPU 1) failed: {words[0]}" in summary(node) and words[1] in summary(node).split("\n")[2]
     assert job.journal("ended")[0]["statuses"]["1"] in (-9, -15)
 
 

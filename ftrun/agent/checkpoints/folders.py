@@ -26,6 +26,7 @@ from ftrun.saves.names import TENSOR_SUFFIXES, Naming, lies_in, parse
 from ftrun.saves.settle import Settler
 from ftrun.saves.verify.contents import files_in, version_of
 from ftrun.settings import Settings
+from ftrun.snapshots.slot import Claimant
 
 _MAX_FOLDERS, _ROOM_IS_NEW_S = 8, 60.0
 
@@ -176,17 +177,17 @@ class Folders:
             (os.path.basename(entry) for entry in entries if any(map(self.is_earlier_work, files_in(entry)))), None
         )
 
-    def claim(self, root: Path, is_checkpointers: bool) -> str | None:
+    def claim(self, root: Path, claimant: Claimant) -> str | None:
         """For a Checkpointer, or for --autosave. Returns whose the folder is, if not ours."""
         assert self.follower
         root.mkdir(parents=True, exist_ok=True)
         is_named = self.named is not None and os.path.realpath(root) == os.path.realpath(self.named.root)
         folder = self.named if self.named and is_named else self._folder_at(str(root))
-        folder.notes.in_folder |= is_checkpointers
+        folder.notes.in_folder |= claimant == "Checkpointer"
         if rival := folder.ownership.claim(self._job, self.follower.log.generation):
             return str(rival)
         folder.is_claimed = True
-        if not (self.named or self._claimed):
+        if not (self.named or self._claimed or claimant == "own loop"):
             self.chooser(folder).survey(wait=False)  # which notes what is there already
             self._claimed = folder
         return None

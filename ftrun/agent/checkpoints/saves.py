@@ -31,6 +31,7 @@ from ftrun.saves.choose import Survey
 from ftrun.saves.folder import RECORD_FILE
 from ftrun.saves.settle import UNDECODABLE, is_rolling_back, start_of
 from ftrun.settings import Settings
+from ftrun.snapshots.slot import Claimant
 
 LOOK_TIMEOUT_S = 20.0  # without any progress
 MOVE_TIMEOUT_S = 600.0  # making last.ckpt again may be a large write
@@ -116,8 +117,8 @@ class Saves:
     async def earlier_work_at(self, change: Change) -> str | None:
         return await self._call(partial(self.folders.earlier_work_at, change))
 
-    async def claim(self, root: Path, is_checkpointers: bool) -> str | None:
-        return await self._call(partial(self.folders.claim, root, is_checkpointers))
+    async def claim(self, root: Path, claimant: Claimant) -> str | None:
+        return await self._call(partial(self.folders.claim, root, claimant))
 
     async def follow(self, is_first_node: bool, has_hook: bool) -> list[Completed]:
         """While ranks run. One node is enough to look out for saves that no rank reports."""

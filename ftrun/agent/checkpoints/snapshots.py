@@ -21,7 +21,7 @@ from ftrun.node.offloop import OffLoop
 from ftrun.rendezvous.protocol.records import Peer, Plan, Seat
 from ftrun.settings import Settings
 from ftrun.snapshots.packing import remove_scratch
-from ftrun.snapshots.slot import AGENT_VARIABLE, OPTIONAL, Hello, Occasion, Report, Slot, Welcome
+from ftrun.snapshots.slot import AGENT_VARIABLE, OPTIONAL, Claimant, Hello, Occasion, Report, Slot, Welcome
 from ftrun.snapshots.staging import Staging, own_checkpoints
 from ftrun.snapshots.store import Part, SlotStore, borrow, merged, write_newest
 
@@ -44,7 +44,7 @@ class Snapshots:
     """`claim` takes a folder for this job, or says whose it is."""
 
     def __init__(
-        self, settings: Settings, reporter: Reporter, claim: Callable[[Path, bool], Awaitable[str | None]]
+        self, settings: Settings, reporter: Reporter, claim: Callable[[Path, Claimant], Awaitable[str | None]]
     ) -> None:
         folder = settings.checkpoint_dir
         self.folder = folder  # without --checkpoint-dir, that of the first Checkpointer to write, or else to greet
@@ -55,6 +55,7 @@ class Snapshots:
         self._disk = OffLoop("the folder for snapshots")
         self._slots, self._autosave = SlotStore(), AutosaveMemory(reporter)
         self._copies: PeerCopies | None = None
+        self._own_folders: list[Path] = []  # that were made for a script's own loop
         self._ranks = range(0)
         self._writer: tuple[str, int] | None = None  # the job and the generation
         self._found_ids: set[str] | None = None  # of the checkpoints that were there before this job wrote
@@ -126,10 +127,11 @@ class Snapshots:
             listener.autosave_restored(report.resumed_from, report.saved_at)
         if folder is None or self._has_checkpointer:
             return None, False
-        if rival := await self._take(folder, is_checkpointers=False):
+        if rival := await self._take(folder, "own loop" if report.is_own_loop else "framework"):
             return rival, False
         if folder not in self._autosave.folders:
             self._autosave.folders.append(folder)
+            self._own_folders += [folder] * report.is_own_loop
         return None, True
 
     async def _answer_checkpointer(
@@ -145,7 +147,7 @@ class Snapshots:
                 listener.restored(hello.restored)
             return None, False
         if hello.claim:
-            if rival := await self._take(folder, is_checkpointers=True):
+            if rival := await self._take(folder, "Checkpointer"):
                 return rival, False
             await self._adopt(folder)
         self.folder = self.folder or folder
@@ -156,10 +158,10 @@ class Snapshots:
         self._has_checkpointer = True
         return None, True
 
-    async def _take(self, folder: Path, is_checkpointers: bool) -> str | None:
+    async def _take(self, folder: Path, claimant: Claimant) -> str | None:
         if folder not in self._claimed:
             with suppress(OSError):  # rank 0 is about to write there, and says what is wrong
-                if rival := await self._claim(folder, is_checkpointers):
+                if rival := await self._claim(folder, claimant):
                     return rival
             self._claimed.add(folder)
         return None
@@ -266,6 +268,13 @@ class Snapshots:
                 self.release()
             if self.are_autosaves:  # on every node, so as to outwait its own last write
                 await self._disk.call(self._autosave.clear_up, WRITE_TIMEOUT_S)
+
+    async def remove_own_folders(self) -> None:
+        """Those that are empty, once the job has let go of them."""
+        for folder in self._own_folders:
+            with suppress(OSError):
+                await self._disk.call(folder.rmdir, _LOOK_TIMEOUT_S)
+                await self._disk.call(folder.parent.rmdir, _LOOK_TIMEOUT_S)
 
     async def _write(self, parts: list[Part], occasion: Occasion, hurry: Callable[[], bool]) -> None:
         self.failure = None

@@ -50,7 +50,7 @@ class NodeServices:
     snapshots: Snapshots
     standbys: Standbys
     stopper: RankStopper
-    rehearsal: Rehearsal = dataclasses.field(default_factory=Rehearsal)
+    rehearsal: Rehearsal
 
 
 class Generation:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from contextlib import suppress
+from functools import partial
 
 import msgspec
 
@@ -30,7 +32,10 @@ class Rehearsal:
             elif rank in self._before and rank not in self._lost:
                 # The weights that a step begins with tell which step it is.
                 same = (differences(then, step, True) for then in self._before[rank] if then.weights == step.weights)
-                self._lost[rank] = min(same, key=len, default=["the weights"])
+                last = self._before[rank][-1]
+                after_last = (weight + update for weight, update in zip(last.weights, last.update, strict=True))
+                if not all(map(partial(math.isclose, rel_tol=1e-6), after_last, step.weights)):  # or none was lost
+                    self._lost[rank] = min(same, key=len, default=["the weights"])
 
     def verdict(self, success: str) -> str:
         """`success` says where the script came back."""

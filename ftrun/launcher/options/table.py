@@ -72,7 +72,7 @@ NUMA_BINDING: Option[str | None] = _RUN.add(Option(
 _CHECKPOINTS = Group("Checkpoints")
 AUTOSAVE: Option[bool] = _CHECKPOINTS.add(Option(
     "autosave", None, values.boolean, Settings.autosave,
-    "save and resume a Hugging Face Trainer or Lightning script on its behalf",
+    "save and resume the training on the script's behalf",
     field="autosave",
 ))
 CHECKPOINT_DIR: Option[Path | None] = _CHECKPOINTS.add(Option(

@@ -12,7 +12,7 @@ import signal
 import sys
 from collections.abc import Callable
 
-from . import reruns, saving, trackers
+from . import reruns, saving, starts, trackers
 from .agent_socket import AgentSocket
 from .collectives import turn_recorder_on
 from .default_store import note_launch, route_default_store
@@ -57,6 +57,7 @@ def _on_import() -> None:
     route_default_store()
     watch_libraries()
     turn_recorder_on()
+    starts.watch_groups()
     saving.watch_frameworks()
 
 

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from . import libraries, torch_parts
+from . import libraries, starts, torch_parts
 
 if TYPE_CHECKING:
     from .messages import Blocked, Group, Pulse
@@ -75,11 +75,18 @@ class Collectives:
                 totals["pending"] |= enqueued != done
                 totals["nccl_pending"] |= enqueued != done and recorder == _NCCL
                 totals["waiting"] |= started > done if is_timed else enqueued != done
+        if totals["nccl_pending"] and starts.are_watched() and self._is_safe_to_query():
+            totals["waiting"] = starts.has_come_to_the_newest()
         return totals
 
     def entries(self) -> list[dict[str, Any]]:
         """The last few thousand collectives, oldest first. This takes up to 0.1 s, so it is not for every pulse."""
-        return [entry for record in self._records(entries=True).values() for entry in record.get("entries", ())]
+        entries = [entry for record in self._records(entries=True).values() for entry in record.get("entries", ())]
+        if starts.are_watched() and self._is_safe_to_query():
+            for entry in entries:
+                if entry.get("state") == "scheduled" and starts.has_come_to(entry):
+                    entry["state"] = "started"
+        return entries
 
     def awaiting_communicator(self) -> list[Blocked]:
         """NCCL makes it within a group's first collective, which is counted by then, but not yet recorded."""

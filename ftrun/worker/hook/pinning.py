@@ -1,41 +1,66 @@
-"""Running the user's code as the job first loaded it, where the files have been edited since."""
+"""Running other code for the user's files than Python would: as the job first loaded them, or with marked loops."""
 
 from __future__ import annotations
 
+import functools
 import importlib.machinery
 import linecache
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib.util import decode_source
 from types import CodeType
 from typing import Any
 
+texts: dict[str, bytes] = {}  # by absolute path, of the files that have been edited since the job first loaded them
+_compilers: list[Callable[[str], CodeType | None]] = []
 
-def pin(texts: Mapping[str, bytes]) -> None:
-    """By absolute path. The code keeps its real file names, so `__file__` and what lies beside it are as before."""
-    loader: Any = importlib.machinery.SourceFileLoader
-    get_code = loader.get_code
 
-    def get_pinned_code(self: Any, name: str) -> Any:
-        text = texts.get(os.path.abspath(self.path))
-        return get_code(self, name) if text is None else self.source_to_code(text, self.path)
-
-    loader.get_code = get_pinned_code
+def pin(first_texts: Mapping[str, bytes]) -> None:
+    """The code keeps its real file names, so `__file__` and what lies beside it are as before."""
+    texts.update(first_texts)
     for path, text in texts.items():
         # Triton and TorchScript compile what `inspect` finds here. With no time, an entry is never read again.
         linecache.cache[path] = len(text), None, decode_source(text).splitlines(keepends=True), path
-    script = os.path.join(os.getcwd(), sys.argv[0])  # as Python itself makes it absolute
-    if os.path.abspath(script) in texts:
-        linecache.cache[script] = linecache.cache[os.path.abspath(script)]
-        sys.path_importer_cache[script] = _Script(script, texts[os.path.abspath(script)])
+    if os.path.abspath(sys.argv[0]) in texts:
+        linecache.cache[_script()] = linecache.cache[os.path.abspath(sys.argv[0])]
+    compile_with(_compile_first_text)
+
+
+def _compile_first_text(path: str) -> CodeType | None:
+    text = texts.get(os.path.abspath(path))
+    return None if text is None else compile(text, path, "exec", dont_inherit=True)
+
+
+def compile_with(compiler: Callable[[str], CodeType | None]) -> None:
+    """It is asked before those that came earlier, and gives None for a file that it leaves alone."""
+    _compilers.insert(0, compiler)
+    _replace_loader()
+    if os.path.isfile(_script()) or os.path.abspath(_script()) in texts:
+        if code := compiler(_script()):
+            sys.path_importer_cache[_script()] = _Script(_script(), code)
+
+
+@functools.lru_cache(maxsize=None)  # noqa: UP033  (Python 3.8)
+def _replace_loader() -> None:
+    loader: Any = importlib.machinery.SourceFileLoader
+    get_code = loader.get_code
+
+    def get_our_code(self: Any, name: str) -> Any:
+        return next(filter(None, (compiler(self.path) for compiler in _compilers)), None) or get_code(self, name)
+
+    loader.get_code = get_our_code
+
+
+def _script() -> str:
+    return os.path.join(os.getcwd(), sys.argv[0])  # as Python itself makes it absolute
 
 
 class _Script:
     """Python opens a script by itself, unless its path has an importer, as a zip file's has. This is that importer."""
 
-    def __init__(self, path: str, text: bytes) -> None:
-        self._path, self._text = path, text
+    def __init__(self, path: str, code: CodeType) -> None:
+        self._path, self._code = path, code
 
     def find_spec(self, name: str, target: object = None) -> importlib.machinery.ModuleSpec | None:
         return importlib.machinery.ModuleSpec(name, self) if name == "__main__" else None  # type: ignore[arg-type]
@@ -49,4 +74,4 @@ class _Script:
         sys.path[:1] = [] if getattr(sys.flags, "safe_path", False) else [os.path.dirname(os.path.realpath(self._path))]
         loader = importlib.machinery.SourceFileLoader("__main__", self._path)
         main.update(__file__=self._path, __loader__=loader, __package__=None, __spec__=None)
-        exec(compile(self._text, self._path, "exec", dont_inherit=True), main)
+        exec(self._code, main)

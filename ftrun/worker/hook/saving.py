@@ -5,6 +5,7 @@ from __future__ import annotations
 import _thread
 import functools
 import importlib
+import json
 import os
 import sys
 import time
@@ -12,6 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from . import audits, libraries, torch_parts
 from .imports import namespace
 
 if TYPE_CHECKING:
@@ -29,6 +31,12 @@ _FRAMEWORKS = {
 
 is_autosaving = False
 is_supplied = False  # --resume-arg has named the checkpoint
+command: list[str] = []  # without what --resume-arg has added
+checkpoint_dir = first_folder = ""
+is_served = False  # an adapter has taken the training on, or has said why not
+loaded_at = 0.0  # the time of the newest file that the script has loaded tensors from, and has not made itself
+was_drawn_from_unseeded: bool | None = None  # torch's generator; None until the script seeds it
+emptied: set[str] = set()  # the files and folders that the script has emptied or removed before its first step
 listed_folders: set[str] = set()  # a script that has looked into a folder may be asking for the newest save there
 status: Saving = {}
 hold_s = 0.0  # the agent asks for a save, after which the ranks are to wait so long for their end
@@ -41,12 +49,65 @@ _main_thread = _thread.get_ident()
 
 
 def start(agent: AgentSocket) -> None:
-    global is_autosaving, is_supplied, _rehearse
+    global is_autosaving, is_supplied, _rehearse, checkpoint_dir, first_folder
     if steps := os.environ.pop(REHEARSAL_VARIABLE, ""):
         _rehearse = functools.partial(_begin_rehearsal, agent, int(steps))
-    mode = os.environ.pop(AUTOSAVE_VARIABLE, "")
-    is_autosaving, is_supplied = bool(mode), mode == "supplied"
+    if told := os.environ.pop(AUTOSAVE_VARIABLE, ""):
+        from . import marking
+
+        is_autosaving, first_folder = True, os.getcwd()
+        is_supplied, checkpoint_dir, command[:] = json.loads(told)
+        marking.start()
+        audits.listen(
+            {
+                libraries.LOAD_EVENT: _note_load,
+                libraries.FIRST_STEP_EVENT: _say_if_not_served,
+                libraries.WRITE_EVENT: _note_emptied,
+                "open": lambda file, _mode, flags: _note_emptied(file) if flags & os.O_TRUNC else None,
+                "os.remove": _note_emptied,
+                "shutil.rmtree": _note_emptied,
+            }
+        )
     watch_frameworks()
+
+
+def is_set_up_seeded() -> bool:
+    """The script seeded torch before it drew any number, so it builds the same tensors at each start."""
+    return was_drawn_from_unseeded is False
+
+
+def _note_load(file: Any) -> None:
+    global loaded_at
+    if file is not None and os.path.abspath(file) not in emptied:
+        loaded_at = max(loaded_at, os.path.getmtime(file))
+
+
+def _note_emptied(path: Any, *_: object) -> None:
+    if not (libraries.steps or isinstance(path, int)) and len(emptied) < _MAX_LISTED:
+        emptied.add(os.path.abspath(os.fsdecode(path)))
+
+
+def _say_if_not_served() -> None:
+    if not is_served:
+        _decline("ftrun has found no loop in the script's own files that calls both backward() and step()")
+
+
+def _decline(why: str) -> None:
+    global is_served
+    is_served = True
+    if os.environ.get("RANK") == "0":
+        advice = "the Checkpointer can save any script"
+        sys.stderr.write(f"ftrun: WARNING: --autosave does nothing here: {why}; {advice}\n")
+
+
+def adapter(name: str) -> Any:
+    """None, with a word on why, if this Python lacks ftrun."""
+    try:
+        return importlib.import_module(f"ftrun.worker.saving.{name}")
+    except ImportError as error:
+        if not is_served:
+            _decline(f"{sys.executable} lacks ftrun ({error})")
+    return None
 
 
 def hear(question: Question) -> None:
@@ -66,10 +127,10 @@ def note_listing(folder: Any) -> None:
 
 def framework() -> str:
     """The one in whose Trainer the script is, if --autosave can serve it."""
-    return next((row[0] for module, row in _FRAMEWORKS.items() if _is_training_in(module) and _is_served(module)), "")
+    return next((row[0] for module, row in _FRAMEWORKS.items() if _is_training_in(module) and _is_known(module)), "")
 
 
-def _is_served(module: str) -> bool:
+def _is_known(module: str) -> bool:
     return hasattr(namespace(sys.modules[module]).get("Trainer"), _FRAMEWORKS[module][3])
 
 
@@ -82,11 +143,12 @@ def _is_training_in(module: str) -> bool:
 
 def watch_frameworks() -> None:
     """Called again and again while modules are imported."""
-    if _rehearse:  # torch has been imported by the time that the script makes either of these
-        _wrap("torch.optim.optimizer", "Optimizer", "__init__", _rehearsing)
-        _wrap("torch.utils.data.dataloader", "DataLoader", "__init__", _rehearsing)
+    if _rehearse or is_autosaving:  # torch has been imported by the time that the script makes either of these
+        _wrap("torch.optim.optimizer", "Optimizer", "__init__", _before_training)
+        _wrap("torch.utils.data.dataloader", "DataLoader", "__init__", _before_training)
     if not is_autosaving:
         return
+    _wrap_seeding()
     for module, (_, _, method, _) in _FRAMEWORKS.items():
         _wrap(module, "Trainer", method, functools.partial(_train, module))
     # No import need follow that of Hugging Face's Trainer, but each one makes a CallbackHandler.
@@ -110,11 +172,33 @@ def _watch_again(original: Callable[..., Any], /, *arguments: Any, **options: An
     return original(*arguments, **options)
 
 
-def _rehearsing(original: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+def _wrap_seeding() -> None:
+    """Under both of its names, as soon as it has them."""
+    if "seeding" in _wrapped or not (original := namespace(sys.modules.get("torch")).get("manual_seed")):
+        return
+    _wrapped.add("seeding")
+    torch: Any = sys.modules["torch"]
+
+    @functools.wraps(original)
+    def manual_seed(seed: Any) -> Any:
+        global was_drawn_from_unseeded
+        if was_drawn_from_unseeded is None:
+            untouched = torch.Generator().manual_seed(torch.initial_seed()).get_state()
+            was_drawn_from_unseeded = not torch.equal(untouched, torch.get_rng_state())
+        return original(seed)
+
+    torch.manual_seed = torch.random.manual_seed = manual_seed
+
+
+def _before_training(original: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
     global _rehearse
     begin, _rehearse = _rehearse, None
     if begin:
         begin()
+    if is_autosaving and "loaders" not in _wrapped:
+        _wrapped.add("loaders")
+        if (loaders := adapter("loaders")) and not torch_parts.lacks(torch_parts.SNAPSHOTS):
+            loaders.watch()
     return original(*arguments, **options)
 
 
@@ -125,16 +209,9 @@ def _begin_rehearsal(agent: AgentSocket, steps: int) -> None:
 
 
 def _train(module: str, original: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
-    name, adapter, _, _ = _FRAMEWORKS[module]
-    why = f"this version of {name} is too old"
-    try:
-        if _is_served(module):
-            train = importlib.import_module(f"ftrun.worker.saving.{adapter}").train
-            why = ""
-    except ImportError as error:
-        why = f"{sys.executable} lacks ftrun ({error})"
-    if not why:
-        return train(original, *arguments, **options)
-    if os.environ.get("RANK") == "0":
-        sys.stderr.write(f"ftrun: WARNING: --autosave does nothing here: {why}\n")
+    name, adapters_name, _, _ = _FRAMEWORKS[module]
+    if not _is_known(module):
+        _decline(f"this version of {name} is too old")
+    elif found := adapter(adapters_name):
+        return found.train(original, *arguments, **options)
     return original(*arguments, **options)

@@ -18,6 +18,7 @@ _LOADER = "torch.utils.data.dataloader:_BaseDataLoaderIter"
 
 WORLD = f"{_C10D}:_world"
 RECORD, NCCL_RECORD = f"{_NATIVE}:_dump_fr_trace", f"{_NATIVE}:_dump_nccl_trace"  # each also with `_json`
+ATTACH_RECORDER = f"{_C10D}:_maybe_attach_flight_recorder"  # only with the newer NCCL back end
 CREATE_STORE = "torch.distributed.rendezvous:_create_c10d_store"
 OPEN_FILE, OPEN_ZIP = "torch.serialization:_open_file_like", "torch.serialization:_open_zipfile_writer"
 
@@ -42,6 +43,8 @@ PARTS = {
     "torch.utils.data.dataloader:DataLoader.__iter__#_iterator": SNAPSHOTS,
     "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter": SNAPSHOTS,
     "torch.utils.data.dataloader:_SingleProcessDataLoaderIter": SNAPSHOTS,
+    "torch.utils.data.dataloader:_DatasetKind.create_fetcher": SNAPSHOTS,
+    f"{_C10D}:_get_default_store": SNAPSHOTS,
     "torch._utils:_rebuild_tensor_v3": SNAPSHOTS,
     "torch.storage:TypedStorage._pickle_storage_type": SNAPSHOTS,
     "torch.nn.modules.module:Module.__init__#_parameters": SNAPSHOTS,

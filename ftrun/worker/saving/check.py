@@ -6,6 +6,7 @@ where its bytes are. After the framework has loaded what it can, any tensor that
 
 from __future__ import annotations
 
+import itertools
 import pickle
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,15 +20,21 @@ from ftrun.worker.saving import loaders, randomness
 from ftrun.worker.saving.buckets import GradientOrder
 from ftrun.worker.saving.digests import Reading, digest, has_plain_numbers, local, read
 from ftrun.worker.saving.image import as_buffer
-from ftrun.worker.saving.objects import Packed
+from ftrun.worker.saving.objects import Packed, Unsavable
+from ftrun.worker.saving.requests import hook
 
 # A tensor's key begins with its kind.
 WEIGHT, BUFFER, GRADIENT, MOMENT, OTHER = "weight", "buffer", "gradient", "optimizer", "other"
 DATA = "the place in the data"
+_MAX_UNSEEDED_BYTES = 64 << 20
 
 
 class Objects(Protocol):
     """Whatever state is in neither a model nor an optimizer."""
+
+    @property
+    def has_left_tools_out(self) -> bool:
+        """Of what it has restored, such as an open file."""
 
     def tensors(self) -> Mapping[str, torch.Tensor]: ...
     def capture(self) -> Packed: ...
@@ -42,7 +49,7 @@ class Subject:
     models: Mapping[str, torch.nn.Module]
     optimizers: Sequence[Any]
     objects: Objects
-    schedules: Sequence[Any] = ()
+    schedules: Callable[[], Sequence[Any]] = tuple
     wrappers: Sequence[torch.nn.Module] = ()  # such as DDP, where that is not among the models
     # Into the checkpoint's folder, the files that `save` leaves out: those in which only the weights ever change.
     save_weights: Callable[[Path], None] | None = None
@@ -96,16 +103,27 @@ class LiveState:
         self.subject = subject
         self._order = GradientOrder([*subject.models.values(), *subject.wrappers])
         self._first: dict[str, int] = {}  # the checksums of tensors that the set-up would make again, as it made them
+        self._layers: set[str] = set()
         self.excused: set[str] = set()  # they were not finite from the start, as a mask may be
 
     def note_start(self, saved: Saved | None) -> None:
-        """After any resume. Without a seed, the set-up would not make the same tensors again."""
+        """After any resume."""
         tensors = self.tensors()
         reading = read(tensors, must_be_finite=tensors)
         held = {key for key, it in _described(saved).items() if it.blob} if saved else set()
-        is_seeded = torch.initial_seed() < 2**32
-        self._first = {key: total for key, total in reading.sums.items() if is_seeded and key not in held}
-        self.excused = reading.not_finite
+        if not hook().is_set_up_seeded():  # so it would make other tensors. Large ones have come from a file, though.
+            by_size = sorted(tensors, key=lambda key: tensors[key].nbytes)
+            totals = itertools.accumulate(tensors[key].nbytes for key in by_size)
+            held |= {key for key, total in zip(by_size, totals, strict=True) if total <= _MAX_UNSEEDED_BYTES}
+        self._first = {key: total for key, total in reading.sums.items() if key not in held}
+        self.excused, self._layers = reading.not_finite, self._names_of_weights()
+
+    def _names_of_weights(self) -> set[str]:
+        weights = {
+            f"{path}/{name}": it for path, module in self._modules().items() for name, it in module._parameters.items()
+        }
+        hooked = (key for key, it in weights.items() if getattr(it, "_backward_hooks", None))
+        return {f"the weight {key}" for key in weights} | {f"a hook on {key}" for key in hooked}
 
     def _modules(self) -> dict[str, torch.nn.Module]:
         return {f"{name}/{path}": it for name, top in self.subject.models.items() for path, it in top.named_modules()}
@@ -152,17 +170,19 @@ class LiveState:
         return key not in self._first or kind_of(key) in (MOMENT, GRADIENT)
 
     def describe(self, tensors: Mapping[str, torch.Tensor], sums: Mapping[str, int], blobs: Mapping[str, str]) -> Saved:
+        if new := self._names_of_weights() - self._layers:  # as by pruning
+            raise Unsavable(f"the model has gained {min(new)}, which its set-up would not make")
         described = {
             key: Described(blobs.get(key, ""), sums[key], str(it.dtype), tuple(it.shape), it.stride(), it.is_cpu)
             for key, it in tensors.items()
         }
         return Saved(
-            random=randomness.get_states(_gpu_generators(tensors)),
+            random=randomness.get_states(gpu_generators_of(tensors)),
             places=loaders.places(),
             tensors=msgspec.msgpack.encode(described),
             groups=[list(map(_settings_of, _groups_of(optimizer))) for optimizer in self.subject.optimizers],
             plain_moments={key: it for key, it in self._moments().items() if not isinstance(it, torch.Tensor)},
-            schedules=[schedule.state_dict() for schedule in self.subject.schedules],
+            schedules=[schedule.state_dict() for schedule in self.subject.schedules()],
             frozen=[key for key, weight in self._weights().items() if not weight.requires_grad],
             evaluating=[path for path, module in self._modules().items() if not module.training],
             gradient_orders=self._order.orders,
@@ -180,7 +200,7 @@ class LiveState:
         return {
             "the weights": of(WEIGHT, BUFFER),
             "the optimizer's state": of(MOMENT),
-            "the schedule": digest([rates, *(_numbers_in(it.state_dict()) for it in self.subject.schedules)]),
+            "the schedule": digest([rates, *(_numbers_in(it.state_dict()) for it in self.subject.schedules())]),
             "the random state": digest(randomness.get_state(torch.default_generator)),
         }
 
@@ -195,13 +215,26 @@ class LiveState:
         tensors = self.tensors()
         sums = read(tensors).sums
         wrong = [key for key, it in described.items() if it.blob and not _is_like(tensors.get(key), sums.get(key), it)]
-        modules = self._modules()
+        modules, others = self._modules(), (key for key in described.keys() & sums.keys() if kind_of(key) == OTHER)
+        # A script that has loaded a checkpoint may keep its tensors, and has then loaded another one this time.
+        changed = [] if hook().loaded_at else [key for key in others if sums[key] != described[key].sum]
+        if left_out := set(changed) - set(wrong):
+            raise LookupError(f"{min(left_out).partition('/')[2]} has other numbers")
         for key in wrong:
-            self._put(key, _load(described[key], *find(described[key].blob)), tensors.get(key), modules, weights)
+            numbers = _load(described[key], *find(described[key].blob))
+            self._put(key, numbers, described[key].is_on_cpu, tensors.get(key), modules, weights)
         tensors = self.tensors()
         return {key: sums.get(key, 0) for key in tensors} | read({key: tensors[key] for key in wrong}).sums
 
-    def _put(self, key: str, saved: torch.Tensor, live: Any, modules: dict[str, Any], weights: dict[str, Any]) -> None:
+    def _put(
+        self,
+        key: str,
+        saved: torch.Tensor,
+        is_on_cpu: bool,
+        live: Any,
+        modules: dict[str, Any],
+        weights: dict[str, Any],
+    ) -> None:
         kind, _, rest = key.partition("/")
         is_alike = live is not None and (live.dtype, live.shape) == (saved.dtype, saved.shape)
         if is_alike and (kind != MOMENT or live.stride() == saved.stride()):
@@ -210,12 +243,15 @@ class LiveState:
             number, index, name = rest.split("/", 2)
             optimizer = self.subject.optimizers[int(number)]
             weight = _parameters_of(optimizer)[int(index)]
-            optimizer.state[weight][name] = _placed(saved, weight)
+            optimizer.state[weight][name] = (
+                saved if is_on_cpu and not saved.dim() else _placed(saved, weight, is_on_cpu)
+            )
         elif kind == GRADIENT:
-            weights[rest].grad = _placed(saved, weights[rest])
+            weights[rest].grad = _placed(saved, weights[rest], is_on_cpu)
         elif kind == BUFFER:
             path, _, name = rest.rpartition("/")
-            modules[path]._buffers[name] = saved
+            near = live if live is not None else next(modules[path].parameters(), next(iter(weights.values())))
+            modules[path]._buffers[name] = saved if is_on_cpu else saved.to(near.device)
         else:
             raise LookupError(f"{rest} is missing, or has another shape")
 
@@ -225,7 +261,7 @@ class LiveState:
         if saved.tensors:
             for path, module in self._modules().items():
                 module.training = path not in evaluating
-        for schedule, state in zip(subject.schedules, saved.schedules, strict=False):
+        for schedule, state in zip(subject.schedules(), saved.schedules, strict=False):
             if _numbers_in(schedule.state_dict()) != _numbers_in(state):
                 schedule.load_state_dict(state)
         for optimizer, groups in zip(subject.optimizers, saved.groups, strict=False):
@@ -236,7 +272,7 @@ class LiveState:
         for (number, index, name), value in () if subject.is_sharded else saved.plain_moments.items():
             optimizer = subject.optimizers[number]
             optimizer.state[_parameters_of(optimizer)[index]][name] = value
-        randomness.set_states(saved.random, _gpu_generators(self.tensors()))
+        randomness.set_states(saved.random, gpu_generators_of(self.tensors()))
 
 
 def settings_digest(optimizers: Sequence[Any]) -> str:
@@ -268,7 +304,7 @@ def _numbers_in(state: Any) -> list[tuple[str, Any]]:
     return sorted((str(name), it) for name, it in items if type(it) in (int, float) or name == "betas")
 
 
-def _gpu_generators(tensors: Mapping[str, torch.Tensor]) -> list[torch.Generator]:
+def gpu_generators_of(tensors: Mapping[str, torch.Tensor]) -> list[torch.Generator]:
     gpus = dict.fromkeys(tensor.device.index for tensor in tensors.values() if tensor.is_cuda)
     return [torch.cuda.default_generators[gpu] for gpu in gpus]
 
@@ -284,16 +320,15 @@ def _load(described: Described, path: Path, offset: int) -> torch.Tensor:
         file.seek(offset)
         if numbers.nbytes:
             file.readinto(as_buffer(numbers))
-    device = "cpu" if described.is_on_cpu else "cuda"
     if numbers.stride() == described.stride or 0 in described.stride:
-        return numbers.to(device)
-    return torch.empty_strided(described.shape, described.stride, dtype=dtype, device=device).copy_(numbers)
+        return numbers
+    return torch.empty_strided(described.shape, described.stride, dtype=dtype, device="cpu").copy_(numbers)
 
 
-def _placed(saved: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """Beside its weight, and sharded like it. A count of steps stays where it is."""
+def _placed(saved: torch.Tensor, weight: torch.Tensor, is_on_cpu: bool) -> torch.Tensor:
+    """Beside its weight, and sharded like it."""
     if hasattr(weight, "_local_tensor") and saved.shape == local(weight).shape:
         sharded = torch.empty_like(weight, dtype=saved.dtype, requires_grad=False)
         local(sharded).copy_(saved)
         return sharded
-    return saved if saved.is_cpu else saved.to(weight.device)
+    return saved if is_on_cpu else saved.to(weight.device)

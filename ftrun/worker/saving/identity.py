@@ -19,6 +19,7 @@ from ftrun.snapshots.slot import Run, Welcome
 from ftrun.worker.hook.imports import namespace
 from ftrun.worker.hook.places import is_installed, is_pythons_or_ours
 from ftrun.worker.saving import digests
+from ftrun.worker.saving.requests import hook
 
 if TYPE_CHECKING:
     from ftrun.worker.saving.resuming import Named
@@ -47,16 +48,15 @@ def describe(
     settings: Mapping[str, Any],
     models: Sequence[torch.nn.Module],
     named: Named | None,
+    is_own_loop: bool,
 ) -> Run:
     """`named` is the checkpoint that the script asks for."""
     start = named.path if named and not named.means_newest else ""
-    # Unless a script seeds torch, its seed is a random number of 64 bits, and its first weights differ at each start.
-    is_seeded = torch.initial_seed() < 2**32
     # A script that resumes may have loaded weights by now, and a later call has those that the earlier ones trained.
-    has_first_weights = is_seeded and not (named or call)
+    has_first_weights = hook().is_set_up_seeded() and not (named or call or (is_own_loop and hook().loaded_at))
     sources = sys.modules.get("_ftrun_hook.sources")
     read = sources.settings_read.items() if sources else ()
-    words = sys.argv[1:]
+    words = hook().command[1:] if is_own_loop else sys.argv[1:]
     configs = [_contents(word.rpartition("=")[2]) for word in words if word.endswith(_CONFIGS)]
     weights = [pair for model in models for pair in model.named_parameters() if not torch.nn.parameter.is_lazy(pair[1])]
     shapes = [(name, tuple(getattr(weight, "ds_shape", weight.shape))) for name, weight in weights]
@@ -70,7 +70,7 @@ def describe(
         model=_digest(shapes),
         modules=_digest(sorted(map(_contents, _own_modules()))),
         configs=_digest(sorted(crc for path, crc in read if not Path(os.path.realpath(path)).is_relative_to(folder))),
-        seed=_digest(torch.initial_seed()) if is_seeded else "",
+        seed=_digest(torch.initial_seed()) if hook().was_drawn_from_unseeded is not None else "",
         weights=_weights_digest([weight for _, weight in weights]) if has_first_weights else "",
         optimizer=agent.optimizer if call == 0 else "",
     )

@@ -7,6 +7,7 @@ import functools
 import mmap
 import os
 import weakref
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -67,7 +68,7 @@ class Image:
     def copying(self, tensors: Iterable[tuple[int, torch.Tensor]]) -> Iterator[None]:
         """Each to its offset. A GPU copies on a stream of its own, while the caller writes the rest of the snapshot."""
         assert self._memory
-        streams: dict[torch.device, torch.cuda.Stream] = {}
+        on_gpus: dict[torch.device, list[tuple[torch.Tensor, torch.Tensor]]] = defaultdict(list)
         views, self._views = self._views, {}
         for offset, tensor in tensors:
             key = offset, tensor.dtype, tensor.shape
@@ -75,14 +76,16 @@ class Image:
             if not (tensor.is_cuda and self._unpin):
                 target.copy_(tensor)
                 continue
-            if tensor.device not in streams:
-                streams[tensor.device] = _side_stream(tensor.device)
-                streams[tensor.device].wait_stream(torch.cuda.current_stream(tensor.device))
-            with torch.cuda.stream(streams[tensor.device]):
-                target.copy_(tensor, non_blocking=True)
+            on_gpus[tensor.device].append((target, tensor))
+        for gpu, pairs in on_gpus.items():
+            with torch.cuda.device(gpu):  # or leaving the stream would touch the script's current GPU
+                _side_stream(gpu).wait_stream(torch.cuda.current_stream())
+                with torch.cuda.stream(_side_stream(gpu)):
+                    for target, tensor in pairs:
+                        target.copy_(tensor, non_blocking=True)
         yield
-        for stream in streams.values():
-            stream.synchronize()
+        for gpu in on_gpus:
+            _side_stream(gpu).synchronize()
 
     def release(self) -> None:
         self.unmap()

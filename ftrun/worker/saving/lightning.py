@@ -11,6 +11,7 @@ import importlib
 import inspect
 import os
 import warnings
+from collections.abc import Collection
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -41,7 +42,11 @@ def train(original: Method, trainer: Any, /, *arguments: Any, **options: Any) ->
         return original(trainer, *arguments, **options)
     with ExitStack() as stack:
         adapter = _Adapter(trainer, package, stack)
-        result = original(trainer, *arguments, **options)
+        try:
+            result = original(trainer, *arguments, **options)
+        except Exception as error:
+            adapter.suspect(error)
+            raise
         adapter.has_finished = True
         return result
 
@@ -69,6 +74,10 @@ class _Adapter:
             if hasattr(callback, "config_filename") and hasattr(callback, "overwrite"):
                 self._wrap(callback, "setup", partial(_allow_the_same_config, callback))
 
+    def suspect(self, error: Exception) -> None:
+        if self._has_begun:
+            self._session.suspect(error)
+
     def _wrap(self, holder: Any, name: str, around: Method) -> None:
         self._stack.enter_context(wrapped(holder, name, around))
 
@@ -82,6 +91,7 @@ class _Adapter:
                 session,
                 session.resume(self._settings(), [trainer.lightning_module], _named(asked)),
             )
+            asked = session.instead_of(asked)
             self._stack.callback(lambda: session.close(trainer.global_step, self.has_finished))
             self._wrap(connector, "restore_training_state", self._restore_training_state)
             self._wrap(trainer.fit_loop.epoch_loop, "on_run_start", self._on_epoch_start)
@@ -135,12 +145,13 @@ class _Adapter:
         trainer, module, session = self._trainer, self._trainer.lightning_module, self._session
         self._has_begun, self._step, self._scripts_saves = True, trainer.global_step, self._last_saves()
         callbacks = {f"{type(it).__name__} {number}": it for number, it in enumerate(trainer.callbacks)}
+        objects = Attributes(callbacks | {"data": trainer.datamodule}, {"model": module}, lambda: trainer.global_step)
         subject = Subject(
             save=self._save,
-            models={"model": module},
+            models=objects.models,
             optimizers=trainer.optimizers,
-            schedules=[config.scheduler for config in trainer.lr_scheduler_configs],
-            objects=Attributes(callbacks | {"data": trainer.datamodule}, {"model": module}),
+            schedules=lambda: [config.scheduler for config in trainer.lr_scheduler_configs],
+            objects=objects,
             wrappers=[trainer.strategy.model],
             is_sharded=trainer.strategy.restore_checkpoint_after_setup,
         )
@@ -253,10 +264,12 @@ def _named(asked: Any) -> Named | None:
             return int(torch.load(path, "meta", weights_only=True, mmap=True)["global_step"])
         return None
 
-    def newest() -> str | None:
-        return max(glob.glob(os.path.join(glob.escape(os.path.dirname(path)), "*.ckpt")), key=_changed_at, default=None)
+    def newest(but: Collection[str] = ()) -> str | None:
+        paths = glob.glob(os.path.join(glob.escape(os.path.dirname(path)), "*.ckpt"))
+        return max((it for it in paths if os.path.basename(it) not in but), key=_changed_at, default=None)
 
-    return Named(path, os.path.basename(path).startswith(("last", "hpc_ckpt")) or was_looked_up(path, newest), step)
+    means_newest = os.path.basename(path).startswith(("last", "hpc_ckpt")) or was_looked_up(path, newest)
+    return Named(path, means_newest, step, newest)
 
 
 def _changed_at(path: str) -> tuple[bool, float]:

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -38,6 +39,7 @@ class Place:
     before: dict[int, RandomState] = field(default_factory=dict)  # by batch, in the process that loads it
     count: int = 0
     last_batch: int = 0  # its digest
+    last_indices: int = 0  # the digest of its samples' indices
     is_open: bool = True  # its iterator is alive. A wrapper may hold the last batch of one that is used up.
 
 
@@ -53,14 +55,17 @@ class _Pass:
         jump = max(0, goal.count - _LOOKAHEAD) if goal and may_jump and _has_sampler(loader) else 0
         self.jump = jump - jump % max(self.workers, 1)
         self.next_index = 0
+        self.indices: dict[int, Any] = {}  # of the batches that are on their way, and of the last
         self.stand_in: list[Any] = []  # the first real batch, and a copy that is handed out for those jumped over
 
 
 _passes: weakref.WeakKeyDictionary[Any, _Pass] = weakref.WeakKeyDictionary()
 _latest: dict[str, Place] = {}  # by loader
-_starting: list[_Pass] = []  # while its iterator is being made
+_starting: dict[int, _Pass] = {}  # by thread, while an iterator is being made
+numbers: dict[str, int] = {}  # by loader, of its next pass
 _saved: list[Place] = []  # what this process has resumed from
 _mode = {"is_skipping": False, "may_jump": True, "repeats_passes": False}
+is_unrepeatable = False  # a loader gives other batches each time, whatever is restored
 last_batch = 0, 0  # of those that were handed out for training: their count, and the digest of the last
 
 
@@ -72,11 +77,12 @@ def places() -> list[dict[str, Any]]:
 
 
 def place_of(iterator: Any) -> Place | None:
-    return _passes[iterator].place if iterator in _passes else None
+    this = _passes.get(iterator) if issubclass(type(iterator), dataloader._BaseDataLoaderIter) else None
+    return this.place if this else None
 
 
 def loader_of(iterator: Any) -> Any:
-    return _passes[iterator].loader() if iterator in _passes else None
+    return _passes[iterator].loader()
 
 
 def expect(saved: list[dict[str, Any]]) -> None:
@@ -88,12 +94,40 @@ def settle() -> None:
     """Once all is skipped. Later passes go on from the saved ones."""
     entered = {id(it.goal): it.place for it in list(_passes.values())}
     _latest.update({place.loader: entered.get(id(place), place) for place in _saved})
+    numbers.update({place.loader: place.number + 1 for place in _saved})
 
 
 def has_missed() -> bool:
     """Some pass was entered again, and did not come to the batch that it had come to before."""
-    entered = ((it.place, it.goal) for it in list(_passes.values()) if it.goal and it.goal.last_batch)
-    return any((place.count, place.last_batch) != (goal.count, goal.last_batch) for place, goal in entered)
+    global is_unrepeatable
+    for this in list(_passes.values()):
+        place, goal = this.place, this.goal
+        if goal and goal.last_batch and (place.count, place.last_batch) != (goal.count, goal.last_batch):
+            if (place.count, place.last_indices) != (goal.count, goal.last_indices) or _loads_alike_twice(this):
+                return True
+            is_unrepeatable = True
+    return False
+
+
+def _loads_alike_twice(this: _Pass) -> bool:
+    """Unlike a dataset that draws on the system's entropy, which no undisturbed run could repeat either."""
+    loader: Any = this.loader()
+    if not (loader is not None and _has_sampler(loader)):
+        return True
+    create: Any = dataloader._DatasetKind.create_fetcher
+    fetcher = loader._dataset_kind, loader.dataset, loader._auto_collation, loader.collate_fn, loader.drop_last
+    state, attributes, digests = get_states(this.generators), dict(getattr(loader.dataset, "__dict__", ())), set()
+    with suppress(Exception):  # it may work only in a worker
+        for _ in range(2):
+            digests.add(batch_digest(create(*fetcher).fetch(this.indices[this.place.count - 1])))
+            set_states(state, this.generators)
+    # A dataset that counts its calls also differs each time, but an undisturbed run would have repeated it.
+    has_state = any(vars(loader.dataset).get(name) is not value for name, value in attributes.items())
+    return len(digests) < 2 or has_state
+
+
+def was_under_way(which: tuple[str, int]) -> bool:
+    return any(place.is_open and (place.loader, place.number) == which for place in _saved)
 
 
 def is_beyond_goal() -> bool:
@@ -147,11 +181,11 @@ def generators_of(loader: Any) -> list[Any]:
 
 
 def _begin_pass(loader: Any, original: Callable[[Any], Any]) -> Any:
-    if get_worker_info() or _starting:
+    if get_worker_info() or get_ident() in _starting:
         return original(loader)
     name, is_persistent = describe(loader), bool(loader.persistent_workers and loader.num_workers)
     last = _latest.get(name)
-    place = Place(name, number=last.number + 1 if last else 0)
+    place = Place(name, number=numbers.get(name, 0))
     if goal := _goal_for(place, loader):
         place.number, place.had_workers = goal.number, goal.had_workers
     elif last and is_persistent and (loader._iterator is not None or _had_them_before_the_resume(last)):
@@ -163,11 +197,11 @@ def _begin_pass(loader: Any, original: Callable[[Any], Any]) -> Any:
         if is_persistent:
             loader._iterator = None  # workers that have begun on other batches are of no use
     place.at_start, _latest[name] = get_states(this.generators), place
-    _starting.append(this)
+    numbers[name], _starting[get_ident()] = place.number + 1, this
     try:
         iterator = original(loader)
     finally:
-        _starting.clear()
+        del _starting[get_ident()]
     if type(iterator) in (dataloader._SingleProcessDataLoaderIter, dataloader._MultiProcessingDataLoaderIter):
         _passes[iterator] = this
     return iterator
@@ -196,21 +230,23 @@ def _workers_states(last: Place, workers: int) -> dict[int, RandomState]:
 
 def _make_iterator(iterator: Any, original: Callable[[Any, Any], None], loader: Any) -> None:
     original(iterator, loader)
-    if _starting and type(iterator) is dataloader._MultiProcessingDataLoaderIter:
-        this = _starting[0]
+    this = _starting.get(get_ident())
+    if this and this.loader() is loader and type(iterator) is dataloader._MultiProcessingDataLoaderIter:
         iterator._collate_fn = _Collate(iterator._collate_fn)
         if this.place.had_workers:  # the undisturbed run had them already, and drew no seed
             set_states(this.place.at_start, this.generators)
 
 
 def _next_index(iterator: Any, original: Callable[[Any], Any]) -> Any:
-    this = _starting[0] if _starting else _passes.get(iterator)
-    if this is None:
+    this = _starting.get(get_ident()) or _passes.get(iterator)
+    if this is None or iterator._dataset is not getattr(this.loader(), "dataset", iterator._dataset):
         return original(iterator)
     if this.next_index == 0 and this.jump:
         this.next_index = sum(1 for _ in islice(iterator._sampler_iter, this.jump))
     number, this.next_index = this.next_index, this.next_index + 1
     index, state = original(iterator), this.known.get(number)
+    this.indices[number] = index
+    this.indices.pop(this.place.count - 2, None)
     if this.workers:
         # Only a worker's first batch needs it, and only if that worker is new.
         return _WithState(index, state) if state and number < this.jump + this.workers and _is_new(this) else index
@@ -244,13 +280,14 @@ def _next_batch(iterator: Any, original: Callable[[Any], Any]) -> Any:
     batch = this.stand_in[0] if this.stand_in else _load(this, iterator, original, place.count)
     this.stand_in = []
     place.count, place.last_batch = place.count + 1, batch_digest(batch)
+    place.last_indices = batch_digest(this.indices.get(place.count - 1))
     last_batch = (last_batch[0] + 1, place.last_batch) if torch.is_grad_enabled() else last_batch
     return batch
 
 
 def _load(this: _Pass, iterator: Any, original: Callable[[Any], Any], number: int) -> Any:
     batch = original(iterator)
-    if this.workers:
+    if type(iterator._collate_fn) is _Collate:
         this.place.before[number + this.workers] = batch[_STATE]
         this.place.before.pop(number - this.workers - _LOOKAHEAD, None)
         return batch[_BATCH]

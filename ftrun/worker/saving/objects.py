@@ -8,10 +8,7 @@ and the changes are made in place, so that all who refer to an object see it res
 from __future__ import annotations
 
 import array
-import datetime
-import decimal
 import enum
-import fractions
 import functools
 import io
 import operator
@@ -20,15 +17,14 @@ import sys
 import types
 import weakref
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import PurePath
 from typing import Any, Protocol, cast
 
 import torch
 
-from ftrun.worker.saving import randomness
+from ftrun.worker.saving import loaders, randomness
 from ftrun.worker.saving.digests import has_plain_numbers
 
 Path = tuple[Any, ...]
@@ -36,16 +32,6 @@ View = dict[Any, Any] | list[Any]  # what an object holds, one level deep
 Packed = tuple[bytes, list[torch.Tensor]]
 
 _ATOMS = (int, float, complex, str, bytes, bool, type(None), range, torch.dtype, torch.device, torch.Size, enum.Enum)
-_VALUES = (
-    PurePath,
-    datetime.date,
-    datetime.timedelta,
-    decimal.Decimal,
-    fractions.Fraction,
-    slice,
-    frozenset,
-    type(...),
-)
 _SEQUENCES = (list, deque, set, bytearray, array.array)
 _MAX_FOLLOWED = 20_000  # items of one container; a larger one is data, and only its own items are compared
 _TENSORS_OF_MODULES = ("_parameters", "_buffers")  # they are followed, but `LiveState` looks after them
@@ -59,11 +45,14 @@ class Policy(Protocol):
     def attributes(self, value: Any) -> dict[str, Any] | None:
         """Those that are training state. None if the object is none of our business."""
 
-    def stand_in(self, value: Any) -> Any:
-        """What to note for a variable or an attribute whose value cannot be saved. It may raise Unsavable."""
+    def is_tool(self, value: Any) -> bool:
+        """It holds no training state, and cannot be saved. An open log and a progress bar are tools."""
 
-    def bring_back(self, stand_in: Any, live: Any) -> Any:
-        """The value for such a variable. `live` is the one that it has now, or MISSING."""
+    def stand_in(self, value: Any) -> Any:
+        """What to note for a variable or an attribute that holds a tool or an iterator. It may raise Unsavable."""
+
+    def bring_back(self, stand_in: Any, live: Any, is_variable: bool) -> Any:
+        """The value for such a variable or attribute. `live` is the one that it has now, or MISSING."""
 
 
 class _Missing(enum.Enum):
@@ -117,7 +106,8 @@ class Heap:
                     self._edges[id(value)] = edges
                     waiting += (((*path, key), inner) for key, inner in edges.items())
         self._generators = {path: it for path, it in self.objects.items() if randomness.is_generator(it)}
-        tensors = (it for it in self.objects.values() if issubclass(type(it), torch.Tensor))
+        tensors = self.of_type(torch.Tensor).values()
+        self._devices = list(dict.fromkeys(tensor.device for tensor in tensors))
         self._owners = dict(filter(None, map(_as_owner, tensors)))
 
     def knows(self, value: Any) -> bool:
@@ -153,38 +143,43 @@ class Heap:
             edges |= attributes
         return edges | _hidden_references(value)
 
-    def capture(self, frames: Mapping[str, Mapping[str, Any]] | None = None, is_lenient: bool = False) -> Packed:
-        """`frames` are the variables of running functions, by the names of the roots that were their first values.
+    def is_in_place(self, path: Path, frames: Mapping[str, Mapping[str, Any]]) -> bool:
+        """What held the object at the start still does."""
+        parts = (self._parts.get((path[:-1], is_attributes)) for is_attributes in (False, True))
+        views = [frames[path[0]]] if len(path) == 2 and path[0] in frames else [it.read() for it in parts if it]
+        held = (inner for view in views for inner in (view.values() if isinstance(view, Mapping) else view))
+        return not views or any(inner is self.objects[path] for inner in held)
 
-        If it `is_lenient`, an object with a change that cannot be saved is left out, now and from now on.
-        """
-        changes = {}
-        for key, part in list(self._parts.items()):
-            try:
-                if (change := self._change(part.was, part.read(), part.ever_changed)) is not None:
-                    changes[key] = change
-            except Unsavable as error:
-                if not is_lenient:
-                    raise Unsavable(f"{words_for(key[0])} {error}") from None
-                del self._parts[key]
-        variables = {}
-        for name, now in (frames or {}).items():
-            first = self._parts.get(((name,), False))
-            variables[name] = self._change(
-                first.was if first else {}, dict(now), first.ever_changed if first else set()
-            )
+    def always_save(self, is_wanted: Callable[[Any], bool]) -> None:
+        """Such values go into each snapshot even while they are as the set-up made them."""
+        for part in self._parts.values():
+            if isinstance(part.was, dict):
+                part.ever_changed.update(key for key, value in part.was.items() if is_wanted(value))
+
+    def capture(self, frames: Mapping[str, Mapping[str, Any]], extra: Any = None) -> Packed:
+        """`frames` are the variables of running functions, by the names of the roots that were their first values."""
+        changes, variables = {}, {}
+        try:
+            for key, part in self._parts.items():
+                where = key[0]
+                if key[0][0] not in frames or len(key[0]) > 1:
+                    change = self._change(part.was, part.read(), part.ever_changed, has_stand_ins=key[1])
+                    changes.update({} if change is None else {key: change})
+            for name, now in frames.items():
+                first, where = self._parts.get(((name,), False)), (name,)
+                was, ever_changed = (first.was, first.ever_changed) if first else ({}, set())
+                variables[name] = self._change(was, dict(now), ever_changed, has_stand_ins=True) or {}
+        except Unsavable as error:
+            raise Unsavable(f"{words_for(where)} {error}") from None
         generators = {path: randomness.get_state(it) for path, it in self._generators.items()}
         try:
-            return self.pack((changes, variables, generators, set(self._parts) if is_lenient else None))
-        except Unsavable:
-            culprits = [key for key, change in changes.items() if not self._can_pack(change)]
-            if not (is_lenient and culprits):
-                raise
-            for key in culprits:
-                del self._parts[key]
-            return self.capture(frames, is_lenient)
+            return self.pack((changes, variables, generators, extra))
+        except Unsavable as error:
+            views = {path: it for (path, _), it in changes.items()} | {(name,): it for name, it in variables.items()}
+            slots = ((*path, key) for path, it in views.items() for key in _keys(it) if not self._can_pack(it[key]))
+            raise Unsavable(f"{words_for(next(slots, ('', 'its state')))} {error}") from None
 
-    def _change(self, was: View, now: View, ever_changed: set[Any]) -> View | None:
+    def _change(self, was: View, now: View, ever_changed: set[Any], has_stand_ins: bool) -> View | None:
         if isinstance(now, list):
             if not ever_changed and len(was) == len(now) and all(map(_is_same, was, now)):
                 return None
@@ -199,7 +194,11 @@ class Heap:
             return None
         ever_changed &= was.keys() | now.keys()
         # In the order that it has now, which may matter to a dict.
-        changed = {key: self._savable(key, value) for key, value in now.items() if key in ever_changed}
+        changed = {
+            key: self._savable(key, value) if has_stand_ins else value
+            for key, value in now.items()
+            if key in ever_changed
+        }
         return changed | {key: MISSING for key in ever_changed if key not in now}
 
     def _savable(self, key: Any, value: Any) -> Any:
@@ -211,16 +210,17 @@ class Heap:
     def can_save(self, value: Any) -> bool:
         """As far as the value itself goes. What it holds shows when it is packed."""
         kind = type(value)
-        if is_atom(value) or self.knows(value) or issubclass(kind, (torch.Tensor, dict, tuple, *_SEQUENCES, *_VALUES)):
+        if is_atom(value) or issubclass(kind, (torch.Tensor, dict, tuple, *_SEQUENCES)):
+            return True
+        if loaders.place_of(value):  # it is made anew, even if the set-up has made one
+            return False
+        if self.knows(value):
             return True
         if issubclass(kind, type | types.FunctionType):
-            module = sys.modules.get(value.__module__)
-            return bool(
-                functools.reduce(lambda it, n: getattr(it, n, None), value.__qualname__.split("."), module) is value
-            )
-        if kind in (types.BuiltinFunctionType, types.MethodType, functools.partial, weakref.ref):
-            return True
-        return is_array(value) or randomness.is_generator(value) or self._policy.attributes(value) is not None
+            names, module = value.__qualname__.split("."), sys.modules.get(value.__module__)
+            return functools.reduce(lambda holder, name: getattr(holder, name, None), names, module) is value
+        is_opaque_iterator = hasattr(kind, "__next__") and self._policy.attributes(value) is None
+        return not (is_opaque_iterator or self._policy.is_tool(value))
 
     def _can_pack(self, value: Any) -> bool:
         with suppress(Unsavable):
@@ -232,59 +232,65 @@ class Heap:
         pickler = _Pickler(file, self)
         try:
             pickler.dump(value)
-        except (pickle.PicklingError, TypeError, AttributeError, RecursionError, RuntimeError) as error:
-            raise Unsavable(f"has state that cannot be pickled ({error})") from None
+        except (pickle.PicklingError, TypeError, AttributeError, RuntimeError, ValueError) as error:
+            raise Unsavable(f"cannot be saved ({error})") from None
         return file.getvalue(), pickler.tensors
 
     def unpack(self, packed: Packed) -> Any:
         return _Unpickler(packed, self).load()
 
-    def restore(self, packed: Packed, frames: Mapping[str, Mapping[str, Any]] | None = None) -> dict[str, Any]:
-        """Returns the values that the variables of each of `frames` must be given."""
-        changes, variables, generators, watched = self.unpack(packed)
+    def restore(
+        self, packed: Packed, frames: Mapping[str, Mapping[str, Any]], first: Callable[[Any], None]
+    ) -> dict[str, Any]:
+        """Returns the values that the variables of each of `frames` must be given. `first` is called with the extra."""
+        changes, variables, generators, extra = self.unpack(packed)
+        first(extra)
         changed = {self._part_at(*key): change for key, change in changes.items()}
+        # Bringing an iterator back runs the script's code, so nothing is put back before all of them are.
+        wanted = {
+            key: self._wanted(part.was, changed.get(key) or {}, part.read(), type(part.holder) is types.ModuleType)
+            for key, part in self._parts.items()
+            if isinstance(part.was, dict) and (key[0][0] not in frames or len(key[0]) > 1)
+        }
+        values = {}
+        for name, now in frames.items():
+            root = self._parts.get(((name,), False))
+            all_ = self._wanted(root.was if root else {}, variables[name], dict(now), is_variable=True)
+            values[name] = {key: value for key, value in all_.items() if value is not MISSING}
+            if root:
+                root.ever_changed.update(variables[name])
         for key, part in self._parts.items():
-            if watched is None or key in watched:
-                self._put_back(part, changed.get(key), is_attributes=key[1])
+            if isinstance(part.was, list):
+                _put_items_back(part, changed.get(key))
+            elif key in wanted:
+                part.ever_changed.update(changed.get(key) or ())
+                live = dict(part.read())
+                for name, value in wanted[key].items():
+                    if not _is_same(live.get(name, MISSING), value):
+                        (_set_attribute if key[1] else _set_item)(part.holder, name, value)
         for path, state in generators.items():
             randomness.set_state(self.find(path), state)
-        wanted = {}
-        for name, now in (frames or {}).items():
-            first = self._parts.get(((name,), False))
-            values = self._wanted(first.was if first else {}, variables[name] or {}, dict(now))
-            wanted[name] = {key: value for key, value in values.items() if value is not MISSING}
-            if first:
-                first.ever_changed.update(variables[name] or ())
-        return wanted
+        return values
 
     def _part_at(self, path: Path, is_attributes: bool) -> tuple[Path, bool]:
         key = self.path_of(self.find(path)), is_attributes
         self._parts[key]
         return key
 
-    def _put_back(self, part: _Part, change: View | None, is_attributes: bool) -> None:
-        holder, now = part.holder, part.read()
-        if isinstance(now, list):
-            wanted = part.was if change is None else change
-            part.ever_changed.update([True] * (change is not None))
-            if len(wanted) != len(now) or not all(map(_is_same, wanted, now)):
-                holder.clear() if hasattr(holder, "clear") else holder.__delitem__(slice(None))
-                holder.update(wanted) if isinstance(holder, set) else holder.extend(wanted)
-            return
-        assert not isinstance(change, list)
-        part.ever_changed.update(change or ())
-        for key, value in self._wanted(part.was, change or {}, now).items():
-            if not _is_same(now.get(key, MISSING), value):
-                (_set_attribute if is_attributes else _set_item)(holder, key, value)
-
-    def _wanted(self, was: View, change: dict[Any, Any], now: dict[Any, Any]) -> dict[Any, Any]:
+    def _wanted(self, was: Any, change: Any, now: Any, is_variable: bool) -> dict[Any, Any]:
         """What this process has changed since the start goes back too, except for tools that it has set up."""
-        assert isinstance(was, dict)
         wanted = {key: was.get(key, MISSING) for key in (*was, *now) if self.can_save(now.get(key))}
         for key, value in change.items():
             is_stand_in = type(value) is StandIn
-            wanted[key] = self._policy.bring_back(value.note, now.get(key, MISSING)) if is_stand_in else value
+            wanted[key] = (
+                self._policy.bring_back(value.note, now.get(key, MISSING), is_variable) if is_stand_in else value
+            )
         return wanted
+
+    def own_device(self, device: torch.device) -> torch.device:
+        """A rank may have another GPU than before."""
+        alike = [it for it in self._devices if it.type == device.type]
+        return device if device in alike or not alike else alike[0]
 
     def owner_of(self, storage: tuple[int, torch.dtype]) -> torch.Tensor | None:
         owner = self._owners.get(storage)
@@ -292,7 +298,19 @@ class Heap:
 
 
 def words_for(path: Path) -> str:
-    return f"`{'.'.join(str(key) for key in path[1:] if key != '_modules') or path[0]}`"
+    return f"`{'.'.join(str(key) for key in path[1:] if key != '_modules') or str(path[0]).partition(' ')[0]}`"
+
+
+def _keys(view: View) -> Iterable[Any]:
+    return view if isinstance(view, dict) else range(len(view))
+
+
+def _put_items_back(part: _Part, change: View | None) -> None:
+    holder, now, wanted = part.holder, part.read(), part.was if change is None else change
+    part.ever_changed.update([True] * (change is not None))
+    if len(wanted) != len(now) or not all(map(_is_same, wanted, now)):
+        holder.clear() if hasattr(holder, "clear") else holder.__delitem__(slice(None))
+        holder.update(wanted) if isinstance(holder, set) else holder.extend(wanted)
 
 
 def _both(was: dict[Any, Any], now: dict[Any, Any], key: Any) -> tuple[Any, Any]:
@@ -365,13 +383,13 @@ class _Pickler(pickle.Pickler):
             return self._seen[id(value)][1]
         if kind is weakref.ref:
             return "weak", value()
-        if not heap.can_save(value) and kind.__module__ not in _PICKLED_AS_PARTS:
-            raise Unsavable(f"keeps a {kind.__name__} inside its state")
+        if issubclass(kind, torch.nn.parallel.DistributedDataParallel):
+            raise Unsavable("is a DistributedDataParallel that was made while training")
         return None
 
     def _of_tensor(self, tensor: torch.Tensor) -> Any:
         if hasattr(tensor, "_local_tensor"):
-            raise Unsavable("keeps a DTensor that it has made while training")
+            raise Unsavable("holds a DTensor that was made while training")
         if not has_plain_numbers(tensor):
             return None
         storage = tensor.untyped_storage().data_ptr(), tensor.dtype
@@ -383,10 +401,7 @@ class _Pickler(pickle.Pickler):
             self._owners[storage] = tensor
         self.tensors.append(tensor.detach().contiguous())
         is_parameter = isinstance(tensor, torch.nn.Parameter)
-        return "new", len(self.tensors) - 1, tensor.device.type, tensor.is_leaf and tensor.requires_grad, is_parameter
-
-
-_PICKLED_AS_PARTS = ("pickle", "numpy.random.bit_generator", "numpy.random._pcg64", "numpy.random._mt19937")
+        return "new", len(self.tensors) - 1, tensor.device, tensor.is_leaf and tensor.requires_grad, is_parameter
 
 
 class _Unpickler(pickle.Unpickler):
@@ -405,7 +420,7 @@ class _Unpickler(pickle.Unpickler):
                 return owner.detach().as_strided(shape, stride, offset)
         _, number, device, requires_grad, is_parameter = reference
         if number not in self._made:
-            tensor = self._tensors[number].to(device, copy=True)
+            tensor = self._tensors[number].to(self._heap.own_device(device), copy=True)
             made = torch.nn.Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)
             self._made[number] = made
         return self._made[number]

@@ -6,6 +6,7 @@ import os
 import socket
 import struct
 import sys
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
@@ -21,7 +22,7 @@ from ftrun.snapshots.slot import AGENT_VARIABLE, OPTIONAL, SLOTS_PER_RANK, Hello
 from ftrun.worker.saving.interfaces import reachable_gloo
 
 T = TypeVar("T")
-_AGENT_TIMEOUT_S = 120.0
+_AGENT_TIMEOUT_S, _LEAVING_S = 120.0, 5.0
 _LEAST_TIMEOUT = timedelta(minutes=30)
 
 
@@ -57,6 +58,14 @@ class Peers:
         elif self._group:
             dist.all_reduce(numbers, dist.ReduceOp.MAX, self._group)
         return numbers.tolist()
+
+    def tell_greatest(self, value: float) -> None:
+        """Takes part in the others' next `greatest`. It waits only a moment, so that they still find us there."""
+        if self._group:
+            work = self._group.allreduce([torch.tensor([value], dtype=torch.float64, device="cpu")], dist.ReduceOp.MAX)
+            deadline = time.monotonic() + _LEAVING_S
+            while not work.is_completed() and time.monotonic() < deadline:
+                time.sleep(0.001)
 
     def everyones(self, value: T) -> list[T]:
         values = [value] * self.size

@@ -75,8 +75,11 @@ class Requests:
         if self._signalled_at is not None:
             self._pass_on(None)
 
+    def is_due(self, step: int) -> bool:
+        return step >= self._due_step
+
     def poll(self, step: int) -> Request | None:
-        if step < self._due_step:
+        if not self.is_due(step):
             return None
         began_at, steps = time.monotonic(), max(1, step - self._last_step)
         hold_s, to_disk, is_signalled, since_s, negative_cost_s = self._peers.greatest(

@@ -37,6 +37,7 @@ class Named:
     path: str
     means_newest: bool  # so a later state of the same run is what it wants
     step: Callable[[], int | None]  # None where it cannot be read
+    newest_but: Callable[[set[str]], str | None] = lambda _: None  # in its folder, if those names were not there
 
 
 @dataclass(frozen=True)
@@ -110,29 +111,35 @@ class Resumer:
         self._has_finished_a_call = bool(peers.greatest(agent.has_finished_a_call)[0])
         self._loading: _InMemory | None = None
         self._unpacked: Path | None = None
-        self._note: Note | None = None
         self.is_for_later_call = False  # what the slots hold
         self.offset: int | None = None  # of the headers' steps against the framework's
         self.unsaved_s = 0.0
         self.chosen: Chosen | None = None
+        self.is_diverted = False  # the script has come upon an autosave that is not for it, and is to get `instead`
+        self.instead: str | None = None
 
-    def choose(self, named: Named | None) -> str | None:
+    def choose(self, named: Named | None, is_own_loop: bool = False) -> str | None:
         peers, memory = self._peers, self._in_memory()
         rejected = max(peers.everyones(self._agent.rejected), key=len)
-        if len(rejected) >= MAX_FAILED_CHECKS:
-            return None
+        is_trusted = len(rejected) < MAX_FAILED_CHECKS
+        memory = memory if is_trusted else None
         folders = [os.fsdecode(folder) for folder in self._agent.autosave_folders]
         notes, means_newest, bar = peers.ask_first(folders, lambda all_: [self._look(all_, named)] * len(all_))
         if memory and memory.manifest.run.call > self._run.call:
             self.is_for_later_call, memory = True, None
             self._report(Report(resumed_from="a later call's snapshot, once the script has come to it again"))
         ours = [note for note in notes if self._is_ours(note.run) and bar.is_passed_by(note.step, note.saved_at)]
-        ours = [note for note in ours if note.step not in rejected]
+        ours = [note for note in ours if is_trusted and note.step not in rejected]
+        if is_own_loop:  # its state fits no other world, and the script may have gone further without ftrun since
+            loaded_at = peers.greatest(hook().loaded_at)[0]
+            ours = [note for note in ours if note.world_size == peers.size and note.saved_at + 1 >= loaded_at]
         if memory and not self._is_ours(memory.manifest.run):
             why = differences(memory.manifest.run, self._run)
             self._say(f"WARNING: not resuming from step {memory.manifest.step} in memory, which is of {why}")
             memory = None
             self.forget()
+        if is_own_loop and self._agent.start_from and os.environ["FTRUN_GENERATION"] == "0":
+            return None  # the user has said where the job starts
         if named and not means_newest:
             if steps := [*([memory.manifest.step] if memory else []), *(note.step for note in ours)]:
                 self._say(
@@ -148,13 +155,12 @@ class Resumer:
         if note := next((note for note in ours if self._all_see(note)), None):
             return self._from_disk(note)
         if named is None:
-            return self._without_any(notes)
+            return None if is_own_loop else self._without_any(notes)
         for note in notes:
             if note.is_ours and os.path.join(note.run.folder, note.name) == os.path.realpath(named.path):
-                self._say(
-                    f"WARNING: the script resumes from {named.path}, the autosave of an unfinished run with "
-                    f"{differences(note.run, self._run)}; if this is to be a new run, move that away"
-                )
+                # Without ftrun, the script would not have found it.
+                self.is_diverted, self.instead = True, named.newest_but({it.name for it in notes if it.is_ours})
+                self._say_not_resuming(note)
         return None
 
     def loaded(self) -> None:
@@ -164,8 +170,11 @@ class Resumer:
     def reject(self) -> None:
         """The chosen state has failed its check."""
         self.forget()
-        if (note := self._note) and note.is_ours:
-            Autosaves(Path(note.run.folder)).set_aside(note.name)
+        assert self.chosen
+        autosaves = Autosaves(Path(self.chosen.run.folder))
+        for note in autosaves.notes():
+            if note.is_ours and note.step == self.chosen.step and self._is_ours(note.run):
+                autosaves.set_aside(note.name)
 
     @property
     def slot(self) -> Slot | None:
@@ -198,10 +207,9 @@ class Resumer:
     def _look(self, folders: list[list[str]], named: Named | None) -> tuple[list[Note], bool, _Bar]:
         notes: list[Note] = []
         for folder in {self._run.folder}.union(*folders):
-            with suppress(OSError):
-                autosaves = Autosaves(Path(folder))
-                autosaves.commit_what_is_whole()
-                notes += autosaves.notes()
+            autosaves = Autosaves(Path(folder))
+            autosaves.commit_what_is_whole()
+            notes += autosaves.notes(must_see=True)
         notes.sort(key=lambda note: note.step, reverse=True)
         return notes, bool(named and named.means_newest), _bar_of(named)
 
@@ -291,7 +299,6 @@ class Resumer:
         self.chosen = Chosen(
             note.name, note.step, folder / note.name, Autosaves(folder).beside(note.name), note.run, facts
         )
-        self._note = note
         if note.world_size != self._peers.size:
             self._say(
                 f"WARNING: {note.name} is from a world of {note.world_size}, and this one is of {self._peers.size}, "
@@ -303,12 +310,15 @@ class Resumer:
         if start := os.fsdecode(self._agent.start_from):
             return None if start == "none" or self._run.call else start
         if note := next((note for note in notes if note.run.call == self._run.call), None):
-            path, why = os.path.join(note.run.folder, note.name), differences(note.run, self._run)
-            self._say(
-                f"not resuming from {path}, {f'an unfinished run with {why}' if why else 'which not all nodes see'}; "
-                f"to use it, add --checkpoint-dir={note.run.folder} --resume-from={path}"
-            )
+            self._say_not_resuming(note)
         return None
+
+    def _say_not_resuming(self, note: Note) -> None:
+        path, why = os.path.join(note.run.folder, note.name), differences(note.run, self._run)
+        self._say(
+            f"not resuming from {path}, {f'an unfinished run with {why}' if why else 'which cannot be used here'}; "
+            f"to use it, add --checkpoint-dir={note.run.folder} --resume-from={path}"
+        )
 
     def _say(self, text: str) -> None:
         if self._peers.rank == 0:

@@ -15,7 +15,7 @@ import msgspec
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from ftrun.snapshots.steps import Step, differences
+from ftrun.snapshots.steps import RANDOM, RATES, Step, differences
 from ftrun.worker.hook import torch_parts
 from ftrun.worker.saving import loaders, randomness
 from ftrun.worker.saving.digests import digest, has_plain_numbers, local, spread
@@ -140,6 +140,7 @@ class Witness:
     """The steps that follow one snapshot. They are kept beside it, where they outlive the rank.
 
     `keep` stores them. With `first_run`, the steps are being trained again, and `on_difference` hears of what differs.
+    Where a rank's loader cannot repeat its batches, it `has_other_samples`, and what follows from them is not compared.
     """
 
     def __init__(
@@ -147,7 +148,9 @@ class Witness:
         keep: Callable[[bytes], None],
         first_run: bytes = b"",
         on_difference: Callable[[int, list[str]], None] = lambda *_: None,
+        has_other_samples: bool = False,
     ) -> None:
+        self._has_other_samples = has_other_samples
         self._keep, self._on_difference = keep, on_difference
         self._first_run = msgspec.msgpack.decode(first_run, type=list[Step]) if first_run else []
         self._steps: list[Step] = []
@@ -171,7 +174,8 @@ class Witness:
             self._keep(msgspec.msgpack.encode(self._steps))
             return
         self._steps.append(self._first_run[number])
-        if parts := differences(self._first_run[number], step, is_first=number == 0):
+        parts = differences(self._first_run[number], step, is_first=number == 0)
+        if parts := [part for part in parts if part in (RATES, RANDOM) or not self._has_other_samples]:
             self._on_difference(number + 1, parts)
 
 

@@ -20,8 +20,9 @@ import torch
 from ftrun.errors import UsageError
 from ftrun.snapshots import packing
 from ftrun.snapshots.slot import Facts, Header, Report, Run, Slot, Welcome
+from ftrun.worker.saving import randomness
 from ftrun.worker.saving.capture import Contents, as_torch_file, capture, contents_of
-from ftrun.worker.saving.check import LiveState
+from ftrun.worker.saving.check import LiveState, gpu_generators_of
 from ftrun.worker.saving.digests import digest
 from ftrun.worker.saving.image import MEMORY_SHARE, Image, has_room
 from ftrun.worker.saving.objects import Unsavable
@@ -59,8 +60,12 @@ def scratch_for(peers: Peers, job: str, need_bytes: int) -> Path | None:
     return next((place / name for place in packing.SCRATCH_PLACES if not peers.greatest(is_unfit(place))[0]), None)
 
 
+class NotFinite(ArithmeticError):
+    """The state is not worth saving."""
+
+
 @dataclass
-class _Draft:
+class Draft:
     """One rank's part of a snapshot that is being taken."""
 
     tensors: dict[str, torch.Tensor]
@@ -84,10 +89,12 @@ class Saver:
         self._has_tensors_beside = True
         self.extra: Callable[[], Any] = lambda: None
         self.newest: Slot | None = None
-        self.has_given_up = False
+        self.can_save: Callable[[], bool] = lambda: True
+        self.has_given_up = False  # on all ranks
+        self._must_give_up = False  # on this one
 
-    def read(self, pace: Pace) -> _Draft | None:
-        """None if the state of any rank holds NaN or infinity."""
+    def read(self, pace: Pace) -> Draft | None:
+        """None if any rank cannot save here. Raises NotFinite on all if the state of any holds NaN or infinity."""
         peers, state = self._peers, self._state
         tensors = state.tensors()
         pace.wait_for({tensor.device for tensor in tensors.values() if tensor.is_cuda})
@@ -96,14 +103,16 @@ class Saver:
             key: (total, tensors[key].nbytes) for key, total in reading.sums.items() if state.must_hold(key, total)
         }
         total = digest([pair for pair in wanted.items() if pair[0] not in self._own_keys])
-        not_finite, greatest, negated_least = peers.greatest(
-            bool(reading.not_finite), total, -total, as_the_script=True
+        not_finite, cannot_save, greatest, negated_least = peers.greatest(
+            bool(reading.not_finite), not self.can_save(), total, -total, as_the_script=True
         )
         if not_finite:
+            raise NotFinite
+        if cannot_save:
             return None
         if greatest != -negated_least:
             self._own_keys |= peers.ask_first(wanted, _differing)
-        draft = _Draft(tensors, reading.sums)
+        draft = Draft(tensors, reading.sums)
         shared_bytes, offset = sum(size for key, (_, size) in wanted.items() if key not in self._own_keys), 0
         for key, (_, size_bytes) in sorted(wanted.items()):
             is_own = key in self._own_keys
@@ -113,11 +122,12 @@ class Saver:
             offset += 0 if is_own else size_bytes
         return draft
 
-    def save(self, draft: _Draft, step: int, header: Header, pace: Pace) -> bool:
+    def save(self, draft: Draft, step: int, header: Header, pace: Pace) -> bool:
         """`header` lacks what is decided here."""
         peers = self._peers
         if not (scratch := self._scratch or self._find_scratch(draft)):
-            self.give_up("a node has too little room in /dev/shm and /tmp for its snapshots" * (peers.rank == 0))
+            self.give_up("a node has too little room in /dev/shm and /tmp for its snapshots")
+            self.has_given_up = True
             return False
         folder, self._taken = scratch / "saving", self._taken + 1
         is_shared = self._state.subject.is_sharded  # any rank may read what another has written
@@ -125,7 +135,7 @@ class Saver:
         try:
             if peers.greatest(self._weights_files is None or header.for_disk)[0]:
                 self._weights_files = None
-            if not self._all_manage(lambda: self._describe_files(draft, folder)):
+            if not self._all_manage(lambda: self._describe_files(draft, folder), _AFTER_A_FAILURE):
                 return False
             if is_shared:
                 self._share_out_files(draft, folder)
@@ -135,7 +145,7 @@ class Saver:
                 # By name, since agents that share a machine share the folder.
                 remove(folder / draft.name if is_shared and draft.name else folder)
 
-    def facts_for_scripts_save(self, draft: _Draft) -> Facts | None:
+    def facts_for_scripts_save(self, draft: Draft) -> Facts | None:
         """None unless such a save and these facts together hold all of the state, on every rank."""
         file, facts = io.BytesIO(), None
         with suppress(Unsavable):
@@ -159,15 +169,15 @@ class Saver:
         for image in self._images:
             image.unmap()
 
-    def _find_scratch(self, draft: _Draft) -> Path | None:
+    def _find_scratch(self, draft: Draft) -> Path | None:
         is_written = self._state.subject.is_sharded
         need_bytes = self._agent.local_ranks * sum(it.nbytes for it in draft.tensors.values()) if is_written else 0
         self._scratch = scratch_for(self._peers, self._run.job, need_bytes + _SPARE_BYTES)
         return self._scratch
 
-    def _describe_files(self, draft: _Draft, folder: Path) -> None:
+    def _describe_files(self, draft: Draft, folder: Path) -> None:
         subject, rank = self._state.subject, self._peers.rank
-        saved = self._state.describe(draft.tensors, draft.sums, draft.names)  # first, as a save may draw random numbers
+        saved = self._state.describe(draft.tensors, draft.sums, draft.names)
         saved.extra = self.extra()
         keys = {
             (it.data_ptr(), it.nbytes): key for key, it in draft.tensors.items() if it.is_contiguous() and it.nbytes
@@ -178,18 +188,21 @@ class Saver:
             draft.name = subject.save(folder)
 
         files: Files = {}
-        if subject.is_sharded:
-            save()
-        else:
-            files = _with_keys(capture(folder, save), keys)
-            files |= {f"{draft.name}/{path}": it for path, it in self._weights(draft, folder, keys).items()}
+        try:
+            if subject.is_sharded:
+                save()
+            else:
+                files = _with_keys(capture(folder, save), keys)
+                files |= {f"{draft.name}/{path}": it for path, it in self._weights(draft, folder, keys).items()}
+        finally:  # a hook of the script's may have drawn numbers, which a run without snapshots would not have
+            randomness.set_states(saved.random, gpu_generators_of(draft.tensors))
         files |= _with_keys({state_file(rank): as_torch_file(saved.as_file())}, keys)
         self._add_files(draft, files)
         used = {blob for pieces in draft.files.values() for _, blob in pieces}
         looked_after = (name for key, name in draft.names.items() if not rank or key in self._own_keys)
         self._has_tensors_beside = any(name not in used for name in looked_after)
 
-    def _weights(self, draft: _Draft, folder: Path, keys: Mapping[tuple[int, int], str]) -> Files:
+    def _weights(self, draft: Draft, folder: Path, keys: Mapping[tuple[int, int], str]) -> Files:
         """The framework is asked only once, if it saves the live tensors as they are."""
         save_weights, files = self._state.subject.save_weights, self._weights_files
         if files is None and save_weights:
@@ -200,12 +213,12 @@ class Saver:
             self._weights_files = files if is_live else None
         return files or {}
 
-    def _share_out_files(self, draft: _Draft, folder: Path) -> None:
+    def _share_out_files(self, draft: Draft, folder: Path) -> None:
         seen = {path: status.st_size for path, status in packing.files_in(folder, draft.name).items()}
         ours = self._peers.ask_first(seen, _share_out)
         self._add_files(draft, {path: contents_of(f"{folder}/{path}") for path in ours})
 
-    def _add_files(self, draft: _Draft, files: Files) -> None:
+    def _add_files(self, draft: Draft, files: Files) -> None:
         def blob_for(numbers: str | torch.Tensor | None) -> str:
             if not isinstance(numbers, str):
                 name = "" if numbers is None else f"{self._peers.rank}:{len(draft.held)}"
@@ -222,7 +235,7 @@ class Saver:
     def _older(self) -> Image:
         return min(self._images, key=lambda image: header.taken_at if (header := image.slot.header()) else 0.0)
 
-    def _copy(self, draft: _Draft, step: int, header: Header, pace: Pace) -> None:
+    def _copy(self, draft: Draft, step: int, header: Header, pace: Pace) -> None:
         blobs, end = {}, 0
         for name in sorted(draft.held, key=lambda name: name not in draft.unchanging):  # those keep their offsets
             blobs[name] = end, draft.held[name].nbytes
@@ -254,7 +267,9 @@ class Saver:
         )
         self.newest = image.slot
 
-    def _all_manage(self, work: Callable[[], None]) -> bool:
+    def _all_manage(self, work: Callable[[], None], patience: timedelta | None = None) -> bool:
+        """With `patience`, the work may hold collectives, in which the others wait for a rank that has failed."""
+        has_failed = False
         try:
             work()
         except Unsavable as error:
@@ -262,16 +277,16 @@ class Saver:
         except Exception as error:
             if _NOT_THE_SAVES_FAULT.search(str(error)):
                 raise
-            # At once: the others may be waiting for this rank inside the save.
+            has_failed = True
             self.give_up(f"a save failed ({type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]})")
-        # If they are, this wait ends in an error. The job is then restarted from the last snapshot, and takes no more.
-        patience = _AFTER_A_FAILURE if self.has_given_up else None
-        self.has_given_up = bool(self._peers.greatest(self.has_given_up, patience=patience)[0])
+        # If they do wait, this ends in an error. The job is then restarted from the last snapshot, and takes no more.
+        self.has_given_up = bool(self._peers.greatest(self._must_give_up, patience=patience if has_failed else None)[0])
         return not self.has_given_up
 
     def give_up(self, reason: str) -> None:
-        self.has_given_up = True
-        text = f"WARNING: {reason}, so the job trains on without --autosave" if reason else ""
+        """On any rank. The others learn of it at the next snapshot."""
+        self._must_give_up = True
+        text = f"WARNING: {reason}, so the job trains on without --autosave"
         tell_agent(self._peers.rank, Report(say=text, gives_up=True))
 
 

@@ -18,6 +18,7 @@ class Schedule:
         self._peers, self._snapshot = peers, snapshot
         self.pace = Pace(step)
         self._requests: Requests | None = None
+        self.ranks_may_leave = self.has_lost_a_rank = False
 
     def take_requests(self, step: int) -> None:
         self._requests = self._requests or Requests(self._peers, step)
@@ -27,10 +28,19 @@ class Schedule:
         if requests:
             requests.close()
 
+    def leave(self) -> None:
+        """A script's own loop may end sooner on one rank. The others must then not wait for it."""
+        if self.ranks_may_leave:
+            self._peers.tell_greatest(True)
+
     def after_step(self, step: int, slots: Sequence[Slot], is_due: bool = False) -> None:
         """While the agent reads one of the `slots`, the other holds the only safe snapshot, so none is taken."""
         heartbeat(step)
         requests = self._requests
+        if self.ranks_may_leave and (is_due or step >= self.pace.due_step or (requests and requests.is_due(step))):
+            self.has_lost_a_rank = bool(self._peers.greatest(False, as_the_script=True)[0])
+            if self.has_lost_a_rank:
+                return
         request = requests.poll(step) if requests else None
         if not (request or is_due or step >= self.pace.due_step):
             return

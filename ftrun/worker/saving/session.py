@@ -23,17 +23,17 @@ from msgspec.structs import replace
 from ftrun.errors import EXIT_TRAINING_FAILED
 from ftrun.snapshots.autosaves import Autosaves, Note, Versions, versions_of
 from ftrun.snapshots.slot import Facts, Header, Report, Slot, Welcome
-from ftrun.words import listed
+from ftrun.words import listed, plural
 from ftrun.worker import heartbeat
 from ftrun.worker.hook import torch_parts
 from ftrun.worker.saving import identity, loaders
 from ftrun.worker.saving.check import DATA, LiveState, Saved, Subject
 from ftrun.worker.saving.digests import read
 from ftrun.worker.saving.peers import Peers, ask_agent
-from ftrun.worker.saving.requests import Request, add_time, timed
+from ftrun.worker.saving.requests import Request, add_time, hook, timed
 from ftrun.worker.saving.resuming import MAX_FAILED_CHECKS, Named, Resumer
-from ftrun.worker.saving.retrace import Witness
-from ftrun.worker.saving.saver import Saver, tell_agent
+from ftrun.worker.saving.retrace import STEPS, Witness
+from ftrun.worker.saving.saver import Draft, NotFinite, Saver, tell_agent
 from ftrun.worker.saving.schedule import Schedule
 
 DISK_EVERY_S = 300.0
@@ -41,29 +41,33 @@ _SLOW_SKIP_S = 10.0
 
 
 def decline(reason: str) -> None:
+    hook().is_served = True  # or it would say so a second time
     if os.environ.get("RANK") == "0":
         tell_agent(0, Report(say=f"WARNING: --autosave does nothing here: {reason}"))
 
 
 class Session:
     _calls = _steps_before = 0  # in this process
+    is_open = False
 
     @classmethod
-    def open(cls, folder: str, world_size: int) -> Session | None:
+    def open(cls, folder: str, world_size: int, is_own_loop: bool = False) -> Session | None:
         """None, with a word on why, where the job must train without it."""
         size = dist.get_world_size() if dist.is_initialized() else 1
-        if torch_parts.lacks(torch_parts.SNAPSHOTS):
+        if cls.is_open:
+            decline("one training runs inside another")
+        elif torch_parts.lacks(torch_parts.SNAPSHOTS):
             decline(f"with torch {torch.__version__}, ftrun cannot {torch_parts.SNAPSHOTS}")
         elif not world_size == size == int(os.environ["WORLD_SIZE"]):
             decline("the job's ranks do not all train together")
         elif "://" in folder:
             decline(f"{folder} is not on a file system")
         else:
-            peers = Peers()
+            peers, hook().is_served = Peers(), True
             root = peers.from_first(lambda: Path(os.path.realpath(folder)))  # its name may hold the time
-            agent, slots = ask_agent(peers.rank, root, claim=True, autosave=Report())
+            agent, slots = ask_agent(peers.rank, root, claim=True, autosave=Report(is_own_loop=is_own_loop))
             if not peers.greatest(not slots)[0] and agent:
-                return cls(peers, root, agent, slots)
+                return cls(peers, root, agent, slots, is_own_loop)
             rival = peers.ask_first(agent and agent.rival, lambda rivals: [max(rivals, key=bool)] * len(rivals))
             decline(
                 f"{root} belongs to {rival}" if rival else "the script has a Checkpointer, or ftrun is out of reach"
@@ -72,7 +76,8 @@ class Session:
                 slot.close()
         return None
 
-    def __init__(self, peers: Peers, root: Path, agent: Welcome, slots: list[Slot]) -> None:
+    def __init__(self, peers: Peers, root: Path, agent: Welcome, slots: list[Slot], is_own_loop: bool) -> None:
+        self._is_own_loop = is_own_loop
         self.peers, self.autosaves, self._agent, self._slots = peers, Autosaves(root), agent, slots
         self._call, Session._calls = Session._calls, Session._calls + 1
         self._schedule: Schedule | None = None
@@ -80,40 +85,68 @@ class Session:
         self._witness: Witness | None = None
         self._verified: list[str] = []  # of a resume, until it has been said
         self._has_said_not_finite = self._wants_disk = False
+        self.was_refused = False  # the last snapshot, since the adapter could not save at that point on some rank
+        Session.is_open = True
         self.saved: Saved | None = None  # this rank's state beside what the framework loads, until it is restored
         self.may_clear_up = True  # what it resumed from, after the first step
         loaders.watch()
 
-    def resume(self, settings: Mapping[str, Any], models: Sequence[torch.nn.Module], named: Named | None) -> str | None:
+    def resume(
+        self,
+        settings: Mapping[str, Any],
+        models: Sequence[torch.nn.Module],
+        named: Named | None,
+        is_own_loop: bool = False,
+    ) -> str | None:
         """The save to load in place of the one that the script has named, if any."""
         self.run = self.peers.from_first(
-            lambda: identity.describe(self._agent, self._call, self.autosaves.root, settings, models, named)
+            lambda: identity.describe(
+                self._agent, self._call, self.autosaves.root, settings, models, named, self._is_own_loop
+            )
         )
         self._resumer = Resumer(self.peers, self.run, self._agent, self._slots)
         self._loading_since = time.monotonic()
-        path = self._resumer.choose(named)
+        path = self._resumer.choose(named, self._is_own_loop)
         self._is_loading = bool(path or named)
         if chosen := self._resumer.chosen:
             with self.rejecting():
                 self.saved = chosen.saved(self.peers.rank)
         return path
 
+    def instead_of(self, asked: Any) -> Any:
+        """What the script is to get for the checkpoint that it has asked for, where `resume` has chosen none."""
+        return self._resumer.instead if self._resumer.is_diverted else asked
+
     def note_optimizers(self, settings: str) -> None:
         """A framework may make them only after the state has been chosen. With other settings, it is another run."""
         self.run, chosen = replace(self.run, optimizer=self.peers.from_first(lambda: settings)), self._resumer.chosen
-        if chosen and chosen.run.job != self.run.job and chosen.run.optimizer not in ("", self.run.optimizer):
+        if (
+            chosen
+            and chosen.run.job != self.run.job
+            and settings
+            and chosen.run.optimizer not in ("", self.run.optimizer)
+        ):
             self._start_again(
                 Report(optimizer=self.run.optimizer), f"{chosen.words} is of a run with another optimizer"
             )
 
-    def begin(self, step: int, subject: Subject, extra: Callable[[], Any] = lambda: None) -> None:
-        """Once the framework has loaded all. Trainer begins again when it tries a smaller batch."""
+    def begin(
+        self,
+        step: int,
+        subject: Subject,
+        extra: Callable[[], Any] = lambda: None,
+        can_save: Callable[[], bool] = lambda: True,
+    ) -> None:
+        """Once the framework has loaded all. Trainer begins again when it tries a smaller batch.
+
+        `extra` gives state of the adapter's own, which comes back in `saved`.
+        """
         self._stop_saving()
         self._step, self._state, resumer = step, LiveState(subject), self._resumer
         self._offset = Session._steps_before if resumer.offset is None else resumer.offset
         self._on_disk_at = time.monotonic() - resumer.unsaved_s
         self._saver = Saver(self.peers, self.run, self._agent, self._slots, self._state)
-        self._saver.extra = extra
+        self._saver.extra, self._saver.can_save, self._began_at = extra, can_save, step
         if self._is_loading:
             add_time("loading_s", time.monotonic() - self._loading_since)
         loaders.expect(self.saved.places if self.saved else [])
@@ -154,12 +187,14 @@ class Session:
         self._state.note_start(saved)
         self.saved, compared_steps = None, 0
         if resumer.slot:
-            self._witness = Witness(resumer.slot.keep_later_steps, first_run, self._on_difference)
+            is_other = bool(self.peers.greatest(loaders.is_unrepeatable)[0])
+            self._witness = Witness(resumer.slot.keep_later_steps, first_run, self._on_difference, is_other)
             compared_steps = int(self.peers.greatest(self._witness.to_compare)[0])
         has_given_up = self._agent.has_given_up or len(self._agent.rejected) >= MAX_FAILED_CHECKS
         if not self.peers.greatest(has_given_up or resumer.is_for_later_call)[0]:
             self._schedule = Schedule(self.peers, self._step, self._snapshot)
             self._schedule.take_requests(self._step)
+            self._schedule.ranks_may_leave = self._is_own_loop
             self._schedule.pace.due_step += compared_steps  # no snapshot is taken of state that is still in doubt
         self._say_what_was_verified()
 
@@ -177,13 +212,16 @@ class Session:
         witness, chosen = self._witness, self._resumer.chosen
         if self._verified and chosen and (witness is None or witness.has_compared_all):
             count = witness.to_compare if witness else 0
-            again = f", and the next {count} {'step' if count == 1 else 'steps'} came out as before" if count else ""
+            again = f", and the next {plural(count, 'step')} came out as before" if count else ""
+            again = "; the dataset itself gives other numbers each time" if loaders.is_unrepeatable else again
             self.say(f"checked {chosen.words}: {listed(self._verified)} are as they were saved{again}")
             self._verified = []
 
-    @property
-    def is_in_doubt(self) -> bool:
-        return bool(self.saved or self._verified)
+    def suspect(self, error: BaseException | None) -> None:
+        """Soon after a resume, such an error means that the script misses a tool that it had made while training."""
+        is_soon = self._resumer.chosen and self._saver and self._step <= self._began_at + STEPS
+        if is_soon and isinstance(error, NameError | AttributeError) and self._state.subject.objects.has_left_tools_out:
+            self.reject(f"the script lacks something that it had made while training ({error})")
 
     @contextmanager
     def rejecting(self) -> Iterator[None]:
@@ -219,7 +257,7 @@ class Session:
             heartbeat(step)
             return
         self._schedule.after_step(step, self._slots, is_due or self._wants_disk)
-        if self._saver.has_given_up:
+        if self._saver.has_given_up or self._schedule.has_lost_a_rank:
             self._saver.release()
             self._stop_saving()
 
@@ -253,14 +291,18 @@ class Session:
         self._wants_disk = False
         pace.end(self._step, peers.greatest)
 
-    def _read(self) -> Any:
+    def _read(self) -> Draft | None:
         assert self._saver and self._schedule
-        draft = self._saver.read(self._schedule.pace)
-        if not (draft or self._has_said_not_finite):
+        try:
+            draft = self._saver.read(self._schedule.pace)
+        except NotFinite:
+            if not self._has_said_not_finite:
+                self.say(
+                    f"WARNING: the state at step {self._step} holds NaN or infinity, so --autosave keeps an earlier one"
+                )
             self._has_said_not_finite = True
-            self.say(
-                f"WARNING: the state at step {self._step} holds NaN or infinity, so --autosave keeps an earlier one"
-            )
+            return None
+        self.was_refused = draft is None
         return draft
 
     def note_scripts_save(self, step: int, name: str) -> None:
@@ -294,13 +336,24 @@ class Session:
 
     def say(self, text: str) -> None:
         if self.peers.rank == 0:
-            tell_agent(0, Report(say=text))
+            self.tell(text)
+
+    def tell(self, text: str) -> None:
+        """What only some ranks know."""
+        tell_agent(self.peers.rank, Report(say=text))
+
+    @property
+    def has_stopped(self) -> bool:
+        """It takes no more snapshots."""
+        return self._schedule is None and self.saved is None
 
     def close(self, step: int, has_finished: bool) -> None:
-        Session._steps_before += step
+        Session._steps_before, Session.is_open = Session._steps_before + step, False
         if has_finished:
             heartbeat(step)
             tell_agent(self.peers.rank, Report(finished=self.run))
+            if self._schedule:
+                self._schedule.leave()
         self._stop_saving()
         for slot in self._slots:
             slot.close()

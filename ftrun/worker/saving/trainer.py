@@ -84,7 +84,13 @@ class _Adapter:
             ):
                 if hasattr(holder, name):
                     stack.enter_context(wrapped(holder, name, around))
-            yield self._path or asked
+            if session.saved:  # the script's setting is meant for its own checkpoints
+                stack.enter_context(patch.object(trainer.args, "ignore_data_skip", False))
+            try:
+                yield self._path or session.instead_of(asked)
+            except Exception as error:
+                session.suspect(error)
+                raise
             has_finished = True
 
     def _named(self, asked: Any) -> Named | None:
@@ -102,7 +108,12 @@ class _Adapter:
                 return int(json.loads(Path(path, trainer_module.TRAINER_STATE_NAME).read_text())["global_step"])
             return None
 
-        return Named(path, asked is True or was_looked_up(path, newest), step)
+        def newest_but(names: set[str]) -> str | None:
+            others = (it for it in Path(path).parent.glob("checkpoint-*") if it.name not in names)
+            steps = {int(number): str(it) for it in others if (number := it.name.partition("-")[2]).isdecimal()}
+            return steps[max(steps)] if steps else None
+
+        return Named(path, asked is True or was_looked_up(path, newest), step, newest_but)
 
     def _note_epochs_length(self, original: Method, *arguments: Any, **options: Any) -> Any:
         values = original(*arguments, **options)
@@ -141,13 +152,14 @@ class _Adapter:
         callbacks = {f"{type(it).__name__} {n}": it for n, it in enumerate(trainer.callback_handler.callbacks)}
         is_sharded = trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled
         is_sharded = is_sharded or any(hasattr(weight, "_local_tensor") for weight in trainer.model.parameters())
+        objects = Attributes({"trainer": trainer, **callbacks}, models, lambda: trainer.state.global_step)
         return Subject(
             save=partial(self._save, with_weights=is_sharded),
             save_weights=self._save_weights,
-            models=models,
+            models=objects.models,
             optimizers=[trainer.optimizer],
-            schedules=[it for it in [trainer.lr_scheduler] if hasattr(it, "state_dict") and not is_sharded],
-            objects=Attributes({"trainer": trainer, **callbacks}, models),
+            schedules=lambda: [it for it in [trainer.lr_scheduler] if hasattr(it, "state_dict") and not is_sharded],
+            objects=objects,
             wrappers=[trainer.model_wrapped],
             is_sharded=is_sharded,
         )

@@ -221,3 +221,10 @@ API cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *executable, cudaG
   *executable = (cudaGraphExec_t)graph;
   return cudaSuccess;
 }
+
+// torch's newer NCCL back end ties its works to the graph that has captured them.
+API cudaError_t cudaUserObjectCreate(cudaUserObject_t *object, void *held, cudaHostFn_t, unsigned, unsigned) {
+  return *object = (cudaUserObject_t)held, cudaSuccess;
+}
+API cudaError_t cudaGraphRetainUserObject(cudaGraph_t, cudaUserObject_t, unsigned, unsigned) { return cudaSuccess; }
+API cudaError_t cudaUserObjectRelease(cudaUserObject_t, unsigned) { return cudaSuccess; }

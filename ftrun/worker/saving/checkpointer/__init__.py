@@ -64,6 +64,8 @@ class Checkpointer:
             raise UsageError(f"the Checkpointer cannot save to {directory}; give it a folder, as on a mounted bucket")
         self._save_every_s, self._keep = save_every_s, keep
         self._peers = Peers()
+        if hook():
+            hook().is_served = True
         self._state = State(state, self._peers.rank)
         self._join(directory)
         self._layout = layout.Layout()

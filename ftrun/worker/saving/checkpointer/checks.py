@@ -53,11 +53,9 @@ class Checks:
         self._witness = witness
 
     def _on_difference(self, number: int, parts: list[str]) -> None:
-        if not self._has_warned and self._peers.rank == 0:
-            warn(
-                f"in step {number} after the resume, {listed(parts)} came out otherwise than the first time; give the "
-                "Checkpointer all of the script's state, such as its schedule and its place in the data"
-            )
+        if not self._has_warned:
+            what = f"in step {number} after the resume, {listed(parts)} of rank {self._peers.rank} differed"
+            warn(f"{what} from the first time; give the Checkpointer all of the state, such as the place in the data")
         self._has_warned = True
 
 

@@ -69,6 +69,7 @@ class State:
                 )
         self._objects = {name: _unwrapped(each) for name, each in objects.items()}
         self._rank = rank
+        self._has_other_types = False  # of weights, than those that were saved
         self.own_keys: set[str] = set()  # of models' and optimizers' tensors that have differed between the ranks
 
     def flatten(self, step: int, world_size: int, ended_passes: list[str] | None) -> Flat:
@@ -119,6 +120,8 @@ class State:
             is_optimizer_state = where[0] in parameters and len(where) > 2 and where[1] == "state"
             parameter = parameters[where[0]].get(where[2]) if is_optimizer_state else None
             in_place = isinstance(self._objects[where[0]], nn.Module | torch.Tensor)
+            if isinstance(live.get(where), nn.Parameter) and live[where].dtype != value[3]:
+                self._has_other_types = True
             targets[value[1]] = _target(value, live.get(where), parameter, in_place, gpus)
             return targets[value[1]]
 
@@ -134,6 +137,8 @@ class State:
             state = states[name]
             if isinstance(each, Optimizer):
                 each.load_state_dict(_numbered(state, list(_named(each, names)), name))
+                if not self._has_other_types:
+                    _undo_casts(each, state["state"], _named(each, names))
             elif _is_stateful(each):
                 each.load_state_dict(state)
             elif isinstance(each, torch.Generator):
@@ -210,6 +215,15 @@ def _state_of(each: Any) -> Any:
 def _named(optimizer: Optimizer, names: dict[int, str]) -> dict[str, torch.Tensor]:
     parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
     return {names.get(id(each), str(index)): each for index, each in enumerate(parameters)}
+
+
+def _undo_casts(optimizer: Optimizer, saved: dict[str, Any], weights: dict[str, torch.Tensor]) -> None:
+    """torch casts an optimizer's state to its weight's type as it loads, which would round master weights off."""
+    for name, state in saved.items():
+        live = optimizer.state.get(weights[name], {})
+        for key, tensor in state.items():
+            if torch.is_tensor(tensor) and torch.is_tensor(live.get(key)) and live[key].dtype != tensor.dtype:
+                live[key] = tensor.to(live[key].device)
 
 
 def _rekeyed(state: dict[str, Any], new_key: Callable[[Any], Any]) -> dict[str, Any]:

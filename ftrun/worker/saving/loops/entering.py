@@ -1,0 +1,157 @@
+"""What a marked loop calls: `enter`, and then `over` or `head`. The hook's `marking` shows how."""
+
+from __future__ import annotations
+
+import linecache
+import re
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from types import FrameType, TracebackType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from ftrun.worker.saving import streams
+from ftrun.worker.saving.digests import batch_digest
+from ftrun.worker.saving.loops.training import Level, Training
+from ftrun.worker.saving.session import Session, decline
+
+_MOST_TRAININGS = 32  # in one process; each has a process group of its own
+_MEETING_S = 60.0
+
+
+class _State:
+    training: Training | None = None
+    entered: list[_Loop] = []  # noqa: RUF012
+    trainings = 0
+
+
+def enter(line: int, frame: FrameType | None = None) -> _Loop:
+    return _Loop(frame or sys._getframe(1), line)
+
+
+def over(iterable: Any) -> Any:
+    loop = _State.entered[-1] if _is_main_thread() else None
+    return loop.over(iterable) if loop and loop.level else iterable
+
+
+def head() -> bool:
+    if _is_main_thread() and (loop := _State.entered[-1]).level and _State.training:
+        _State.training.head(loop.level)
+    return True
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread() and bool(_State.entered)
+
+
+class _Loop:
+    def __init__(self, frame: FrameType, line: int) -> None:
+        self._frame, self._line = frame, line
+        self.level: Level | None = None
+
+    def __enter__(self) -> None:
+        if threading.current_thread() is not threading.main_thread():
+            return
+        if not _State.entered and _can_begin(self._frame, self._line):
+            _State.training = Training.open(self._frame)
+        _State.entered.append(self)
+        if training := _State.training:
+            self.level = training.enter(self._frame, self._line)
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: TracebackType | None) -> None:
+        if not (_State.entered and _State.entered[-1] is self):
+            return
+        _State.entered.pop()
+        if (training := _State.training) and self.level:
+            training.leave(error)
+            if not _State.entered:
+                _State.training = None
+                training.close(error)
+
+    def over(self, iterable: Any) -> Iterator[Any]:
+        level, training = self.level, _State.training
+        assert level and training
+        goal = level.goal
+        iterable = goal.items if goal and goal.items is not None else iterable
+        level.turn.items = iterable if type(iterable) is range else None
+        level.iterator = iter(iterable)
+        level.turn.keeps_items = streams.keeps_items(level.iterator)
+        if goal:
+            with training.session.rejecting():
+                _jump(level, training)
+        return _Turns(level, training)
+
+
+class _Turns:
+    """A `for` loop's items, with a visit to the loop's head before each."""
+
+    def __init__(self, level: Level, training: Training) -> None:
+        self._level, self._training = level, training
+
+    def __iter__(self) -> _Turns:
+        return self
+
+    def __next__(self) -> Any:
+        level = self._level
+        self._training.head(level)
+        item = next(level.iterator)
+        level.last_item = batch_digest(item) if level.turn.stream is None else 0
+        return item
+
+
+def _jump(level: Level, training: Training) -> None:
+    goal, item = level.goal, None
+    assert goal
+    if goal.stream and training.state.heap.knows(level.iterator):  # it may have been advanced since the loop began
+        training.state.advance(level.iterator, goal.stream, repeats_passes=True)
+        return
+    for _ in range(goal.count):
+        item = next(level.iterator, None)
+    if goal.stream:  # it has gone further if the loop's body also takes items from it
+        training.state.advance(level.iterator, goal.stream, repeats_passes=True)
+    elif goal.count and batch_digest(item) != goal.last_item:
+        raise LookupError(f"{level} gets other items")
+
+
+def _can_begin(frame: FrameType, line: int) -> bool:
+    if Session.is_open or "ftrun.worker.saving.checkpointer" in sys.modules or _State.trainings >= _MOST_TRAININGS:
+        return False
+    _State.trainings += 1
+    if _uses_join(frame) or not _do_all_ranks_come(line):
+        decline(f"the ranks do not all take the same steps in the loop at line {line}")
+        _State.trainings = _MOST_TRAININGS
+        return False
+    return True
+
+
+def _uses_join(frame: FrameType) -> bool:
+    """DDP's way of letting ranks have different numbers of batches."""
+    source = "".join(linecache.getlines(frame.f_code.co_filename))
+    return re.search(r"\bJoin\(|join_uneven_inputs|^\s*with (?!open)[\w.]+\.join\(", source, re.MULTILINE) is not None
+
+
+def _do_all_ranks_come(line: int) -> bool:
+    """Some loops are for one rank alone. The first to know tells the others, so that all give the same answer."""
+    if not dist.is_initialized():
+        return True
+    store, key = dist.distributed_c10d._get_default_store(), f"ftrun/loop/{_State.trainings}"
+    deadline = time.monotonic() + _MEETING_S
+    store.add(f"{key}/{line}", 1)
+    while not store.check([key]) and time.monotonic() < deadline:
+        if store.add(f"{key}/{line}", 0) == dist.get_world_size():
+            return bool(store.compare_set(key, "", "all") == b"all")
+        time.sleep(0.002)
+    return bool(store.compare_set(key, "", "some") == b"all")
+
+
+def _note_step(*_: object) -> None:
+    if not torch.compiler.is_compiling() and _State.training and _State.training.levels:
+        _State.training.note_step()
+
+
+register_optimizer_step_post_hook(_note_step)
