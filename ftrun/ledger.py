@@ -18,6 +18,7 @@ import msgspec
 from msgspec.structs import replace
 
 MAX_SAVES, MAX_ENTRIES, MAX_KINDS = 12, 16, 32
+NOT_FINITE = "its weights hold NaN or infinity"  # a flaw
 _PEERS = 3
 
 Key = tuple[str, int, int, int]  # of a save: its job, generation, tick and number
@@ -41,6 +42,7 @@ class Change(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     step: int | None = None  # since the very start of the training, if a heartbeat or the optimizer's state tells
     uses_optimizer: bool = False
     in_background: bool = False
+    is_finite: bool = True  # the rank's weights
     # These four are known only for `torch.save`, whose argument the hook has in hand.
     holds: tuple[Content, ...] | None = None
     size_bytes: int = 0

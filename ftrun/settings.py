@@ -108,6 +108,7 @@ class Settings:
     resume_arg: tuple[str, ...] = ()  # split into words; `{}` stands for the path
     resume_from: str = ""  # an absolute path, or "none"
     rehearse: bool = False
+    restart_on_nan: bool = False
     autosave: bool = False
     max_restarts: int | None = None
     max_restarts_without_progress: int | None = 3

@@ -26,6 +26,8 @@ class Notifier:
 
     def plan_changed(self, change: PlanChange) -> None:
         before, plan = change.before, change.plan
+        if before and change.leads and plan.diverged_in != before.diverged_in:
+            self._send("nan", plan, plan.divergence)
         if before is None or before.phase == plan.phase or not change.leads:
             return  # every agent hears every plan, and the site wants one message
         if before.phase == "stopping" and plan.cause and plan.cause.kind not in REQUESTED:
@@ -50,7 +52,13 @@ class Notifier:
             "world_size": plan.world_size,
             "checkpoint": plan.checkpoint and plan.checkpoint.name,
             "cause": cause
-            and {"kind": cause.kind, "summary": cause.summary, "rank": cause.rank, "node": cause.node or None},
+            and {
+                "kind": cause.kind,
+                "summary": cause.summary,
+                "rank": cause.rank,
+                "step": cause.step,
+                "node": cause.node or None,
+            },
             "log_folder": self._reporter.folder and str(self._reporter.folder),
         }
         if event == "verdict":

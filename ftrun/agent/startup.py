@@ -278,6 +278,7 @@ def member_of(settings: Settings, member_id: str) -> Member:
         checkpoints=settings.checkpoint_dir is not None,
         static=rendezvous.static,
         autosave=settings.autosave,
+        restart_on_nan=settings.restart_on_nan,
         node_check=settings.node_check,
         user=identity.user_name(),
         has_default_id=rendezvous.job_id == DEFAULT_JOB_ID,

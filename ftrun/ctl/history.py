@@ -50,6 +50,7 @@ class _Generation:
     node_wait_s: float = 0.0
     restored: events.Restored | None = None
     spent: list[control_files.Spent] = field(default_factory=list)
+    waiting_percent: dict[int, int] = field(default_factory=dict)
     warm: set[tuple[str, object]] = field(default_factory=set)  # members, each with a local rank
 
 
@@ -163,8 +164,12 @@ class _History:
 
     def _progress(self, number: int, moved_at: float | None, step: int | None, spent: control_files.Spent) -> None:
         summary = self._summary
-        if number in self._generations and spent != control_files.Spent():
+        if number in self._generations and (spent.saving_s or spent.loading_s or spent.skipping_s):
             self._generations[number].spent.append(spent)
+        if number in self._generations:
+            self._generations[number].waiting_percent |= spent.waiting_percent
+        if moved_at and spent.step_s and 0 in (spent.waiting_percent or [0]):  # by the node of rank 0
+            summary.step_times = sorted({**dict(summary.step_times), moved_at: spent.step_s}.items())
         if moved_at and number in self._generations:
             told = self._generations[number].told
             if moved_at >= (told.last_progress_at or 0):
@@ -183,6 +188,7 @@ class _History:
                 generation.told.resumed, generation.told.resumed_from = "read", restored.source
                 generation.resumes_work_of = restored.saved_at
         self._tell_state()
+        summary.waiting_percent = next((it.waiting_percent for it in reversed(generations) if it.waiting_percent), {})
         if spent := [generation.spent for generation in generations if generation.spent]:
             summary.saving_s = sum(max(node.saving_s for node in nodes) for nodes in spent)
             summary.loading_s = sum(max(node.loading_s for node in nodes) for nodes in spent)
@@ -214,6 +220,7 @@ class _History:
             summary.restarts_left = policy.restarts_left(plan, fresh)
             summary.reason = plan.note if plan.over else plan.waiting
             summary.stalled, summary.diagnosis = plan.stalled, plan.note if plan.stalled else ""
+            summary.divergence = plan.divergence.summary if plan.divergence else ""
             summary.pending_request = plan.request.kind if plan.request else None
             summary.pending_node = (plan.request and plan.request.node) or None
             if self._saved:

@@ -54,6 +54,13 @@ def render(summary: JobSummary, colour: bool) -> str:
     if summary.saving_s is not None:
         spent = {"saving": summary.saving_s, "loading": summary.loading_s, "skipping data": summary.skipping_s}
         rows.append(("spent", ", ".join(f"{duration(seconds or 0)} {what}" for what, seconds in spent.items())))
+    if summary.divergence:
+        rows.append(("NaN", summary.divergence))
+    if times := [step_s for _, step_s in summary.step_times]:
+        earlier = f"; between {_step_time(min(times))} and {_step_time(max(times))} over the job" * (len(times) > 1)
+        rows.append(("step time", _step_time(times[-1]) + earlier))
+    if summary.waiting_percent:
+        rows.append(("waiting", _waiting(summary.waiting_percent)))
     if summary.pending_request:
         request = " ".join(filter(None, [summary.pending_request, summary.pending_node]))
         rows.append(("pending", f"{request}, after the next checkpoint"))
@@ -71,6 +78,16 @@ def render(summary: JobSummary, colour: bool) -> str:
         return f"{label:<12}{text}"
 
     return "\n".join(show(*row) for row in rows)
+
+
+def _step_time(seconds: float) -> str:
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"
+
+
+def _waiting(percent_by_rank: dict[int, int]) -> str:
+    """Those that wait least come first, since the others wait for them."""
+    ranks = sorted(percent_by_rank, key=lambda rank: (percent_by_rank[rank], rank))
+    return f"{some_of(f'rank {rank}: {percent_by_rank[rank]}%' for rank in ranks)} of the time, in collectives"
 
 
 def _labelled(label: str, rows: list[str]) -> list[tuple[str, str]]:

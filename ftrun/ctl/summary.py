@@ -94,6 +94,9 @@ class JobSummary(Struct, kw_only=True):
     saving_s: float | None = None  # these three are known with --autosave or the Checkpointer
     loading_s: float | None = None
     skipping_s: float | None = None  # past data that was trained on already
+    divergence: str = ""  # where the training last turned to NaN
+    step_times: list[tuple[float, float]] = field(default_factory=list)  # moments, each with the seconds for a step
+    waiting_percent: dict[int, int] = field(default_factory=dict)  # by rank, of its time in the last generation
     failures: list[Failure] = field(default_factory=list)
     generations: list[Generation] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)  # what is missing from this account

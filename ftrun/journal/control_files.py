@@ -20,11 +20,13 @@ Time = Annotated[float, msgspec.Meta(ge=0, le=1e11)]  # what a calendar can show
 
 
 class Spent(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """By the slowest of a node's ranks, in one generation."""
+    """What a node's ranks have done with their time in one generation. The first three are the slowest rank's."""
 
     saving_s: Time = 0
     loading_s: Time = 0
     skipping_s: Time = 0
+    step_s: Time = 0  # over the last minute or so
+    waiting_percent: dict[int, int] = {}  # by rank, in collectives
 
 
 class State(msgspec.Struct, frozen=True, kw_only=True):

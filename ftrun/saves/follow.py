@@ -11,12 +11,13 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ftrun.ledger import Action, Change, Content, Key, Save, merged, peers_of, shortfall
+from ftrun.ledger import NOT_FINITE, Action, Change, Content, Key, Save, merged, peers_of, shortfall
 from ftrun.node import mounts
 from ftrun.node.processes import identity
 from ftrun.saves import names
 from ftrun.saves.files import kept
 from ftrun.saves.files.aside import Aside
+from ftrun.saves.files.first_alarm import FirstAlarm
 from ftrun.saves.folder import Folder, Part, Undo
 from ftrun.saves.log import MISSING, File, SaveLog, Window
 from ftrun.saves.names import Naming
@@ -47,6 +48,7 @@ class Follower:
         self.may_keep = True
         self.has_kept_any = False
         self.earlier_work: Callable[[str], bool] = lambda _: False  # would a script that has started over destroy it?
+        self.first_alarm = FirstAlarm()
         self.reader = Reader()
         self._settled: dict[Key, Save] = {}
         self._told: set[Key] = set()
@@ -94,7 +96,7 @@ class Follower:
                 continue
             self._examine(window)
             save, ledger = self.log.save_of(window), merged(self.earlier, self.shares)
-            if save is None or not save.flaw:
+            if save is None or not (save.flaw and window.is_finite):
                 del self._changed_at[window.tick, window.number]
                 self._is_stale = True
             if save and (window.in_background or not window.tick) and not shortfall(save, ledger):
@@ -109,7 +111,7 @@ class Follower:
         open_windows = [window for window in self.log.windows if not window.is_settled]
         for window in open_windows:
             self._examine(window)
-        self._settle(open_windows if succeeded else self.log.ended())
+        self._settle([it for it in open_windows if it is not self.log.not_finite] if succeeded else self.log.ended())
         self._changed_at.clear()
         self._share()
 
@@ -221,7 +223,7 @@ class Follower:
                 self._lack_room(path)
                 break
             if self.may_keep:
-                inodes[path] = self._keep(path, file, change.action)
+                inodes[path] = self._keep(path, file, change.action, window.is_finite)
                 self.has_kept_any |= bool(file.kept)
         return inodes
 
@@ -230,13 +232,14 @@ class Follower:
         paths, log = [], self.log
         gone = {"delete": change.path, "rename": change.source}.get(change.action)
         checkpoints = [save for save in (*self.earlier, *self.shares) if save.is_checkpoint and save.is_settled]
+        checkpoints = [save for save in checkpoints if save.flaw != NOT_FINITE]
         holds_a_folder = gone and any(names.lies_in(save.folder, gone) for save in checkpoints[-1:])
         if gone and not log.is_draft(gone) and (holds_a_folder or log.is_like_a_save(gone) or self.earlier_work(gone)):
             # Of the saves that the script clears away, only the last is worth its room.
             older_ns = checkpoints[-2].modified_ns if len(checkpoints) > 1 else 0
             for path in files_in(gone, depth=2 * names.DEEPEST):
                 is_recent = log.is_like_a_save(path) and (version_of(path) or MISSING)[1] > older_ns
-                paths += [path] * (is_recent or self.earlier_work(path))
+                paths += [path] * (is_recent or self.earlier_work(path) or self.first_alarm.covers(path))
         is_overwrite = change.action in ("write", "update", "rename") and not (
             change.is_folder or log.is_draft(change.path)
         )
@@ -245,7 +248,7 @@ class Follower:
             change.exists and is_overwrite and (is_state or log.is_like_a_save(change.path))
         )
 
-    def _keep(self, path: str, file: File, action: Action) -> int | None:
+    def _keep(self, path: str, file: File, action: Action, is_finite: bool) -> int | None:
         assert file.before
         folders = [
             save.folder for save in (*self.earlier, *self.shares) if save.entries and names.lies_in(path, save.folder)
@@ -260,19 +263,26 @@ class Follower:
         if not (is_in_place and (must_stay or (self.has_peers and mounts.is_remote(path)))):
             file.kept = folder.keeper.link(path, file.before)
         inode = status.st_ino if file.kept and is_in_place else None
-        if not file.kept and (is_in_place or action == "rename" or self.earlier_work(path)):
+        is_earlier_work, is_from_the_alarm = self.earlier_work(path), self.first_alarm.covers(path)
+        is_for_good = is_earlier_work or is_from_the_alarm or not is_finite
+        if not file.kept and (is_in_place or action == "rename" or is_for_good):
             began = time.monotonic()
             file.kept = folder.keeper.copy(path, file.before, deadline=began + _COPY_S - self._copy_s)
             self._copy_s += time.monotonic() - began
             if not file.kept:
                 self.may_keep = False
                 self._say(f"the last save in {folder.root} cannot be linked or copied in time, so it is not kept")
-        if file.kept and self.earlier_work(path):
+        if file.kept and is_for_good:
             aside, name = self._asides.setdefault(folder.root, folder.aside()), os.path.relpath(path, folder.root)
             file.kept = str(aside.take_in(name, Path(file.kept)))
             aside.close()
             entry = os.path.relpath(self._naming.entry_of(path), folder.root)
-            self._say(f"kept the earlier {entry}, which the script did not resume from, in {aside.place}")
+            if not is_finite:
+                self._say(f"kept {entry} from before the weights turned to NaN, in {aside.place}")
+            elif is_earlier_work:
+                self._say(f"kept the earlier {entry}, which the script did not resume from, in {aside.place}")
+            else:
+                self.first_alarm.note_kept(path, file.kept)
         return inode
 
     def _lack_room(self, path: str) -> None:

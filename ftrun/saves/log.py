@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
-from ftrun.ledger import MAX_ENTRIES, Change, Content, Save, kind_of, shape_of
+from ftrun.ledger import MAX_ENTRIES, NOT_FINITE, Change, Content, Save, kind_of, shape_of
 from ftrun.saves import names
 from ftrun.saves.names import Naming, lies_in
 
@@ -40,7 +40,11 @@ class File(msgspec.Struct, omit_defaults=True):
 
 
 class Window(msgspec.Struct, eq=False):
-    """All that this node's ranks have done to files between two steps. It may or may not turn out to be a save."""
+    """All that this node's ranks have done to files between two steps. It may or may not turn out to be a save.
+
+    Once the weights have turned to NaN, one window takes all further saves. They so count as one long save that is
+    torn: what they destroy is kept, and a launch undoes them.
+    """
 
     tick: int
     number: int
@@ -52,6 +56,7 @@ class Window(msgspec.Struct, eq=False):
     busy_ranks: set[int] = set()  # that have not moved on yet
     in_background: bool = False
     is_settled: bool = False
+    is_finite: bool = True
 
     @property
     def is_needed(self) -> bool:
@@ -67,6 +72,7 @@ class SaveLog:
         self.first_step: int | None = 0  # that the generation started from, if it is known
         self.has_failed = False
         self.windows: list[Window] = []
+        self.not_finite: Window | None = None  # until a save with finite weights follows
         self._last_files: list[str] = []  # of the last checkpoint that training has moved on from
         self._shapes = {shape_of(os.path.join(save.folder, name)) for save in earlier for name in save.entries}
         self._earlier_kinds = {(save.folder, kind) for save in earlier if save.is_checkpoint for kind in save.kinds}
@@ -89,6 +95,8 @@ class SaveLog:
                 window.busy_ranks.discard(rank)
         else:
             window = self._window_for(change, rank)
+            if not change.is_finite:
+                window.is_finite, self.not_finite = False, window
             window.is_settled = False
             if self.has_failed and not (window.buffered or any(map(self._may_be_state, window.files))):
                 window.is_late = True  # it has held only other files so far
@@ -104,7 +112,9 @@ class SaveLog:
     def settle(self, window: Window) -> Save | None:
         """Once its files have been examined."""
         window.is_settled = True
-        if (save := self.save_of(window)) and save.is_checkpoint:
+        if (save := self.save_of(window)) and save.is_checkpoint and window.is_finite:
+            if self.not_finite and self.not_finite.tick < window.tick:
+                self.not_finite = None
             entries = self._entries(window)  # while the last files are still those of the save before
             self._last_files = list(self._written(window, save.folder))
             self._shapes.update(map(shape_of, (*entries, *self._last_files)))
@@ -136,7 +146,7 @@ class SaveLog:
         return {
             path: file
             for path, file in window.files.items()
-            if self._is_state(path, file)
+            if (self._is_state(path, file) and not self._is_dump(window, path))
             or file.kept
             or file.is_moved_save
             or (self.is_draft(path) and (has_destroyed or file.holds))  # it shows that the next save had begun
@@ -161,6 +171,7 @@ class SaveLog:
         counted = None if self.first_step is None or not telling.steps else self.first_step + telling.steps
         is_reused = any(file.before for path, file in state.items() if lies_in(path, main))
         name = names.parse(main)
+        defects = (f"{os.path.basename(path)} {file.defect}" for path, file in state.items() if file.defect)
         return Save(
             job=self.job,
             generation=self.generation,
@@ -186,7 +197,7 @@ class SaveLog:
             parts=len(parts),
             state_files=len(state),
             modified_ns=max((version[1] for version in versions if version), default=0) if all(versions) else 0,
-            flaw=next((f"{os.path.basename(path)} {file.defect}" for path, file in state.items() if file.defect), ""),
+            flaw=next(defects, "") if window.is_finite else NOT_FINITE,
             uses_optimizer=telling.uses_optimizer,
             ranked_writers=len(
                 {rank for path, it in state.items() for rank in it.writers if names.has_rank(path, rank)}
@@ -210,6 +221,8 @@ class SaveLog:
             file.holds, file.after = None if change.holds is None else frozenset(change.holds), None
 
     def _window_for(self, change: Change, rank: int) -> Window:
+        if self.not_finite and not change.is_finite:
+            return self.not_finite
         windows = {(window.tick, window.number): window for window in self.windows}
         key = change.tick, self._numbers.get((rank, change.tick), 0)
         for window in self.windows if change.in_background and change.path else ():
@@ -251,6 +264,8 @@ class SaveLog:
         )
 
     def _has_ended(self, window: Window) -> bool:
+        if window is self.not_finite:
+            return False
         if window.in_background and window.tick:  # steps say nothing about such a writer, so it takes the next save
             is_stale = window not in self.windows[-_MAX_WINDOWS:] and not self._state(window)  # samples, not a save
             return is_stale or any(other.tick > window.tick and self._state(other) for other in self.windows)
@@ -294,7 +309,14 @@ class SaveLog:
         return not (is_download or self.is_draft(path)) and (bool(holds) or self._naming.names_state(path))
 
     def _state(self, window: Window) -> dict[str, File]:
-        return {path: file for path, file in window.files.items() if file.has_arrived and self._is_state(path, file)}
+        arrived = ((path, file) for path, file in window.files.items() if file.has_arrived)
+        return {path: file for path, file in arrived if self._is_state(path, file) and not self._is_dump(window, path)}
+
+    def _is_dump(self, window: Window, path: str) -> bool:
+        """A script may save the state that went wrong under a name of its own, for somebody to look at."""
+        if window.is_finite or not any(self._shapes):
+            return False
+        return not (self.is_like_a_save(path) or names.parse(self._naming.entry_of(path)).is_last)
 
     def _written(self, window: Window, folder: str) -> dict[str, File]:
         """The files that count towards a save's size. The best weights are saved only now and then."""

@@ -23,7 +23,13 @@ def test_a_killed_loop_ends_as_an_undisturbed_one(job, seed):
     dice = random.Random(seed)
     (job.home / "train.py").write_text(loop_maker.make(seed))
     shutil.copy(Path(HERE, "loop_fate.py"), job.home)
-    options = "--no-standby", f"--nproc-per-node={dice.choice([1] * 6 + [2, 3])}", "--restart-delay=0", "train.py"
+    options = (
+        "--no-standby",
+        f"--nproc-per-node={dice.choice([1] * 6 + [2, 3])}",
+        "--max-restarts=3",
+        "--restart-delay=0",
+        "train.py",
+    )
     job.run("--no-hook", *options)
     undisturbed = results(job)
     for path in (*job.home.glob("result-*"), job.home / "steps"):

@@ -18,6 +18,7 @@ from ftrun.node.processes.channel import Answer
 from ftrun.rendezvous.protocol.records import Plan
 from ftrun.saves import checkpointers
 from ftrun.saves.choose import Chooser, Survey
+from ftrun.saves.files.first_alarm import FirstAlarm
 from ftrun.saves.folder import Folder, LastFolder
 from ftrun.saves.follow import Follower
 from ftrun.saves.judge import Witnessed, paths_of
@@ -27,8 +28,10 @@ from ftrun.saves.settle import Settler
 from ftrun.saves.verify.contents import files_in, version_of
 from ftrun.settings import Settings
 from ftrun.snapshots.slot import Claimant
+from ftrun.words import size_in_words
 
 _MAX_FOLDERS, _ROOM_IS_NEW_S = 8, 60.0
+_NEARLY_FULL_BYTES = 64 << 20
 
 
 class Folders:
@@ -48,6 +51,8 @@ class Folders:
         self._torn_files: list[Path] = []  # that were set aside, and give way if the disk is full
         self._has_resumed, self._made_room_at = False, float("-inf")
         self._may_keep = self._is_alone = True
+        self.first_alarm = FirstAlarm()
+        self._being_written = ""  # the last file, unless training has gone on since
 
     @property
     def share(self) -> Ledger:
@@ -117,7 +122,10 @@ class Folders:
             self._may_keep,
             self.is_earlier_work,
         )
-        self._has_resumed, self._is_alone = False, plan.nodes == 1
+        follower.first_alarm = self.first_alarm
+        self._has_resumed, self._is_alone, self._being_written = False, plan.nodes == 1, ""
+        if self._settings.autosave and plan.budget.own_raises:
+            self.first_alarm.sound(path for save in known if save.entries for path in paths_of(save, all_entries=True))
         if not self._may_keep:
             self._drop_torn_files()
         mounts.await_forgotten(Path(save.folder, save.name) for save in known if save.entries and not save.is_settled)
@@ -129,6 +137,8 @@ class Folders:
     def change(self, change: Change, rank: int) -> Answer:
         assert self.follower
         follower, log = self.follower, self.follower.log
+        if change.action in ("write", "update", "no room", "step"):
+            self._being_written = change.path
         if change.action == "list":
             self._folder_at(change.path).make_way()
             follower.move_out_of(self._folder_at(change.path))
@@ -147,6 +157,14 @@ class Folders:
             return Answer()  # where there is no rename, a Checkpointer writes in place. It clears up after itself
         inode = follower.hear(change, rank)
         return Answer(inode, folders=tuple(self._folders))
+
+    def lack_of_room(self) -> str:
+        """In words, for a rank that has failed for that reason. Nothing, unless it was saving."""
+        if not (folder := os.path.dirname(self._being_written)):
+            return ""
+        free_bytes = shutil.disk_usage(folder).free
+        what = "disk" if free_bytes < _NEARLY_FULL_BYTES else "disk or your quota"
+        return f"the {what} is full in {folder} ({size_in_words(free_bytes)} free on that file system)"
 
     def loaded(self, path: str) -> None:
         """A script that finds its own checkpoint goes on from that one's step."""
@@ -235,7 +253,8 @@ class Folders:
             if succeeded or (are_all_ranks_gone and survey and not survey.torn):
                 if self.follower:
                     self.follower.give_way()
-                for owned in (it for it in self._folders.values() if it.ownership.confirm() and self._is_alone):
+                is_done = self._is_alone and not (succeeded and self.follower and self.follower.log.not_finite)
+                for owned in (it for it in self._folders.values() if it.ownership.confirm() and is_done):
                     owned.fold_parts(self.known())
             return survey
         finally:
@@ -279,4 +298,4 @@ class Folders:
         for path in paths:
             with suppress(OSError):
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
-        return bool(paths)
+        return self.first_alarm.drop() or bool(paths)

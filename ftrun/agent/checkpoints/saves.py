@@ -117,6 +117,11 @@ class Saves:
     async def earlier_work_at(self, change: Change) -> str | None:
         return await self._call(partial(self.folders.earlier_work_at, change))
 
+    async def lack_of_room(self) -> str:
+        with suppress(OSError):
+            return await self._call(self.folders.lack_of_room, 1)
+        return ""
+
     async def claim(self, root: Path, claimant: Claimant) -> str | None:
         return await self._call(partial(self.folders.claim, root, claimant))
 
@@ -168,6 +173,9 @@ class Saves:
                 self.folders.hear(plan)
             must_undo = are_all_ranks_gone and not succeeded and self.folders.follower is not None
             said = self.folders.settle(lambda settler: list(settler.undo_what_is_sure())) if must_undo else []
+            if plan and plan.phase == "failed":
+                said += dict.fromkeys(self.folders.first_alarm.put_back())
+            self.folders.first_alarm.drop()
             self._survey = self.folders.close(succeeded, are_all_ranks_gone)
             return said
 

@@ -189,7 +189,7 @@ class Snapshots:
                 copied = newest if await self._copies.send(parts[0]) else copied
             if (part := next((part for part in parts if part.header.for_disk), None)) and part.header.id != written:
                 written = part.header.id
-                await self._write([part], "regular", lambda: False)
+                await self._write([part], part.header.occasion, lambda: False)
             if self._copies and parts and time.monotonic() > self._room_due_at:
                 self._room_due_at = time.monotonic() + _ROOM_EVERY_S
                 self.cannot_write = await self._cannot_write(parts[0])

@@ -60,9 +60,7 @@ class Generation:
         self, context: AgentContext, services: NodeServices, plan: Plan, seat: Seat, stopwatch: Stopwatch | None
     ) -> None:
         self._context, self._services, self._plan, self._seat = context, services, plan, seat
-        self._local = LocalRanks(
-            context, services.health.gpu_label, self._hear, self._is_in_checkpoint, lambda: services.saves.holds_room
-        )
+        self._local = LocalRanks(context, services.health.gpu_label, self._hear, self._is_in_checkpoint, services.saves)
         self._resume = ResumeWatch(context, plan, services.saves, self._local.ranks, services.rehearsal)
         self._progress = Progress(context, plan)
         self._progress_monitor = ProgressMonitor(context, plan.generation, self._local, self._progress, stopwatch)
@@ -212,6 +210,8 @@ class Generation:
                 self._services.reruns.note_step()
             case channel.Trained():
                 self._services.rehearsal.hear(rank.spec.rank, message.packed, self._plan.rehearsed is not None)
+            case channel.Diverged():
+                self._context.me.report(events.Diverged(self._local.divergence(rank, message)))
             case channel.Exiting():
                 self._local.await_exit(rank, message)
             case channel.Changing():

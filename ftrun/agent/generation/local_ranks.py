@@ -11,13 +11,14 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from ftrun.agent.checkpoints.saves import Saves
 from ftrun.agent.context import AgentContext
 from ftrun.agent.generation.failures import Evidence, Suspect, describe
 from ftrun.agent.standbys import Standbys
 from ftrun.journal.events import Failed
 from ftrun.node.memory import OomWatch
 from ftrun.node.processes import error_files, tree
-from ftrun.node.processes.channel import Exiting, Message, Pulse
+from ftrun.node.processes.channel import Diverged, Exiting, Message, Pulse
 from ftrun.node.processes.rank import Rank, RankSpec
 from ftrun.node.processes.watchdog import WatchdogLine
 from ftrun.rendezvous.protocol import events
@@ -36,11 +37,11 @@ class LocalRanks:
         gpu_label: Callable[[int], str | None],
         on_message: Callable[[Rank, Message], None],
         is_in_checkpoint: Callable[[str], bool],
-        has_taken_room: Callable[[], bool],
+        saves: Saves,
     ) -> None:
         self._context, self._me, self._gpu_label = context, context.me, gpu_label
         self._on_message, self._is_in_checkpoint = on_message, is_in_checkpoint
-        self._has_taken_room = has_taken_room
+        self._saves = saves
         self.ranks: list[Rank] = []
         self.failed: set[int] = set()
         self._memory_bytes: dict[int, int] = {}  # by rank
@@ -62,6 +63,31 @@ class LocalRanks:
                 return
             self.ranks.append(rank)
             self._context.delivery.follow(rank.relays)
+
+    def divergence(self, rank: Rank, told: Diverged) -> Cause:
+        who, step = self._suspect(rank), self._steps_before(told.steps_before) + (told.loss_step or told.step)
+        if told.what == "loss":
+            what = (
+                f"the loss of {who.name} has been NaN or infinite since step {step}, so its GradScaler skips each step"
+            )
+        elif told.loss_step:
+            what = f"the weights have turned to NaN or infinity; it began with the loss of {who.name} in step {step}"
+        else:
+            what = f"the weights have turned to NaN or infinity by step {step}, as first seen on {who.name}"
+        is_unsure = told.loss_step is None and self._has_peers
+        return replace(who.cause("crash", ""), summary=line(what), not_finite=True, step=step, secondary=is_unsure)
+
+    @property
+    def _has_peers(self) -> bool:
+        plan = self._context.current_plan()
+        return plan is not None and plan.world_size > 1
+
+    def _steps_before(self, told: int | None) -> int:
+        """Where the rank cannot tell, it has begun with what it has resumed from."""
+        plan = self._context.current_plan()
+        if told is not None or plan is None or plan.resumed == "no":
+            return told or 0
+        return plan.snapshot or (plan.checkpoint and plan.checkpoint.step) or 0
 
     def restart_for(self, rank: Rank, what: str) -> None:
         """End the generation, as nobody's fault."""
@@ -151,7 +177,12 @@ class LocalRanks:
             cause = describe(await self._evidence(rank), who, self._oom)
         except Exception as error:  # a failure that goes unreported would hang the job
             cause = who.cause("crash", f"failed (internal error in telling why: {error!r})")
-        if cause.out_of_space and self._has_taken_room():  # so it may be ftrun's own fault
+        if raised := rank.raised:
+            step = self._steps_before(raised.steps_before) + raised.steps + 1 if raised.steps else None
+            cause = replace(cause, step=step, collective=raised.collectives or None, raised_by=raised.raised_by[:200])
+        if cause.out_of_space and (room := await self._saves.lack_of_room()):
+            cause = replace(cause, summary=line(f"{who.name} could not write: {room}"))
+        if cause.out_of_space and self._saves.holds_room:  # so it may be ftrun's own fault
             why = "ftrun had kept the last save meanwhile, and will not do so again"
             cause = replace(cause, kind="restart", summary=line(f"{cause.summary}; {why}"))
         self._context.reporter.record(Failed(generation=self._me.member.generation, cause=cause))

@@ -21,7 +21,7 @@ from ftrun.text import printable
 
 START_UP_FACTOR = 5
 AUTO_MARGIN = 10
-PACE_SAMPLES = 40
+PACE_SAMPLES, _STEP_TIME_PULSES = 40, 120
 _SILENT_PROBE_S = _INSPECT_EVERY_S = 2.0
 
 
@@ -35,7 +35,8 @@ class _Track:
         self.quiet_until = self.heard_at = 0.0
         self.held = False  # by a stop signal or a debugger
         self.stopped_since: float | None = None
-        self.samples = self.samples_waiting = 0
+        self.samples = self.samples_waiting = 0  # lately
+        self.all_samples = self.all_samples_waiting = 0
 
 
 class Progress:
@@ -51,6 +52,8 @@ class Progress:
         self.longest_pause_s = plan.budget.longest_pause_s
         self.moved_at_wall: float | None = None
         self.waiting_percent: tuple[int, ...] = ()
+        self.waiting_samples = 0
+        self._steps: deque[tuple[float, int]] = deque(maxlen=_STEP_TIME_PULSES)  # when the first rank had made so many
 
     def follow(self, ranks: Sequence[Rank]) -> None:
         self._tracks = [_Track(rank) for rank in ranks]
@@ -92,9 +95,13 @@ class Progress:
     def _note_pace(self, track: _Track, pulse: Pulse) -> None:
         track.samples += 1
         track.samples_waiting += pulse.waiting
+        track.all_samples, track.all_samples_waiting = track.all_samples + 1, track.all_samples_waiting + pulse.waiting
+        if track is self._tracks[0] and (not self._steps or pulse.steps != self._steps[-1][1]):
+            self._steps.append((self._now(), pulse.steps))
         if all(track.samples >= self._pace_window for track in self._tracks):
             self.waiting_percent = tuple(100 * track.samples_waiting // track.samples for track in self._tracks)
-            self._pace_window *= 4  # ever rarer, so that a healthy job's traffic dies away
+            self.waiting_samples = self._pace_window
+            self._pace_window *= 2  # ever rarer, so that a healthy job's traffic dies away
             for other in self._tracks:
                 other.samples = other.samples_waiting = 0
 
@@ -117,6 +124,12 @@ class Progress:
             saving_s=max(saving.saving_s for saving in seen),
             loading_s=max(saving.loading_s for saving in seen),
             skipping_s=max(saving.skipping_s for saving in seen),
+            step_s=(steps[-1][0] - steps[0][0]) / (steps[-1][1] - steps[0][1]) if len(steps := self._steps) > 1 else 0,
+            waiting_percent={
+                track.rank.spec.rank: 100 * track.all_samples_waiting // track.all_samples
+                for track in self._tracks
+                if track.all_samples and self._world_size > 1
+            },
         )
 
     @property

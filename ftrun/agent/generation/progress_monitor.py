@@ -38,7 +38,7 @@ class ProgressMonitor:
         if self._context.delivery.holds_ranks_up:
             progress.excuse()
         self._journal(is_last=False)
-        self._me.report(events.PaceMeasured(progress.waiting_percent))
+        self._me.report(events.PaceMeasured(progress.waiting_percent, progress.waiting_samples))
         self._warn_if_blind()
         self._name_stragglers()
         await self._fail_deadlocked_exits()

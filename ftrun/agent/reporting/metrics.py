@@ -43,6 +43,7 @@ class Metrics:
         info.labels(printable(run_id), printable(node), __version__).set(1)
         self._phase = gauge("phase", "1 for the phase that the job is in.", "phase")
         self._stalled = gauge("stalled", "1 while all ranks stand still and ftrun has no proof of a hang.")
+        self._diverged = gauge("not_finite", "1 once the training of this generation has turned to NaN or infinity.")
         self._generation = gauge("generation", "The last generation that was started.")
         self._nodes = gauge("nodes", "Nodes in that generation.")
         self._ranks = gauge("ranks", "Ranks in that generation.")
@@ -71,6 +72,7 @@ class Metrics:
     def plan_changed(self, change: PlanChange) -> None:
         before, plan = change.before, change.plan
         self._stalled.set(plan.stalled)
+        self._diverged.set(plan.divergence is not None and plan.diverged_in == plan.generation)
         for phase in get_args(Phase):
             self._phase.labels(phase).set(phase == plan.phase)
         self._generation.set(plan.generation)

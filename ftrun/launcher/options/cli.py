@@ -32,9 +32,10 @@ def settle(flags: Mapping[str, Entry], command_words: Sequence[str], environ: Ma
     notices: list[str] = []
     _note_options_without_effect(options, notices)
     _require_checkpoint_dir(options)
-    if options[table.AUTOSAVE] and options[table.NO_HOOK]:
-        autosave, no_hook = options.origin(table.AUTOSAVE), options.origin(table.NO_HOOK)
-        raise UsageError(f"{autosave} works from inside the ranks, which {no_hook} forbids; drop one of the two")
+    for option in (table.AUTOSAVE, table.RESTART_ON_NAN):
+        if options[option] and options[table.NO_HOOK]:
+            wanted, no_hook = options.origin(option), options.origin(table.NO_HOOK)
+            raise UsageError(f"{wanted} works from inside the ranks, which {no_hook} forbids; drop one of the two")
     rendezvous = read_rendezvous(options, environ, notices)
     scheduler = detect_scheduler(environ)
     nproc = devices.read_nproc(options, environ, scheduler.granted_gpus() if rendezvous.meeting else 0, notices)

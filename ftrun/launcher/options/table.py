@@ -116,6 +116,11 @@ RESTART_DELAY: Option[float] = _RECOVERY.add(Option(
     "the first pause between restarts that get nowhere (default 15s)",
     field="restart_delay_s",
 ))
+RESTART_ON_NAN: Option[bool] = _RECOVERY.add(Option(
+    "restart-on-nan", None, values.boolean, Settings.restart_on_nan,
+    "go back to the last finite state when the weights turn to NaN or infinity",
+    field="restart_on_nan",
+))
 HANG_TIMEOUT: Option[float | Literal["auto"] | None] = _RECOVERY.add(Option(
     "hang-timeout", "T", values.hang_timeout_s, Settings.hang_timeout_s,
     "restart when no rank has progressed for this long, or auto (default: off)",

@@ -112,6 +112,10 @@ class Raised(msgspec.Struct, frozen=True, tag="raised"):
     cannot_start: bool = False
     failed_import: bool = False
     interrupted: bool = False
+    raised_by: str = ""  # the place of a `raise` or an `assert` in the script's own code, if that is where it began
+    steps: Count = 0  # that this process had completed
+    steps_before: int | None = None
+    collectives: Count = 0  # that it had entered
     files: tuple[str, ...] = ()  # that the code which raised it was working on
 
 
@@ -200,6 +204,15 @@ class Trained(msgspec.Struct, frozen=True, tag="trained"):
     packed: str
 
 
+class Diverged(msgspec.Struct, frozen=True, tag="diverged"):
+    """The weights are no longer finite, or the loss has stayed NaN under a GradScaler. Steps count in this process."""
+
+    what: Literal["weights", "loss"]
+    step: Count  # by which that was seen
+    loss_step: Count | None = None  # of this rank's first loss that was not finite
+    steps_before: int | None = None  # that earlier processes have made, if the rank can tell
+
+
 class Spent(msgspec.Struct, frozen=True, tag="spent"):
     """A rank that raised has run its exit handlers, and has no file to flush."""
 
@@ -244,7 +257,7 @@ class Unfit(msgspec.Struct, frozen=True, tag="unfit"):
 
 
 AboutReruns = Used | Libraries | Rewrites | Touched | Repeating | Noted
-AboutTraining = Loaded | Changing | Stepped | Trained
+AboutTraining = Loaded | Changing | Stepped | Trained | Diverged
 Message = Pulse | Raised | Exiting | Spent | Recipe | Parked | Unfit | AboutTraining | AboutReruns
 _decoder: msgspec.json.Decoder[Message] = msgspec.json.Decoder(Message)
 

@@ -138,6 +138,7 @@ def _options(config: JobConfig) -> tuple[str, ...]:
         option("--max-restarts-without-progress", config.max_restarts_without_progress),
         "--checkpoint-dir" if config.checkpoints else "no --checkpoint-dir",
         "--autosave" if config.autosave else "no --autosave",
+        "--restart-on-nan" if config.restart_on_nan else "no --restart-on-nan",
         "--node-check" if config.node_check else "no --node-check",
         "a static rendezvous" if config.static else "a dynamic rendezvous",
     )

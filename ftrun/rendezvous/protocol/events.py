@@ -74,6 +74,12 @@ class StallChanged:
 @dataclass(frozen=True)
 class PaceMeasured:
     waiting_percent: tuple[int, ...]
+    samples: int
+
+
+@dataclass(frozen=True)
+class Diverged:
+    cause: Cause
 
 
 @dataclass(frozen=True)
@@ -162,6 +168,7 @@ NodeEvent = (
     | Leaving
     | StallChanged
     | PaceMeasured
+    | Diverged
     | LoadsSeen
     | EditsSeen
     | ScriptChanged

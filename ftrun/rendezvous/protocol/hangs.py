@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from ftrun.words import rank_ranges, some_of
 
 MAX_STACKS_SHOWN = 4
 MAX_WAITS_SHOWN = 6
-RARELY_PERCENT, MOSTLY_PERCENT = 15, 45
+_SLOWER_BY, _SPREADS = 1.2, 4.5
 _ENDS_FOR_ALL_AT_ONCE = ("all", "_all", "barrier", "reduce_scatter", "_reduce_scatter")
 
 
@@ -226,7 +227,7 @@ def _diagnosis(still: Standstill) -> list[str]:
 
 
 def slow_ranks(members: Sequence[Member]) -> str:
-    """The slow rank is the one that never has to wait."""
+    """The slow rank is the one that has to wait least."""
     if not all(member.waiting_percent and member.seat for member in members):
         return ""
     shares = {
@@ -235,9 +236,16 @@ def slow_ranks(members: Sequence[Member]) -> str:
         if member.seat
         for index, percent in enumerate(member.waiting_percent)
     }
-    slow = [rank for rank, percent in shares.items() if percent <= RARELY_PERCENT]
-    others = sorted(percent for percent in shares.values() if percent > RARELY_PERCENT)
-    if not slow or not others or len(slow) > max(1, len(shares) // 4) or others[len(others) // 2] < MOSTLY_PERCENT:
+    samples, usual = min(member.waiting_samples for member in members), sorted(shares.values())[len(shares) // 2]
+    slow = [rank for rank, percent in shares.items() if _is_slower(percent, usual, samples)]
+    if not slow or len(slow) > max(1, len(shares) // 4):
         return ""
     who = f"{rank_ranges(rank for rank, _ in slow)} ({some_of(dict.fromkeys(node for _, node in slow))})"
-    return f"{who}: steadily slower than the rest, who spend {others[len(others) // 2]}% of their time waiting"
+    return f"{who}: steadily slower than the rest, who spend {usual}% of their time waiting"
+
+
+def _is_slower(percent: int, usual_percent: int, samples: int) -> bool:
+    """Each rank is at work whenever it does not wait. The shares are sampled, so the gap must be beyond chance."""
+    own, usual = percent / 100, usual_percent / 100
+    spread = math.sqrt((own * (1 - own) + usual * (1 - usual)) / max(samples, 1))
+    return usual - own > _SPREADS * spread and 1 - own > _SLOWER_BY * (1 - usual)

@@ -11,6 +11,7 @@ from ftrun.rendezvous.protocol import (
     admission,
     agreement,
     blame,
+    divergence,
     hangs,
     plans,
     policy,
@@ -32,6 +33,7 @@ from ftrun.rendezvous.protocol.timers import Timer
 from ftrun.words import some_of
 
 PROOF_HOLDS_S = 3.0
+_OTHER_RANKS_S = 0.5
 EXIT_ON_REQUEST = 143  # as for SIGTERM
 _EXIT_KILLED = 137
 EXITS_OF_EVICTION = (EXIT_ON_REQUEST, _EXIT_KILLED)
@@ -127,6 +129,8 @@ def _watch(cluster: ClusterView) -> PlanAction:
     if news := resuming.watch(cluster):
         return news
     finished = {it.id for it in cluster.last_records if it.stage == "finished" and it.generation == plan.generation}
+    if news := _watch_divergence(cluster, has_finished=bool(finished)):
+        return news
     if finished >= cluster.roster.keys():
         return cluster.write(plans.verdict(replace(plan, cause=None), "succeed", EXIT_DONE), "every rank exited with 0")
     if not cluster.seated:
@@ -144,6 +148,24 @@ def _watch(cluster: ClusterView) -> PlanAction:
         )
     news = _pass_ledger_on(cluster) or _watch_progress(cluster) or _name_stragglers(cluster, finished)
     return news or _watch_arrivals(cluster) or Idle("the ranks are running")
+
+
+def _watch_divergence(cluster: ClusterView, has_finished: bool) -> PlanAction | None:
+    plan = cluster.plan
+    cause = divergence.earliest(it.divergence for it in cluster.last_records if it.generation == plan.generation)
+    if cause is None or (plan.diverged_in == plan.generation and not plan.config.restart_on_nan):
+        return None
+    if not (has_finished or cluster.timers.expired(Timer.DIVERGENCE, _OTHER_RANKS_S, plan.generation)):
+        return None
+    # A rank whose own loss was finite has only caught it from another, or from a gradient.
+    cause = replace(cause, member="", node="", rank=None, secondary=False) if cause.secondary else cause
+    plan = replace(plan, divergence=cause, diverged_in=plan.generation)
+    if plan.config.restart_on_nan:
+        return cluster.write(plans.stopping(plan, cause), "--restart-on-nan")
+    note = (
+        f"WARNING: {cause.summary}; the job goes on, and --restart-on-nan would take it back to the last finite state"
+    )
+    return cluster.write(replace(plan, note=note), "the training has turned to NaN")
 
 
 def _pass_ledger_on(cluster: ClusterView) -> WritePlan | None:
@@ -249,7 +271,9 @@ def _regroup(cluster: ClusterView, lost: Sequence[Seat]) -> WritePlan:
     """Name the cause, and ask the policy whether to go on."""
     plan, records = cluster.plan, cluster.last_records
     assert plan.cause
-    cause = root_cause.find(plan.cause, [it for it in records if it.generation == plan.generation], lost)
+    witnesses = [it for it in records if it.generation == plan.generation]
+    cause = plan.cause if plan.cause.not_finite else root_cause.find(plan.cause, witnesses, lost)
+    again = divergence.repetition(plan, cause)
     plan = replace(resuming.judge(plan, records), ledger=agreement.newest_ledger(plan, records))
     if cause.rehearsal:
         plan = replace(plan, rehearsed=plan.generation + 1)
@@ -270,6 +294,12 @@ def _regroup(cluster: ClusterView, lost: Sequence[Seat]) -> WritePlan:
     usable = [member for member in cluster.staying if not cluster.is_left_out(member)]
     blamed, news = blame.assign(plan, cause, progress != "none", usable)
     plan = replace(
-        plan, cause=brief(cause), blame=blamed, note=news, waiting="", pause_s=pause_s, named_stragglers=False
+        plan,
+        cause=brief(cause),
+        blame=blamed,
+        note="\n".join(filter(None, [again, news])),
+        waiting="",
+        pause_s=pause_s,
+        named_stragglers=False,
     )
     return cluster.write(advance(plan, "regroup"), reason)

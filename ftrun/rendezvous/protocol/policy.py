@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -9,6 +10,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from ftrun.errors import EXIT_MACHINES_FAILED, EXIT_TRAINING_FAILED
+from ftrun.rendezvous.protocol import divergence
 from ftrun.rendezvous.protocol.agreement import common_snapshot
 from ftrun.rendezvous.protocol.records import SCRIPT_FAULTS, Budget, Cause, Checkpoint, Listing, Member, Plan
 from ftrun.words import plural
@@ -80,7 +82,11 @@ def charge(plan: Plan, cause: Cause, progress: Gain, members: Sequence[Member]) 
         has_stepped = progress != "none" or any(member.has_stepped for member in members)
         if has_got_going and plan.generation > 0 and not has_stepped:
             budget = replace(budget, false_starts=budget.false_starts + 1)
-        return _charge_script(plan, cause, budget)
+        ruling = _charge_script(plan, cause, divergence.remember(plan, cause, budget))
+        again = divergence.repetition(plan, cause) if ruling.give_up else ""
+        return dataclasses.replace(
+            ruling, give_up=divergence.reason_to_stop(plan, cause) or "\n".join(filter(None, [again, ruling.give_up]))
+        )
     if cause.kind in ("restart", "drain"):
         return Ruling(budget)
     if budget.machine_restarts >= MAX_MACHINE_RESTARTS:
@@ -136,7 +142,7 @@ def _charge_script(plan: Plan, cause: Cause, budget: Budget) -> Ruling:
         )
     limit = config.max_restarts_without_progress
     if limit is not None and budget.without_progress >= limit:
-        return Ruling(budget, _no_progress_reason(plan, budget, limit))
+        return Ruling(budget, _no_progress_reason(plan, cause, budget, limit))
     budget = replace(budget, restarts=budget.restarts + 1, without_progress=budget.without_progress + 1)
     if cause.undecodable and plan.checkpoint and not budget.went_back:
         budget = replace(budget, decode_failures=budget.decode_failures + 1)
@@ -145,8 +151,12 @@ def _charge_script(plan: Plan, cause: Cause, budget: Budget) -> Ruling:
     return Ruling(budget)
 
 
-def _no_progress_reason(plan: Plan, budget: Budget, limit: int) -> str:
+def _no_progress_reason(plan: Plan, cause: Cause, budget: Budget, limit: int) -> str:
     restarts = plural(limit, "restart")
+    if cause.out_of_space:
+        return f"giving up after {restarts}, as there is no room to save; make some, and run the same command again"
+    if not plan.follows_saves and divergence.repetition(plan, cause):
+        return f"giving up after {restarts}"
     if not plan.follows_saves:
         return f"giving up after {restarts}; no save was seen, so if the script makes any, give its --checkpoint-dir"
     if budget.overwrite_credit + 1 > MAX_OVERWRITE_RESTARTS_PER_HOUR:

@@ -65,6 +65,12 @@ class Cause(Record, frozen=True, kw_only=True):
     failed_import: bool = False  # which is permanent only if it fails on every rank
     undecodable: bool = False  # the loader could not decode the agreed checkpoint
     out_of_space: bool = False  # a disk or a quota was full
+    not_finite: bool = False  # the weights or the loss have turned to NaN or infinity
+    step: int | None = None  # in which the script failed, since the very start of the training
+    collective: Count | None = (
+        None  # the same for a script that shows no steps: how many it had entered since its start
+    )
+    raised_by: Word = ""  # the line of the script's own `raise` or `assert`
     rehearsal: bool = False  # ftrun killed the rank itself, under --rehearse
     followers: Count = 0  # ranks that failed only because of it
 
@@ -80,6 +86,7 @@ class JobConfig(Record, frozen=True, kw_only=True):
     checkpoints: bool = False
     static: bool = False  # every node has a --node-rank of its own
     autosave: bool = False
+    restart_on_nan: bool = False
     node_check: bool = False
     user: Word = ""
     has_default_id: bool = False  # so another job may well have the same one
@@ -260,6 +267,8 @@ class Member(Record, frozen=True, kw_only=True):
     copies_of: Word = ""  # the member whose snapshots it also holds
     stall: Stall | None = None
     waiting_percent: tuple[Count, ...] = ()  # how much of its time each rank lately spent in collectives
+    waiting_samples: Count = 0  # on which those shares rest
+    divergence: Cause | None = None  # where NaN has begun among its ranks
     ran_s: Seconds = 0.0
     longest_pause_s: Seconds = 0.0
     trouble: Line = ""  # a link or a mount that it has lost
@@ -283,6 +292,13 @@ class Member(Record, frozen=True, kw_only=True):
         return self.returns and not is_one_machine(self.id, member_id)
 
 
+class Fault(Record, frozen=True, kw_only=True):
+    """Enough of a script's failure to tell whether the next is the same."""
+
+    what: Count  # a digest
+    place: int  # a step, or else a collective
+
+
 class Budget(Record, frozen=True, kw_only=True):
     """The restart policy's memory."""
 
@@ -299,6 +315,8 @@ class Budget(Record, frozen=True, kw_only=True):
     decode_failures: Count = 0
     rejected: Checkpoint | None = None  # looks whole, but cannot be decoded
     went_back: bool = False
+    last_fault: Fault | None = None
+    own_raises: tuple[Word, ...] = ()  # the lines at which the script has raised an exception itself
     longest_pause_s: Seconds = 0.0
 
 
@@ -401,6 +419,8 @@ class Plan(Record, frozen=True, kw_only=True):
     mixed_scripts: Line = ""  # nodes of one role that run different scripts
     named_stragglers: bool = False
     named_slow_rank: bool = False
+    divergence: Cause | None = None  # the last time that the training turned to NaN
+    diverged_in: Generation = -1
     admissions: Count = 0
     waiting: Line = ""  # what the leader waits for
     note: Detail = ""  # news for everyone; with a verdict, its reason

@@ -33,7 +33,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from ftrun.ledger import Ledger
-from ftrun.rendezvous.protocol import actions, events, root_cause
+from ftrun.rendezvous.protocol import actions, divergence, events, root_cause
 from ftrun.rendezvous.protocol.records import Departure, Member, Phase, Plan, Stage
 
 Move = Literal["start", "interrupt", "regroup", "succeed", "fail", "stop"]
@@ -112,7 +112,9 @@ def _record(member: Member, event: MemberEvent) -> Member:
         case events.StallChanged():
             return replace(member, stall=event.stall)
         case events.PaceMeasured():
-            return replace(member, waiting_percent=event.waiting_percent)
+            return replace(member, waiting_percent=event.waiting_percent, waiting_samples=event.samples)
+        case events.Diverged():
+            return replace(member, divergence=divergence.earliest([event.cause, member.divergence]))
         case events.LoadsSeen():
             return replace(member, loads=event.loads)
         case events.EditsSeen():
@@ -145,4 +147,6 @@ def _record(member: Member, event: MemberEvent) -> Member:
 
 def _without_evidence(member: Member) -> Member:
     member = replace(member, failure=None, failed_imports=0, has_stepped=False, has_saved=False)
-    return replace(member, loads=None, stall=None, waiting_percent=(), ran_s=0.0, trials=())
+    return replace(
+        member, loads=None, stall=None, waiting_percent=(), waiting_samples=0, divergence=None, ran_s=0.0, trials=()
+    )

@@ -27,6 +27,7 @@ class Timer(Enum):
     HANG_PROOF = "the proof of a hang to hold on every node"
     ARRIVALS = "newcomers to stop coming and going"
     LOADS = "other nodes to say what their ranks loaded"
+    DIVERGENCE = "other ranks to say whether NaN began with them"
     TEARDOWN = "every node to end its ranks"
     READINESS = "every node to get ready"
     LAST_CALL = "more nodes"

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from ftrun.ledger import Save
+from ftrun.ledger import NOT_FINITE, Save
 from ftrun.node import mounts
 from ftrun.saves import names
 from ftrun.saves.discover import MEGATRONS_STATE, Found
@@ -72,7 +72,8 @@ def spoilt_by(torn: Torn) -> list[str]:
 
 def undo(torn: Torn, aside: Aside) -> Iterator[str]:
     """Yields a sentence, unless another node was first."""
-    is_moved = [aside.move(_name(path, aside)) for path in list(_to_set_aside(torn))]
+    added = list(_to_set_aside(torn))
+    is_moved = [aside.move(_name(path, aside)) for path in added]
     restores, ages_ns = torn.restores, []
     for path, file in list(_to_put_back(torn)):
         name = _name(path, aside)
@@ -85,12 +86,16 @@ def undo(torn: Torn, aside: Aside) -> Iterator[str]:
                 for folder in (it for it in names.parents(path) if names.lies_in(os.path.dirname(it), str(aside.root))):
                     with suppress(OSError):  # a script may resume from whichever folder changed last
                         os.utime(folder, ns=(saved_ns, saved_ns))
-    if torn.save.entries:
+    emptied = {os.path.join(torn.save.folder, name) for name in torn.save.entries[:1]}
+    if torn.reason == NOT_FINITE:  # the record names only the last few of those saves
+        emptied |= {folder for folder in map(os.path.dirname, added) if names.parse(folder).order}
+    for folder in sorted(emptied - {torn.save.folder}, reverse=True):
         with suppress(OSError):
-            os.rmdir(os.path.join(torn.save.folder, torn.save.name))  # only if nothing is left in it
+            os.rmdir(folder)  # only if nothing is left in it
     put_back = f"put back the save of {duration(max(min(ages_ns), 0) / 1e9)} ago" if ages_ns else ""
     if any(is_moved) or (put_back and aside.moved):
-        yield f"set aside {torn.name} (torn: {torn.reason}) in {aside.place}{put_back and f', and {put_back}'}"
+        why = torn.reason if torn.reason == NOT_FINITE else f"torn: {torn.reason}"
+        yield f"set aside {torn.name} ({why}) in {aside.place}{put_back and f', and {put_back}'}"
     elif put_back:
         yield f"{put_back}, which the script had deleted to make way for the next"
 
@@ -104,6 +109,9 @@ def _to_set_aside(torn: Torn) -> Iterator[str]:
         yield from filter(os.path.lexists, [unfinished_mark(entries[0])])
     elif save.is_reused and os.path.isdir(entries[0]):  # a draft in there would mark the old save as unfinished
         yield from filter(names.is_draft, files_in(entries[0]))
+    if torn.reason == NOT_FINITE:  # it may be several saves
+        reused = [path for path, file in torn.files.items() if file.before]
+        yield from (it for it in entries[1:] if os.path.isdir(it) and not any(names.lies_in(old, it) for old in reused))
     # Of a lost node's files, the ledger may be all that is known.
     files = {path: File() for path in entries if not save.is_reused and os.path.isfile(path)} | torn.files
     for path, file in files.items():

@@ -12,7 +12,7 @@ import signal
 import sys
 from collections.abc import Callable
 
-from . import reruns, saving, starts, trackers
+from . import finite, reruns, saving, starts, steps, trackers
 from .agent_socket import AgentSocket
 from .collectives import turn_recorder_on
 from .default_store import note_launch, route_default_store
@@ -77,6 +77,9 @@ def _install(agent: AgentSocket, agent_pid: int, stacks_fd: int, recorder: Impor
     reruns.start(agent)
     saving.start(agent)
     trackers.start()
+    finite.on_alarm = lambda what, step, loss_step: agent.tell(
+        {"type": "diverged", "what": what, "step": step, "loss_step": loss_step, "steps_before": steps.steps_before()}
+    )
     if os.environ.get("SLURM_JOB_ID"):
         _survive_warnings()
     # Under a wrapper script this may be any Python that it runs, whose failure the wrapper may well expect.

@@ -122,11 +122,11 @@ class Collectives:
 
     def _is_safe_to_query(self) -> bool:
         """Listing NCCL's entries queries their CUDA events. The main thread does it only once the script has ended."""
-        if _thread.get_ident() == self._main_thread:
+        if _thread.get_ident() == self._main_thread or not uses_gpu():
             return True
         if is_capturing():
             return False
-        if not self._may_query_events and uses_gpu():
+        if not self._may_query_events:
             from .cuda import allow_event_queries
 
             self._may_query_events = allow_event_queries()

@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import _thread
 import atexit
+import opcode
 import os
 import sys
 import time
 from types import TracebackType
 from typing import TYPE_CHECKING
 
+from . import steps
 from .agent_socket import AgentSocket
+from .collectives import Collectives
+from .places import is_installed, is_pythons_or_ours
 from .probe import Probe
 
 if TYPE_CHECKING:
     from .messages import Raised
 
 _MAX_CHARS = 8000
+_OURS = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 _FILE_VARIABLES = ("f", "filename", "file", "path", "checkpoint_file", "checkpoint_id", "storage_reader")
 
 
@@ -30,7 +35,8 @@ class FailureReporter:
         atexit.register(self.check)
 
     def _excepthook(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        at = time.time()
+        at, trace = time.time(), _without_our_frames(trace)
+        error.__traceback__ = trace
         try:
             # After Ctrl-C every rank would print where it happened to be. The journal keeps that.
             if not (kind is KeyboardInterrupt and self._agent.is_ours):
@@ -50,6 +56,25 @@ class FailureReporter:
                 self._agent.send(describe(error, trace, at))
 
 
+def _without_our_frames(trace: TracebackType | None) -> TracebackType | None:
+    """As it would be without ftrun. An error that began in ftrun's own code keeps those frames."""
+    entries = []
+    while trace:
+        entries.append(trace)
+        trace = trace.tb_next
+    files = [entry.tb_frame.f_code.co_filename for entry in entries]
+    first = files.index("<ftrun>") + 1 if "<ftrun>" in files else 0  # what starts a script that we have compiled
+    last = max((place for place, file in enumerate(files) if not file.startswith(_OURS)), default=0)
+    kept = [
+        it
+        for place, it in enumerate(entries)
+        if place >= first and (place > last or not files[place].startswith(_OURS))
+    ]
+    for entry in reversed(kept):
+        entry.tb_next, trace = trace, entry
+    return trace
+
+
 def describe(error: BaseException, trace: TracebackType | None, at: float | None = None) -> Raised:
     import traceback
 
@@ -65,7 +90,22 @@ def describe(error: BaseException, trace: TracebackType | None, at: float | None
         "failed_import": isinstance(error, ImportError),
         "files": _files_at_hand(error),
         "interrupted": isinstance(error, KeyboardInterrupt),
+        "raised_by": _own_raise(trace),
+        "steps": steps.ticks,
+        "steps_before": steps.steps_before(),
+        "collectives": sum(group["entered"] for group in Collectives().groups()) % 2**31,
     }
+
+
+def _own_raise(trace: TracebackType | None) -> str:
+    while trace and trace.tb_next:
+        trace = trace.tb_next
+    if trace is None:
+        return ""
+    code = trace.tb_frame.f_code
+    is_own = not (is_installed(code.co_filename) or is_pythons_or_ours(code.co_filename))
+    is_raise = opcode.opname[code.co_code[trace.tb_lasti]] == "RAISE_VARARGS"
+    return f"line {trace.tb_lineno} of {os.path.basename(code.co_filename)}" if is_own and is_raise else ""
 
 
 def has_raised() -> bool:

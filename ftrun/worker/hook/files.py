@@ -16,7 +16,7 @@ from contextlib import suppress
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from . import audits, libraries, payload, saving, steps
+from . import audits, finite, libraries, payload, saving, steps
 from .agent_socket import AgentSocket
 from .descriptors import is_open_here
 from .places import is_installed, is_pythons_or_ours
@@ -176,6 +176,8 @@ class FileWatch:
             return  # a pipe or a device, or the folder by which `tempfile` announces a new file
         # The script may expect to read the new bytes through a handle that it has open, so that file must stay.
         action = "update" if action == "write" and exists and is_open_here(path) else action
+        if may_be_state and not is_background and steps.ticks:
+            finite.look_now()
         change = self._describe(action, path, is_background, may_be_state)
         change.update({"source": source, "is_folder": is_folder, "exists": exists})
         if saving_now:
@@ -205,6 +207,7 @@ class FileWatch:
             "uses_optimizer": bool(steps.optimizer_steps),
             "in_background": is_background,
             "has_fetched": self._has_fetched,
+            "is_finite": finite.is_finite,
         }
 
     def _tick_of_background_save(self, action: Action, path: str) -> int:

@@ -12,8 +12,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from . import finite, torch_parts
 from . import steps as training
-from . import torch_parts
 from .imports import namespace
 
 WRITE_EVENT, LOAD_EVENT, FIRST_STEP_EVENT = "ftrun.write", "ftrun.load", "ftrun.first_step"
@@ -67,6 +67,11 @@ _pending: list[tuple[str, Callable[[tuple[Any, ...], dict[str, Any]], None] | No
     ("torch.nn.modules.module:Module.load_state_dict", _loads),
     ("torch.optim.optimizer:register_optimizer_step_post_hook", None),
     ("torch.optim.optimizer:Optimizer.state_dict", lambda *_: training.note_state_taken()),
+    ("torch.autograd:backward", lambda *call: None if _is_in_a_graph() else finite.note_loss(*call)),
+    (
+        "torch.amp.grad_scaler:GradScaler.scale",
+        lambda *call: None if _is_in_a_graph() else finite.note_scaled_loss(*call),
+    ),
     ("torch.cuda.graphs:CUDAGraph.capture_begin", _begins_capture),
     ("torch.cuda.graphs:CUDAGraph.capture_end", _ends_capture),
     ("torch.cuda.graphs:CUDAGraph.replay", _replays),
@@ -108,6 +113,9 @@ def watch_libraries() -> None:
             original = getattr(holder, name)
             if tell is None:
                 original(_step_counter(sys.modules["torch"]))
+                holder.register_optimizer_step_pre_hook(
+                    lambda it, *_: None if _is_in_a_graph() else finite.before_step(it)
+                )
             elif not hasattr(original, "_tells_ftrun"):
                 setattr(holder, name, _telling(original, tell))
         except (AttributeError, TypeError, ValueError):
@@ -156,11 +164,22 @@ def _is_compiling() -> bool:
     return is_compiling is not None and bool(is_compiling())
 
 
+def _is_capturing() -> bool:
+    return bool(captures) and captures[-1][1] == float("inf")
+
+
+def _is_in_a_graph() -> bool:
+    """Whatever ran now would become a part of it."""
+    return _is_compiling() or _is_capturing()
+
+
 def _step_counter(torch: Any) -> Callable[..., None]:
     def count(optimizer: object, *_: object) -> None:
         # In a compiled step the count would become part of the graph. A torch that cannot tell gets no count.
         if hasattr(torch, "compiler") and hasattr(torch.compiler, "is_compiling") and not torch.compiler.is_compiling():
             count_step()
-            training.note_optimizer_step(optimizer, bool(captures) and captures[-1][1] == float("inf"))
+            training.note_optimizer_step(optimizer, _is_capturing())
+            if not _is_capturing():
+                finite.after_step(optimizer)
 
     return count

@@ -35,6 +35,7 @@ def start() -> None:
         try:
             tree = ast.parse(text, path)
             loops = finder.training_loops(tree, os.path.abspath(path))
+            saving.has_loops |= bool(loops)
             return compile(_Marker(loops).visit(tree), path, "exec", dont_inherit=True) if loops else None
         except (SyntaxError, ValueError, RecursionError):  # Python says so itself, if the fault is the file's
             return None
@@ -62,7 +63,7 @@ class _Marker(ast.NodeTransformer):
     def __init__(self, loops: list[ast.stmt]) -> None:
         self._loops = loops
 
-    def visit(self, loop: ast.AST) -> ast.AST:
+    def visit(self, loop: ast.AST) -> Any:
         self.generic_visit(loop)
         if not (isinstance(loop, (ast.For, ast.While)) and any(loop is it for it in self._loops)):
             return loop

@@ -75,6 +75,10 @@ class Raised(TypedDict):
     cannot_start: bool
     failed_import: bool
     interrupted: bool
+    raised_by: str
+    steps: int
+    steps_before: int | None
+    collectives: int
     files: list[str]
 
 
@@ -109,6 +113,7 @@ class Changing(TypedDict, total=False):
     size_bytes: int
     mark: int | None
     best: int | None
+    is_finite: bool
     has_fetched: bool
 
 
@@ -156,6 +161,14 @@ class Trained(TypedDict):
     packed: str
 
 
+class Diverged(TypedDict):
+    type: Literal["diverged"]
+    what: Literal["weights", "loss"]
+    step: int
+    loss_step: int | None
+    steps_before: int | None
+
+
 class Spent(TypedDict):
     type: Literal["spent"]
 
@@ -189,6 +202,7 @@ Message = (
     | Changing
     | Stepped
     | Trained
+    | Diverged
     | Spent
     | Recipe
     | Parked

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from . import audits, libraries, torch_parts
+from . import audits, finite, libraries, torch_parts
 from .imports import namespace
 
 if TYPE_CHECKING:
@@ -33,6 +33,7 @@ is_autosaving = False
 is_supplied = False  # --resume-arg has named the checkpoint
 command: list[str] = []  # without what --resume-arg has added
 checkpoint_dir = first_folder = ""
+has_loops = False  # some were marked
 is_served = False  # an adapter has taken the training on, or has said why not
 loaded_at = 0.0  # the time of the newest file that the script has loaded tensors from, and has not made itself
 was_drawn_from_unseeded: bool | None = None  # torch's generator; None until the script seeds it
@@ -120,6 +121,11 @@ def hear(question: Question) -> None:
         on_pulse()
 
 
+def is_finite() -> bool:
+    finite.look_now()
+    return finite.is_finite
+
+
 def note_listing(folder: Any) -> None:
     if is_autosaving and not status.get("on_request") and len(listed_folders) < _MAX_LISTED:
         listed_folders.add(os.path.abspath(os.fsdecode(folder or ".")))
@@ -199,6 +205,8 @@ def _before_training(original: Callable[..., Any], /, *arguments: Any, **options
         _wrapped.add("loaders")
         if (loaders := adapter("loaders")) and not torch_parts.lacks(torch_parts.SNAPSHOTS):
             loaders.watch()
+    if has_loops and (loaders := sys.modules.get("ftrun.worker.saving.loaders")):
+        loaders.note_origin(arguments[0], sys.modules[f"{__package__}.marking"].is_users)
     return original(*arguments, **options)
 
 

@@ -62,6 +62,16 @@ def overall_step() -> int | None:
     return None
 
 
+def leading_optimizer() -> Any:
+    return _leader()
+
+
+def steps_before() -> int | None:
+    """That were made before this process began, if it can tell."""
+    step = overall_step()
+    return None if step is None else step - ticks
+
+
 def first_parameter() -> Any:
     with suppress(Exception):
         return _leader().param_groups[0]["params"][0]

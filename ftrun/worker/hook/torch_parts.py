@@ -29,6 +29,7 @@ SAVES = "see what torch.save writes and torch.load reads"
 SNAPSHOTS = "take snapshots under --autosave"
 ROUNDING = "make a resume with three ranks or more round as the first run did"
 TIMEOUTS = "give its own collectives the script's timeout"
+NAN = "notice weights that turn to NaN"
 CHECKPOINTER = "offer the Checkpointer"
 
 PARTS = {
@@ -38,6 +39,7 @@ PARTS = {
     CREATE_STORE: STORE,
     OPEN_FILE: SAVES,
     OPEN_ZIP: SAVES,
+    "torch:_foreach_norm": NAN,
     f"{_LOADER}._next_index#_sampler_iter": SNAPSHOTS,
     f"{_LOADER}.__init__#_collate_fn": SNAPSHOTS,
     "torch.utils.data.dataloader:DataLoader.__iter__#_iterator": SNAPSHOTS,
@@ -86,7 +88,7 @@ def lacks(feature: str) -> bool:
 
 def lost_so_far() -> list[str]:
     """Of what ftrun does for every job, and as far as the script's imports show. Ask only once they are over."""
-    watched = (part for part, feature in PARTS.items() if feature in (HANGS, STORE, SAVES))
+    watched = (part for part, feature in PARTS.items() if feature in (HANGS, STORE, SAVES, NAN))
     return sorted({PARTS[part] for part in watched if part.partition(":")[0] in sys.modules and find(part) is None})
 
 

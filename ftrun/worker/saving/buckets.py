@@ -29,7 +29,8 @@ class GradientOrder:
 
     def repeat(self, orders: list[list[int]]) -> None:
         """By all ranks. It leaves gradients behind."""
-        for wrapper, order in zip(self._wrappers, orders, strict=False):
+        wrappers, self._wrappers = self._wrappers, []  # only once
+        for wrapper, order in zip(wrappers, orders, strict=False):
             weights = list(wrapper.parameters())
             trained = {number for number, weight in enumerate(weights) if weight.requires_grad}
             if set(order) == trained and not wrapper._has_rebuilt_buckets:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -60,6 +61,7 @@ class _Pass:
 
 
 _passes: weakref.WeakKeyDictionary[Any, _Pass] = weakref.WeakKeyDictionary()
+_origins: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 _latest: dict[str, Place] = {}  # by loader
 _starting: dict[int, _Pass] = {}  # by thread, while an iterator is being made
 numbers: dict[str, int] = {}  # by loader, of its next pass
@@ -152,7 +154,15 @@ def describe(loader: Any) -> str:
     length = None
     with suppress(TypeError, NotImplementedError):
         length = len(loader)
-    return f"{length} x {loader.batch_size} of {type(loader.dataset).__name__} by {type(loader.sampler).__name__}"
+    kinds = f"{type(loader.dataset).__name__} by {type(loader.sampler).__name__}"
+    return f"{length} x {loader.batch_size} of {kinds}{_origins.get(loader, '')}"
+
+
+def note_origin(loader: Any, is_users: Callable[[str], bool]) -> None:
+    """The lines at which the script has made it tell two loaders apart that are otherwise alike."""
+    if issubclass(type(loader), DataLoader):
+        lines = [line for frame, line in traceback.walk_stack(None) if is_users(frame.f_code.co_filename)]
+        _origins[loader] = f" from {lines}"
 
 
 @functools.cache

@@ -297,13 +297,21 @@ class Session:
             draft = self._saver.read(self._schedule.pace)
         except NotFinite:
             if not self._has_said_not_finite:
-                self.say(
-                    f"WARNING: the state at step {self._step} holds NaN or infinity, so --autosave keeps an earlier one"
-                )
+                self._keep_the_last_finite()
             self._has_said_not_finite = True
             return None
-        self.was_refused = draft is None
+        self.was_refused, self._has_said_not_finite = draft is None, False
         return draft
+
+    def _keep_the_last_finite(self) -> None:
+        """The agent writes it to disk."""
+        assert self._saver
+        slot, kept = self._saver.newest or self._resumer.slot, "takes no snapshot of it"
+        if slot and (header := slot.header()):
+            slot.mark_busy(True)
+            slot.seal(replace(header, for_disk=True, occasion="failure"))
+            kept = f"writes its snapshot of step {header.step - self._offset} to {self.autosaves.root}"
+        self.say(f"WARNING: the state at step {self._step} holds NaN or infinity, so --autosave {kept}")
 
     def note_scripts_save(self, step: int, name: str) -> None:
         """A restart can go on from it, and it makes ours on disk needless. If it lacks state, ours goes there too."""
@@ -351,7 +359,8 @@ class Session:
         Session._steps_before, Session.is_open = Session._steps_before + step, False
         if has_finished:
             heartbeat(step)
-            tell_agent(self.peers.rank, Report(finished=self.run))
+            if not self._has_said_not_finite and hook().is_finite():  # or else its autosave is all that is of use
+                tell_agent(self.peers.rank, Report(finished=self.run))
             if self._schedule:
                 self._schedule.leave()
         self._stop_saving()

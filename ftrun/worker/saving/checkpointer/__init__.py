@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import shutil
 import sys
 import threading
 import time
@@ -16,6 +17,8 @@ import torch
 from msgspec.structs import replace
 
 from ftrun.errors import UsageError
+from ftrun.saves.files.aside import Aside
+from ftrun.saves.names import HOME
 from ftrun.snapshots.slot import AGENT_VARIABLE, SLOTS_PER_RANK, Header, Occasion, Slot
 from ftrun.snapshots.staging import Fenced, Staging, own_checkpoints, read_saved
 from ftrun.worker.saving.checkpointer import layout
@@ -82,7 +85,7 @@ class Checkpointer:
         self._last_written: Header | None = None
         self._write_error, self._has_failed_to_write = "", False
         self._passes, self._checks = Passes(), Checks(self._peers)
-        self._has_said_not_finite = False
+        self._is_finite, self._last_set_aside = True, ""
         self._fenced_writes = 0
         self._saves_on_request = False
 
@@ -213,9 +216,22 @@ class Checkpointer:
             raise OSError(error)
         name = self._peers.from_first(lambda: self._await_commit(header))
         self._outcome.committed = True
+        if not self._is_finite:
+            return self._peers.from_first(lambda: self._set_aside(name))
         if self._has_room:
             self._images[self._newest].slot.seal(replace(header, has_committed=True))
         return self._folder / name
+
+    def _set_aside(self, name: str) -> Path:
+        """So that no restart resumes from NaN. Only the last such checkpoint is worth its room."""
+        if self._last_set_aside:
+            shutil.rmtree(self._last_set_aside, ignore_errors=True)
+        aside = Aside(self._folder, self._folder / HOME)
+        aside.move(name)
+        aside.close()
+        self._last_set_aside = aside.place
+        warn(f"{name} holds NaN or infinity, so it is set aside in {aside.place}")
+        return aside.moved[0]
 
     def _current_step(self) -> int:
         if self._step is None:
@@ -296,8 +312,11 @@ class Checkpointer:
         if not busy:
             self._being_written = None
             self._durable_at = self._durable_at if self._write_error else self._written_at
+        if not_finite and self._is_finite:
+            self._keep_the_last_finite(step)
+        self._is_finite = not not_finite
         if not_finite and not to_disk:
-            self._pass_over(step)
+            self._schedule.pace.end(step, peers.greatest)
             return None
         if reshaped:
             with self._schedule.pace.setting_up():
@@ -305,9 +324,9 @@ class Checkpointer:
         to_disk = to_disk or bool(disk_due and not busy)
         usual: Occasion = "regular" if self._unproven_from is None else "unproven"
         header = self._next_header(step, "failure" if failing or not_finite else usual)
-        if self._has_room and (to_disk or self._under_agent):
+        if self._has_room and not not_finite and (to_disk or self._under_agent):
             self._copy(header, flat, objects, to_disk)
-        if not self._has_room and to_disk:
+        if to_disk and (not_finite or not self._has_room):
             write = functools.partial(write_directly, self._layout, flat.tensors, objects)
             self._write(header, lambda: self._staging.add(header, write, self._layout.metadata))
         if to_disk:
@@ -317,13 +336,17 @@ class Checkpointer:
         self._schedule.pace.end(step, peers.greatest)
         return header
 
-    def _pass_over(self, step: int) -> None:
-        if not self._has_said_not_finite:
-            self._peers.warn(
-                f"the state at step {step} holds NaN or infinity, so the Checkpointer keeps an earlier one"
-            )
-        self._has_said_not_finite = True
-        self._schedule.pace.end(step, self._peers.greatest)
+    def _keep_the_last_finite(self, step: int) -> None:
+        self._await_writer()
+        slot = self._images[self._newest].slot
+        header, kept = slot.header(), "takes no snapshot of it"
+        if not self._peers.greatest(header is None)[0] and header:
+            kept = f"keeps step {header.step} as the newest checkpoint in {self._folder}"
+            if not self._peers.from_first(lambda: self._staging.has_reached(header)):
+                failing = replace(header, occasion="failure")
+                self._write(failing, functools.partial(self._staging.add_slot, slot, failing))
+                self._peers.greatest(0)  # rank 0 clears away all other shards at its next write
+        self._peers.warn(f"the state at step {step} holds NaN or infinity, so the Checkpointer {kept}")
 
     def _flatten(self, step: int) -> tuple[Flat, Reading]:
         """A model's or an optimizer's tensor is saved once for all ranks, unless it differs between them."""

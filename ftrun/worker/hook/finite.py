@@ -1,0 +1,175 @@
+"""Noticing when weights that were finite no longer are, or when a loss stays NaN under a GradScaler.
+
+After a step, the norms of a few small weights are taken, and read once they have arrived from the GPU. NaN in one place
+reaches all weights within a step or two. Before a save, all weights are looked at, so that no bad save passes.
+"""
+
+from __future__ import annotations
+
+import atexit
+import math
+import sys
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from . import steps
+
+_WATCHED, _LOSSES_KEPT = 4, 64
+_STRIDE, _SLOW_STEP_S = 4, 0.01  # quicker steps than that are looked at only every so often
+_STUCK_LOSSES = 8  # in a row, under a GradScaler
+
+is_finite = True  # the weights of the optimizer that stepped last
+# It is told what is not finite, by which step that was seen, and the step of this rank's first loss that was not.
+on_alarm: Callable[[Any, int, int | None], None] = lambda *_: None  # noqa: E731
+_losses: deque[tuple[int, Any]] = deque(maxlen=_LOSSES_KEPT)  # each with the tick before it
+
+
+class _Later:
+    """Whether some numbers are all finite, as soon as that can be told without waiting for a GPU."""
+
+    def __init__(self, numbers: list[Any]) -> None:
+        torch, self._event = sys.modules["torch"], None
+        self._numbers = numbers
+        if numbers[0].is_cuda:
+            with torch.cuda.device(numbers[0].device):
+                self._numbers = [torch.stack(numbers).to("cpu", non_blocking=True)]
+                self._event = torch.cuda.current_stream().record_event()
+
+    @property
+    def has_arrived(self) -> bool:
+        return self._event is None or bool(self._event.query())
+
+    def are_finite(self) -> bool:
+        return math.isfinite(sum(self._numbers[0].tolist() if self._event else map(float, self._numbers)))
+
+
+class _Weights:
+    """Of one optimizer. Those that were not finite before its first step, as a mask may be, do not count."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer = weakref.ref(optimizer)
+        self._excused: set[int] = set()
+        self._excused = {id(weight) for weight in self._not_finite()}
+        self.watched = sorted(self._all(), key=lambda weight: _shard(weight).numel())[:_WATCHED]
+        self.watched = [weight for weight in self.watched if weight.device == self.watched[0].device]
+        self.later: _Later | None = None
+        self.steps, self.looked_at, self.is_finite = 0, 0.0, True
+
+    def _all(self) -> list[Any]:
+        optimizer = self._optimizer()
+        weights = (it for group in (optimizer.param_groups if optimizer else ()) for it in group["params"])
+        trained = (it for it in weights if it.requires_grad and it.is_floating_point() and id(it) not in self._excused)
+        return [weight for weight in trained if _shard(weight).numel()]
+
+    def _not_finite(self) -> list[Any]:
+        """A norm may overflow, so it only says where to look."""
+        weights, by_device = self._all(), {}  # type: ignore[var-annotated]
+        for weight, norm in zip(weights, _norms(weights)):  # noqa: B905
+            by_device.setdefault(norm.device, []).append((weight, norm))
+        suspects = []
+        for pairs in by_device.values():
+            norms = sys.modules["torch"].stack([norm for _, norm in pairs]).tolist()
+            suspects += [weight for (weight, _), norm in zip(pairs, norms) if not math.isfinite(norm)]  # noqa: B905
+        return [weight for weight in suspects if not bool(_shard(weight).cpu().isfinite().all())]
+
+    def look_at_all(self) -> None:
+        was_finite, self.is_finite, self.later = self.is_finite, not self._not_finite(), None
+        if was_finite and not self.is_finite:
+            on_alarm("weights", steps.ticks, _first_bad_loss())
+
+    def look_at_some(self) -> None:
+        if self.later is None:
+            self.later = _Later(_norms(self.watched))
+        if self.later.has_arrived:
+            are_finite, self.later = self.later.are_finite(), None
+            # One that is finite again may have been reloaded by the script, or may never have been the bad one.
+            if are_finite != self.is_finite and (self.is_finite or self.steps % 64 == 0):
+                self.look_at_all()
+
+
+_weights: weakref.WeakKeyDictionary[Any, _Weights] = weakref.WeakKeyDictionary()
+_looked_at_all = -1  # the tick
+_scaled: list[_Later] = []
+_bad_losses = _scalings = 0
+
+
+def before_step(optimizer: Any) -> None:
+    if optimizer not in _weights:
+        with suppress(Exception):  # it may be any kind of optimizer
+            _weights[optimizer] = _Weights(optimizer)
+            atexit.unregister(look_now)
+            atexit.register(look_now)
+
+
+def after_step(optimizer: Any) -> None:
+    global is_finite
+    weights = _weights.get(optimizer)
+    if weights and weights.watched:
+        weights.steps, now = weights.steps + 1, time.monotonic()
+        is_slow, weights.looked_at = now - weights.looked_at > _SLOW_STEP_S, now
+        if is_slow or weights.steps % _STRIDE == 0:
+            try:
+                weights.look_at_some()
+            except Exception:  # the script's next call on the GPU says what is wrong, if anything is
+                weights.watched = []
+        is_finite = weights.is_finite
+
+
+def look_now() -> None:
+    """Before a save, and at the end. It waits for the GPU."""
+    global is_finite, _looked_at_all
+    if (steps.ticks != _looked_at_all or not is_finite) and not hasattr(sys, "last_value"):
+        _looked_at_all = steps.ticks
+        with suppress(Exception):
+            if leading := _weights.get(steps.leading_optimizer()):
+                others = (
+                    it for it in list(_weights.values()) if it is not leading and it.looked_at > leading.looked_at
+                )
+                for weights in (in_use := [leading, *others]):
+                    weights.look_at_all()
+                is_finite = all(weights.is_finite for weights in in_use)
+
+
+def note_loss(arguments: tuple[Any, ...], _options: dict[str, Any]) -> None:
+    """Only so as to tell afterwards on which rank it began."""
+    loss = arguments[0] if arguments else None
+    if type(loss) is sys.modules["torch"].Tensor and not loss.dim():
+        _losses.append((steps.ticks, loss.detach()))
+
+
+def note_scaled_loss(arguments: tuple[Any, ...], _options: dict[str, Any]) -> None:
+    """A GradScaler skips each such step, so the weights stay finite, and the training stands still."""
+    global _bad_losses, _scalings
+    scaler, loss, _scalings = arguments[0], arguments[-1], _scalings + 1
+    if not (type(loss) is sys.modules["torch"].Tensor and scaler.is_enabled() and not loss.dim()):
+        return
+    if not _scaled and (_bad_losses or _scalings % _STRIDE == 0):
+        _scaled.append(_Later([loss.detach()]))
+    if _scaled and _scaled[0].has_arrived:
+        _bad_losses = 0 if _scaled.pop().are_finite() else _bad_losses + 1
+        if _bad_losses == _STUCK_LOSSES:
+            on_alarm("loss", steps.ticks + 1, _first_bad_loss())
+
+
+def _first_bad_loss() -> int | None:
+    """Of those since the last that was finite."""
+    first = None
+    for tick, loss in reversed(_losses):
+        if math.isfinite(float(loss)) and first is not None:
+            break
+        first = first if math.isfinite(float(loss)) else tick + 1
+    return first
+
+
+def _shard(weight: Any) -> Any:
+    return getattr(weight, "_local_tensor", weight)
+
+
+def _norms(weights: list[Any]) -> list[Any]:
+    torch = sys.modules["torch"]
+    with torch.no_grad():
+        return list(torch._foreach_norm([_shard(weight) for weight in weights])) if weights else []
