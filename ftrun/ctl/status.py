@@ -57,8 +57,8 @@ def render(summary: JobSummary, colour: bool) -> str:
     if summary.divergence:
         rows.append(("NaN", summary.divergence))
     if times := [step_s for _, step_s in summary.step_times]:
-        earlier = f"; between {_step_time(min(times))} and {_step_time(max(times))} over the job" * (len(times) > 1)
-        rows.append(("step time", _step_time(times[-1]) + earlier))
+        span = f"; between {_step_time(min(times))} and {_step_time(max(times))} over the job" * (len(times) > 1)
+        rows.append(("step time", _step_time(times[-1]) + span))
     if summary.waiting_percent:
         rows.append(("waiting", _waiting(summary.waiting_percent)))
     if summary.pending_request:

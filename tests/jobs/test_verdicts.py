@@ -40,6 +40,18 @@ def test_only_a_timeout_line_that_can_be_this_ranks_own_ends_the_job(job):
     assert job.notes("survived") and "timed out: Watchdog caught" in node.output
 
 
+def test_a_rank_that_the_newer_back_end_aborts_at_its_timeout_is_not_blamed(job):
+    line = b"[rank0]:[E101 10:00:00.0 WorkNCCL.cpp:330] [TC][rank=0][name=0] Operation timed out after 3012 ms\n"
+    script = f"""{WITH_GROUP}
+    import threading
+    time.sleep(600) if RANK else threading.Timer(3, lambda: (os.write(2, {line}), os.abort())).start()
+    dist.all_reduce(torch.ones(1))
+    """
+    job.run(ONCE, "--no-standby", "--nproc-per-node=2", job.script(script), code=1)
+    cause = job.journal("exit")[0]["cause"]
+    assert (cause["kind"], cause["rank"]) == ("timeout", 1) and "never arrived" in cause["summary"]
+
+
 def test_a_second_smaller_world_after_a_rank_has_left(job):
     script = f"""{WITH_GROUP}
     time.sleep(1); dist.destroy_process_group()

@@ -245,7 +245,7 @@ class Progress:
             self._moved_at = now  # it has had no chance to make progress yet
         # Waiting in a collective releases the GIL, so a probe that has fallen silent is in something else.
         current = condition == "failed" or now - track.heard_at < _SILENT_PROBE_S
-        blocked = {wait.group: wait for wait in track.blocked if current}
+        blocked = {wait.group: wait for wait in track.blocked or _died_in(rank) if current}
         groups = rank.pulse.groups if rank.pulse else ()
         positions = tuple(_position(group, blocked.get(group.name)) for group in groups)
         long_s = self._deadlines.proof_s - self._deadlines.suspicious_s  # it is not looked at any sooner
@@ -259,6 +259,17 @@ class Progress:
             positions=positions,
             in_flight=line(printable(rank.pulse.in_flight)) if rank.pulse and not rank.raised else "",
         )
+
+
+def _died_in(rank: Rank) -> tuple[Blocked, ...]:
+    """The newer NCCL back end aborts a rank as soon as it times out, which may be before we have asked where it waits.
+
+    Its last pulse still shows that a collective was unfinished. With a single group, that can only be the last one.
+    """
+    pulse = rank.pulse
+    if not (rank.watchdog and rank.watchdog.is_timeout and pulse and pulse.pending and len(pulse.groups) == 1):
+        return ()
+    return (Blocked(group=pulse.groups[0].name, sequence=pulse.groups[0].entered, operation="a collective"),)
 
 
 def _position(group: Group, wait: Blocked | None) -> Position:

@@ -150,7 +150,7 @@ def _watch(cluster: ClusterView) -> PlanAction:
     return news or _watch_arrivals(cluster) or Idle("the ranks are running")
 
 
-def _watch_divergence(cluster: ClusterView, has_finished: bool) -> PlanAction | None:
+def _watch_divergence(cluster: ClusterView, has_finished: bool) -> WritePlan | None:
     plan = cluster.plan
     cause = divergence.earliest(it.divergence for it in cluster.last_records if it.generation == plan.generation)
     if cause is None or (plan.diverged_in == plan.generation and not plan.config.restart_on_nan):

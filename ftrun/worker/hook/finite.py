@@ -136,7 +136,7 @@ def look_now() -> None:
 
 def note_loss(arguments: tuple[Any, ...], _options: dict[str, Any]) -> None:
     """Only so as to tell afterwards on which rank it began."""
-    loss = arguments[0] if arguments else None
+    loss: Any = arguments[0] if arguments else None
     if type(loss) is sys.modules["torch"].Tensor and not loss.dim():
         _losses.append((steps.ticks, loss.detach()))
 

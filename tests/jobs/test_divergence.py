@@ -1,0 +1,187 @@
+"""Training that goes wrong without crashing."""
+
+import json
+import re
+
+import pytest
+import torch
+from support.ftctl import ftctl, report, status
+from support.mounts import nearly_full
+from support.plain_scripts import set_aside
+
+# Saves every fifth step, keeps two numbered saves and last.pt, and resumes from the newest by itself.
+TRAINING = """
+    import glob, shutil, torch, torch.distributed as dist
+    dist.init_process_group("gloo")
+    torch.manual_seed(0)
+    net = torch.nn.Linear(4, 1)
+    model, optimizer = torch.nn.parallel.DistributedDataParallel(net), torch.optim.Adam(net.parameters())
+    saves, start = sorted(glob.glob("out/checkpoint-*")), 0
+    if saves:
+        state = torch.load(f"{saves[-1]}/state.pt")
+        net.load_state_dict(state["model"]), optimizer.load_state_dict(state["optimizer"])
+        start = state["step"]
+    note("resumed", step=start)
+    for step in range(start + 1, 41):
+        optimizer.zero_grad()
+        is_struck = step == 13 and RANK == dist.get_world_size() - 1 and eval(os.environ["STRUCK"])
+        (model(torch.ones(4)).square().sum() * (float("nan") if is_struck else 1)).backward()
+        optimizer.step()
+        time.sleep(0.012)
+        if step % 5 == 0 and RANK == 0:
+            state = {"step": step, "model": net.state_dict(), "optimizer": optimizer.state_dict()}
+            os.makedirs(f"out/checkpoint-{step:02}")
+            torch.save(state, f"out/checkpoint-{step:02}/state.pt"), torch.save(state, "out/last.pt")
+            for old in sorted(glob.glob("out/checkpoint-*"))[:-2]:
+                shutil.rmtree(old)
+        if step == 32 and not GENERATION:
+            exec(os.environ.get("LATER", ""))
+"""
+
+
+def finite_steps(paths):
+    return sorted(state["step"] for state in map(torch.load, paths) if state["model"]["weight"].isfinite().all())
+
+
+def starts(job):
+    return [note["step"] for note in job.notes("resumed", rank=0)]
+
+
+def test_nan_is_told_the_last_finite_save_is_kept_and_the_next_job_goes_on_from_it(job):
+    script = job.script(TRAINING)
+    options = "--nproc-per-node=2", "--no-standby", "--on-event=cat >> events"
+    output = job.run(*options, script, env={"STRUCK": "True"}).output
+    assert re.search(r"it began with the loss of rank 1 \(.*\) in step 13", output)
+    assert "kept checkpoint-10 from before the weights turned to NaN, in" in output
+    assert finite_steps(path for _, path in set_aside(job.home / "out")) == [10, 10]
+    assert sorted(path.name for path in job.home.glob("out/[!.]*")) == ["checkpoint-35", "checkpoint-40", "last.pt"]
+    assert "step 13" in status(job)["divergence"] and "step 13" in report(job).read_text()
+    assert "nan" in [json.loads(row)["event"] for row in (job.home / "events").read_text().splitlines()]
+    job.run(*options, script, env={"STRUCK": "False"})
+    assert starts(job) == [0, 10] and finite_steps([job.home / "out/last.pt"]) == [40]
+
+
+def test_a_crash_after_nan_does_not_resume_from_it_and_a_dump_stays_where_it_is(job):
+    later = "torch.save(net.state_dict(), 'out/dump.pt'); os.kill(os.getpid(), 9)"
+    job.run(job.script(TRAINING), env={"STRUCK": "not GENERATION", "LATER": later})
+    assert starts(job) == [0, 10] and finite_steps([job.home / "out/last.pt"]) == [40]
+    assert (job.home / "out/dump.pt").exists()
+
+
+@pytest.mark.parametrize(("struck", "code", "last"), [("not GENERATION", 0, 40), ("True", 1, 10)])
+def test_restart_on_nan_goes_back_once(job, struck, code, last):
+    output = job.run("--restart-on-nan", job.script(TRAINING), env={"STRUCK": struck}, code=code).output
+    assert starts(job) == [0, 10] and finite_steps([job.home / "out/last.pt"]) == [last]
+    assert max(job.home.glob("out/checkpoint-*")).name == f"checkpoint-{last}"
+    assert ("NaN came back at the same step (step 13)" in output) == bool(code)
+
+
+def test_overflows_and_masks_raise_no_alarm_and_a_search_runs_on_past_a_loss_that_stays_nan(job):
+    script = """
+        import torch
+        for trial in range(3):
+            net, mask = torch.nn.Linear(4, 1), torch.nn.Parameter(torch.tensor([0.0, -torch.inf]))
+            optimizer, scaler = torch.optim.SGD([*net.parameters(), mask], 0.01), torch.amp.GradScaler("cpu", 2.0**127)
+            for step in range(60):
+                optimizer.zero_grad()
+                loss = (net(torch.ones(4)) + 9).square().sum() + mask.softmax(0)[0]
+                scaler.scale(loss * (torch.nan if trial == 2 and step > 20 else 1)).backward()
+                scaler.step(optimizer), scaler.update()
+            torch.save(net.state_dict(), f"trial-{trial}.pt")
+            note("trial")
+            trial == 1 and wait_for("seen")
+    """
+    node = job.start(job.script(script))
+    job.until(lambda: len(job.notes("trial")) == 2)
+    assert not status(job)["divergence"]
+    job.touch("seen")
+    assert node.exit_code() == 0 and node.output.count("NaN") == 1 and "its GradScaler skips each step" in node.output
+    assert len(list(job.home.glob("trial-*.pt"))) == 3
+
+
+def test_the_checkpointer_keeps_its_last_finite_state_as_the_newest(job):
+    script = """
+        import torch
+        from ftrun.worker import Checkpointer
+        from ftrun.worker.saving import pace
+        pace.steps_between = lambda *_: 1
+        net = torch.nn.Linear(1, 1)
+        checkpointer = Checkpointer({"model": net}, "out")
+        note("resumed", step=(start := checkpointer.restore()))
+        for step in range(start + 1, 10):
+            net.weight.data /= step < 6 or bool(start)
+            checkpointer.step()
+        note("saved", path=str(checkpointer.save()))
+    """
+    assert "keeps step 5 as the newest checkpoint" in job.run(job.script(script)).output
+    assert "set-aside" in job.notes("saved")[0]["path"] and [it.name for it in job.home.glob("out/s*")] == ["step-5"]
+    job.run(job.script(script))
+    assert starts(job) == [0, 5]
+
+
+OWN_LOOP = """
+    import glob, torch
+    from ftrun.worker.saving import pace
+    pace.steps_between = lambda *_: 1
+    torch.manual_seed(0)
+    net = torch.nn.Linear(4, 1)
+    optimizer = torch.optim.Adam(net.parameters())
+    for step in range(1, 41):
+        optimizer.zero_grad()
+        (net(torch.ones(4)).sum() * (torch.nan if str(step) == os.environ.get("NAN_AT") else 1)).backward()
+        optimizer.step()
+        note("step", step=step)
+        if step % 5 == 0:
+            torch.save({"model": net.state_dict(), "optimizer": optimizer.state_dict()}, f"ckpt-{step:02}.pt")
+            for old in sorted(glob.glob("ckpt-*"))[:-2]:
+                os.remove(old)
+        if step == 12 + 20 * GENERATION and GENERATION < int(os.environ.get("ALARMS", 0)):
+            raise RuntimeError("the loss has diverged")
+"""
+
+
+def test_autosave_leaves_its_last_finite_snapshot_on_disk_though_the_job_succeeds(job):
+    output = job.run("--autosave", job.script(OWN_LOOP), env={"NAN_AT": "18"}).output
+    assert "writes its snapshot of step 17" in output
+    assert "resuming from" in job.run("--autosave", job.script(OWN_LOOP)).output
+    assert job.notes("step")[40]["step"] == 18
+
+
+@pytest.mark.parametrize(("alarms", "left"), [(1, [35, 40]), (2, [5, 10, 25, 30])])
+def test_a_script_that_raises_twice_has_decided_to_stop_and_gets_its_earlier_saves_back(job, alarms, left):
+    output = job.run("--autosave", job.script(OWN_LOOP), env={"ALARMS": str(alarms)}, code=alarms - 1).output
+    assert ("has twice decided to stop, at line" in output) == (alarms == 2)
+    assert sorted(int(path.stem[-2:]) for path in job.home.glob("ckpt-*")) == left and not set_aside(job.home)
+
+
+def test_the_same_failure_at_the_same_step_is_said_first(job):
+    script = """
+        from ftrun.worker import heartbeat
+        for step in range(1, 99):
+            step == 33 and int("batch 33")
+            heartbeat(step)
+    """
+    output = job.run("--restart-delay=0", job.script(script), code=1).output
+    assert output.index("the same failure came back at the same place (step 33)") < output.index("giving up")
+
+
+def test_a_full_disk_is_named_with_its_folder(job):
+    (job.home / "out").mkdir()
+    script = job.script("import torch; torch.save({'model': torch.ones(1 << 20)}, 'out/last.pt')")
+    output = job.run("--max-restarts=0", script, wrapper=nearly_full(1 << 20), code=1).output
+    assert f"could not write: the disk is full in {job.home}/out (0 MiB free" in output
+
+
+def test_status_shows_the_step_time_and_how_much_each_rank_waits(job):
+    script = """
+        import torch, torch.distributed as dist
+        from ftrun.worker import heartbeat
+        dist.init_process_group("gloo")
+        while True:
+            time.sleep(0.13 * RANK)
+            dist.all_reduce(torch.ones(1)), heartbeat()
+    """
+    job.start("--nproc-per-node=2", "--no-standby", job.script(script)).says("steadily slower than the rest")
+    story = job.until(lambda: (story := status(job))["step_times"] and story)
+    assert story["waiting_percent"]["0"] > 50 > story["waiting_percent"]["1"] and story["step_times"][-1][1] >= 0.1
+    assert re.search(r"^step time .*\nwaiting ", ftctl(job, "status"), re.MULTILINE)

@@ -1,0 +1,28 @@
+import importlib
+
+import pytest
+
+from ftrun.worker.hook import torch_parts
+
+
+@pytest.mark.parametrize("part", torch_parts.PARTS)
+def test_the_installed_torch_has_each_private_part(part):
+    torch_parts.lacks(torch_parts.PARTS[part])  # which imports its module
+    assert torch_parts.find(part) is not None
+
+
+def test_a_job_says_what_it_cannot_do_without_a_part(job):
+    script = """
+    import torch
+    del torch._foreach_norm
+    torch.optim.SGD([torch.ones(1, requires_grad=True)]).step()
+    wait_for("finish")
+    """
+    job.start(job.script(script)).says("with this version of torch, ftrun cannot notice weights that turn to NaN")
+
+
+def test_an_attribute_that_a_function_no_longer_speaks_of_counts_as_missing(monkeypatch):
+    loaders = importlib.import_module("torch.utils.data.dataloader")
+    assert not torch_parts.lacks(torch_parts.SNAPSHOTS)
+    monkeypatch.setattr(loaders._BaseDataLoaderIter, "_next_index", lambda self: None)
+    assert torch_parts.lacks(torch_parts.SNAPSHOTS)
