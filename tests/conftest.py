@@ -27,8 +27,8 @@ SLOW_PATHS = (
     "launcher/test_library.py",
     "launcher/test_runs_against_torchrun.py",
     # They wait: for many jobs, for standbys to park, for leases or for a slow mount.
-    "checkpoint/test_random_crashes.py",
-    "checkpoint/test_slow_mount.py",
+    "saves/test_random_crashes.py",
+    "saves/test_slow_mount.py",
     "ctl",
     "standbys",
     "rendezvous/test_etcd_faults.py",

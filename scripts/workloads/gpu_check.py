@@ -2,27 +2,17 @@
 
 import ctypes
 import itertools
-import json
 import os
 import signal
-import sys
 import time
 from datetime import timedelta
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from gpu_ballast import GENERATION, RANK, TIMEOUT_S, Ballast, device, note, random_digest
 
 from ftrun.worker import Checkpointer
-
-RANK, GENERATION = int(os.environ["RANK"]), int(os.environ["TORCHELASTIC_RESTART_COUNT"])
-BALLAST_MB, TIMEOUT_S = map(int, sys.argv[1:3])
-
-
-def note(event, **fields):
-    fields = {"event": event, "rank": RANK, "generation": GENERATION, "pid": os.getpid(), "at": time.time(), **fields}
-    with open("notes.log", "a") as notes:
-        notes.write(json.dumps(fields) + "\n")
 
 
 def fault_on_the_device():
@@ -45,31 +35,30 @@ def capture_and_replay():
         time.sleep(0.05)
 
 
-device = torch.device("cuda", RANK % torch.cuda.device_count())
 if torch.cuda.device_count() == 1:
     os.environ["NCCL_HOSTID"] = f"rank{RANK}"  # NCCL refuses two ranks on one GPU of one host
-torch.cuda.set_device(device)
+os.environ["LOCAL_RANK"] = str(device.index)  # from torch 2.15, NCCL goes by this
 dist.init_process_group("nccl")
 impatient = dist.new_group(timeout=timedelta(seconds=TIMEOUT_S))
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(128, 128).to(device))
 optimizer = torch.optim.AdamW(model.parameters())
-own = torch.zeros(1).to(device)  # the step
-ballast = torch.zeros(BALLAST_MB * 10**6, dtype=torch.uint8, device=device)
-state = {"model": model, "optimizer": optimizer, "own": own, "ballast": ballast}
+ballast = Ballast()
+state = {"model": model, "optimizer": optimizer, "ballast": ballast.numbers}
 checkpointer = Checkpointer(state, "checkpoints", save_every_s=3600)
 first = checkpointer.restore()
-note("restored", step=first, on_gpu=own.item())
+note("restored", step=first, is_whole=ballast.is_whole_at(first), random=random_digest())
 
 for step in itertools.count(first + 1):
     optimizer.zero_grad()
     model(torch.randn(16, 128).to(device)).square().mean().backward()
     optimizer.step()
-    own.copy_(torch.tensor([float(step)]))
+    ballast.move_to(step)
+    torch.rand(8, device=device)
     order = Path(f"fault-{GENERATION}")
     is_due = torch.tensor([float(RANK and order.exists())]).to(device)
     dist.all_reduce(is_due, group=impatient)
     fault = order.read_text() if is_due.item() else ""
-    note("step", step=step)
+    note("step", step=step, random=random_digest())
     if fault == "graph":
         capture_and_replay()
         break
