@@ -47,13 +47,13 @@ def shell(job, command):
 
 def test_the_readmes_first_screen(job):
     (job.home / "examples").symlink_to(REPO / "examples")
-    (train,), (look,) = commands("README.md", "ftrun"), commands("README.md", "ftctl")
+    (train, *_), (look,) = commands("README.md", "ftrun"), commands("README.md", "ftctl")
     assert float(re.search(r"epoch 10: accuracy ([\d.]+)%", shell(job, train))[1]) > 90
     shown = shell(job, look)
     assert "succeeded" in shown and "epoch-10.pt" in shown
 
 
-@pytest.mark.parametrize("command", [it for page in PAGES[1:] if page != TUTORIAL for it in commands(page, "ftrun")])
+@pytest.mark.parametrize("command", [it for page in PAGES for it in commands(page, "ftrun") if "examples/" not in it])
 def test_a_launch_from_the_manual(job, etcd, command):
     job.script("", name="train.py")
     count = int(re.search(r"--nnodes=(?:\d:)?(\d)|$", command)[1] or 1)

@@ -52,6 +52,14 @@ def test_a_rank_that_the_newer_back_end_aborts_at_its_timeout_is_not_blamed(job)
     assert (cause["kind"], cause["rank"]) == ("timeout", 1) and "never arrived" in cause["summary"]
 
 
+def test_an_abort_confirms_a_timeout_line_after_which_the_rank_went_on(job):
+    script = f"""{WITH_GROUP}
+    time.sleep(1); os.write(2, {watchdog()}); time.sleep(1); dist.barrier(); time.sleep(2); os.abort()
+    """
+    job.run(ONCE, "--no-standby", job.script(script), code=1)
+    assert job.journal("exit")[0]["cause"]["kind"] == "timeout"
+
+
 def test_a_second_smaller_world_after_a_rank_has_left(job):
     script = f"""{WITH_GROUP}
     time.sleep(1); dist.destroy_process_group()

@@ -18,9 +18,9 @@ from ftrun.agent.standbys import Standbys
 from ftrun.journal.events import Failed
 from ftrun.node.memory import OomWatch
 from ftrun.node.processes import error_files, tree
-from ftrun.node.processes.channel import Diverged, Exiting, Message, Pulse
+from ftrun.node.processes.channel import Diverged, Exiting, Message
 from ftrun.node.processes.rank import Rank, RankSpec
-from ftrun.node.processes.watchdog import WatchdogLine
+from ftrun.node.processes.watchdog import WatchdogLine, find_watchdog_line
 from ftrun.rendezvous.protocol import events
 from ftrun.rendezvous.protocol.records import Cause, line
 
@@ -196,9 +196,12 @@ class LocalRanks:
         Unless the rank is seen to wait for NCCL, it must stand still for a while in the middle of training. Without
         the hook there is no telling. The real watchdog ends the process by itself in the end.
         """
+        had_been_waiting = rank.waiting_for_nccl_s > 2 * _WATCHDOG_CHECK_S
         before = await rank.ask(_WATCHDOG_CHECK_S)
         if rank.pulse is None or not rank.pulse.nccl_aborts or not watchdog.may_be_of(rank.spec.rank, rank.pulse):
             return False
+        if had_been_waiting:  # the newer back end now counts the collective as done, which would look like progress
+            return True
         if not (rank.pulse.nccl_pending or rank.pulse.under_way):
             return False
         clock, before = self._context.clock, before or rank.pulse
@@ -206,7 +209,7 @@ class LocalRanks:
         deadline = clock.now() + patience_s
         while True:
             await asyncio.wait([rank.child.exited], timeout=_WATCHDOG_CHECK_S)
-            if _place(await rank.ask(_WATCHDOG_CHECK_S) or before) != _place(before):
+            if (await rank.ask(_WATCHDOG_CHECK_S) or before).place != before.place:
                 return False
             if rank.status is not None or rank.raised or self._spared is not None:
                 return rank.status != 0 and (not patience_s or rank.status == -signal.SIGABRT)
@@ -225,6 +228,8 @@ class LocalRanks:
             flags = raised.cannot_start, raised.failed_import, in_checkpoint
             return Evidence(rank.status, raised.summary, raised.traceback, *flags)
         await rank.drain(0.2)
+        if rank.status == -signal.SIGABRT:  # which confirms a line that we had doubted
+            rank.watchdog = rank.watchdog or find_watchdog_line(rank.last_output.encode())
         exception = traceback = ""
         if file and (rank.status or rank.lingers_with) > 0:
             with suppress(OSError):
@@ -248,7 +253,3 @@ class LocalRanks:
         if rank.spec.rank not in self.failed:
             self.failed.add(rank.spec.rank)
             self._me.report(events.RankFailed(cause))
-
-
-def _place(pulse: Pulse) -> tuple[int, int]:
-    return pulse.completed, pulse.steps

@@ -86,6 +86,11 @@ class Pulse(msgspec.Struct, frozen=True, tag="pulse"):
     framework: Name = ""  # that --autosave knows, while that is off
     cannot: Annotated[tuple[Name, ...], Meta(max_length=16)] = ()  # for lack of a private part of torch
 
+    @property
+    def place(self) -> tuple[int, int]:
+        """It changes whenever the rank finishes a collective or a step."""
+        return self.completed, self.steps
+
 
 class Question(msgspec.Struct, frozen=True, omit_defaults=True):
     """From the agent. The answer is a Pulse."""

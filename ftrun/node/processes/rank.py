@@ -74,6 +74,7 @@ class Rank:
     ) -> None:
         self.spec = spec
         self.pulse: Pulse | None = None
+        self._moved_at = 0.0
         self.raised: Raised | None = None
         self.watchdog: WatchdogLine | None = None
         self.lingers_with = 0  # the code with which its main thread has ended, while the process lives on
@@ -133,6 +134,8 @@ class Rank:
 
     def _hear(self, message: Message) -> None:
         if isinstance(message, Pulse):
+            if self.pulse is None or message.place != self.pulse.place:
+                self._moved_at = self._loop.time()
             self.pulse = message
         elif isinstance(message, Raised):
             self.raised = self.raised or message
@@ -152,6 +155,10 @@ class Rank:
     @property
     def status(self) -> int | None:
         return self.child.exited.result() if self.child.exited.done() else None
+
+    @property
+    def waiting_for_nccl_s(self) -> float:
+        return self._loop.time() - self._moved_at if self.pulse and self.pulse.nccl_pending else 0.0
 
     @property
     def leaving(self) -> bool:
