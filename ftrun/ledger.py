@@ -7,7 +7,6 @@ lies in the checkpoint folder's record for the next job.
 
 from __future__ import annotations
 
-import os
 import re
 import zlib
 from collections import Counter
@@ -113,7 +112,7 @@ def shape_of(path: str) -> str:
 
 def kind_of(path: str) -> int:
     """A short stand-in for the shape of a file's own name."""
-    return zlib.crc32(os.fsencode(shape_of(os.path.basename(path))))
+    return zlib.crc32(shape_of(path.rpartition("/")[2]).encode(errors="surrogateescape"))
 
 
 def merged(ledger: Iterable[Save], shares: Iterable[Save] = ()) -> tuple[Save, ...]:

@@ -10,8 +10,8 @@ from pathlib import Path
 from ftrun.errors import EXIT_SIGNAL_BASE, FtrunError
 from ftrun.journal.events import Exited
 from ftrun.journal.writer import Journal
-from ftrun.launcher.main import run
 from ftrun.launcher.options import cli
+from ftrun.launcher.running import run
 from ftrun.node.processes import tree
 
 

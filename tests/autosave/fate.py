@@ -65,6 +65,10 @@ def run(train):
         from ftrun.worker.saving import pace
 
         pace.steps_between = lambda *_: 1
+    if ORDERS.get("compare"):
+        from ftrun.worker.saving.requests import hook
+
+        hook().is_served = True  # the reference run goes round ftrun, which would warn of that
     for is_reference in [True] * (ORDERS.get("compare", False) and not GENERATION) + [False]:
         weights = b"".join(bytes(weight.detach().flatten().view(torch.uint8).tolist()) for weight in train())
         note("reference" if is_reference else "weights", digest=hashlib.sha1(weights).hexdigest())

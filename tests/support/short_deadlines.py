@@ -5,8 +5,8 @@ import sys
 from dataclasses import replace
 
 from ftrun.errors import FtrunError
-from ftrun.launcher.main import run
 from ftrun.launcher.options import cli
+from ftrun.launcher.running import run
 from ftrun.settings import Deadlines
 from ftrun.text import say
 

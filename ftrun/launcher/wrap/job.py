@@ -9,8 +9,8 @@ import sys
 from pathlib import Path
 
 from ftrun.errors import EXIT_SIGNAL_BASE
-from ftrun.launcher.main import reporting_errors, run
 from ftrun.launcher.options import arguments, cli, table
+from ftrun.launcher.running import reporting_errors, run
 from ftrun.launcher.wrap.folder import VARIABLE, WrapFolder
 
 

@@ -14,28 +14,33 @@ import builtins
 import contextlib
 import os
 import sys
+from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
-from . import pinning, saving
+from . import pinning
 from .finding import Finder
 from .places import is_installed, is_pythons_or_ours
 
 _NAME = "_ftrun_loops_"  # among the built-in names, so that the script's own names stay as they are
 
 
-def start() -> None:
-    setattr(builtins, _NAME, _Door())
+has_loops = False  # some were marked
+
+
+def start(load_adapter: Callable[[str], Any]) -> None:
+    setattr(builtins, _NAME, _Door(load_adapter))
     finder = Finder(_text_of)
 
     def compile_marked(path: str) -> CodeType | None:
+        global has_loops
         text = _text_of(os.path.abspath(path))
         if text is None or not finder.may_train(os.path.abspath(path)):
             return None
         try:
             tree = ast.parse(text, path)
             loops = finder.training_loops(tree, os.path.abspath(path))
-            saving.has_loops |= bool(loops)
+            has_loops |= bool(loops)
             return compile(_Marker(loops).visit(tree), path, "exec", dont_inherit=True) if loops else None
         except (SyntaxError, ValueError, RecursionError):  # Python says so itself, if the fault is the file's
             return None
@@ -85,8 +90,11 @@ def _call(method: str, place: ast.expr, *arguments: ast.expr) -> ast.expr:
 class _Door:
     """Stands in until the first loop is entered, by when the script has imported torch."""
 
+    def __init__(self, load_adapter: Callable[[str], Any]) -> None:
+        self._load_adapter = load_adapter
+
     def enter(self, line: int) -> Any:
-        if "torch" in sys.modules and (adapter := saving.adapter("loops.entering")):
+        if "torch" in sys.modules and (adapter := self._load_adapter("loops.entering")):
             setattr(builtins, _NAME, adapter)
             return adapter.enter(line, sys._getframe(1))
         return contextlib.nullcontext()

@@ -33,7 +33,6 @@ is_autosaving = False
 is_supplied = False  # --resume-arg has named the checkpoint
 command: list[str] = []  # without what --resume-arg has added
 checkpoint_dir = first_folder = ""
-has_loops = False  # some were marked
 is_served = False  # an adapter has taken the training on, or has said why not
 loaded_at = 0.0  # the time of the newest file that the script has loaded tensors from, and has not made itself
 was_drawn_from_unseeded: bool | None = None  # torch's generator; None until the script seeds it
@@ -58,7 +57,7 @@ def start(agent: AgentSocket) -> None:
 
         is_autosaving, first_folder = True, os.getcwd()
         is_supplied, checkpoint_dir, command[:] = json.loads(told)
-        marking.start()
+        marking.start(adapter)
         audits.listen(
             {
                 libraries.LOAD_EVENT: _note_load,
@@ -205,8 +204,9 @@ def _before_training(original: Callable[..., Any], /, *arguments: Any, **options
         _wrapped.add("loaders")
         if (loaders := adapter("loaders")) and not torch_parts.lacks(torch_parts.SNAPSHOTS):
             loaders.watch()
-    if has_loops and (loaders := sys.modules.get("ftrun.worker.saving.loaders")):
-        loaders.note_origin(arguments[0], sys.modules[f"{__package__}.marking"].is_users)
+    marking, loaders = sys.modules.get(f"{__package__}.marking"), sys.modules.get("ftrun.worker.saving.loaders")
+    if marking and marking.has_loops and loaders:
+        loaders.note_origin(arguments[0], marking.is_users)
     return original(*arguments, **options)
 
 
