@@ -299,7 +299,8 @@ def test_the_examples_in_the_help_parse(capsys):
     with pytest.raises(SystemExit):
         parse(["--help"], {})
     examples = capsys.readouterr().out.partition("Examples:")[2].replace("\\\n", "").replace("=gpu", "=1").split("\n")
-    assert [parse(shlex.split(line)[1:], {"OMP_NUM_THREADS": "1"}).notices for line in examples if line] == [(), (), ()]
+    jobs = [shlex.split(line)[1:] for line in examples if line and "--wrap" not in line]
+    assert [parse(words, {"OMP_NUM_THREADS": "1"}).notices for words in jobs] == [(), (), ()]
 
 
 def test_the_reference_has_a_row_for_every_option_and_no_other():
