@@ -14,71 +14,85 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-_SIGNS = frozenset({"backward", "step"})
+_SIGNS = ("backward", "step")
+_LOOP = re.compile(rb"^[ \t]*(?:for|while)\b", re.MULTILINE)
 _IMPORT = re.compile(rb"^[ \t]*(?:from[ \t]+([.\w]+)[ \t]+)?import[ \t]+(\([^)]*|[^\n#]*)", re.MULTILINE)
 _MAX_FILES = 400
 _COMPILED = re.compile(r"compile|jit|script")  # in a decorator
+_remembering = functools.lru_cache(maxsize=None)
 
 
 class Finder:
-    """`read` gives the text of one of the user's files, or None for any other path."""
+    """`read` gives the text of one of the user's files, or None for any other path.
+
+    The user's files may be a whole framework. So it searches backwards from `backward` and `step`, parses only the
+    files whose text mentions a name on the way, and does nothing twice.
+    """
 
     def __init__(self, read: Callable[[str], bytes | None]) -> None:
-        self._read = functools.lru_cache(maxsize=None)(read)
-        self._imports = functools.lru_cache(maxsize=None)(self._imports_of)
-        self._functions = functools.lru_cache(maxsize=None)(self._functions_of)
+        self._read = _remembering(read)
+        self._imports, self._callers = _remembering(self._imports_of), _remembering(self._callers_of)
+        self._functions, self._exists = _remembering(self._functions_of), _remembering(os.path.exists)
+        self._names = _remembering(self._names_that_lead_to)
 
     def may_train(self, path: str) -> bool:
         """A quick look, so that most files need not be parsed."""
-        return any(b"backward(" in (self._read(it) or b"") for it in self._closure(path))
+        text = self._read(path) or b""
+        return bool(_LOOP.search(text)) and all(
+            any(f"{name}(".encode() in text for name in self._names(sign, path)) for sign in _SIGNS
+        )
 
     def training_loops(self, tree: ast.Module, path: str) -> list[ast.stmt]:
-        files = [it for it in self._closure(path) if self.may_train(it) or b"step(" in (self._read(it) or b"")]
-        return [loop for loop in _loops_in(tree) if self._reached_from(loop, files) >= _SIGNS]
+        return [it for it in _loops_in(tree) if all(_calls_in(it) & self._names(sign, path) for sign in _SIGNS)]
 
-    def _reached_from(self, loop: ast.stmt, files: list[str]) -> set[str]:
-        waiting = list(_calls_in(loop))
-        reached = set(waiting)
+    def _names_that_lead_to(self, sign: str, path: str) -> set[str]:
+        files, waiting, names = self._closure(path), [sign], {sign}
         for name in waiting:
-            for file in files if name not in _SIGNS or not reached >= _SIGNS else ():
-                if f"def {name}(".encode() in (self._read(file) or b""):
-                    waiting += (new := self._functions(file).get(name, set()) - reached)
-                    reached |= new
-        return reached
+            new = set().union(*(self._callers(name, file) for file in files)) - names
+            waiting += new
+            names |= new
+        return names
+
+    def _callers_of(self, name: str, path: str) -> set[str]:
+        if f"{name}(".encode() not in (self._read(path) or b""):
+            return set()
+        return {caller for caller, calls in self._functions(path).items() if name in calls}
 
     def _functions_of(self, path: str) -> dict[str, set[str]]:
         """What each calls. Those of one name count as one."""
         calls: dict[str, set[str]] = {}
         with suppress(SyntaxError, ValueError):
             for node in ast.walk(ast.parse(self._read(path) or b"")):
-                if isinstance(node, ast.FunctionDef):
+                # Every class has an `__init__`, so by that name everything would lead everywhere.
+                if isinstance(node, ast.FunctionDef) and not node.name.startswith("__init"):
                     calls.setdefault(node.name, set()).update(_calls_in(node))
         return calls
 
     def _closure(self, path: str) -> list[str]:
-        """That file, and those of the user's that it imports, directly or not."""
-        files = [path]
+        """That file, and the nearest of the user's that it imports, directly or not."""
+        files, seen = [path], {path}
         for file in files:
-            files += [it for it in self._imports(file) if it not in files][: _MAX_FILES - len(files)]
-        return files
+            if len(files) < _MAX_FILES:
+                files += [it for it in self._imports(file) if it not in seen]
+                seen.update(self._imports(file))
+        return files[:_MAX_FILES]
 
     def _imports_of(self, path: str) -> list[str]:
         found = []
         for package, names in _IMPORT.findall(self._read(path) or b""):
-            modules = [package + b"." + name for name in re.findall(rb"(?:^|[,(])\s*([\w.]+)", names)]
-            for module in map(os.fsdecode, (package, *modules) if package else (it[1:] for it in modules)):
-                found += [it for it in _places_of(module, os.fsdecode(package), path) if self._read(it) is not None]
+            modules = [os.fsdecode(package + b"." + it) for it in re.findall(rb"(?:^|[,(])\s*([\w.]+)", names)]
+            for module in (os.fsdecode(package), *modules) if package else (it[1:] for it in modules):
+                places = self._places_of(module, len(package) - len(package.lstrip(b".")), os.path.dirname(path))
+                found += [it for it in places if self._read(it) is not None]
         return list(dict.fromkeys(found))
 
-
-def _places_of(module: str, package: str, importer: str) -> Iterator[str]:
-    here, dots = os.path.dirname(importer), len(package) - len(package.lstrip("."))
-    roots = (
-        [os.path.join(here, *[".."] * (dots - 1))] if dots else [here, os.path.dirname(here), os.getcwd(), *sys.path]
-    )
-    for root in roots:
-        stem = os.path.abspath(os.path.join(root, *module.split(".")))
-        yield from (f"{stem}.py", f"{stem}/__init__.py")
+    def _places_of(self, module: str, dots: int, here: str) -> Iterator[str]:
+        parts = [part for part in module.split(".") if part]
+        roots = ["/".join([here, *[".."] * (dots - 1)])] if dots else [here, f"{here}/..", ".", *sys.path]
+        for root in roots:
+            if len(parts) < 2 or self._exists(f"{root or '.'}/{parts[0]}"):
+                stem = os.path.abspath(os.path.join(root, *parts))
+                yield from (f"{stem}.py", f"{stem}/__init__.py")
 
 
 def _calls_in(node: ast.AST) -> set[str]:
