@@ -34,7 +34,7 @@ def train(steps, on_step=lambda step, model: None, folder="out", named=None, **s
     model, step, has_finished = torch.nn.Linear(1, 1), 0, False
     model.weight.data.fill_(1 + torch.initial_seed() % 7 * (torch.initial_seed() < 9))
     session = Session.open(folder, dist.get_world_size())
-    if path := session.resume(settings, [model], named) or (named and named.path):
+    if path := session.resume(settings, [model], named) or session.instead_of(named and named.path):
         step, model.bias.data, model.weight.data = torch.load(f"{path}/rank-{RANK}.pt")
     else:
         model.bias.data.zero_()
@@ -139,10 +139,9 @@ def test_a_later_job_resumes_only_the_same_unfinished_run(job):
     job.run("--autosave", "--max-restarts=0", script, env={"DIE": "6", "RATE": "1"}, code=1)
     output = job.run("--autosave", script, "--other", env={"DIE": "0", "RATE": "2"}).output
     assert "checkpoint-5, an unfinished run with other settings and other arguments; to use it" in output
-    assert "the script resumes from out/checkpoint-5, the autosave of an unfinished run" in output
     assert on_disk(job) == ["checkpoint-5"]
     assert "resuming from checkpoint-5" in job.run("--autosave", script, env={"DIE": "0", "RATE": "1"}).output
-    assert steps(job, "begin") == [0, 0, 5, 5] and on_disk(job) == [] and not Autosaves(job.home / "out").notes()
+    assert steps(job, "begin") == [0, 0, 0, 5] and on_disk(job) == [] and not Autosaves(job.home / "out").notes()
 
 
 def test_a_snapshot_goes_to_its_own_call_even_in_a_dated_folder(job):

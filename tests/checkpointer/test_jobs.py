@@ -20,7 +20,7 @@ KILLS, SEED = int(os.environ.get("CHECKPOINTER_KILLS", "4")), int(os.environ.get
 LINES_IN_A_SAVE = {
     "snapshots/staging.py": 130,
     "checkpointer/__init__.py": 100,
-    "checkpointer/image.py": 70,
+    "checkpointer/shard.py": 40,
     "/slot.py": 16,
 }
 

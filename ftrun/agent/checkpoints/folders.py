@@ -114,7 +114,9 @@ class Folders:
             self.follower.give_way()
         earlier = merged([*(folder.record().saves if folder else ()), *known])
         log = SaveLog(plan.job, plan.generation, plan.world_size, self._naming, earlier)
-        log.first_step = plan.checkpoint.step if plan.checkpoint else 0
+        # The plan names no save in a bucket, from which the script resumes by itself.
+        uploaded = [save for save in known if save.is_remote and save.job == plan.job]
+        log.first_step = plan.checkpoint.step if plan.checkpoint else uploaded[-1].step if uploaded else 0
         log.expect(agreed)
         follower = self.follower = Follower(log, self._naming, earlier, self._folder_at, self._say)
         follower.has_peers, follower.may_keep, follower.earlier_work = (
