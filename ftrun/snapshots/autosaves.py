@@ -53,9 +53,12 @@ def differences(one: Run, other: Run) -> list[str]:
     """The fields by which these are two runs. Within a job the script may have been edited, and the world resized."""
     fields = ["call", "folder", "settings", "model"]
     if one.job != other.job:
-        optional = ("modules", "configs", "seed", "weights", "optimizer")
+        optional = ("modules", "configs", "seed", "weights", "optimizer", "layers")
         known = (it for it in optional if getattr(one, it) and getattr(other, it))
         fields += ["script", "arguments", *known]
+        # One that only one of the jobs has set is more often a switch, as for a trial or for more logging.
+        if any(other.variables.get(name, value) != value for name, value in one.variables.items()):
+            fields.append("variables")
     return [field for field in fields if getattr(one, field) != getattr(other, field)]
 
 

@@ -66,12 +66,14 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
     arguments: str
     settings: str
     model: str
-    # These five tell only between jobs, and are empty where they are not known.
+    # The rest tell only between jobs, and are empty where they are not known.
     modules: str = ""  # the user's own
     configs: str = ""  # that the script has read
     seed: str = ""
     weights: str = ""  # that it began with
     optimizer: str = ""  # its settings
+    layers: str = ""  # the settings of torch's own, such as the rate of dropout
+    variables: dict[str, str] = {}  # of the environment, that the user's files read
 
 
 class Facts(msgspec.Struct, frozen=True, kw_only=True):

@@ -5,7 +5,7 @@ import signal
 import sys
 
 import pytest
-from support.jobs import STEADY
+from support.jobs import STEADY, until
 
 CRASHES_ONCE = """
     note("environment", path=os.environ.get("PYTHONPATH", ""), words=sys.argv[1:])
@@ -65,3 +65,20 @@ def test_a_job_that_restarts_stays_one_wandb_run(job, own_id):
     job.run(job.script(script), env={"WANDB_RUN_ID": own_id, "WANDB_ERROR_REPORTING": "false", "HOME": str(job.home)})
     first, second = (note["id"] for note in job.notes("run"))
     assert first == second == (own_id or first)
+
+
+@pytest.mark.parametrize("trap", ["", "trap true TERM;"])
+def test_a_stopped_job_never_ends_as_a_success(job, trap):
+    job.script(f"    note('ready'){STEADY}")
+    node = job.start("--wrap", "sh", "-c", f"{trap} torchrun {TORCHRUNS}; : > published")
+    job.until(lambda: len(job.notes("ready")) == 2)
+    node.process.send_signal(signal.SIGTERM)
+    assert node.exit_code() == 143 and (job.home / "published").exists() == bool(trap)
+
+
+def test_a_job_that_starts_after_the_command_has_ended_is_looked_after(job):
+    job.script(CRASHES_ONCE)
+    later = f'while [ -d "$_FTRUN_WRAP" ]; do sleep 0.1; done; torchrun {TORCHRUNS}; echo $? > code'
+    job.start("--wrap", "sh", "-c", f"({later}) &")
+    until(lambda: (job.home / "code").exists() and (job.home / "code").read_text(), "the job's end")
+    assert (job.home / "code").read_text() == "0\n" and len(job.notes("environment", generation=1)) == 2

@@ -44,12 +44,12 @@ def run(flags: Mapping[str, Entry], words: Sequence[str]) -> int:
         except OSError as error:
             raise UsageError(f"cannot run {quoted(words[0])}: {error.strerror}; a script needs a #! line") from None
         _wait(command, folder, heard)
-        codes = folder.exit_codes()
+        codes, was_stopped = folder.exit_codes(), folder.stopping.exists()
     if not codes:
-        say(f"WARNING: {quoted(words[0])} never started torchrun, so ftrun had no job to look after; {_WHY_NOT}")
+        say(f"WARNING: {quoted(words[0])} never started torchrun on this node while it ran; {_WHY_NOT}")
     code = command.returncode if command.returncode >= 0 else EXIT_SIGNAL_BASE - command.returncode
-    # A tool may turn every failure into 1, or die of the signal that stopped its job.
-    return codes[-1] if code and codes and codes[-1] else code
+    # A tool may turn every failure into 1, or die of the signal that stopped its job, or ignore that.
+    return codes[-1] if (code or was_stopped) and codes and codes[-1] else code
 
 
 def _for_the_jobs(flags: Mapping[str, Entry]) -> list[str]:
@@ -76,5 +76,8 @@ def _wait(command: subprocess.Popen[bytes], folder: WrapFolder, heard: set[signa
                 for pid in jobs:
                     with suppress(ProcessLookupError):
                         os.kill(pid, arrived.si_signo)
-        while owed and not folder.running_jobs():
-            command.send_signal(owed.pop())
+        if not folder.running_jobs():
+            while owed:
+                command.send_signal(owed.pop())
+            if folder.stopping.exists():
+                folder.passed_on.touch()

@@ -1,14 +1,17 @@
 """The temporary folder through which a wrapped command and its jobs learn of each other.
 
-job          a program that starts one of ftrun's jobs, with the options that were given beside --wrap
 bin/         stand-ins for launchers, in case the command sets a PYTHONPATH of its own
 jobs/N-PID   locked for as long as that job runs; it then holds the job's exit code
 stopping     no further job may start
+passed-on    the command has got the signal that stopped its job
+
+A job does without the folder if it runs on another node, or starts in the background after the command has ended.
 """
 
 from __future__ import annotations
 
 import fcntl
+import io
 import os
 import shlex
 import shutil
@@ -20,7 +23,7 @@ from typing import IO
 
 import ftrun
 
-VARIABLE = "_FTRUN_WRAP"
+VARIABLE, START_VARIABLE = "_FTRUN_WRAP", "_FTRUN_WRAP_START"
 _BOOT = str(Path(__file__).with_name("boot"))
 _LAUNCHERS = ("torchrun", "accelerate")
 
@@ -28,6 +31,7 @@ _LAUNCHERS = ("torchrun", "accelerate")
 class WrapFolder:
     def __init__(self, path: Path) -> None:
         self.path, self._bin, self.stopping = path, path / "bin", path / "stopping"
+        self.passed_on = path / "passed-on"
 
     def prepare(self, options: Sequence[str]) -> dict[str, str]:
         """Returns the command's environment."""
@@ -36,7 +40,6 @@ class WrapFolder:
         # Isolated, since the command's PYTHONPATH and working folder may hold modules of any name.
         start = f"import sys; sys.path.append({str(Path(ftrun.__file__).parents[1])!r}); import {__package__}.job"
         python = [sys.executable, "-E", "-c", f"import sys; del sys.path[0]; {start} as job; job.main()"]
-        _write_program(self.path / "job", f'exec {shlex.join([*python, shlex.join(options)])} "$@"')
         for name in filter(shutil.which, _LAUNCHERS):
             _write_program(
                 self._bin / name,
@@ -45,18 +48,26 @@ class WrapFolder:
             )
         added = {"PYTHONPATH": _BOOT, "PATH": str(self._bin)}
         paths = {name: os.pathsep.join(filter(None, [ours, os.environ.get(name)])) for name, ours in added.items()}
-        return {**os.environ, **paths, VARIABLE: str(self.path)}
+        return {
+            **os.environ,
+            **paths,
+            VARIABLE: str(self.path),
+            START_VARIABLE: shlex.join([*python, shlex.join(options)]),
+        }
 
     def without_ours(self, environ: Mapping[str, str]) -> dict[str, str]:
         """The environment as the command has made it, for the ranks."""
-        clean = {name: value for name, value in environ.items() if name != VARIABLE}
+        clean = {name: value for name, value in environ.items() if name not in (VARIABLE, START_VARIABLE)}
         for name, ours in (("PYTHONPATH", _BOOT), ("PATH", str(self._bin))):
             if rest := [entry for entry in clean.pop(name, ours).split(os.pathsep) if entry != ours]:
                 clean[name] = os.pathsep.join(rest)
         return clean
 
     def enter_job(self) -> IO[str]:
-        file = open(self.path / f"jobs/{time.monotonic_ns():024d}-{os.getpid()}", "w")  # noqa: SIM115
+        try:
+            file = open(self.path / f"jobs/{time.monotonic_ns():024d}-{os.getpid()}", "w")  # noqa: SIM115
+        except FileNotFoundError:
+            return io.StringIO()
         fcntl.flock(file, fcntl.LOCK_EX)
         return file
 

@@ -6,12 +6,15 @@ import os
 import shlex
 import signal
 import sys
+import time
 from pathlib import Path
 
 from ftrun.errors import EXIT_SIGNAL_BASE
 from ftrun.launcher.options import arguments, cli, table
 from ftrun.launcher.running import reporting_errors, run
 from ftrun.launcher.wrap.folder import VARIABLE, WrapFolder
+
+_PASSING_ON_S = 5.0
 
 
 def main() -> None:
@@ -26,6 +29,10 @@ def main() -> None:
             EXIT_SIGNAL_BASE + signal.SIGTERM if is_too_late else reporting_errors(lambda: _run(options, python, words))
         )
         record.write(str(code))
+    # A shell would go on to its next line, which may publish the model, before the signal had reached it.
+    deadline = time.monotonic() + _PASSING_ON_S
+    while folder.stopping.exists() and not folder.passed_on.exists() and time.monotonic() < deadline:
+        time.sleep(0.01)
     sys.exit(code)
 
 

@@ -9,6 +9,7 @@ import functools
 import os
 import sys
 import time
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -46,6 +47,18 @@ def _loads(_arguments: tuple[Any, ...], _options: dict[str, Any]) -> None:
         sys.audit(LOAD_EVENT, None)
 
 
+def _takes_state(_arguments: tuple[Any, ...], _options: dict[str, Any]) -> None:
+    """Another thread may write it, and must not wait for the GPU to tell whether it is finite."""
+    training.note_state_taken()
+    if not (_is_in_a_graph() or _is_for_a_snapshot()):
+        finite.look_now()
+
+
+def _is_for_a_snapshot() -> bool:
+    """ftrun's own code looks at every number anyway."""
+    return any(frame.f_globals.get("__name__", "").startswith("ftrun.") for frame, _ in traceback.walk_stack(None))
+
+
 def _replays(_arguments: tuple[Any, ...], _options: dict[str, Any]) -> None:
     global replays
     replays += 1
@@ -66,7 +79,7 @@ _pending: list[tuple[str, Callable[[tuple[Any, ...], dict[str, Any]], None] | No
     (torch_parts.OPEN_ZIP, _writes_first),
     ("torch.nn.modules.module:Module.load_state_dict", _loads),
     ("torch.optim.optimizer:register_optimizer_step_post_hook", None),
-    ("torch.optim.optimizer:Optimizer.state_dict", lambda *_: training.note_state_taken()),
+    ("torch.optim.optimizer:Optimizer.state_dict", _takes_state),
     ("torch.autograd:backward", lambda *call: None if _is_in_a_graph() else finite.note_loss(*call)),
     (
         "torch.amp.grad_scaler:GradScaler.scale",

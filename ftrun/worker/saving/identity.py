@@ -26,6 +26,13 @@ if TYPE_CHECKING:
 
 _CONFIGS = (".yaml", ".yml", ".json", ".toml")
 _MAX_CONFIG_BYTES = 1 << 20
+_READS_A_VARIABLE = re.compile(rb"""(?:environ(?:\.get\(|\[)|getenv\()\s*["'](\w+)""")
+# These differ from job to job, or must not be stored.
+_NO_SETTING = re.compile(
+    r"^(SLURM_(?!ARRAY_TASK_ID)|PBS_|LSB_|OMPI_|PMI|TORCH|PET_|_?FTRUN|NCCL|CUDA|GLOO|MASTER_|WANDB|OMP_|XDG_)"
+    r"|RANK|WORLD_SIZE|HOST|NODE|PORT$|JOB|RUN_ID|TE?MP|CACHE|^PATH$|^PWD$|^TERM|TOKEN$|KEY|SECRET|PASSW"
+)
+_MAX_VARIABLES = 64
 _IN_WORDS = {
     "call": "another call in the script",
     "folder": "another folder",
@@ -38,6 +45,8 @@ _IN_WORDS = {
     "seed": "another seed",
     "weights": "other first weights",
     "optimizer": "other settings of the optimizer",
+    "layers": "other settings of the layers",
+    "variables": "other environment variables",
 }
 
 
@@ -60,6 +69,8 @@ def describe(
     configs = [_contents(word.rpartition("=")[2]) for word in words if word.endswith(_CONFIGS)]
     weights = [pair for model in models for pair in model.named_parameters() if not torch.nn.parameter.is_lazy(pair[1])]
     shapes = [(name, tuple(getattr(weight, "ds_shape", weight.shape))) for name, weight in weights]
+    texts = sorted(map(_contents, _own_modules()))
+    layers = (it for model in models for it in model.modules() if type(it).__module__.startswith("torch.nn.modules"))
     return Run(
         job=agent.job,
         call=call,
@@ -68,12 +79,22 @@ def describe(
         arguments=_digest((words, configs, agent.nodes, agent.start_from, start)),
         settings=_digest(_ordered(settings)),
         model=_digest(shapes),
-        modules=_digest(sorted(map(_contents, _own_modules()))),
+        modules=_digest(texts),
         configs=_digest(sorted(crc for path, crc in read if not Path(os.path.realpath(path)).is_relative_to(folder))),
         seed=_digest(torch.initial_seed()) if hook().was_drawn_from_unseeded is not None else "",
         weights=_weights_digest([weight for _, weight in weights]) if has_first_weights else "",
         optimizer=agent.optimizer if call == 0 else "",
+        layers=_digest([(type(it).__name__, it.extra_repr()) for it in layers]),
+        variables=_variables_named_in(texts),
     )
+
+
+def _variables_named_in(texts: list[bytes]) -> dict[str, str]:
+    """A path may hold the job's number, which a requeued job need not share."""
+    names = sorted({name.decode() for text in texts for name in _READS_A_VARIABLE.findall(text)} & os.environ.keys())
+    job = os.environ.get("SLURM_JOB_ID", "")
+    settings = [name for name in names if not _NO_SETTING.search(name)][:_MAX_VARIABLES]
+    return {name: _digest(os.environ[name].replace(job, "")) for name in settings}
 
 
 def _weights_digest(weights: Sequence[torch.Tensor]) -> str:

@@ -35,7 +35,7 @@ class Kept:
     """Subclasses say which attributes count. `steps` tells how far the training has come, or is to come."""
 
     def __init__(self, roots: Mapping[str, Any], steps: Callable[[], int]) -> None:
-        self._steps = steps
+        self.steps = steps
         self.heap = Heap(roots, self)
         self.has_left_tools_out = False
         self.made_again: set[int] = set()  # the ids of new iterators that the way back to a snapshot would also make
@@ -43,7 +43,7 @@ class Kept:
         self._files, self._queues = self.heap.of_type(io.IOBase), self.heap.of_type((queue.Queue, queue.SimpleQueue))
         self._positions = {path: self._position(path) for path in (*self._streams, *self._files)}
         self.may_jump = not any(map(streams.keeps_items, self._streams.values()))
-        self.heap.always_save(lambda value: bool(loaders.place_of(value)))
+        self.heap.always_save(lambda _name, value: bool(loaders.place_of(value)))
         self._tensors, self._rows = self._loose_tensors()
 
     def attributes(self, value: Any) -> dict[str, Any] | None:
@@ -64,7 +64,7 @@ class Kept:
             if issubclass(type(value), torch.Tensor) and id(value) not in owned:
                 if _is_among_many(heap, path):
                     rows.update({} if value.is_inference() else {path: value._version})
-                elif 0 not in value.stride():
+                elif value.layout is torch.strided and not value.is_nested and 0 not in value.stride():
                     loose[".".join(map(str, path))] = value
             elif (
                 is_array(value)
@@ -117,7 +117,7 @@ class Kept:
 
     def advance(self, stream: Any, wanted: streams.Note, repeats_passes: bool) -> None:
         with loaders.skipping(self.may_jump and not streams.keeps_items(stream), repeats_passes):
-            streams.catch_up(stream, wanted, _ITEMS_FOR_EACH_STEP * (self._steps() + 1))
+            streams.catch_up(stream, wanted, _ITEMS_FOR_EACH_STEP * (self.steps() + 1))
 
     def is_tool(self, value: Any) -> bool:
         kind = type(value)

@@ -150,11 +150,11 @@ class Heap:
         held = (inner for view in views for inner in (view.values() if isinstance(view, Mapping) else view))
         return not views or any(inner is self.objects[path] for inner in held)
 
-    def always_save(self, is_wanted: Callable[[Any], bool]) -> None:
+    def always_save(self, is_wanted: Callable[[Any, Any], bool]) -> None:
         """Such values go into each snapshot even while they are as the set-up made them."""
         for part in self._parts.values():
             if isinstance(part.was, dict):
-                part.ever_changed.update(key for key, value in part.was.items() if is_wanted(value))
+                part.ever_changed.update(key for key, value in part.was.items() if is_wanted(key, value))
 
     def capture(self, frames: Mapping[str, Mapping[str, Any]], extra: Any = None) -> Packed:
         """`frames` are the variables of running functions, by the names of the roots that were their first values."""

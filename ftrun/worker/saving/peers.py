@@ -6,7 +6,6 @@ import os
 import socket
 import struct
 import sys
-import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
@@ -22,11 +21,11 @@ from ftrun.snapshots.slot import AGENT_VARIABLE, OPTIONAL, SLOTS_PER_RANK, Hello
 from ftrun.worker.saving.interfaces import reachable_gloo
 
 T = TypeVar("T")
-_AGENT_TIMEOUT_S, _LEAVING_S = 120.0, 5.0
+_AGENT_TIMEOUT_S = 120.0
 _LEAST_TIMEOUT = timedelta(minutes=30)
 
 
-def _scripts_timeout() -> timedelta:
+def scripts_timeout() -> timedelta:
     """It may allow for one rank's long evaluation. torch has no public way to ask."""
     world: Any = dist.group.WORLD
     with suppress(AttributeError, RuntimeError, ValueError):
@@ -46,26 +45,18 @@ class Peers:
         self._group: Any = None
         if self.size > 1:
             with reachable_gloo():
-                self._group = dist.new_group(backend="gloo", timeout=max(_scripts_timeout(), _LEAST_TIMEOUT))
+                self._group = dist.new_group(backend="gloo", timeout=max(scripts_timeout(), _LEAST_TIMEOUT))
 
     def greatest(self, *values: float, as_the_script: bool = False, patience: timedelta | None = None) -> list[float]:
         """`as_the_script`: wait for a rank no longer than the script's next collective would have."""
         numbers = torch.tensor(values, dtype=torch.float64, device="cpu")
         if self._group and (as_the_script or patience):
             options: Any = dist.AllreduceOptions()
-            options.reduceOp, options.timeout = dist.ReduceOp.MAX, patience or _scripts_timeout()
+            options.reduceOp, options.timeout = dist.ReduceOp.MAX, patience or scripts_timeout()
             self._group.allreduce([numbers], options).wait()
         elif self._group:
             dist.all_reduce(numbers, dist.ReduceOp.MAX, self._group)
         return numbers.tolist()
-
-    def tell_greatest(self, value: float) -> None:
-        """Takes part in the others' next `greatest`. It waits only a moment, so that they still find us there."""
-        if self._group:
-            work = self._group.allreduce([torch.tensor([value], dtype=torch.float64, device="cpu")], dist.ReduceOp.MAX)
-            deadline = time.monotonic() + _LEAVING_S
-            while not work.is_completed() and time.monotonic() < deadline:
-                time.sleep(0.001)
 
     def everyones(self, value: T) -> list[T]:
         values = [value] * self.size

@@ -6,9 +6,12 @@ from collections.abc import Callable, Sequence
 
 from ftrun.snapshots.slot import Slot
 from ftrun.worker import heartbeat
+from ftrun.worker.saving import meeting
 from ftrun.worker.saving.pace import Pace
-from ftrun.worker.saving.peers import Peers
+from ftrun.worker.saving.peers import Peers, scripts_timeout
 from ftrun.worker.saving.requests import Request, Requests, timed
+
+_PATIENCE_S = (3.0, 10.0, 30.0)  # for the other ranks, at each of the steps in a row to which some do not come
 
 
 class Schedule:
@@ -18,7 +21,12 @@ class Schedule:
         self._peers, self._snapshot = peers, snapshot
         self.pace = Pace(step)
         self._requests: Requests | None = None
-        self.ranks_may_leave = self.has_lost_a_rank = False
+        self.own_loop = ""  # its name, if it is a script's own, in which the ranks may take different steps
+        self._last_met, self._meetings, self._misses = "", 0, 0
+
+    @property
+    def has_lost_a_rank(self) -> bool:
+        return self._misses == len(_PATIENCE_S)
 
     def take_requests(self, step: int) -> None:
         self._requests = self._requests or Requests(self._peers, step)
@@ -28,19 +36,23 @@ class Schedule:
         if requests:
             requests.close()
 
-    def leave(self) -> None:
-        """A script's own loop may end sooner on one rank. The others must then not wait for it."""
-        if self.ranks_may_leave:
-            self._peers.tell_greatest(True)
+    def _do_all_come_to(self, step: int) -> bool:
+        """One that does not may be evaluating, or may be waiting for this rank in a collective of the script's."""
+        place = f"{self.own_loop}/{self._meetings}/{step}"
+        if not meeting.do_all_come(place, min(_PATIENCE_S[self._misses], scripts_timeout().total_seconds() / 4)):
+            self._misses += 1
+            return False
+        meeting.forget(self._last_met)
+        self._last_met, self._meetings, self._misses = place, self._meetings + 1, 0
+        return True
 
     def after_step(self, step: int, slots: Sequence[Slot], is_due: bool = False) -> None:
         """While the agent reads one of the `slots`, the other holds the only safe snapshot, so none is taken."""
         heartbeat(step)
         requests = self._requests
-        if self.ranks_may_leave and (is_due or step >= self.pace.due_step or (requests and requests.is_due(step))):
-            self.has_lost_a_rank = bool(self._peers.greatest(False, as_the_script=True)[0])
-            if self.has_lost_a_rank:
-                return
+        must_meet = is_due or step >= self.pace.due_step or (requests and requests.is_due(step))
+        if self.own_loop and self._peers.size > 1 and must_meet and not self._do_all_come_to(step):
+            return
         request = requests.poll(step) if requests else None
         if not (request or is_due or step >= self.pace.due_step):
             return

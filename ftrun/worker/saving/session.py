@@ -96,7 +96,6 @@ class Session:
         settings: Mapping[str, Any],
         models: Sequence[torch.nn.Module],
         named: Named | None,
-        is_own_loop: bool = False,
     ) -> str | None:
         """The save to load in place of the one that the script has named, if any."""
         self.run = self.peers.from_first(
@@ -194,7 +193,7 @@ class Session:
         if not self.peers.greatest(has_given_up or resumer.is_for_later_call)[0]:
             self._schedule = Schedule(self.peers, self._step, self._snapshot)
             self._schedule.take_requests(self._step)
-            self._schedule.ranks_may_leave = self._is_own_loop
+            self._schedule.own_loop = f"training {self._call}" * self._is_own_loop
             self._schedule.pace.due_step += compared_steps  # no snapshot is taken of state that is still in doubt
         self._say_what_was_verified()
 
@@ -257,6 +256,8 @@ class Session:
             heartbeat(step)
             return
         self._schedule.after_step(step, self._slots, is_due or self._wants_disk)
+        if self._schedule.has_lost_a_rank:
+            self.tell("WARNING: the ranks do not all take the same steps, so --autosave takes no more snapshots")
         if self._saver.has_given_up or self._schedule.has_lost_a_rank:
             self._saver.release()
             self._stop_saving()
@@ -361,8 +362,6 @@ class Session:
             heartbeat(step)
             if not self._has_said_not_finite and hook().is_finite():  # or else its autosave is all that is of use
                 tell_agent(self.peers.rank, Report(finished=self.run))
-            if self._schedule:
-                self._schedule.leave()
         self._stop_saving()
         for slot in self._slots:
             slot.close()

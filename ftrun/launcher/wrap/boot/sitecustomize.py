@@ -9,11 +9,11 @@ import sys
 from typing import Any
 
 _TORCHRUN = "torch.distributed.run"
-_HERE, _FOLDER = os.path.dirname(__file__), os.environ.get("_FTRUN_WRAP", "")
+_HERE, _START = os.path.dirname(__file__), os.environ.get("_FTRUN_WRAP_START", "")
 
 
 def _ftrun(words: list[str]) -> list[str]:
-    return [os.path.join(_FOLDER, "job"), sys.executable, *words]
+    return ["/bin/sh", "-c", f'exec {_START} "$@"', "ftrun", sys.executable, *words]
 
 
 def _words_for(args: Any, parser: Any) -> list[str]:
@@ -67,10 +67,10 @@ class _Finder:
 def _boot() -> None:
     typed = getattr(sys, "orig_argv", [])[: -len(sys.argv) + 1 or None]  # Python's own words, with the program's name
     is_module = sys.argv[:1] == ["-m"] and typed[-1:] in ([_TORCHRUN], [f"-m{_TORCHRUN}"])
-    if _FOLDER and (is_module or os.path.basename(sys.argv[0]) == "torchrun"):
+    if _START and (is_module or os.path.basename(sys.argv[0]) == "torchrun"):
         command = _ftrun(sys.argv[1:])
         os.execv(command[0], command)
-    if _FOLDER:
+    if _START:
         sys.meta_path.insert(0, _Finder())
     sys.path[:] = [entry for entry in sys.path if entry != _HERE]
     ourselves = sys.modules.pop("sitecustomize")

@@ -6,18 +6,18 @@ import linecache
 import re
 import sys
 import threading
-import time
 from collections.abc import Iterator
 from types import FrameType, TracebackType
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ftrun.worker.saving import streams
 from ftrun.worker.saving.digests import batch_digest
+from ftrun.worker.saving.loops.naming import ScriptState
 from ftrun.worker.saving.loops.training import Level, Training
+from ftrun.worker.saving.meeting import do_all_come
 from ftrun.worker.saving.session import Session, decline
 
 _MOST_TRAININGS = 32  # in one process; each has a process group of its own
@@ -27,7 +27,7 @@ _MEETING_S = 60.0
 class _State:
     training: Training | None = None
     entered: list[_Loop] = []  # noqa: RUF012
-    trainings = 0
+    trainings, has_declined = 0, False
 
 
 def enter(line: int, frame: FrameType | None = None) -> _Loop:
@@ -57,8 +57,8 @@ class _Loop:
     def __enter__(self) -> None:
         if threading.current_thread() is not threading.main_thread():
             return
-        if not _State.entered and _can_begin(self._frame, self._line):
-            _State.training = Training.open(self._frame)
+        if not _State.entered:
+            _State.training = _begin(self._frame, self._line)
         _State.entered.append(self)
         if training := _State.training:
             self.level = training.enter(self._frame, self._line)
@@ -79,7 +79,7 @@ class _Loop:
         goal = level.goal
         iterable = goal.items if goal and goal.items is not None else iterable
         level.turn.items = iterable if type(iterable) is range else None
-        level.iterator = iter(iterable)
+        level.iterable, level.iterator = iterable, iter(iterable)
         level.turn.keeps_items = streams.keeps_items(level.iterator)
         if goal:
             with training.session.rejecting():
@@ -118,35 +118,30 @@ def _jump(level: Level, training: Training) -> None:
         raise LookupError(f"{level} gets other items")
 
 
-def _can_begin(frame: FrameType, line: int) -> bool:
-    if Session.is_open or "ftrun.worker.saving.checkpointer" in sys.modules or _State.trainings >= _MOST_TRAININGS:
-        return False
-    _State.trainings += 1
-    if _uses_join(frame) or not _do_all_ranks_come(line):
-        decline(f"the ranks do not all take the same steps in the loop at line {line}")
-        _State.trainings = _MOST_TRAININGS
-        return False
-    return True
+def _begin(frame: FrameType, line: int) -> Training | None:
+    if Session.is_open or "ftrun.worker.saving.checkpointer" in sys.modules or _State.has_declined:
+        return None
+    _State.trainings, state = _State.trainings + 1, None
+    why = f"the ranks do not all take the same steps in the loop at line {line}"
+    if _State.trainings > _MOST_TRAININGS:
+        why = f"the script has come to more than {_MOST_TRAININGS} trainings"
+    elif not _uses_join(frame):
+        try:
+            state = ScriptState(frame)
+        except Exception as error:  # a script may hold any kind of object, and must train all the same
+            why = f"ftrun cannot look at the objects of the loop at line {line} ({error!r})"
+    # Some loops are for one rank alone.
+    if do_all_come(f"loop {_State.trainings} at line {line}", _MEETING_S, is_willing=bool(state)) and state:
+        return Training.open(frame, state)
+    _State.has_declined = True
+    decline(why)
+    return None
 
 
 def _uses_join(frame: FrameType) -> bool:
     """DDP's way of letting ranks have different numbers of batches."""
     source = "".join(linecache.getlines(frame.f_code.co_filename))
     return re.search(r"\bJoin\(|join_uneven_inputs|^\s*with (?!open)[\w.]+\.join\(", source, re.MULTILINE) is not None
-
-
-def _do_all_ranks_come(line: int) -> bool:
-    """Some loops are for one rank alone. The first to know tells the others, so that all give the same answer."""
-    if not dist.is_initialized():
-        return True
-    store, key = dist.distributed_c10d._get_default_store(), f"ftrun/loop/{_State.trainings}"
-    deadline = time.monotonic() + _MEETING_S
-    store.add(f"{key}/{line}", 1)
-    while not store.check([key]) and time.monotonic() < deadline:
-        if store.add(f"{key}/{line}", 0) == dist.get_world_size():
-            return bool(store.compare_set(key, "", "all") == b"all")
-        time.sleep(0.002)
-    return bool(store.compare_set(key, "", "some") == b"all")
 
 
 def _note_step(*_: object) -> None:

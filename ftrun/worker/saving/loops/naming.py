@@ -7,7 +7,7 @@ import functools
 import gc
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from torch.utils import data
 
 from ftrun.worker.saving import frames, streams
 from ftrun.worker.saving.kept import TOOL_PACKAGES, Frames, Kept, package_of
+from ftrun.worker.saving.loops.own_resume import resumed_names
 from ftrun.worker.saving.objects import slots_and_attributes
 
 # The objects of these packages are left alone, except for the kinds below.
@@ -24,8 +25,10 @@ _OPEN_KINDS = (
     *(torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler),
     *(data.Sampler, data.Dataset, data.DataLoader, argparse.Namespace, types.SimpleNamespace),
 )
+_OPEN_MODULES = ("torch.quasirandom", "torch.distributed.algorithms", "torch.distributed.optim", "torch.distributions")
 _CACHED = type(functools.cache(id))
-_OF_DDP = ("_modules", "require_forward_param_sync", "require_backward_grad_sync")  # the rest is of this process
+# The rest of its attributes are of this process.
+_OF_DDP = ("_modules", "_comm_hooks", "require_forward_param_sync", "require_backward_grad_sync")
 _OF_THIS_PROCESS = frozenset({"_iterator", "_compiled_call_impl", "_torchdynamo_orig_callable", "dynamo_ctx"})
 _OF_OPTIMIZERS = frozenset({"state", "step"})  # the engine has the first, and a schedule wraps the second
 _IDLE_HOOKS = (
@@ -45,10 +48,12 @@ def is_users(path: str | None) -> bool:
 class ScriptState(Kept):
     """`frame` is that of the innermost loop that the script is in."""
 
-    def __init__(self, frame: types.FrameType, steps: Callable[[], int]) -> None:
+    def __init__(self, frame: types.FrameType) -> None:
         self.frame: types.FrameType | None = frame
         modules = {name: it for name, it in sorted(sys.modules.copy().items()) if _is_users_module(it)}
-        super().__init__({**self.frames(), **{f"{name} module": it for name, it in modules.items()}}, steps)
+        super().__init__({**self.frames(), **{f"{name} module": it for name, it in modules.items()}}, steps=int)
+        loaded = resumed_names(frame)
+        self.heap.always_save(lambda name, value: name in loaded and type(value) in (int, bool, type(None)))
 
     def _running(self) -> dict[str, types.FrameType]:
         """The script's functions, from the outermost on."""
@@ -95,7 +100,8 @@ class ScriptState(Kept):
             module = value if issubclass(kind, types.ModuleType) else sys.modules.get(value.__module__)
             named = vars(value).items() if _is_users_module(module) else None
             return named and {name: it for name, it in named if not name.startswith(("__", "_abc", "@"))}
-        if not issubclass(kind, _OPEN_KINDS) and (package_of(kind) in _CLOSED or super().is_tool(value)):
+        is_open = issubclass(kind, _OPEN_KINDS) or str(kind.__module__).startswith(_OPEN_MODULES)
+        if not is_open and (package_of(kind) in _CLOSED or super().is_tool(value)):
             return None
         found = slots_and_attributes(value)
         if issubclass(kind, DistributedDataParallel):

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import os
 import pickle
+import time
 import zlib
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ import torch
 
 from ftrun.worker.saving import loaders, randomness, streams
 from ftrun.worker.saving.check import Subject, settings_digest
+from ftrun.worker.saving.loops import made_data
 from ftrun.worker.saving.loops.naming import ScriptState
 from ftrun.worker.saving.loops.outputs import Outputs
 from ftrun.worker.saving.objects import Packed, Unsavable
@@ -27,6 +29,7 @@ from ftrun.worker.saving.requests import hook
 from ftrun.worker.saving.session import Session
 
 _SMALL_BYTES = 4 << 20  # larger tensors at an outer loop's head are not worth keeping for the few lines that follow
+_HEADS_FREE_S, _HEADS_SHARE = 1.0, 0.005  # of the time, for noting the state at the heads of outer loops
 
 
 @dataclass
@@ -53,6 +56,7 @@ class Turn:
     stream: streams.Note | None = None  # of the loop's iterator
     keeps_items: bool = False  # that iterator, so it needs the real ones
     head: Head | None = None
+    made_data: int | None = None  # its digest
 
 
 @dataclass
@@ -62,6 +66,7 @@ class Level:
     turn: Turn
     frame: FrameType
     goal: Turn | None  # the turn that it is to jump to
+    iterable: Any = None
     iterator: Any = None
     entries: dict[tuple[str, int], int] = field(default_factory=dict)  # of inner loops, in this turn
     is_innermost: bool = False  # the optimizer steps in it, and it has had no inner loop
@@ -76,14 +81,15 @@ class Level:
 
 class Training:
     @classmethod
-    def open(cls, frame: FrameType) -> Training | None:
+    def open(cls, frame: FrameType, state: ScriptState) -> Training | None:
         session = Session.open(_folder(), int(os.environ["WORLD_SIZE"]), is_own_loop=True)
-        return cls(session, frame) if session else None
+        return cls(session, frame, state) if session else None
 
-    def __init__(self, session: Session, frame: FrameType) -> None:
+    def __init__(self, session: Session, frame: FrameType, state: ScriptState) -> None:
         self.session, self.levels = session, list[Level]()
         self.steps, self.has_stepped = 0, False
-        self.state = state = ScriptState(frame, lambda: self.steps)
+        self.state, state.steps = state, lambda: self.steps
+        self._began_at, self._heads_s = time.monotonic(), 0.0
         self._outputs = Outputs(state, self._before_write)
         self._goals: list[Turn] = []  # until the script is back at the snapshot
         self._on_the_way = ExitStack()
@@ -125,6 +131,8 @@ class Training:
         try:
             *outer, inner = self.levels
             inner.turn.stream, inner.turn.head = self._note_stream(inner), None
+            for level in self.levels[1:]:
+                level.turn.made_data = made_data.digest_of(level.iterable, self.state)
             turns, more = self.state.heap.pack([level.turn for level in (*outer, inner)])
             data, tensors = self.state.capture()
         except Unsavable as error:
@@ -220,7 +228,11 @@ class Training:
                 self._reshard()
                 self.session.after_step(self.steps, is_due=self.session.was_refused and level.has_inner)
             if not (level.is_innermost or self.session.has_stopped or self._goals):
-                self._note_head(level)
+                level.turn.head, now = None, time.monotonic()
+                # Where the turns are so short, snapshots between them will do.
+                if self._heads_s < _HEADS_FREE_S + _HEADS_SHARE * (now - self._began_at):
+                    self._note_head(level)
+                    self._heads_s += time.monotonic() - now
             level.outputs_at_head = None if level.is_innermost else self._outputs.mark()
         finally:
             self._outputs.is_ours = False
@@ -231,7 +243,6 @@ class Training:
             data, tensors = self.state.capture()
             level.turn.stream = self._note_stream(level)
         except Unsavable as error:
-            level.turn.head = None
             self.session.give_up(self._declining(error))
             return
         kept = [it.clone() if it.nbytes <= _SMALL_BYTES else it.new_zeros(()).expand(it.shape) for it in tensors]
@@ -255,6 +266,9 @@ class Training:
         level.turn.last_item = goal.last_item
         self._reshard()
         if len(self.levels) == len(self._goals):
+            for each, wanted in zip(self.levels, self._goals, strict=True):
+                if wanted.made_data is not None and wanted.made_data != made_data.digest_of(each.iterable, self.state):
+                    session.reject(f"the data that the script makes for {each} has come out otherwise")
             self._goals = []
             self._on_the_way.close()
             session.restore()

@@ -1,0 +1,97 @@
+"""Loops whose state is easy to miss. Each is stopped by SIGTERM, after which no step is trained twice to tell."""
+
+import textwrap
+
+import pytest
+
+SET_UP = """
+    import torch, torch.distributed as dist
+    from torch.utils.data import DataLoader, TensorDataset
+    from ftrun.worker.saving import pace, requests, schedule
+    pace.steps_between = requests.steps_between = lambda *_: 1
+    schedule._PATIENCE_S = (0.5, 0.5, 0.5) if "UNEVEN" in os.environ else schedule._PATIENCE_S
+    dist.init_process_group("gloo")
+    torch.manual_seed(0)
+    model, x = torch.nn.Linear(4, 4), torch.randn(12, 4)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    def train(loss, step):
+        optimizer.zero_grad(), loss.square().mean().backward(), optimizer.step()
+        note("step", step=step)
+        if step == 8 and "STOP" in os.environ:
+            os.kill(os.getpid(), signal.SIGTERM)
+"""
+RESULT = '\nnote("result", weights=model.weight.tolist())'
+RESUMED = {
+    "counts from its own save": """
+        start = 0
+        if os.path.exists("own.pt"):
+            start, weights = torch.load("own.pt")
+            model.load_state_dict(weights)
+        for turn in range(12 - start):
+            train(model(x) * (1 + (start + turn) / 10), start + turn)
+            if start + turn == 4 and "STOP" in os.environ:
+                torch.save((5, model.state_dict()), "own.pt")
+    """,
+    "draws from a Sobol sequence beside a sparse matrix": """
+        points, adjacency = torch.quasirandom.SobolEngine(4), torch.eye(12).to_sparse_csr()
+        for step in range(12):
+            train(adjacency @ model(points.draw(12)), step)
+    """,
+    "makes a loader in each epoch": """
+        for epoch in range(2):
+            for turn, (batch,) in enumerate(DataLoader(TensorDataset(x + torch.randn(12, 4)), 2, shuffle=True)):
+                train(model(batch), 6 * epoch + turn)
+    """,
+}
+PSEUDO_LABELS = """
+    for epoch in range(2):
+        labels = model(x).detach().roll(1, 1)
+        labels[:6] = 0
+        for turn, (batch, label) in enumerate(DataLoader(TensorDataset(x, labels), 2)):
+            train(model(batch) - label, 6 * epoch + turn)
+"""
+
+
+def script(job, loop):
+    return job.script(textwrap.dedent(SET_UP) + textwrap.dedent(loop) + RESULT)
+
+
+def stopped_and_resumed(job, loop):
+    """Returns the steps and the output of the last job."""
+    command = "--no-standby", "--max-restarts=1", "--restart-delay=0", script(job, loop)
+    job.run(*command)
+    job.run("--autosave", command[0], "--max-restarts=0", command[-1], env={"STOP": "1"}, code=1)
+    before, output = len(job.notes("step")), job.run("--autosave", *command).output
+    undisturbed, resumed = (note["weights"] for note in job.notes("result"))
+    assert resumed == undisturbed
+    return [note["step"] for note in job.notes("step")[before:]], output
+
+
+@pytest.mark.parametrize("name", RESUMED)
+def test_it_goes_on_as_an_undisturbed_run(job, name):
+    assert stopped_and_resumed(job, RESUMED[name])[0] == [9, 10, 11]
+
+
+def test_data_that_was_made_with_earlier_weights_is_not_made_up_with_later_ones(job):
+    steps, output = stopped_and_resumed(job, PSEUDO_LABELS)
+    assert steps == list(range(12)) and "the data that the script makes for the loop at line" in output
+
+
+def test_ranks_with_different_numbers_of_steps_between_their_collectives_finish(job):
+    loop = """
+        for epoch in range(3):
+            for step in range(2 + 4 * RANK):
+                train(model(x), step)
+            dist.all_reduce(model.weight.data)
+    """
+    output = job.run("--autosave", "--nproc-per-node=2", script(job, loop), env={"UNEVEN": "1"}).output
+    assert len(job.notes("result")) == 2 and job.generations() == 1 and "do not all take the same steps" in output
+
+
+def test_another_value_of_a_variable_that_the_script_reads_makes_another_run(job):
+    command = "--autosave", "--no-standby", "--max-restarts=0"
+    path = script(job, "for step in range(12):\n    train(model(x) * float(os.environ['SCALE']), step)")
+    job.run(*command, path, env={"STOP": "1", "SCALE": "1"}, code=1)
+    job.run(*command, path, env={"SCALE": "2"})
+    assert [note["step"] for note in job.notes("step")] == [*range(9), *range(12)]
