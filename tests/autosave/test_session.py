@@ -139,7 +139,7 @@ def test_a_later_job_resumes_only_the_same_unfinished_run(job):
     job.run("--autosave", "--max-restarts=0", script, env={"DIE": "6", "RATE": "1"}, code=1)
     output = job.run("--autosave", script, "--other", env={"RATE": "2"}).output
     assert (
-        "checkpoint-5, an unfinished run with other settings and other arguments and other environment variables; to use it"
+        "checkpoint-5, an unfinished run with other settings and other arguments and other environment variables"
         in output
     )
     assert on_disk(job) == ["checkpoint-5"]

@@ -185,3 +185,22 @@ def test_status_shows_the_step_time_and_how_much_each_rank_waits(job):
     story = job.until(lambda: (story := status(job))["step_times"] and story)
     assert story["waiting_percent"]["0"] > 50 > story["waiting_percent"]["1"] and story["step_times"][-1][1] >= 0.1
     assert re.search(r"^step time .*\nwaiting ", ftctl(job, "status"), re.MULTILINE)
+
+
+def test_a_save_in_the_background_with_nan_in_one_large_weight_does_not_cost_the_finite_one(job):
+    script = """
+    import threading, torch
+    weights = torch.nn.ParameterDict({name: torch.ones(100 if name == "weight" else 1) for name in [*"abcd", "weight"]})
+    optimizer = torch.optim.SGD(weights.parameters())
+    os.makedirs("out")
+    for step in range(1, 11):
+        optimizer.step()
+        if step == 10:
+            weights["weight"].data[0] = float("nan")
+        if step % 5 == 0:
+            state = {"step": step, "model": weights.state_dict(), "optimizer": optimizer.state_dict()}
+            (writer := threading.Thread(target=torch.save, args=(state, "out/last.pt"))).start()
+            writer.join()
+    """
+    job.run(job.script(script))
+    assert finite_steps(path for _, path in set_aside(job.home / "out")) == [5]

@@ -56,7 +56,8 @@ def _takes_state(_arguments: tuple[Any, ...], _options: dict[str, Any]) -> None:
 
 def _is_for_a_snapshot() -> bool:
     """ftrun's own code looks at every number anyway."""
-    return any(frame.f_globals.get("__name__", "").startswith("ftrun.") for frame, _ in traceback.walk_stack(None))
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return any(name.startswith("ftrun.worker.saving") for name in callers)
 
 
 def _replays(_arguments: tuple[Any, ...], _options: dict[str, Any]) -> None:

@@ -84,7 +84,7 @@ class Outputs:
         if not places <= self._folders:
             self._folders |= places
             self._state.heap.always_save(
-                lambda it: isinstance(it, str | PurePath) and bool(it) and PurePath(os.path.abspath(it)) in places
+                lambda _, it: isinstance(it, str | PurePath) and bool(it) and PurePath(os.path.abspath(it)) in places
             )
 
     def _removed_by_the_set_up(self, written: set[str], but: Any) -> str | None:
