@@ -42,7 +42,7 @@ def digest_of(iterable: Any, state: ScriptState) -> int:
 def _inside(value: Any, state: ScriptState) -> list[Any]:
     """Not what depends on how far the loop has come, such as the batch that is at hand."""
     if loaders.place_of(value):
-        return [loaders.loader_of(value)]
+        return [value._dataset, value._index_sampler]  # the loader itself may be gone
     if isinstance(value, list | tuple | dict):
         return list(value.values() if isinstance(value, dict) else value)
     if type(value) is types.GeneratorType:
