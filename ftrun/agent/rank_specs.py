@@ -86,7 +86,8 @@ class RankSpecs:
             env["_FTRUN_JOB"] = plan.job
         if settings.autosave:
             folder, command = settings.checkpoint_dir and os.path.abspath(settings.checkpoint_dir), settings.command
-            env["_FTRUN_AUTOSAVE"] = json.dumps([bool(settings.resume_arg), folder, [command.target, *command.args]])
+            told = bool(settings.resume_arg), folder, [command.target, *command.args], plan.job
+            env["_FTRUN_AUTOSAVE"] = json.dumps(told)
         if settings.rehearse and plan.rehearsed in (None, plan.generation):  # how many steps the ranks are to tell of
             env["_FTRUN_REHEARSE"] = str(10**9 if plan.rehearsed is None else 1)
         if self.resume_from or (settings.checkpoint_dir and not plan.resume_unknown):

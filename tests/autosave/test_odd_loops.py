@@ -95,3 +95,15 @@ def test_another_value_of_a_variable_that_the_script_reads_makes_another_run(job
     job.run(*command, path, env={"STOP": "1", "SCALE": "1"}, code=1)
     job.run(*command, path, env={"SCALE": "2"})
     assert [note["step"] for note in job.notes("step")] == [*range(9), *range(12)]
+
+
+def test_a_script_that_seeds_nothing_keeps_its_split_through_a_restart_but_not_in_the_next_job(job):
+    body = """
+        import torch
+        note("split", indices=torch.utils.data.random_split(range(100), [50, 50])[0].indices)
+        sys.exit(0 if GENERATION else 3)
+    """
+    for _ in range(2):
+        job.run("--autosave", job.script(body))
+    first, again, next_job, _ = (note["indices"] for note in job.notes("split"))
+    assert first == again != next_job

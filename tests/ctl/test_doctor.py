@@ -183,3 +183,11 @@ def test_a_node_whose_switch_port_drops_large_packets_is_named(job, tmp_path):
         for doctor in doctors:
             (failure,) = at_level("fail", findings_in(doctor.stdout.read()))
             assert doctor.wait() == 1 and failure["nodes"] == ["n3"] and "which works with others" in failure["summary"]
+
+
+def test_it_says_what_a_torch_without_some_private_part_costs(job):
+    (job.home / "sitecustomize.py").write_text(
+        "import sys\nif 'PARTS' in sys.orig_argv[-1]:\n    import torch\n    del torch._foreach_norm\n"
+    )
+    job.env["PYTHONPATH"] = str(job.home)
+    assert examine(job, "torch").endswith("ftrun cannot notice weights that turn to NaN")

@@ -1,6 +1,8 @@
 """Folders as release 93d981d left them. Its jobs wrote the samples, in which only the path has been changed."""
 
+import json
 import os
+import re
 import shutil
 
 from support.jobs import REPO
@@ -28,3 +30,14 @@ def test_a_rollback_is_not_applied_again_and_can_be_undone(job):
     assert resumed(job) == [15]
     job.run("checkpoints", "out", "--restore", module="ftrun.ctl")
     assert step_in(out / "ckpt-20.pt") == 20
+
+
+def test_a_stopped_lightning_job_goes_on_from_its_autosave_as_an_undisturbed_one(job):
+    shutil.copytree(REPO / "tests/formats/1/lightning", job.home, dirs_exist_ok=True)
+    out, name = job.home / "checkpoints", "autosave-step=10.ckpt"
+    record = out / f".ftrun/autosaves/{name}.json"
+    record.write_text(record.read_text().replace("/job/out", str(out)))
+    os.utime(out / name, (json.loads(record.read_text())["files"][name][1],) * 2)
+    resumed, undisturbed = (job.run("--no-standby", *it, "train.py").output for it in (["--autosave"], []))
+    assert re.findall(r"^step (\d+)", resumed, re.M) == [str(step) for step in range(10, 21)]
+    assert re.findall("^weights .*", resumed, re.M) == re.findall("^weights .*", undisturbed, re.M) != []

@@ -146,3 +146,15 @@ def test_a_job_whose_agents_were_all_killed_is_requeued(work, job, slurm):
     until(lambda: len(job.notes("agent")) == 2, "both agents")
     slurm.kill([note["agent"] for note in job.notes("agent")])
     until(lambda: work.field(job_id, "Restarts") == "1", "the requeue")
+
+
+@both_ways
+def test_a_warning_that_no_rank_handles_stops_the_job_and_requeues_it(work, job, slurm):
+    script = work.script(SAVES_ON_SIGNALS.replace("signal.signal(signal.SIGUSR1, ", "("))
+    (job.home / "job.sbatch").write_text(f"#!/bin/bash\nsrun ftrun --requeue {script}\n")
+    job_id = work.sbatch("--requeue", "--nodes=1", job.home / "job.sbatch")
+    await_ranks(job, "ready", 1, run=0)
+    slurm.ask("scancel", "--signal=USR1", job_id)
+    await_requeue(work, job_id, 1)
+    slurm.ask("scancel", job_id)
+    assert job.notes("saved", run=0) and "killed by SIGUSR1" not in work.output

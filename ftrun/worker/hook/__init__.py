@@ -75,15 +75,15 @@ def _install(agent: AgentSocket, agent_pid: int, stacks_fd: int, recorder: Impor
     FileWatch(agent).start()
     LoadWatch(agent).start()
     reruns.start(agent)
-    saving.start(agent)
+    # Under a wrapper script this may be any Python that it runs, whose failure the wrapper may well expect.
+    is_the_rank = os.getppid() == agent_pid
+    saving.start(agent, is_the_rank)
     trackers.start()
     finite.on_alarm = lambda what, step, loss_step: agent.tell(
         {"type": "diverged", "what": what, "step": step, "loss_step": loss_step, "steps_before": steps.steps_before()}
     )
     if os.environ.get("SLURM_JOB_ID"):
         _survive_warnings()
-    # Under a wrapper script this may be any Python that it runs, whose failure the wrapper may well expect.
-    is_the_rank = os.getppid() == agent_pid
     can_have_standby = is_the_rank and sys.version_info >= (3, 10)
     probe = running_probe = Probe(agent, stacks_fd, recorder if can_have_standby else None, is_the_rank)
     watch_exit(probe.report_exit)

@@ -9,6 +9,7 @@ import json
 import os
 import sys
 import time
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -43,20 +44,24 @@ hold_s = 0.0  # the agent asks for a save, after which the ranks are to wait so 
 to_disk = False
 ending_at: float | None = None  # since then, SIGTERM is not to be put off
 on_pulse: Callable[[], None] | None = None
+# In place of the one that torch draws, so that a script that seeds nothing makes the same data and splits at a restart.
+_first_seed: int | None = None
 _rehearse: Callable[[], None] | None = None
 _wrapped: set[str] = set()
 _main_thread = _thread.get_ident()
 
 
-def start(agent: AgentSocket) -> None:
-    global is_autosaving, is_supplied, _rehearse, checkpoint_dir, first_folder
+def start(agent: AgentSocket, is_the_rank: bool) -> None:
+    global is_autosaving, is_supplied, _rehearse, checkpoint_dir, first_folder, _first_seed
     if steps := os.environ.pop(REHEARSAL_VARIABLE, ""):
         _rehearse = functools.partial(_begin_rehearsal, agent, int(steps))
     if told := os.environ.pop(AUTOSAVE_VARIABLE, ""):
         from . import marking
 
         is_autosaving, first_folder = True, os.getcwd()
-        is_supplied, checkpoint_dir, command[:] = json.loads(told)
+        is_supplied, checkpoint_dir, command[:], job = json.loads(told)
+        if is_the_rank:  # a wrapper may run several trials, which must differ
+            _first_seed = zlib.crc32(job.encode()) << 31 | zlib.crc32(f"{os.environ.get('RANK')} {job}".encode()) >> 1
         marking.start(adapter)
         audits.listen(
             {
@@ -183,6 +188,8 @@ def _wrap_seeding() -> None:
         return
     _wrapped.add("seeding")
     torch: Any = sys.modules["torch"]
+    if _first_seed is not None:
+        torch.default_generator.manual_seed(_first_seed)
 
     @functools.wraps(original)
     def manual_seed(seed: Any) -> Any:
