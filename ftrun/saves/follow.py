@@ -278,7 +278,7 @@ class Follower:
             aside.close()
             entry = os.path.relpath(self._naming.entry_of(path), folder.root)
             if not is_finite:
-                self._say(f"kept {entry} from before the weights turned to NaN, in {aside.place}")
+                self._say(f"kept {entry} from before the weights turned to NaN, in {aside.place} (as _NAME.kept)")
             elif is_earlier_work:
                 self._say(f"kept the earlier {entry}, which the script did not resume from, in {aside.place}")
             else:

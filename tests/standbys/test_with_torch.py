@@ -95,3 +95,11 @@ def test_a_patch_of_torch_before_transformers_survives_a_restart(job, parking):
     node = parking.start(body)
     parking.parked_with_all()
     assert parking.restart()["seen"] == 1.0 and "torch.nn.ReLU had been changed" in node.output
+
+
+@pytest.mark.parametrize("module", ["torch.onnx.symbolic_helper", "yaml"], ids=["as torchvision does", "with Cython"])
+def test_an_ordinary_import_is_not_taken_for_a_patch(job, parking, module):
+    del job.env["PYTHONDONTWRITEBYTECODE"]
+    node = parking.start(f"import torch, {module}, numpy.random, lib")
+    parking.parked_with_all()
+    assert parking.restart()["warm"] == ["lib"], node.output

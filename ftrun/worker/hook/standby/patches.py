@@ -55,7 +55,8 @@ class Patches:
     def note(self, names: Iterable[str]) -> None:
         """Take these loaded modules, as they are now, for the originals."""
         for name in names:
-            if package_of(name) not in _UNWATCHED:
+            # Cython's modules keep their shared types in a module such as _cython_3_1_2, and each adds what it needs.
+            if package_of(name) not in _UNWATCHED and not name.startswith("_cython_"):
                 self._by_module[name] = parts = list(_parts(name, namespace(sys.modules.get(name))))
                 self._modules[name] = parts[0]
 
@@ -108,6 +109,8 @@ def _is_ordinary(part: _Watched, name: str, old: Any, new: Any) -> bool:
         return author == _HOOK
     if part.is_table:  # a cache, or a registry to which the library has added
         return old is _MISSING or not callable(new)
+    if type(old) is ModuleType and getattr(namespace(new).get("__spec__"), "name", "") == f"{part.module}.{name}":
+        return True  # an import has bound a submodule in place of its alias, as with torch.onnx.symbolic_helper
     if old is _MISSING:
         is_bookkeeping = author is None and name.startswith("__")  # such as __warningregistry__
         is_submodule = new is sys.modules.get(f"{part.module}.{name}")

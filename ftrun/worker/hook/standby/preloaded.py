@@ -38,6 +38,8 @@ class PreloadedModules:
         self, names: list[str], cold_order: list[str], entries: Sequence[Entry], variables: Variables, missing: set[str]
     ) -> None:
         """`names` are in the order in which they were completed here. `missing` were looked for in vain."""
+        # Cython makes these without an import and shares them, so a library that found none would make a second.
+        names = [name for name in names if name != "cython_runtime" and not name.startswith("_cython_")]
         self._missing, self._path, self._finders = missing, sys.path[:], sys.meta_path[:]
         self._entries, self._variables = {entry.name: entry for entry in entries}, variables
         self._waiting = {name: sys.modules[name] for name in _ordered(names, cold_order)}
