@@ -157,7 +157,8 @@ class Saves:
 
     async def settle(self, order: Settlement) -> None:
         """An order that fails stays open, and is tried again for a while. Then the leader hears what is still torn."""
-        done = order.persist or await self._repair(partial(self._carry_out, order), MOVE_TIMEOUT_S)
+        will_retry = self._failed_tries + 1 < _SETTLE_TRIES
+        done = order.persist or await self._repair(partial(self._carry_out, order), MOVE_TIMEOUT_S, will_retry)
         self._failed_tries = 0 if done else self._failed_tries + 1
         if 0 < self._failed_tries < _SETTLE_TRIES:
             await asyncio.sleep(_SETTLE_RETRY_S)
@@ -199,11 +200,13 @@ class Saves:
 
         self._mount.start(guarded)
 
-    async def _repair(self, work: Callable[[], list[str]], timeout_s: float) -> bool:
+    async def _repair(self, work: Callable[[], list[str]], timeout_s: float, will_retry: bool = False) -> bool:
         try:
             for sentence in await self._call(work, timeout_s):
                 self._reporter.say(sentence)
         except OSError as error:
+            if will_retry and isinstance(error, FileNotFoundError):  # another node has just made the same move
+                return False
             self._reporter.say_once(
                 f"trouble in the checkpoint folder: {error.filename or 'it'}: {error.strerror or error}"
             )
