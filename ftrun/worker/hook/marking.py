@@ -12,6 +12,8 @@ from __future__ import annotations
 import ast
 import builtins
 import contextlib
+import functools
+import glob
 import os
 import sys
 from collections.abc import Callable
@@ -53,7 +55,15 @@ def is_users(path: str) -> bool:
     if is_installed(path):
         started = getattr(sys, "orig_argv", [""])[-len(sys.argv)].partition(".")[0]
         return started.isidentifier() and f"-packages/{started}/" in path
-    return not is_pythons_or_ours(path) and not path.startswith("<")
+    return not (is_pythons_or_ours(path) or path.startswith(("<", *_library_folders())))
+
+
+@functools.cache
+def _library_folders() -> list[str]:
+    """Those on PYTHONPATH that `pip install --target` has filled, unless the job starts in one."""
+    folders = {os.path.abspath(it) for it in os.environ.get("PYTHONPATH", "").split(os.pathsep)}
+    folders -= {os.getcwd(), os.path.dirname(os.path.abspath(sys.argv[0]))}
+    return [f"{folder}/" for folder in folders if glob.glob(f"{glob.escape(folder)}/*.dist-info")]
 
 
 def _text_of(path: str) -> bytes | None:
