@@ -31,7 +31,7 @@ SETUPS = {
     ),
 }
 if not VERSIONS:
-    SETUPS["trainer-oldest"] = TRAINER, 2, {"versions": "oldest", "first_kill": 3}  # before a step that is short
+    SETUPS["trainer-oldest"] = TRAINER, 2, {"versions": "oldest", "first_kill": 9}  # between steps that are short
     SETUPS["lightning-oldest"] = LIGHTNING, 1, {"versions": "oldest", "first_kill": 8}
 else:
     del SETUPS["trainer-deepspeed"]  # the newest DeepSpeed is made for the newest transformers

@@ -52,7 +52,9 @@ class _Adapter:
         self._trainer, self._session = trainer, session
         self._step = self._scripts_save = -1
         self._path: str | None = None  # the save that it resumes from, if ftrun chose that
-        self._steps_per_epoch = self._epoch = self._fetched = 0  # the last are batches of this epoch
+        self._steps_per_epoch = self._batches_per_epoch = 0
+        self._epoch = self._fetched = 0  # batches of this epoch
+        self._can_be_told_its_place = False  # before 4.57, through the variables of its loop
         self._to_skip = 0
         self._has_begun = self._is_exact = False
         self._until_first_epoch = ExitStack()
@@ -117,7 +119,7 @@ class _Adapter:
 
     def _note_epochs_length(self, original: Method, *arguments: Any, **options: Any) -> Any:
         values = original(*arguments, **options)
-        self._steps_per_epoch = values[1]
+        self._steps_per_epoch, self._batches_per_epoch = values[1], values[5] or 0
         return values
 
     def _load_optimizer(self, original: Method, *arguments: Any) -> None:
@@ -135,7 +137,12 @@ class _Adapter:
         self._step, self._has_begun, self._is_exact = trainer.state.global_step, False, bool(session.saved)
         self._epoch = self._step // self._steps_per_epoch - 1
         subject = self._subject()
-        session.begin(self._step, subject)
+        self._can_be_told_its_place = bool(frame := _frame_with("steps_skipped"))
+        if frame and session.saved and session.saved.extra:
+            epoch, fetched = session.saved.extra
+            frames.set_variables(frame, {"epochs_trained": epoch, "steps_trained_in_current_epoch": fetched})
+            self._epoch = epoch - 1
+        session.begin(self._step, subject, lambda: (self._epoch, self._fetched))
         if session.saved and session.saved.objects:  # for the callbacks at the epoch's start
             with session.rejecting():
                 subject.objects.restore(session.saved.objects)
@@ -201,10 +208,7 @@ class _Adapter:
 
     def _count_skipped_batches(self) -> None:
         """Before 4.57, Trainer counts a resumed epoch's batches from zero, and so drops a last step that is short."""
-        frame: Any = sys._getframe()
-        while frame and "steps_skipped" not in frame.f_code.co_varnames:
-            frame = frame.f_back
-        if frame:
+        if frame := _frame_with("steps_skipped"):
             done = self._to_skip // self._trainer.args.gradient_accumulation_steps
             frames.set_variables(frame, {"step": self._to_skip - 1, "steps_skipped": 0, "update_step": done})
 
@@ -213,6 +217,7 @@ class _Adapter:
         trainer = self._trainer
         epoch, steps = divmod(step, self._steps_per_epoch)
         finds_place = (epoch, steps * trainer.args.gradient_accumulation_steps) == (self._epoch, self._fetched)
+        finds_place |= self._can_be_told_its_place and self._fetched < self._batches_per_epoch
         if not finds_place and self._fetched == 0:
             self._session.say(f"WARNING: Trainer could not find its place in the data again after step {step}, "
                               "so --autosave takes no snapshot from there on")  # fmt: skip
@@ -279,3 +284,10 @@ def _silenced() -> Iterator[None]:
             yield
     finally:
         logging.disable(level)
+
+
+def _frame_with(variable: str) -> Any:
+    frame: Any = sys._getframe()
+    while frame and variable not in frame.f_code.co_varnames:
+        frame = frame.f_back
+    return frame
