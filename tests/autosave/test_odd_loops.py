@@ -33,6 +33,16 @@ RESUMED = {
             if start + turn == 4 and "STOP" in os.environ:
                 torch.save((5, model.state_dict()), "own.pt")
     """,
+    "counts on without end from its own save": """
+        import itertools
+        start = torch.load("own.pt")[0] if os.path.exists("own.pt") else 0
+        for step in itertools.count(start):
+            if step == 12:
+                break
+            train(model(x), step)
+            if step == 4 and "STOP" in os.environ:
+                torch.save((5, model.state_dict()), "own.pt")
+    """,
     "draws from a Sobol sequence beside a sparse matrix": """
         points, adjacency = torch.quasirandom.SobolEngine(4), torch.eye(12).to_sparse_csr()
         for step in range(12):

@@ -103,3 +103,10 @@ def test_an_ordinary_import_is_not_taken_for_a_patch(job, parking, module):
     node = parking.start(f"import torch, {module}, numpy.random, lib")
     parking.parked_with_all()
     assert parking.restart()["warm"] == ["lib"], node.output
+
+
+def test_the_patches_of_autosave_do_not_make_a_restart_cold(job, parking):
+    del job.env["PYTHONDONTWRITEBYTECODE"]
+    node = parking.start("import torch; torch.utils.data.DataLoader([0]); import lib", "--autosave")
+    parking.parked_with_all()
+    assert parking.restart()["warm"] == ["lib"], node.output

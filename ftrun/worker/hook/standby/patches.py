@@ -105,8 +105,8 @@ def _is_ordinary(part: _Watched, name: str, old: Any, new: Any) -> bool:
         return True
     if old is _MISSING and author in LISTED:  # as transformers adds methods to torch.nn.Module when it needs them
         return True
-    if author not in (None, package):  # code from elsewhere. Only the hook's is harmless
-        return author == _HOOK
+    if author not in (None, package):  # code from elsewhere. Only our own is harmless
+        return author in (_HOOK, "ftrun")
     if part.is_table:  # a cache, or a registry to which the library has added
         return old is _MISSING or not callable(new)
     if type(old) is ModuleType and getattr(namespace(new).get("__spec__"), "name", "") == f"{part.module}.{name}":

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import ast
+import itertools
 import linecache
 import re
 import sys
 import threading
 from collections.abc import Iterator
+from contextlib import suppress
 from types import FrameType, TracebackType
 from typing import Any
 
@@ -78,6 +81,10 @@ class _Loop:
         assert level and training
         goal = level.goal
         iterable = goal.items if goal and goal.items is not None else iterable
+        if type(iterable) is itertools.count and not training.state.heap.knows(iterable):
+            iterable = itertools.count(*goal.counting) if goal and goal.counting else iterable
+            with suppress(ValueError, SyntaxError):  # its numbers may be of any kind
+                level.turn.counting = tuple(ast.literal_eval(f"[{repr(iterable)[len('count(') : -1]}]"))
         level.turn.items = iterable if type(iterable) is range else None
         level.iterable, level.iterator = iterable, iter(iterable)
         level.turn.keeps_items = streams.keeps_items(level.iterator)

@@ -52,6 +52,7 @@ class Turn:
     pass_numbers: dict[str, int]  # of the loaders, on entering
     count: int = 0  # of turns before this one
     items: range | None = None  # a script that has resumed by itself would make another range
+    counting: tuple[float, ...] = ()  # the same for the arguments of an itertools.count
     last_item: int = 0  # its digest
     stream: streams.Note | None = None  # of the loop's iterator
     keeps_items: bool = False  # that iterator, so it needs the real ones
