@@ -107,6 +107,13 @@ def test_an_ordinary_import_is_not_taken_for_a_patch(job, parking, module):
 
 def test_the_patches_of_autosave_do_not_make_a_restart_cold(job, parking):
     del job.env["PYTHONDONTWRITEBYTECODE"]
-    node = parking.start("import torch; torch.utils.data.DataLoader([0]); import lib", "--autosave")
+    script = """
+        import torch
+        from ftrun.worker.saving import pace, patching
+        torch.utils.data.DataLoader([0])
+        with patching.wrapped(torch, "load", pace.Pace(0).put_off):  # as an adapter does with its own methods
+            import lib
+    """
+    node = parking.start(script, "--autosave")
     parking.parked_with_all()
     assert parking.restart()["warm"] == ["lib"], node.output

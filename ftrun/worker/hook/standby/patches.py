@@ -13,7 +13,7 @@ import operator
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from ..imports import LISTED, namespace, package_of
@@ -126,6 +126,8 @@ def _is_ordinary(part: _Watched, name: str, old: Any, new: Any) -> bool:
 def _author_of(value: Any) -> str | None:
     """The package that defined a function or a class. None for data."""
     kind = type(value)
+    if kind is functools.partial and type(value.func) is MethodType:
+        return _author_of(value.func.__func__)
     if kind in (staticmethod, classmethod, functools.partial, property):
         return _author_of(value.fget if kind is property else getattr(value, "func", None) or value.__func__)
     if package_of(str(kind.__module__)) == _HOOK:
