@@ -101,9 +101,9 @@ def test_ranks_with_different_numbers_of_steps_between_their_collectives_finish(
 
 def test_another_value_of_a_variable_that_the_script_reads_makes_another_run(job):
     command = "--autosave", "--no-standby", "--max-restarts=0"
-    path = script(job, "for step in range(12):\n    train(model(x) * float(os.environ['SCALE']), step)")
-    job.run(*command, path, env={"STOP": "1", "SCALE": "1"}, code=1)
-    job.run(*command, path, env={"SCALE": "2"})
+    path = script(job, "for step in range(12):\n    train(model(x) * float(os.environ['TEMPERATURE']), step)")
+    job.run(*command, path, env={"STOP": "1", "TEMPERATURE": "1"}, code=1)
+    job.run(*command, path, env={"TEMPERATURE": "2"})
     assert [note["step"] for note in job.notes("step")] == [*range(9), *range(12)]
 
 

@@ -30,7 +30,7 @@ _READS_A_VARIABLE = re.compile(rb"""(?:environ(?:\.get\(|\[)|getenv\()\s*["'](\w
 # These differ from job to job, or must not be stored.
 _NO_SETTING = re.compile(
     r"^(SLURM_(?!ARRAY_TASK_ID)|PBS_|LSB_|OMPI_|PMI|TORCH|PET_|_?FTRUN|NCCL|CUDA|GLOO|MASTER_|WANDB|OMP_|XDG_)"
-    r"|RANK|WORLD_SIZE|HOST|NODE|PORT$|JOB|RUN_ID|TE?MP|CACHE|^PATH$|^PWD$|^TERM|TOKEN$|KEY|SECRET|PASSW"
+    r"|RANK|WORLD_SIZE|HOST|NODE|PORT$|JOB|RUN_ID|TMP|TEMP_?DIR|CACHE|^PATH$|^PWD$|^TERM|TOKEN$|KEY|SECRET|PASSW"
 )
 _MAX_VARIABLES = 64
 _IN_WORDS = {
