@@ -45,7 +45,8 @@ def _is_in_slow_path(path, config):
 
 def pytest_ignore_collect(collection_path, config):
     """Spares the quick loop the slow tests' imports."""
-    if collection_path == config.rootpath / "tests/nccl":  # `scripts/test --nccl` names it, which overrides this
+    # These need a CUDA build of torch. Naming the folder, as `scripts/test --nccl` does, overrides this.
+    if collection_path in (config.rootpath / "tests/nccl", config.rootpath / "tests/gpu"):
         return True
     if config.option.markexpr == "not slow" and _is_in_slow_path(collection_path, config):
         return True

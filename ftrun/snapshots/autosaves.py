@@ -50,16 +50,18 @@ class Note(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def differences(one: Run, other: Run) -> list[str]:
-    """The fields by which these are two runs. Within a job the script may have been edited, and the world resized."""
-    fields = ["call", "folder", "settings", "model"]
+    """The fields and the environment variables by which these are two runs.
+
+    Within a job, the script may have been edited and the world resized, so fewer of them count there.
+    """
+    fields, variables = ["call", "folder", "settings", "model"], set()
     if one.job != other.job:
         optional = ("modules", "configs", "seed", "weights", "optimizer", "layers")
         known = (it for it in optional if getattr(one, it) and getattr(other, it))
         fields += ["script", "arguments", *known]
-        # One that only one of the jobs has set is more often a switch, as for a trial or for more logging.
-        if any(other.variables.get(name, value) != value for name, value in one.variables.items()):
-            fields.append("variables")
-    return [field for field in fields if getattr(one, field) != getattr(other, field)]
+        if one.variables is not None and other.variables is not None:
+            variables = {f"${name}" for name, _ in one.variables.items() ^ other.variables.items()}
+    return [field for field in fields if getattr(one, field) != getattr(other, field)] + sorted(variables)
 
 
 def is_same_run(one: Run, other: Run) -> bool:

@@ -73,7 +73,7 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
     weights: str = ""  # that it began with
     optimizer: str = ""  # its settings
     layers: str = ""  # the settings of torch's own, such as the rate of dropout
-    variables: dict[str, str] = {}  # of the environment, that the user's files read
+    variables: dict[str, str] | None = None  # of the environment, that the user's files name
 
 
 class Facts(msgspec.Struct, frozen=True, kw_only=True):

@@ -4,6 +4,8 @@ import textwrap
 
 import pytest
 
+from ftrun.worker.saving.variables import settings_among
+
 SET_UP = """
     import torch, torch.distributed as dist
     from torch.utils.data import DataLoader, TensorDataset
@@ -18,7 +20,7 @@ SET_UP = """
     def train(loss, step):
         optimizer.zero_grad(), loss.square().mean().backward(), optimizer.step()
         note("step", step=step)
-        if step == 8 and "STOP" in os.environ:
+        if step == 8 and os.path.exists("stop"):
             os.kill(os.getpid(), signal.SIGTERM)
 """
 RESULT = '\nnote("result", weights=model.weight.tolist())'
@@ -30,7 +32,7 @@ RESUMED = {
             model.load_state_dict(weights)
         for turn in range(12 - start):
             train(model(x) * (1 + (start + turn) / 10), start + turn)
-            if start + turn == 4 and "STOP" in os.environ:
+            if start + turn == 4 and os.path.exists("stop"):
                 torch.save((5, model.state_dict()), "own.pt")
     """,
     "counts on without end from its own save": """
@@ -40,13 +42,22 @@ RESUMED = {
             if step == 12:
                 break
             train(model(x), step)
-            if step == 4 and "STOP" in os.environ:
+            if step == 4 and os.path.exists("stop"):
                 torch.save((5, model.state_dict()), "own.pt")
     """,
     "draws from a Sobol sequence beside a sparse matrix": """
         points, adjacency = torch.quasirandom.SobolEngine(4), torch.eye(12).to_sparse_csr()
         for step in range(12):
             train(adjacency @ model(points.draw(12)), step)
+    """,
+    "has compiled its optimizer's step": """
+        optimizer = torch.optim.Adam(model.parameters())
+        update = torch.compile(optimizer.step, backend="aot_eager")
+        for step in range(12):
+            optimizer.zero_grad(), model(x).square().mean().backward(), update()
+            note("step", step=step)
+            if step == 8 and os.path.exists("stop"):
+                os.kill(os.getpid(), signal.SIGTERM)
     """,
     "makes a loader in each epoch": """
         for epoch in range(2):
@@ -67,11 +78,17 @@ def script(job, loop):
     return job.script(textwrap.dedent(SET_UP) + textwrap.dedent(loop) + RESULT)
 
 
+def run_and_stop(job, path, **env):
+    job.touch("stop")
+    job.run("--autosave", "--no-standby", "--max-restarts=0", path, env=env, code=1)
+    (job.home / "stop").unlink()
+
+
 def stopped_and_resumed(job, loop):
     """Returns the steps and the output of the last job."""
     command = "--no-standby", "--max-restarts=1", "--restart-delay=0", script(job, loop)
     job.run(*command)
-    job.run("--autosave", command[0], "--max-restarts=0", command[-1], env={"STOP": "1"}, code=1)
+    run_and_stop(job, command[-1])
     before, output = len(job.notes("step")), job.run("--autosave", *command).output
     undisturbed, resumed = (note["weights"] for note in job.notes("result"))
     assert resumed == undisturbed
@@ -99,12 +116,21 @@ def test_ranks_with_different_numbers_of_steps_between_their_collectives_finish(
     assert len(job.notes("result")) == 2 and job.generations() == 1 and "do not all take the same steps" in output
 
 
-def test_another_value_of_a_variable_that_the_script_reads_makes_another_run(job):
-    command = "--autosave", "--no-standby", "--max-restarts=0"
-    path = script(job, "for step in range(12):\n    train(model(x) * float(os.environ['TEMPERATURE']), step)")
-    job.run(*command, path, env={"STOP": "1", "TEMPERATURE": "1"}, code=1)
-    job.run(*command, path, env={"TEMPERATURE": "2"})
+@pytest.mark.parametrize("later", [{"LORA_RANK": "2"}, {}])
+def test_another_value_of_a_variable_that_the_script_reads_makes_another_run(job, later):
+    path = script(job, "for step in range(12):\n    train(model(x) * int(os.getenv('LORA_RANK', 3)), step)")
+    run_and_stop(job, path, LORA_RANK="1")
+    output = job.run("--autosave", "--no-standby", path, env=later).output
     assert [note["step"] for note in job.notes("step")] == [*range(9), *range(12)]
+    assert "an unfinished run with another value of $LORA_RANK" in output
+
+
+def test_only_what_changes_by_itself_from_job_to_job_is_no_setting():
+    settings = ["LR", "NUM_NODES", "KEY_DIM", "EOS_TOKEN", "TORCH_DTYPE", "JOB_KIND", "TEMP", "SLURM_ARRAY_TASK_ID"]
+    others = ["LOCAL_RANK", "SLURM_JOB_ID", "MASTER_PORT", "HF_TOKEN", "OPENAI_API_KEY", "CUDA_VISIBLE_DEVICES"]
+    variables = dict.fromkeys([*settings, *others, "UNNAMED"], "17") | {"DATA": "/scratch/17/data"}
+    texts = [repr(settings[1:] + others).encode(), b"lr: ${oc.env:LR}\ndata: $DATA"]
+    assert settings_among(variables, texts) == dict.fromkeys(settings, "17") | {"DATA": "/scratch//data"}
 
 
 def test_a_script_that_seeds_nothing_keeps_its_split_through_a_restart_but_not_in_the_next_job(job):

@@ -131,16 +131,17 @@ def test_a_rank_that_hangs_just_before_a_snapshot_is_waited_for_no_longer_than_t
 def test_a_later_job_resumes_only_the_same_unfinished_run(job):
     body = """
         each_step()
-        train(9, lambda step, _: step == 6 and "DIE" in os.environ and os._exit(3), rate=os.environ["RATE"])
+        train(9, lambda step, _: step == 6 and os.path.exists("die") and os._exit(3), rate=os.environ["RATE"])
         if "--other" in sys.argv:
             train(6, named=Named("out/checkpoint-5", True, lambda: 5))
     """
     script = toy(job, body)
-    job.run("--autosave", "--max-restarts=0", script, env={"DIE": "6", "RATE": "1"}, code=1)
+    job.touch("die")
+    job.run("--autosave", "--max-restarts=0", script, env={"RATE": "1"}, code=1)
+    (job.home / "die").unlink()
     output = job.run("--autosave", script, "--other", env={"RATE": "2"}).output
     assert (
-        "checkpoint-5, an unfinished run with other settings and other arguments and other environment variables"
-        in output
+        "checkpoint-5, an unfinished run with other settings and other arguments and another value of $RATE" in output
     )
     assert on_disk(job) == ["checkpoint-5"]
     assert "resuming from checkpoint-5" in job.run("--autosave", script, env={"RATE": "1"}).output

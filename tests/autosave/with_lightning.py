@@ -59,7 +59,8 @@ def train():
     net, points = Net(), torch.randn(20 * world_size, 8)
     strategy = lightning.pytorch.strategies.ModelParallelStrategy() if ORDERS.get("kind") == "fsdp" else "auto"
     trainer = lightning.Trainer(
-        accelerator="cpu",
+        accelerator="gpu" if ORDERS.get("on_gpu") else "cpu",
+        precision=ORDERS.get("precision"),
         devices=world_size,
         strategy=strategy,
         max_epochs=3,

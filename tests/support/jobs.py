@@ -21,7 +21,8 @@ WITH_SHORT_DEADLINES = str(REPO / "tests/support/short_deadlines.py")
 # Scripts get these names for free. None imports torch, so a rank starts in milliseconds.
 PRELUDE = """\
 import json, os, pathlib, signal, subprocess, sys, time
-RANK, GENERATION, NODE = int(os.environ["RANK"]), int(os.environ["FTRUN_GENERATION"]), os.environ["TEST_NODE"]
+RANK, GENERATION = int(os.environ["RANK"]), int(os.environ["FTRUN_GENERATION"])
+NODE = os.environ["test_node".upper()]  # spelled out, it would be a setting that tells two jobs apart
 
 def note(event, **fields):
     fields = dict(event=event, rank=RANK, generation=GENERATION, node=NODE, pid=os.getpid(), at=time.time(), **fields)

@@ -34,6 +34,7 @@ is_autosaving = False
 is_supplied = False  # --resume-arg has named the checkpoint
 command: list[str] = []  # without what --resume-arg has added
 checkpoint_dir = first_folder = ""
+first_variables: dict[str, str] = {}  # the environment, before the script has changed it
 is_served = False  # an adapter has taken the training on, or has said why not
 loaded_at = 0.0  # the time of the newest file that the script has loaded tensors from, and has not made itself
 was_drawn_from_unseeded: bool | None = None  # torch's generator; None until the script seeds it
@@ -59,6 +60,7 @@ def start(agent: AgentSocket, is_the_rank: bool) -> None:
         from . import marking
 
         is_autosaving, first_folder = True, os.getcwd()
+        first_variables.update(os.environ)
         is_supplied, checkpoint_dir, command[:], job = json.loads(told)
         if is_the_rank:  # a wrapper may run several trials, which must differ
             _first_seed = zlib.crc32(job.encode()) << 31 | zlib.crc32(f"{os.environ.get('RANK')} {job}".encode()) >> 1

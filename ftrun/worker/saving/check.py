@@ -172,6 +172,11 @@ class LiveState:
     def describe(self, tensors: Mapping[str, torch.Tensor], sums: Mapping[str, int], blobs: Mapping[str, str]) -> Saved:
         if new := self._names_of_weights() - self._layers:  # as by pruning
             raise Unsavable(f"the model has gained {min(new)}, which its set-up would not make")
+        if hidden := next(filter(randomness.has_hidden_generator, self._modules().values()), None):
+            raise Unsavable(
+                f"cuDNN keeps the random state of the dropout in {hidden} to itself, so no resume could repeat it "
+                "(torch.nn.Dropout between single layers can be saved)"
+            )
         described = {
             key: Described(blobs.get(key, ""), sums[key], str(it.dtype), tuple(it.shape), it.stride(), it.is_cpu)
             for key, it in tensors.items()

@@ -20,19 +20,13 @@ from ftrun.worker.hook.imports import namespace
 from ftrun.worker.hook.places import is_installed, is_pythons_or_ours
 from ftrun.worker.saving import digests
 from ftrun.worker.saving.requests import hook
+from ftrun.worker.saving.variables import settings_among
 
 if TYPE_CHECKING:
     from ftrun.worker.saving.resuming import Named
 
 _CONFIGS = (".yaml", ".yml", ".json", ".toml")
 _MAX_CONFIG_BYTES = 1 << 20
-_READS_A_VARIABLE = re.compile(rb"""(?:environ(?:\.get\(|\[)|getenv\()\s*["'](\w+)""")
-# These differ from job to job, or must not be stored.
-_NO_SETTING = re.compile(
-    r"^(SLURM_(?!ARRAY_TASK_ID)|PBS_|LSB_|OMPI_|PMI|TORCH|PET_|_?FTRUN|NCCL|CUDA|GLOO|MASTER_|WANDB|OMP_|XDG_)"
-    r"|RANK|WORLD_SIZE|HOST|NODE|PORT$|JOB|RUN_ID|TMP|TEMP_?DIR|CACHE|^PATH$|^PWD$|^TERM|TOKEN$|KEY|SECRET|PASSW"
-)
-_MAX_VARIABLES = 64
 _IN_WORDS = {
     "call": "another call in the script",
     "folder": "another folder",
@@ -46,7 +40,6 @@ _IN_WORDS = {
     "weights": "other first weights",
     "optimizer": "other settings of the optimizer",
     "layers": "other settings of the layers",
-    "variables": "other environment variables",
 }
 
 
@@ -70,6 +63,8 @@ def describe(
     weights = [pair for model in models for pair in model.named_parameters() if not torch.nn.parameter.is_lazy(pair[1])]
     shapes = [(name, tuple(getattr(weight, "ds_shape", weight.shape))) for name, weight in weights]
     texts = sorted(map(_contents, _own_modules()))
+    config_texts = [*configs, *(_contents(path) for path, _ in read), *map(os.fsencode, words)]
+    variables = settings_among(hook().first_variables, texts + config_texts)
     layers = (it for model in models for it in model.modules() if type(it).__module__.startswith("torch.nn.modules"))
     return Run(
         job=agent.job,
@@ -85,16 +80,8 @@ def describe(
         weights=_weights_digest([weight for _, weight in weights]) if has_first_weights else "",
         optimizer=agent.optimizer if call == 0 else "",
         layers=_digest([(type(it).__name__, it.extra_repr()) for it in layers]),
-        variables=_variables_named_in(texts),
+        variables={name: _digest(value) for name, value in variables.items()},
     )
-
-
-def _variables_named_in(texts: list[bytes]) -> dict[str, str]:
-    """A path may hold the job's number, which a requeued job need not share."""
-    names = sorted({name.decode() for text in texts for name in _READS_A_VARIABLE.findall(text)} & os.environ.keys())
-    job = os.environ.get("SLURM_JOB_ID", "")
-    settings = [name for name in names if not _NO_SETTING.search(name)][:_MAX_VARIABLES]
-    return {name: _digest(os.environ[name].replace(job, "")) for name in settings}
 
 
 def _weights_digest(weights: Sequence[torch.Tensor]) -> str:
@@ -110,7 +97,9 @@ def describe_data(dataset: Any) -> tuple[int, list[int]]:
 
 
 def differences(found: Run, ours: Run) -> str:
-    return " and ".join(_IN_WORDS[field] for field in autosaves.differences(found, ours))
+    return " and ".join(
+        _IN_WORDS.get(field, f"another value of {field}") for field in autosaves.differences(found, ours)
+    )
 
 
 def _own_modules() -> set[str]:

@@ -39,6 +39,12 @@ def gpu_generators() -> list[torch.Generator]:
     return list(torch.cuda.default_generators) if torch.cuda.is_initialized() else []  # type: ignore[no-untyped-call]
 
 
+def has_hidden_generator(layer: torch.nn.Module) -> bool:
+    """cuDNN draws the dropout between recurrent layers from a generator of its own, which torch does not hand out."""
+    has_dropout = isinstance(layer, torch.nn.RNNBase) and layer.dropout > 0 and layer.num_layers > 1
+    return has_dropout and layer.training and torch.backends.cudnn.is_acceptable(next(layer.parameters()))  # type: ignore[no-untyped-call]
+
+
 def get_states(generators: Sequence[Any] = ()) -> RandomState:
     return tuple(b"" if it is None else get_state(it) for it in (*_global_generators(), *generators))
 
@@ -68,7 +74,9 @@ def get_state(generator: Any) -> bytes:
 
 def set_state(generator: Any, state: bytes) -> None:
     if isinstance(generator, torch.Generator):
-        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+        # Setting a GPU's generator, even to the state that it has, makes cuDNN seed its dropout anew.
+        if get_state(generator) != state:
+            generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
     elif isinstance(generator, random.Random):
         version, words, gauss = pickle.loads(state)
         generator.setstate((version, tuple(array("I", words)), gauss))

@@ -154,8 +154,13 @@ class Resumer:
                 return path
         if note := next((note for note in ours if self._all_see(note)), None):
             return self._from_disk(note)
+        if is_own_loop:
+            others = (note for note in notes if note.run.call == self._run.call and not self._is_ours(note.run))
+            if note := next(others, None):
+                self._say(f"not resuming from {note.name}, an unfinished run with {differences(note.run, self._run)}")
+            return None
         if named is None:
-            return None if is_own_loop else self._without_any(notes)
+            return self._without_any(notes)
         for note in notes:
             if note.is_ours and os.path.join(note.run.folder, note.name) == os.path.realpath(named.path):
                 # Without ftrun, the script would not have found it.

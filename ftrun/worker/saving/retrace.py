@@ -113,9 +113,11 @@ _recorders: list[Recorder] = []
 
 def _is_recording() -> bool:
     """Not within a compiled step or a CUDA graph, of which the record would become a part."""
-    if torch.compiler.is_compiling() or not _recorders:
-        return False
-    return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())  # type: ignore[no-untyped-call]
+    return not torch.compiler.is_compiling() and bool(_recorders) and not is_capturing()
+
+
+def is_capturing() -> bool:
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())  # type: ignore[no-untyped-call]
 
 
 @functools.cache

@@ -21,6 +21,7 @@ from ftrun.worker.saving.digests import batch_digest
 from ftrun.worker.saving.loops.naming import ScriptState
 from ftrun.worker.saving.loops.training import Level, Training
 from ftrun.worker.saving.meeting import do_all_come
+from ftrun.worker.saving.retrace import is_capturing
 from ftrun.worker.saving.session import Session, decline
 
 _MOST_TRAININGS = 32  # in one process; each has a process group of its own
@@ -152,8 +153,14 @@ def _uses_join(frame: FrameType) -> bool:
 
 
 def _note_step(*_: object) -> None:
-    if not torch.compiler.is_compiling() and _State.training and _State.training.levels:
-        _State.training.note_step()
+    if torch.compiler.is_compiling():
+        return
+    training = _State.training
+    if is_capturing() and not _State.has_declined:  # its replays will train without any call that Python sees
+        _State.has_declined = True
+        (training.session.give_up if training else decline)("the optimizer's step is a part of a CUDA graph")
+    elif training and training.levels:
+        training.note_step()
 
 
 register_optimizer_step_post_hook(_note_step)

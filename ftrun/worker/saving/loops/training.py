@@ -96,6 +96,9 @@ class Training:
         self._on_the_way = ExitStack()
         self._said: set[tuple[str, int]] = set()
         self._models, optimizers = state.models(), state.optimizers()
+        weights = (it for optimizer in optimizers for group in optimizer.param_groups for it in group["params"])
+        self._watched_weight = next((weight for weight in weights if weight.requires_grad), None)
+        self._weights_version: int | None = None  # at the last head
         self._outputs.is_ours = True
         session.resume({"loop": frame.f_code.co_name}, list(self._models.values()), None)
         session.note_optimizers("" if hook().loaded_at else settings_digest(optimizers))
@@ -212,6 +215,18 @@ class Training:
         self.state.frame = self.levels[-1].frame if self.levels else None
 
     def note_step(self) -> None:
+        self._watched_weight = None  # the optimizer's hooks work, so there is no need to watch a weight
+        self._count_step()
+
+    def _look_for_compiled_step(self) -> None:
+        """A compiled optimizer calls no hook, but torch still counts the changes of each weight."""
+        if self._watched_weight is not None:
+            version = self._watched_weight._version
+            if self._weights_version not in (None, version):
+                self._count_step()
+            self._weights_version = None if self._goals else version  # a restore changes it too
+
+    def _count_step(self) -> None:
         self.steps += not (self.has_stepped or self._goals)
         self.has_stepped = not self._goals
         self.levels[-1].is_innermost = not self.levels[-1].has_inner
@@ -222,9 +237,11 @@ class Training:
         level.turn.count, level.turn.last_item = level.turn.count + bool(level.heads), level.last_item
         level.heads += 1
         try:
-            if level.goal:
-                self._arrive(level, level.goal)
-            elif not self._goals and (self.has_stepped or (self.session.was_refused and level.has_inner)):
+            goal = level.goal
+            if goal:
+                self._arrive(level, goal)
+            self._look_for_compiled_step()
+            if not goal and not self._goals and (self.has_stepped or (self.session.was_refused and level.has_inner)):
                 self.has_stepped = False
                 self._reshard()
                 self.session.after_step(self.steps, is_due=self.session.was_refused and level.has_inner)

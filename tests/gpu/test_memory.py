@@ -3,13 +3,9 @@ import subprocess
 import sys
 import time
 
-import pytest
-
 from ftrun.node.accelerators.detect import detect_accelerators
 
 GPUS = detect_accelerators(os.environ)
-
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not GPUS.count(), reason="no NVIDIA GPU")]
 
 HOLD_A_GIBIBYTE = "import torch; x = torch.ones(1 << 28, device='cuda'); print(flush=True); input()"
 
