@@ -105,6 +105,17 @@ def test_data_that_was_made_with_earlier_weights_is_not_made_up_with_later_ones(
     assert steps == list(range(12)) and "the data that the script makes for the loop at line" in output
 
 
+def test_an_optimizers_state_that_is_no_plain_tensor_is_declined_and_not_left_out(job):
+    loop = """
+        model = torch.nn.Embedding(12, 4, sparse=True)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+        for step in range(12):
+            train(model(torch.tensor([step % 3])), step)
+    """
+    steps, output = stopped_and_resumed(job, loop)
+    assert steps == list(range(12)) and "is a sparse tensor or of a subclass" in output
+
+
 def test_ranks_with_different_numbers_of_steps_between_their_collectives_finish(job):
     loop = """
         for epoch in range(3):

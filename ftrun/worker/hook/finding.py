@@ -54,7 +54,8 @@ class Finder:
         return names
 
     def _callers_of(self, name: str, path: str) -> set[str]:
-        if f"{name}(".encode() not in (self._read(path) or b""):
+        text = self._read(path) or b""
+        if f"{name}(".encode() not in text and not (b"compile(" in text and f".{name}".encode() in text):
             return set()
         return {caller for caller, calls in self._functions(path).items() if name in calls}
 
@@ -66,6 +67,9 @@ class Finder:
                 # Every class has an `__init__`, so by that name everything would lead everywhere.
                 if isinstance(node, ast.FunctionDef) and not node.name.startswith("__init"):
                     calls.setdefault(node.name, set()).update(_calls_in(node))
+                elif isinstance(node, ast.Assign) and "compile" in _calls_in(node.value):  # as `f = compile(o.step)`
+                    names = filter(None, map(_last_name, ast.walk(node.value)))
+                    calls.setdefault(_last_name(node.targets[0]) or "?", set()).update(names)
         return calls
 
     def _closure(self, path: str) -> list[str]:
@@ -96,8 +100,11 @@ class Finder:
 
 
 def _calls_in(node: ast.AST) -> set[str]:
-    called = (inner.func for inner in ast.walk(node) if isinstance(inner, ast.Call))
-    return {getattr(it, "attr", None) or getattr(it, "id", "") for it in called}
+    return {_last_name(inner.func) for inner in ast.walk(node) if isinstance(inner, ast.Call)}
+
+
+def _last_name(node: ast.AST) -> str:
+    return str(getattr(node, "attr", None) or getattr(node, "id", ""))
 
 
 def _loops_in(node: ast.AST, is_in_class: bool = False) -> Iterator[ast.stmt]:

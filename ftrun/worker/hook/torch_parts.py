@@ -31,6 +31,7 @@ ROUNDING = "make a resume with three ranks or more round as the first run did"
 TIMEOUTS = "give its own collectives the script's timeout"
 NAN = "notice weights that turn to NaN"
 CHECKPOINTER = "offer the Checkpointer"
+SHARDS = "take snapshots of weights that FSDP2 has sharded, or notice NaN in them"
 
 PARTS = {
     WORLD: HANGS,
@@ -50,6 +51,12 @@ PARTS = {
     "torch:Tensor._version": SNAPSHOTS,
     f"{_LOADER}.__init__#_dataset": SNAPSHOTS,
     f"{_LOADER}.__init__#_index_sampler": SNAPSHOTS,
+    f"{_LOADER}.__init__#_dataset_kind": SNAPSHOTS,
+    "torch.utils.data.dataloader:DataLoader._auto_collation": SNAPSHOTS,
+    "torch:Tensor._backward_hooks": SNAPSHOTS,
+    "torch.storage:TypedStorage._size": SNAPSHOTS,
+    "torch.storage:TypedStorage.__init__#_untyped_storage": SNAPSHOTS,
+    "torch.nn.modules.module:Module.__init__#_modules": SNAPSHOTS,
     "torch._utils:_rebuild_tensor_v3": SNAPSHOTS,
     "torch.storage:TypedStorage._pickle_storage_type": SNAPSHOTS,
     "torch.nn.modules.module:Module.__init__#_parameters": SNAPSHOTS,
@@ -60,6 +67,10 @@ PARTS = {
     f"{_NATIVE}:ProcessGroup._get_backend": TIMEOUTS,
     f"{_NATIVE}:ProcessGroup._device_types": TIMEOUTS,
     "torch.distributed.checkpoint.filesystem:_StorageInfo": CHECKPOINTER,
+    f"{_LOADER}.__init__#_num_yielded": CHECKPOINTER,
+    "torch.nn.modules.module:Module.state_dict#_metadata": CHECKPOINTER,
+    "torch._dynamo.eval_frame:OptimizedModule.__init__#_orig_mod": CHECKPOINTER,
+    "torch.distributed.tensor:DTensor._local_tensor": SHARDS,
 }
 
 

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+ODD = "a sparse tensor or of a subclass"  # for a message
 _COLUMNS = 251  # a prime, so that swapping two rows of a matrix moves numbers to other columns
 _ROW_BYTES = 8 * _COLUMNS
 _CACHED_BYTES = 512 * _ROW_BYTES  # a CPU reads so much a second time from its cache
@@ -33,6 +34,11 @@ def has_plain_numbers(tensor: torch.Tensor) -> bool:
     """Unlike one that is sparse, quantised, lazy, or of a subclass that keeps its numbers elsewhere."""
     is_dense = tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_meta or tensor.is_nested)
     return is_dense and type(tensor) in (torch.Tensor, torch.nn.Parameter)
+
+
+def is_odd(tensor: torch.Tensor) -> bool:
+    """It has numbers, but not such that a snapshot could copy them."""
+    return not (torch.nn.parameter.is_lazy(tensor) or has_plain_numbers(local(tensor)))
 
 
 @dataclass

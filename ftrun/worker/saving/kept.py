@@ -13,6 +13,7 @@ import torch
 from torch.utils import data
 
 from ftrun.worker.saving import loaders, streams
+from ftrun.worker.saving.digests import ODD, is_odd
 from ftrun.worker.saving.objects import MISSING, Heap, Packed, Path, Unsavable, is_array, words_for
 
 Frames = Mapping[str, Mapping[str, Any]]
@@ -56,15 +57,15 @@ class Kept:
         pass
 
     def _loose_tensors(self) -> tuple[dict[str, torch.Tensor], dict[Path, int]]:
-        """Those of no module, and arrays too. Rows of data are many, so only their versions are watched."""
+        """Those of no module, and arrays too. Of rows of data and of odd tensors, only the versions are watched."""
         heap, loose, rows = self.heap, {}, {}
         modules = [inner for module in heap.of_type(torch.nn.Module).values() for inner in module.modules()]
         owned = {id(it) for module in modules for it in (*module._parameters.values(), *module._buffers.values())}
         for path, value in heap.objects.items():
             if issubclass(type(value), torch.Tensor) and id(value) not in owned:
-                if _is_among_many(heap, path):
+                if _is_among_many(heap, path) or is_odd(value):
                     rows.update({} if value.is_inference() else {path: value._version})
-                elif value.layout is torch.strided and not value.is_nested and 0 not in value.stride():
+                elif 0 not in value.stride():
                     loose[".".join(map(str, path))] = value
             elif (
                 is_array(value)
@@ -96,7 +97,7 @@ class Kept:
             raise Unsavable(f"{words_for(path)} is a queue, so another thread may hold some state")
         for path, version in self._rows.items():
             if self.heap.objects[path]._version != version:
-                raise Unsavable(f"{words_for(path)} has changed, and is one of too many tensors to follow")
+                raise Unsavable(f"{words_for(path)} has changed, and is {ODD} or one of too many to follow")
         for path, first in self._positions.items():
             now = self._position(path)
             if (now != first or (now is None and path in self._streams)) and self.heap.is_in_place(path, frames):

@@ -7,7 +7,7 @@ import functools
 import gc
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -15,9 +15,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils import data
 
 from ftrun.worker.saving import frames, streams
+from ftrun.worker.saving.digests import ODD, is_odd
 from ftrun.worker.saving.kept import TOOL_PACKAGES, Frames, Kept, package_of
 from ftrun.worker.saving.loops.own_resume import resumed_names
-from ftrun.worker.saving.objects import slots_and_attributes
+from ftrun.worker.saving.objects import Unsavable, slots_and_attributes
 
 # The objects of these packages are left alone, except for the kinds below.
 _CLOSED = frozenset([*sys.stdlib_module_names, *TOOL_PACKAGES, "torch", "numpy", "datasets", "pyarrow"]) - {"__main__"}
@@ -52,6 +53,7 @@ class ScriptState(Kept):
         self.frame: types.FrameType | None = frame
         modules = {name: it for name, it in sorted(sys.modules.copy().items()) if _is_users_module(it)}
         super().__init__({**self.frames(), **{f"{name} module": it for name, it in modules.items()}}, steps=int)
+        self._odd: dict[tuple[int, str], tuple[int, int]] = {}  # of the models: each one's id and version
         loaded = resumed_names(frame)
         self.heap.always_save(lambda name, value: name in loaded and type(value) in (int, bool, type(None)))
 
@@ -84,6 +86,19 @@ class ScriptState(Kept):
     def optimizers(self) -> list[torch.optim.Optimizer]:
         """A wrapper has the state of the optimizer inside it."""
         return list({id(it.state): it for it in self.heap.of_type(torch.optim.Optimizer).values()}.values())
+
+    def refuse_odd_tensors(self, models: Iterable[torch.nn.Module], optimizers: Iterable[Any]) -> None:
+        """Such as 8-bit moments. A framework's checkpoint would hold them, but a loop has only the snapshot."""
+        for model in models:
+            for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+                if is_odd(tensor):
+                    now = id(tensor), tensor._version
+                    if tensor.requires_grad or self._odd.setdefault((id(model), name), now) != now:
+                        raise Unsavable(f"`{name}` changes, and is {ODD}")
+        for state in (it for optimizer in optimizers for it in optimizer.state.values()):
+            for name, value in state.items() if isinstance(state, dict) else ():
+                if torch.is_tensor(value) and is_odd(value):
+                    raise Unsavable(f"the optimizer's `{name}` is {ODD}")
 
     def attributes(self, value: Any) -> dict[str, Any] | None:
         kind = type(value)

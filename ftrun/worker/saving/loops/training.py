@@ -95,7 +95,8 @@ class Training:
         self._goals: list[Turn] = []  # until the script is back at the snapshot
         self._on_the_way = ExitStack()
         self._said: set[tuple[str, int]] = set()
-        self._models, optimizers = state.models(), state.optimizers()
+        self._models = state.models()
+        self._optimizers = optimizers = state.optimizers()
         weights = (it for optimizer in optimizers for group in optimizer.param_groups for it in group["params"])
         self._watched_weight = next((weight for weight in weights if weight.requires_grad), None)
         self._weights_version: int | None = None  # at the last head
@@ -133,6 +134,7 @@ class Training:
 
     def capture(self) -> Packed:
         try:
+            self.state.refuse_odd_tensors(self._models.values(), self._optimizers)
             *outer, inner = self.levels
             inner.turn.stream, inner.turn.head = self._note_stream(inner), None
             for level in self.levels[1:]:
