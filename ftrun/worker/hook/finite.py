@@ -19,7 +19,7 @@ from typing import Any
 from . import steps
 
 _WATCHED, _LOSSES_KEPT = 4, 64
-_STRIDE, _SLOW_STEP_S = 4, 0.01  # quicker steps than that are looked at only every so often
+_STRIDE, _SLOW_STEP_S = 4, 0.01  # after quicker steps than that, it looks only every so often, and at one weight
 _STUCK_LOSSES = 8  # in a row, under a GradScaler
 
 is_finite = True  # the weights of the optimizer that stepped last
@@ -81,9 +81,10 @@ class _Weights:
         if was_finite and not self.is_finite:
             on_alarm("weights", steps.ticks, _first_bad_loss())
 
-    def look_at_some(self) -> None:
+    def look_at_some(self, has_time: bool) -> None:
         if self.later is None:
-            self.later = _Later(_norms(self.watched))
+            in_turn = self.watched[self.steps // _STRIDE % len(self.watched)]
+            self.later = _Later(_norms(self.watched) if has_time else [_shard(in_turn).detach().sum()])
         if self.later.has_arrived:
             are_finite, self.later = self.later.are_finite(), None
             # One that is finite again may have been reloaded by the script, or may never have been the bad one.
@@ -113,7 +114,7 @@ def after_step(optimizer: Any) -> None:
         is_slow, weights.looked_at = now - weights.looked_at > _SLOW_STEP_S, now
         if is_slow or weights.steps % _STRIDE == 0:
             try:
-                weights.look_at_some()
+                weights.look_at_some(has_time=is_slow)
             except Exception:  # the script's next call on the GPU says what is wrong, if anything is
                 weights.watched = []
         is_finite = weights.is_finite
