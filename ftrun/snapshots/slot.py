@@ -89,6 +89,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     is_own_loop: bool = False  # its folder is ftrun's own, and holds no checkpoints of the script's
     say: str = ""
     gives_up: bool = False  # on saving, for the rest of the job
+    forbids_resuming: bool = False  # from what it has saved so far
     rejects: int | None = None  # the step of a state that has failed its check
     optimizer: str = ""  # the digest of this job's settings, which the state that was loaded does not have
     resumed_from: str = ""
@@ -116,6 +117,7 @@ class Welcome(msgspec.Struct, frozen=True):
     first_rank: int = 0  # the rest is for --autosave
     nodes: str = ""  # the size that the job was asked to have
     has_given_up: bool = False
+    may_resume: bool = True
     rejected: tuple[int, ...] = ()
     optimizer: str = ""
     has_finished_a_call: bool = False

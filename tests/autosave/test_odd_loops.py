@@ -59,6 +59,15 @@ RESUMED = {
             if step == 8 and os.path.exists("stop"):
                 os.kill(os.getpid(), signal.SIGTERM)
     """,
+    "reads from a generator that has bound a tool to a function": """
+        import functools
+        def rows():
+            log = functools.partial(print, file=open(os.devnull, "w"))
+            for row in x:
+                yield log(row) or row
+        for step, row in enumerate(rows()):
+            train(model(row), step)
+    """,
     "makes a loader in each epoch": """
         for epoch in range(2):
             for turn, (batch,) in enumerate(DataLoader(TensorDataset(x + torch.randn(12, 4)), 2, shuffle=True)):

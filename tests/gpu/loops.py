@@ -1,6 +1,7 @@
 """Training loops as people write them for a GPU. The first argument names one. None knows of ftrun."""
 
 import copy
+import functools
 import os
 import sys
 
@@ -127,16 +128,17 @@ class Prefetcher:
     """Brings the next batch to the GPU on a stream of its own, as in NVIDIA's examples."""
 
     def __init__(self, loader):
-        self.loader, self.stream = loader, torch.cuda.Stream()
+        self.loader = loader
 
     def __iter__(self):
-        ready = None
+        ready, stream = None, torch.cuda.Stream()
+        on_the_side = functools.partial(torch.cuda.stream, stream)
         for (batch,) in self.loader:
-            with torch.cuda.stream(self.stream):
+            with on_the_side():
                 coming = batch.to(DEVICE, non_blocking=True).mul_(2)
             if ready is not None:
                 yield ready
-            torch.cuda.current_stream().wait_stream(self.stream)
+            torch.cuda.current_stream().wait_stream(stream)
             coming.record_stream(torch.cuda.current_stream())
             ready = coming
         yield ready

@@ -21,7 +21,7 @@ class AutosaveMemory:
         self._reporter = reporter
         self.folders: list[Path] = []
         self._finished: dict[int, Run] = {}  # by call
-        self._has_given_up = False
+        self._has_given_up, self._may_resume = False, True
         self._rejected: dict[int, int] = {}  # the steps of states that failed their check, by generation
         self._optimizer = ""
 
@@ -30,6 +30,7 @@ class AutosaveMemory:
         if report.say and not (is_repeat or (report.gives_up and self._has_given_up)):
             self._reporter.say_once(report.say)
         self._has_given_up |= report.gives_up
+        self._may_resume &= not report.forbids_resuming
         self._optimizer = report.optimizer or self._optimizer
         if report.rejects is not None:
             self._rejected[generation] = report.rejects
@@ -40,6 +41,7 @@ class AutosaveMemory:
         return replace(
             welcome,
             has_given_up=self._has_given_up,
+            may_resume=self._may_resume,
             rejected=tuple(self._rejected.values()),
             optimizer=self._optimizer,
             has_finished_a_call=bool(self._finished),

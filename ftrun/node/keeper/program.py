@@ -8,6 +8,7 @@ import gc
 import resource
 import signal
 import socket
+from functools import partial
 
 MARK = "ftrun/agent"  # tells the hook that the store outlives the ranks' process groups
 
@@ -27,9 +28,12 @@ def main() -> None:
         listener = socket.socket(fileno=fds[0])
         address, port = listener.getsockname()[:2]
         own_address = "127.0.0.1" if address in ("::", "0.0.0.0") else address
-        stores.append(
-            TCPStore(own_address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
-        )
+        serve = partial(TCPStore, own_address, port, is_master=True, wait_for_workers=False)
+        fd = listener.detach()
+        try:
+            stores.append(serve(master_listen_fd=fd))
+        except NotImplementedError:  # in torch 2.6, only the older server takes a socket that is listening already
+            stores.append(serve(master_listen_fd=fd, use_libuv=False))
         stores[0].set(MARK, "")
 
 

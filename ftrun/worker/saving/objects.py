@@ -219,6 +219,8 @@ class Heap:
         if issubclass(kind, type | types.FunctionType):
             names, module = value.__qualname__.split("."), sys.modules.get(value.__module__)
             return functools.reduce(lambda holder, name: getattr(holder, name, None), names, module) is value
+        if kind is functools.partial:
+            return all(map(self.can_save, (value.func, *value.args, *value.keywords.values())))
         is_opaque_iterator = hasattr(kind, "__next__") and self._policy.attributes(value) is None
         return not (is_opaque_iterator or self._policy.is_tool(value))
 

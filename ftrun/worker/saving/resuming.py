@@ -121,7 +121,7 @@ class Resumer:
     def choose(self, named: Named | None, is_own_loop: bool = False) -> str | None:
         peers, memory = self._peers, self._in_memory()
         rejected = max(peers.everyones(self._agent.rejected), key=len)
-        is_trusted = len(rejected) < MAX_FAILED_CHECKS
+        is_trusted = len(rejected) < MAX_FAILED_CHECKS and not peers.greatest(not self._agent.may_resume)[0]
         memory = memory if is_trusted else None
         folders = [os.fsdecode(folder) for folder in self._agent.autosave_folders]
         notes, means_newest, bar = peers.ask_first(folders, lambda all_: [self._look(all_, named)] * len(all_))

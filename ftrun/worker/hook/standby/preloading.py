@@ -7,6 +7,7 @@ import importlib
 import os
 import re
 import sys
+import time
 from collections.abc import Collection, Mapping
 from importlib.machinery import ModuleSpec
 from typing import TYPE_CHECKING, Any
@@ -43,10 +44,12 @@ class Preloading:
         self._missing: set[str] = set()  # modules that a library has looked for in vain
         self._is_importing = False
         self._own_module = ""  # of the user's, which the current import has asked for
+        self._began_at, self._first_path = time.time(), sys.path[:]
+        self._made_folders: list[str] = []  # for modules that a library writes as it is imported, as torch 2.6 does
 
     def run(self) -> PreloadedModules:
         recipe = unpack(self._orders["recipe"]) if self._orders["recipe"] else self._guess()
-        path, at_start = sys.path[:], set(sys.modules)
+        at_start = set(sys.modules)
         sys.meta_path.insert(0, self)
         audits.listen({"open": self._note_read})
         self._is_importing = True
@@ -60,7 +63,7 @@ class Preloading:
         self._capture.close()
         process.change_environment(changes(dict(os.environ), self._launch_env))
         os.sched_setaffinity(0, self._launch_cpus)
-        sys.path[:] = path
+        sys.path[:] = self._first_path + self._made_folders
         # The standard library stays where it is, and so does what claims its names.
         shared = {*map(package_of, at_start), *sys.stdlib_module_names}
         names = [name for name in sys.modules if package_of(name) not in shared and not name.startswith("__")]
@@ -120,8 +123,11 @@ class Preloading:
             return spec
         is_import = sys._getframe(2).f_code.co_name != "find_spec"  # and not just a look
         if is_import and path is None and name not in self._listed and not _is_installed(spec):
-            self._own_module = name  # the library may swallow the exception
-            raise LeaveOut("", "")
+            folder = os.path.dirname(spec.origin)
+            if folder in self._first_path or not _is_made_since(self._began_at, folder):
+                self._own_module = name  # the library may swallow the exception
+                raise LeaveOut("", "")
+            self._made_folders.append(folder)
         if spec.origin.endswith(".so"):
             self._variables.note_compiled(name)
         return spec
@@ -161,6 +167,10 @@ def _stamp(path: str) -> tuple[int, ...]:
     except OSError:
         return ()
     return status.st_ino, status.st_size, status.st_ctime_ns
+
+
+def _is_made_since(since: float, folder: str) -> bool:
+    return all(entry.stat().st_ctime > since for entry in os.scandir(folder))
 
 
 def _is_installed(spec: ModuleSpec) -> bool:

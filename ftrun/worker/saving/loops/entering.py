@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import itertools
 import linecache
+import os
 import re
 import sys
 import threading
@@ -16,12 +17,14 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from ftrun.snapshots.slot import Report
 from ftrun.worker.saving import streams
 from ftrun.worker.saving.digests import batch_digest
 from ftrun.worker.saving.loops.naming import ScriptState
 from ftrun.worker.saving.loops.training import Level, Training
 from ftrun.worker.saving.meeting import do_all_come
 from ftrun.worker.saving.retrace import is_capturing
+from ftrun.worker.saving.saver import tell_agent
 from ftrun.worker.saving.session import Session, decline
 
 _MOST_TRAININGS = 32  # in one process; each has a process group of its own
@@ -152,13 +155,20 @@ def _uses_join(frame: FrameType) -> bool:
     return re.search(r"\bJoin\(|join_uneven_inputs|^\s*with (?!open)[\w.]+\.join\(", source, re.MULTILINE) is not None
 
 
+def _leave_it_to_the_graph(training: Training | None) -> None:
+    """Its replays train without any call that Python sees. And a capture fails if a resume has skipped its warm-up."""
+    why = "the optimizer's step is a part of a CUDA graph"
+    training.session.give_up(why) if training else decline(why)
+    tell_agent(int(os.environ["RANK"]), Report(gives_up=True, forbids_resuming=True))
+
+
 def _note_step(*_: object) -> None:
     if torch.compiler.is_compiling():
         return
     training = _State.training
-    if is_capturing() and not _State.has_declined:  # its replays will train without any call that Python sees
+    if is_capturing() and not _State.has_declined:
         _State.has_declined = True
-        (training.session.give_up if training else decline)("the optimizer's step is a part of a CUDA graph")
+        _leave_it_to_the_graph(training)
     elif training and training.levels:
         training.note_step()
 
