@@ -9,6 +9,7 @@ import psutil
 import pytest
 from support.etcd import free_ports
 from support.jobs import until
+from support.torch_versions import needs_torch
 
 
 def keeper_of(node):
@@ -62,6 +63,7 @@ def test_no_other_program_gets_the_master_port_while_the_script_starts(job):
     assert node.exit_code() == 0
 
 
+@needs_torch((2, 7), "an older one cannot open a second server at the agent's port, under torchrun either")
 def test_a_script_may_open_the_store_by_itself_and_a_child_may_form_a_world_there(job):
     script = """
         import torch.distributed as dist

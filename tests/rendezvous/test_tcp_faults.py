@@ -12,6 +12,7 @@ import pytest
 from support.etcd import free_ports
 from support.relay import Relay
 from support.stores import eventually, on_a_loop, opened
+from support.torch_versions import torch_version
 
 from ftrun.errors import MachineError, UsageError
 from ftrun.rendezvous.addresses import advertised
@@ -109,7 +110,11 @@ async def test_a_taken_port_fails_soon_and_names_the_option(monkeypatch, squatte
         endpoint = Endpoint(*listener.getsockname())
         if squatter != "silent":
             store = pytest.importorskip("torch.distributed").TCPStore(
-                *listener.getsockname(), is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+                *listener.getsockname(),
+                is_master=True,
+                wait_for_workers=False,
+                master_listen_fd=listener.detach(),
+                use_libuv=torch_version() >= (2, 7),
             )
             keys = store.num_keys()
         with pytest.raises(UsageError, match=f"{endpoint} is taken by something that is not .* --master-port"):

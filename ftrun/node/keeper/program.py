@@ -10,8 +10,6 @@ import signal
 import socket
 from functools import partial
 
-MARK = "ftrun/agent"  # tells the hook that the store outlives the ranks' process groups
-
 
 def main() -> None:
     # A scheduler signals every process of the job, and ranks that then save may need the store.
@@ -34,7 +32,6 @@ def main() -> None:
             stores.append(serve(master_listen_fd=fd))
         except NotImplementedError:  # in torch 2.6, only the older server takes a socket that is listening already
             stores.append(serve(master_listen_fd=fd, use_libuv=False))
-        stores[0].set(MARK, "")
 
 
 if __name__ == "__main__":

@@ -16,7 +16,6 @@ from . import head_start, torch_parts
 
 _PARAMETERS = ("hostname", "port", "rank", "world_size", "timeout")
 _SERVED = "TORCHELASTIC_USE_AGENT_STORE"
-_KEEPERS_MARK = "ftrun/agent"
 
 
 class _Launch(NamedTuple):
@@ -93,7 +92,7 @@ def _create_store(
         os.environ[_SERVED] = was_served
     if is_for_a_world and _launch.is_restart:
         head_start.await_cold_ranks(store, world_size)
-    if is_for_a_world and store.check([_KEEPERS_MARK]):
+    if is_for_a_world and port == _launch.master_port:  # the store there outlives the ranks' process groups
         return _apart_from_earlier_worlds(store, rank, world_size)
     return store
 

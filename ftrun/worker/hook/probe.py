@@ -188,7 +188,9 @@ class Probe:
 
     def _note_beginning(self, entries: list[dict[str, Any]], entered: int) -> None:
         if entered >= _UNDER_WAY_COLLECTIVES and not entries and not libraries.captures:
-            self._torch.blind = self._torch.blind or "any collective in its flight recorder (see TORCH_FR_BUFFER_SIZE)"
+            can_record = uses_gpu() or torch_parts.find(f"{torch_parts.RECORD}_json")
+            advice = "see TORCH_FR_BUFFER_SIZE" if can_record else "for gloo, that needs a newer torch"
+            self._torch.blind = self._torch.blind or f"any collective in its flight recorder ({advice})"
         reductions = reduction_times(entries)
         self._joined_at = self._joined_at or min((entry["time_created_ns"] / 1e9 for entry in entries), default=None)
         self._first_step_at = self._first_step_at or min(reductions, default=None)
