@@ -18,6 +18,11 @@ _ANSWER_S, _DEAF_S = 30.0, 300.0
 
 
 class AgentSocket:
+    """Carries JSON messages to the agent: `send` may drop one, `tell` waits for room, and `ask` waits for an answer.
+
+    An agent that does not respond in time is left alone for some minutes, so that it cannot hold the training up.
+    """
+
     def __init__(self, fd: int) -> None:
         self.fd = fd
         self._pid = os.getpid()
@@ -43,12 +48,12 @@ class AgentSocket:
 
     @property
     def is_ours(self) -> bool:
-        """Not in a forked worker."""
+        """Whether this process is the rank itself, and not a worker that it has forked."""
         return os.getpid() == self._pid and self.is_open
 
     @property
     def is_open(self) -> bool:
-        """Not once the script has closed descriptors that it does not own."""
+        """Whether the descriptor is still our socket. A script may close descriptors that it does not own."""
         try:
             return os.fstat(self.fd).st_ino == self._inode
         except OSError:

@@ -37,7 +37,10 @@ def turn_recorder_on() -> None:
 
 
 class Collectives:
-    """Looks only at what the script has imported."""
+    """Reads how far this rank's collectives have come, for the probe. It never imports torch itself.
+
+    Where the installed torch does not show something, `blind` names it for a message.
+    """
 
     def __init__(self) -> None:
         self.blind = ""

@@ -26,6 +26,8 @@ _FILE_VARIABLES = ("f", "filename", "file", "path", "checkpoint_file", "checkpoi
 
 
 class FailureReporter:
+    """Sends the agent the script's uncaught exception, once, from whichever thread sees it first."""
+
     def __init__(self, agent: AgentSocket, probe: Probe) -> None:
         self._agent, self._probe = agent, probe
         self._reported = False

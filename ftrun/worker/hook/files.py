@@ -35,12 +35,16 @@ _ASK_EVERY_S, _LARGE_BYTES = 0.1, 1 << 20
 
 
 class _Thread(_thread._local):
+    """What each thread of the script is saving just now."""
+
     saving: payload.Payload | None = None  # what `torch.save` has in hand
     has_told = False  # of that file
     writes_state = False
 
 
 class FileWatch:
+    """Hears the audit events for writes, renames and deletions, and reports those that may concern a checkpoint."""
+
     def __init__(self, agent: AgentSocket) -> None:
         self._agent, self._thread, self._main = agent, _Thread(), (os.getpid(), _thread.get_ident())
         self._folders = set(filter(None, [os.environ.pop(WATCH_VARIABLE, "")]))  # in which ftrun may keep its notes

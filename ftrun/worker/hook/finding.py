@@ -23,7 +23,7 @@ _remembering = functools.lru_cache(maxsize=None)
 
 
 class Finder:
-    """`read` gives the text of one of the user's files, or None for any other path.
+    """Searches the user's source for training loops. `read` gives the text of a user's file, or None for any other.
 
     The user's files may be a whole framework. So it searches backwards from `backward` and `step`, parses only the
     files whose text mentions a name on the way, and does nothing twice.

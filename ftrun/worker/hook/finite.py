@@ -48,7 +48,9 @@ class _Later:
 
 
 class _Weights:
-    """Of one optimizer. Those that were not finite before its first step, as a mask may be, do not count."""
+    """The watch on one optimizer's weights. Those that were not finite before its first step, as a mask may be, do not
+    count.
+    """
 
     def __init__(self, optimizer: Any) -> None:
         self._optimizer = weakref.ref(optimizer)

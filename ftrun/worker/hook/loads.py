@@ -16,6 +16,8 @@ _STATE = r"(?i)(ckpt|checkpoint|snapshot|resume|state|weights)[^/]*$|model[^/]*\
 
 
 class LoadWatch:
+    """Reports each file that the script loads tensors from, or that it reads and whose name suggests a checkpoint."""
+
     def __init__(self, agent: AgentSocket) -> None:
         self._agent = agent
         self._expected = os.environ.get("FTRUN_RESUME_FROM", "")

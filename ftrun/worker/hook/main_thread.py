@@ -19,6 +19,8 @@ _DEBUGGERS = ("bdb", "pydevd", "_pydevd_bundle.pydevd_frame")
 
 
 class MainThread:
+    """Tells from the main thread's stack what the script is doing: joining, being debugged, failing or leaving."""
+
     def __init__(self) -> None:
         self._id = _thread.get_ident()
         self._root: FrameType | None = None  # the script's outermost frame

@@ -75,6 +75,8 @@ def _text_of(path: str) -> bytes | None:
 
 
 class _Marker(ast.NodeTransformer):
+    """Rewrites the given loops of a syntax tree, as the module's docstring shows."""
+
     def __init__(self, loops: list[ast.stmt]) -> None:
         self._loops = loops
 

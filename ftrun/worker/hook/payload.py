@@ -19,6 +19,8 @@ _KEYS: dict[Any, Content] = {
 
 
 class Payload(NamedTuple):
+    """A summary of a saved object, by which the agent tells a checkpoint from an output and one save from the next."""
+
     holds: list[Content]
     size_bytes: int
     mark: int | None  # a digest of the whole numbers at its top, such as the epoch

@@ -30,6 +30,10 @@ _UNDER_WAY_BROADCASTS = 500
 
 
 class Probe:
+    """Gathers the rank's progress into a pulse for the agent, and answers the agent's questions, on a thread of its
+    own.
+    """
+
     def __init__(self, agent: AgentSocket, stacks_fd: int, recorder: ImportRecorder | None, is_the_rank: bool) -> None:
         self._is_the_rank, self._main = is_the_rank, MainThread()
         self._agent, self._stacks_fd, self._recorder = agent, stacks_fd, recorder

@@ -31,10 +31,11 @@ def _pattern(path: str) -> str:
 
 
 class ResultWatch:
-    """`results` has the files that earlier generations appended results to, with the sizes that they reached.
+    """Keeps a restarted program from appending its results a second time.
 
-    `places` has those files and all that they kept writing. A script that reads one of them, or checks that it is
-    there, is taken to go on from where it was. `row` tells printed results from other output.
+    `results` has the files that earlier generations appended results to, with the sizes that they reached. `places` has
+    those files and all that they kept writing. A script that reads one of them, or checks that it is there, is taken to
+    go on from where it was. `row` tells printed results from other output.
     """
 
     def __init__(

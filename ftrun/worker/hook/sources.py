@@ -38,7 +38,10 @@ def report_libraries(agent: AgentSocket) -> None:
 
 
 class SourceWatch:
-    """`pinned` are the files that this rank runs from the agent's copies."""
+    """Reports each file of code or settings as the rank first uses it, and each such file that the rank rewrites.
+
+    `pinned` are the files that this rank runs from the agent's copies, so the agent knows them already.
+    """
 
     def __init__(self, agent: AgentSocket, users: UsersFiles, pinned: Collection[str]) -> None:
         self._agent, self._users, self._pinned = agent, users, pinned

@@ -23,7 +23,11 @@ _NUMBERS, _PARTS_OF_MODULES = (int, float, bool), ("_parameters", "_buffers", "_
 
 
 class Attributes(Kept):
-    """Of `holders` and of the models' modules, and of what they lead to. That adds to `models`."""
+    """The script's own state under a framework: the attributes of `holders` and of the models, and all that they lead
+    to.
+
+    Any further model that is found on the way, such as an average of the weights, is added to `models`.
+    """
 
     def __init__(
         self, holders: Mapping[str, Any], models: Mapping[str, torch.nn.Module], steps: Callable[[], int]

@@ -16,6 +16,8 @@ from ftrun.worker.hook import torch_parts
 
 
 class GradientOrder:
+    """Records the order in which each DDP's gradients first arrive, and replays a saved order after a resume."""
+
     def __init__(self, models: Iterable[Any]) -> None:
         wrappers = {id(it): it for model in models for it in model.modules() if isinstance(it, DistributedDataParallel)}
         self._wrappers = (
@@ -28,7 +30,7 @@ class GradientOrder:
                     _note_first_gradient(weight, number, order)
 
     def repeat(self, orders: list[list[int]]) -> None:
-        """By all ranks. It leaves gradients behind."""
+        """Runs a dummy backward pass in the saved order. All ranks must call it, and must then drop its gradients."""
         wrappers, self._wrappers = self._wrappers, []  # only once
         for wrapper, order in zip(wrappers, orders, strict=False):
             weights = list(wrapper.parameters())

@@ -97,6 +97,8 @@ class _Numbers(tuple[Any, ...]):
 
 
 class _Pickler(pickle.Pickler):
+    """Writes the pickle that `torch.save` would, and collects the tensors instead of copying their numbers."""
+
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, protocol=2)
         self.tensors: list[torch.Tensor] = []

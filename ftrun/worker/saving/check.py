@@ -20,7 +20,7 @@ from ftrun.worker.saving import loaders, randomness
 from ftrun.worker.saving.buckets import GradientOrder
 from ftrun.worker.saving.digests import Reading, digest, has_plain_numbers, local, read
 from ftrun.worker.saving.image import as_buffer
-from ftrun.worker.saving.objects import Packed, Unsavable
+from ftrun.worker.saving.pickling import Packed, Unsavable
 from ftrun.worker.saving.requests import hook
 
 # A tensor's key begins with its kind.
@@ -97,7 +97,7 @@ def kind_of(key: str) -> str:
 
 
 class LiveState:
-    """The objects that a `Subject` names, in this process."""
+    """Reads, describes and repairs the state that a `Subject` names, as it is in this process."""
 
     def __init__(self, subject: Subject) -> None:
         self.subject = subject
@@ -107,7 +107,7 @@ class LiveState:
         self.excused: set[str] = set()  # they were not finite from the start, as a mask may be
 
     def note_start(self, saved: Saved | None) -> None:
-        """After any resume."""
+        """Notes the state with which training begins, after any resume. What stays as it is now need not be copied."""
         tensors = self.tensors()
         reading = read(tensors, must_be_finite=tensors)
         held = {key for key, it in _described(saved).items() if it.blob} if saved else set()
@@ -145,7 +145,7 @@ class LiveState:
         return found
 
     def tensors(self) -> dict[str, torch.Tensor]:
-        """What this rank holds of each."""
+        """All plain tensors of the state, by key. Of a sharded one, it gives the part that this rank holds."""
         weights = self._weights()
         found: dict[str, Any] = dict(weights)
         for path, module in self._modules().items():
@@ -162,7 +162,7 @@ class LiveState:
         return read(tensors, (trained | {key for key in tensors if kind_of(key) == MOMENT}) - self.excused)
 
     def must_hold(self, key: str, total: int) -> bool:
-        """Not what is still as the set-up made it, such as frozen weights."""
+        """Whether a snapshot must copy this tensor. A restart makes some again, such as frozen weights."""
         if self.subject.is_sharded and kind_of(key) in (WEIGHT, MOMENT):
             return False
         if self._first.get(key) != total:
@@ -170,6 +170,7 @@ class LiveState:
         return key not in self._first or kind_of(key) in (MOMENT, GRADIENT)
 
     def describe(self, tensors: Mapping[str, torch.Tensor], sums: Mapping[str, int], blobs: Mapping[str, str]) -> Saved:
+        """Everything but the tensors' numbers. Raises Unsavable if no resume could bring the model back."""
         if new := self._names_of_weights() - self._layers:  # as by pruning
             raise Unsavable(f"the model has gained {min(new)}, which its set-up would not make")
         if hidden := next(filter(randomness.has_hidden_generator, self._modules().values()), None):
@@ -195,7 +196,7 @@ class LiveState:
         )
 
     def digests(self, sums: Mapping[str, int]) -> dict[str, int]:
-        """By the words that name each part in a message."""
+        """One digest for each part of the state, under the words that name that part in a message."""
 
         def of(*kinds: str) -> int:  # a framework that shards an optimizer need not load its state in the same order
             return digest(sorted(total for key, total in sums.items() if total and kind_of(key) in kinds))
@@ -211,7 +212,10 @@ class LiveState:
 
     @torch.no_grad()
     def repair(self, saved: Saved, find: Callable[[str], tuple[Path, int]]) -> dict[str, int]:
-        """`find` gives a blob's file and offset. Returns the checksums of all tensors, as they are afterwards."""
+        """Reads each tensor that differs from the saved one again. `find` gives a blob's file and offset.
+
+        Returns the checksums of all tensors, as they are afterwards.
+        """
         self._order.repeat(saved.gradient_orders)
         described, weights, frozen = _described(saved), self._weights(), set(saved.frozen)
         for key, weight in weights.items():
@@ -261,7 +265,7 @@ class LiveState:
             raise LookupError(f"{rest} is missing, or has another shape")
 
     def restore_the_rest(self, saved: Saved) -> None:
-        """Last of all, since the way to the place in the data draws random numbers."""
+        """Restores all but the tensors. It comes last, since the way to the place in the data draws random numbers."""
         subject, evaluating = self.subject, set(saved.evaluating)
         if saved.tensors:
             for path, module in self._modules().items():
@@ -281,7 +285,7 @@ class LiveState:
 
 
 def settings_digest(optimizers: Sequence[Any]) -> str:
-    """Before any state has been loaded into them."""
+    """A digest of the optimizers' kinds and settings. Take it before any state has been loaded into them."""
     groups = [(type(it).__name__, _numbers_in(_settings_of(group))) for it in optimizers for group in _groups_of(it)]
     return f"{digest(groups):08x}"
 
@@ -299,7 +303,7 @@ def _parameters_of(optimizer: Any) -> list[torch.Tensor]:
 
 
 def _settings_of(group: dict[str, Any]) -> dict[str, Any]:
-    """Some optimizers keep buffers there, which are no settings."""
+    """The settings in a parameter group, without the buffers that some optimizers also keep there."""
     rate = {"lr": float(group["lr"])} if torch.is_tensor(group.get("lr")) else {}
     return {name: it for name, it in group.items() if isinstance(it, int | float | str | tuple | None)} | rate
 
@@ -331,7 +335,7 @@ def _load(described: Described, path: Path, offset: int) -> torch.Tensor:
 
 
 def _placed(saved: torch.Tensor, weight: torch.Tensor, is_on_cpu: bool) -> torch.Tensor:
-    """Beside its weight, and sharded like it."""
+    """Puts a saved moment or gradient on its weight's device, and shards it like that weight."""
     if hasattr(weight, "_local_tensor") and saved.shape == local(weight).shape:
         sharded = torch.empty_like(weight, dtype=saved.dtype, requires_grad=False)
         local(sharded).copy_(saved)

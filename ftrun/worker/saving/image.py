@@ -21,22 +21,24 @@ _FOR_ALL_GPUS = 1  # cudaHostRegisterPortable
 
 
 def view(memory: mmap.mmap, offset: int, dtype: torch.dtype, shape: torch.Size) -> torch.Tensor:
-    """A tensor's numbers in a slot. It must not be empty."""
+    """A tensor whose numbers lie in the slot at that offset. The shape must not be empty."""
     return torch.frombuffer(memory, dtype=dtype, count=shape.numel(), offset=HEADER_BYTES + offset).view(shape)
 
 
 def as_buffer(numbers: torch.Tensor) -> memoryview:
-    """Of a contiguous tensor on the CPU, which must outlive it."""
+    """The bytes of a contiguous tensor on the CPU, without a copy. The tensor must outlive them."""
     return memoryview((ctypes.c_char * numbers.nbytes).from_address(numbers.data_ptr())).cast("B")
 
 
 def has_room(images: Iterable[Image], size_bytes: int, local_ranks: int) -> bool:
-    """For each of this node's ranks to hold so much in each of its slots."""
+    """Whether the node's free memory lets each of its ranks hold so much in each of its slots."""
     more_bytes = sum(max(0, size_bytes - image.size_bytes) for image in images)
     return not more_bytes or more_bytes * local_ranks <= MEMORY_SHARE * available_bytes()
 
 
 class Image:
+    """One slot as this rank sees it: mapped into its memory, and pinned there if a GPU is to copy into it."""
+
     def __init__(self, slot: Slot) -> None:
         self.slot = slot
         self._memory: mmap.mmap | None = None
@@ -66,7 +68,7 @@ class Image:
 
     @contextmanager
     def copying(self, tensors: Iterable[tuple[int, torch.Tensor]]) -> Iterator[None]:
-        """Each to its offset. A GPU copies on a stream of its own, while the caller writes the rest of the snapshot."""
+        """Copies each tensor to its offset. A GPU does so on a stream of its own, while the `with` block runs."""
         assert self._memory
         on_gpus: dict[torch.device, list[tuple[torch.Tensor, torch.Tensor]]] = defaultdict(list)
         views, self._views = self._views, {}

@@ -14,7 +14,8 @@ from torch.utils import data
 
 from ftrun.worker.saving import loaders, streams
 from ftrun.worker.saving.digests import ODD, is_odd
-from ftrun.worker.saving.objects import MISSING, Heap, Packed, Path, Unsavable, is_array, words_for
+from ftrun.worker.saving.objects import MISSING, Heap, Path, is_array, words_for
+from ftrun.worker.saving.pickling import Packed, Unsavable
 
 Frames = Mapping[str, Mapping[str, Any]]
 TOOL_PACKAGES = frozenset(
@@ -33,7 +34,10 @@ def package_of(kind: type) -> str:
 
 
 class Kept:
-    """Subclasses say which attributes count. `steps` tells how far the training has come, or is to come."""
+    """Saves and restores a script's objects, along with the positions of its iterators and of the files that it reads.
+
+    A subclass says which attributes count as state. `steps` tells how far the training has come, or is to come.
+    """
 
     def __init__(self, roots: Mapping[str, Any], steps: Callable[[], int]) -> None:
         self.steps = steps
@@ -57,7 +61,10 @@ class Kept:
         pass
 
     def _loose_tensors(self) -> tuple[dict[str, torch.Tensor], dict[Path, int]]:
-        """Those of no module, and arrays too. Of rows of data and of odd tensors, only the versions are watched."""
+        """Finds the tensors and arrays that belong to no module. Returns those to copy, and the versions of the rest.
+
+        Rows of data are too many to copy, and odd tensors cannot be. A change in one of those ends the snapshots.
+        """
         heap, loose, rows = self.heap, {}, {}
         modules = [inner for module in heap.of_type(torch.nn.Module).values() for inner in module.modules()]
         owned = {id(it) for module in modules for it in (*module._parameters.values(), *module._buffers.values())}
@@ -80,7 +87,7 @@ class Kept:
         return self._tensors
 
     def _position(self, path: Path) -> Any:
-        """Of an iterator or a file that the set-up has made. None if it does not show."""
+        """Where an iterator or a file that the set-up has made now stands. None if that does not show."""
         value = self.heap.objects[path]
         with suppress(Unsavable, OSError, ValueError):
             if path in self._streams:

@@ -61,6 +61,8 @@ def _obstacle(trainer: Any) -> str:
 
 
 class _Adapter:
+    """Serves one call of `fit()`: it wraps the parts of Lightning's loop at which the session must save or restore."""
+
     _session: Session
 
     def __init__(self, trainer: Any, package: Any, stack: ExitStack) -> None:

@@ -72,7 +72,7 @@ last_batch = 0, 0  # of those that were handed out for training: their count, an
 
 
 def places() -> list[dict[str, Any]]:
-    """Of the passes that are under way, and of each loader's last."""
+    """The places to save: those of the passes that are under way, and that of each loader's last pass."""
     under_way = [it.place for it in list(_passes.values())]
     closed = [replace(it, is_open=False) for it in _latest.values() if not any(it is other for other in under_way)]
     return [dict(vars(place), before=dict(place.before)) for place in (*closed, *under_way)]
@@ -88,12 +88,12 @@ def loader_of(iterator: Any) -> Any:
 
 
 def expect(saved: list[dict[str, Any]]) -> None:
-    """Before anything is skipped."""
+    """Takes the saved places. Call it before any batch is skipped."""
     _saved[:] = sorted((Place(**place) for place in saved), key=lambda place: place.number)
 
 
 def settle() -> None:
-    """Once all is skipped. Later passes go on from the saved ones."""
+    """Makes later passes go on from the saved ones. Call it once all batches have been skipped."""
     entered = {id(it.goal): it.place for it in list(_passes.values())}
     _latest.update({place.loader: entered.get(id(place), place) for place in _saved})
     numbers.update({place.loader: place.number + 1 for place in _saved})

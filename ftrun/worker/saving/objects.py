@@ -10,12 +10,9 @@ from __future__ import annotations
 import array
 import enum
 import functools
-import io
 import operator
-import pickle
 import sys
 import types
-import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -25,23 +22,19 @@ from typing import Any, Protocol, cast
 import torch
 
 from ftrun.worker.saving import loaders, randomness
-from ftrun.worker.saving.digests import has_plain_numbers
+from ftrun.worker.saving.pickling import ATOMS, Packed, Packer, Unsavable
 
 Path = tuple[Any, ...]
 View = dict[Any, Any] | list[Any]  # what an object holds, one level deep
-Packed = tuple[bytes, list[torch.Tensor]]
 
-_ATOMS = (int, float, complex, str, bytes, bool, type(None), range, torch.dtype, torch.device, torch.Size, enum.Enum)
 _SEQUENCES = (list, deque, set, bytearray, array.array)
 _MAX_FOLLOWED = 20_000  # items of one container; a larger one is data, and only its own items are compared
 _TENSORS_OF_MODULES = ("_parameters", "_buffers")  # they are followed, but `LiveState` looks after them
 
 
-class Unsavable(Exception):
-    """Something has changed that no snapshot can hold. The message says what."""
-
-
 class Policy(Protocol):
+    """Tells a `Heap` what is state, and what to do about objects that cannot be saved."""
+
     def attributes(self, value: Any) -> dict[str, Any] | None:
         """Those that are training state. None if the object is none of our business."""
 
@@ -56,6 +49,8 @@ class Policy(Protocol):
 
 
 class _Missing(enum.Enum):
+    """The value of a variable that does not exist. As an enum, it stays the same object through a pickle."""
+
     MISSING = 0
 
 
@@ -64,6 +59,8 @@ MISSING = _Missing.MISSING
 
 @dataclass
 class StandIn:
+    """Takes the place of a tool or an iterator in a snapshot, with the policy's note on how to get it back."""
+
     note: Any
 
 
@@ -79,7 +76,7 @@ class _Part:
 
 def is_atom(value: Any) -> bool:
     numpy = sys.modules.get("numpy")
-    return issubclass(type(value), _ATOMS) or bool(numpy and issubclass(type(value), numpy.generic | numpy.dtype))
+    return issubclass(type(value), ATOMS) or bool(numpy and issubclass(type(value), numpy.generic | numpy.dtype))
 
 
 def is_array(value: Any) -> bool:
@@ -87,10 +84,12 @@ def is_array(value: Any) -> bool:
 
 
 def _is_same(one: Any, other: Any) -> bool:
-    return one is other or (type(one) is type(other) and type(one) in _ATOMS and bool(one == other))
+    return one is other or (type(one) is type(other) and type(one) in ATOMS and bool(one == other))
 
 
 class Heap:
+    """All objects that the roots led to when the training began, each with what it held then."""
+
     def __init__(self, roots: Mapping[str, Any], policy: Policy) -> None:
         self._policy = policy
         self.objects: dict[Path, Any] = {}
@@ -106,9 +105,7 @@ class Heap:
                     self._edges[id(value)] = edges
                     waiting += (((*path, key), inner) for key, inner in edges.items())
         self._generators = {path: it for path, it in self.objects.items() if randomness.is_generator(it)}
-        tensors = self.of_type(torch.Tensor).values()
-        self._devices = list(dict.fromkeys(tensor.device for tensor in tensors))
-        self._owners = dict(filter(None, map(_as_owner, tensors)))
+        self._packer = Packer(self._paths, self.find, list(self.of_type(torch.Tensor).values()))
 
     def knows(self, value: Any) -> bool:
         return id(value) in self._paths
@@ -230,16 +227,10 @@ class Heap:
         return False
 
     def pack(self, value: Any) -> Packed:
-        file = io.BytesIO()
-        pickler = _Pickler(file, self)
-        try:
-            pickler.dump(value)
-        except (pickle.PicklingError, TypeError, AttributeError, RuntimeError, ValueError) as error:
-            raise Unsavable(f"cannot be saved ({error})") from None
-        return file.getvalue(), pickler.tensors
+        return self._packer.pack(value)
 
     def unpack(self, packed: Packed) -> Any:
-        return _Unpickler(packed, self).load()
+        return self._packer.unpack(packed)
 
     def restore(
         self, packed: Packed, frames: Mapping[str, Mapping[str, Any]], first: Callable[[Any], None]
@@ -288,15 +279,6 @@ class Heap:
                 self._policy.bring_back(value.note, now.get(key, MISSING), is_variable) if is_stand_in else value
             )
         return wanted
-
-    def own_device(self, device: torch.device) -> torch.device:
-        """A rank may have another GPU than before."""
-        alike = [it for it in self._devices if it.type == device.type]
-        return device if device in alike or not alike else alike[0]
-
-    def owner_of(self, storage: tuple[int, torch.dtype]) -> torch.Tensor | None:
-        owner = self._owners.get(storage)
-        return owner if owner is not None and owner.data_ptr() == storage[0] else None
 
 
 def words_for(path: Path) -> str:
@@ -354,75 +336,3 @@ def slots_and_attributes(value: Any) -> dict[str, Any]:
 def _slot_names(kind: type) -> list[str]:
     members = ((name, it) for base in kind.__mro__ if "__slots__" in vars(base) for name, it in vars(base).items())
     return [name for name, it in members if type(it) is types.MemberDescriptorType]
-
-
-def _as_owner(tensor: torch.Tensor) -> tuple[tuple[int, torch.dtype], torch.Tensor] | None:
-    """A tensor that fills its storage, by that storage. Other tensors there are views of it."""
-    if has_plain_numbers(tensor) and tensor.is_contiguous() and 0 < tensor.nbytes == tensor.untyped_storage().nbytes():
-        return (tensor.data_ptr(), tensor.dtype), tensor
-    return None
-
-
-class _Pickler(pickle.Pickler):
-    """Refers to the heap's objects by their paths, and sets tensors apart so that they are only copied."""
-
-    def __init__(self, file: io.BytesIO, heap: Heap) -> None:
-        super().__init__(file, protocol=5)
-        self._heap = heap
-        self.tensors: list[torch.Tensor] = []
-        self._seen: dict[int, tuple[torch.Tensor, Any]] = {}
-        self._owners: dict[tuple[int, torch.dtype], torch.Tensor] = {}
-
-    def persistent_id(self, value: Any) -> Any:
-        kind, heap = type(value), self._heap
-        if kind in _ATOMS or kind is tuple or kind is StandIn:
-            return None
-        if heap.knows(value):
-            return "known", heap.path_of(value)
-        if issubclass(kind, torch.Tensor):
-            if id(value) not in self._seen:
-                self._seen[id(value)] = value, self._of_tensor(value)
-            return self._seen[id(value)][1]
-        if kind is weakref.ref:
-            return "weak", value()
-        if issubclass(kind, torch.nn.parallel.DistributedDataParallel):
-            raise Unsavable("is a DistributedDataParallel that was made while training")
-        return None
-
-    def _of_tensor(self, tensor: torch.Tensor) -> Any:
-        if hasattr(tensor, "_local_tensor"):
-            raise Unsavable("holds a DTensor that was made while training")
-        if not has_plain_numbers(tensor):
-            return None
-        storage = tensor.untyped_storage().data_ptr(), tensor.dtype
-        owner = self._heap.owner_of(storage)
-        owner = self._owners.get(storage) if owner is None else owner
-        if owner is not None:
-            return "view", owner, tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
-        if _as_owner(tensor):
-            self._owners[storage] = tensor
-        self.tensors.append(tensor.detach().contiguous())
-        is_parameter = isinstance(tensor, torch.nn.Parameter)
-        return "new", len(self.tensors) - 1, tensor.device, tensor.is_leaf and tensor.requires_grad, is_parameter
-
-
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, packed: Packed, heap: Heap) -> None:
-        super().__init__(io.BytesIO(packed[0]))
-        self._tensors, self._heap = packed[1], heap
-        self._made: dict[int, torch.Tensor] = {}
-
-    def persistent_load(self, reference: Any) -> Any:
-        match reference:
-            case "known", path:
-                return self._heap.find(path)
-            case "weak", target:
-                return weakref.ref(set() if target is None else target)
-            case "view", owner, shape, stride, offset:
-                return owner.detach().as_strided(shape, stride, offset)
-        _, number, device, requires_grad, is_parameter = reference
-        if number not in self._made:
-            tensor = self._tensors[number].to(self._heap.own_device(device), copy=True)
-            made = torch.nn.Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)
-            self._made[number] = made
-        return self._made[number]

@@ -27,6 +27,8 @@ def steps_between(
 
 
 class Pace:
+    """Measures what snapshots and steps cost, and sets `due_step` so that snapshots keep to their share of the time."""
+
     def __init__(self, step: int, shortest_s: float = SHORTEST_INTERVAL_S) -> None:
         self._shortest_s = shortest_s
         self.due_step = self._last_step = step

@@ -48,7 +48,10 @@ class Peers:
                 self._group = dist.new_group(backend="gloo", timeout=max(scripts_timeout(), _LEAST_TIMEOUT))
 
     def greatest(self, *values: float, as_the_script: bool = False, patience: timedelta | None = None) -> list[float]:
-        """`as_the_script`: wait for a rank no longer than the script's next collective would have."""
+        """The maximum of each value over all ranks, which must all call this. For a flag, that is whether any has it.
+
+        With `as_the_script`, it waits for a rank no longer than the script's next collective would have.
+        """
         numbers = torch.tensor(values, dtype=torch.float64, device="cpu")
         if self._group and (as_the_script or patience):
             options: Any = dist.AllreduceOptions()
@@ -57,6 +60,12 @@ class Peers:
         elif self._group:
             dist.all_reduce(numbers, dist.ReduceOp.MAX, self._group)
         return numbers.tolist()
+
+    def on_any_rank(self, holds: bool, as_the_script: bool = False, patience: timedelta | None = None) -> bool:
+        return bool(self.greatest(holds, as_the_script=as_the_script, patience=patience)[0])
+
+    def barrier(self, as_the_script: bool = False) -> None:
+        self.greatest(0, as_the_script=as_the_script)
 
     def everyones(self, value: T) -> list[T]:
         values = [value] * self.size

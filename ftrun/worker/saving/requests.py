@@ -48,11 +48,15 @@ def timed(kind: Literal["saving_s", "loading_s", "skipping_s"]) -> Iterator[None
 
 @dataclass(frozen=True)
 class Request:
+    """A wish to save now. After the save, the ranks wait for their end for `hold_s`."""
+
     hold_s: float  # 0 for a signal that came straight to a rank
     to_disk: bool
 
 
 class Requests:
+    """Hears this rank's requests and puts off its SIGTERM, until all ranks have saved at one step."""
+
     def __init__(self, peers: Peers, step: int) -> None:
         self._peers, self._hook, self._pid = peers, hook(), os.getpid()
         self._due_step = self._last_step = step

@@ -68,6 +68,8 @@ def was_looked_up(path: str, newest: Callable[[], str | None]) -> bool:
 
 @dataclass(frozen=True)
 class _InMemory:
+    """The snapshot that this rank holds in one of its slots."""
+
     slot: Slot
     header: Header
     manifest: packing.Manifest
@@ -108,7 +110,7 @@ class Resumer:
 
     def __init__(self, peers: Peers, run: Run, agent: Welcome, slots: list[Slot]) -> None:
         self._peers, self._run, self._agent, self._slots = peers, run, agent, slots
-        self._has_finished_a_call = bool(peers.greatest(agent.has_finished_a_call)[0])
+        self._has_finished_a_call = peers.on_any_rank(agent.has_finished_a_call)
         self._loading: _InMemory | None = None
         self._unpacked: Path | None = None
         self.is_for_later_call = False  # what the slots hold
@@ -119,9 +121,14 @@ class Resumer:
         self.instead: str | None = None
 
     def choose(self, named: Named | None, is_own_loop: bool = False) -> str | None:
+        """Returns the path of the state to load, or None if the script is to start in its own way.
+
+        A snapshot in memory comes before an autosave on disk. Either must be of this run, and later than what the
+        script has asked for.
+        """
         peers, memory = self._peers, self._in_memory()
         rejected = max(peers.everyones(self._agent.rejected), key=len)
-        is_trusted = len(rejected) < MAX_FAILED_CHECKS and not peers.greatest(not self._agent.may_resume)[0]
+        is_trusted = len(rejected) < MAX_FAILED_CHECKS and not peers.on_any_rank(not self._agent.may_resume)
         memory = memory if is_trusted else None
         folders = [os.fsdecode(folder) for folder in self._agent.autosave_folders]
         notes, means_newest, bar = peers.ask_first(folders, lambda all_: [self._look(all_, named)] * len(all_))
@@ -149,7 +156,7 @@ class Resumer:
             self.forget()
             return None
         if memory and all(memory.manifest.step >= note.step for note in ours):
-            is_later = peers.greatest(bar.is_passed_by(memory.manifest.step, memory.header.taken_at))[0]
+            is_later = peers.on_any_rank(bar.is_passed_by(memory.manifest.step, memory.header.taken_at))
             if is_later and (path := self._from_memory(memory)):
                 return path
         if note := next((note for note in ours if self._all_see(note)), None):
@@ -188,7 +195,7 @@ class Resumer:
     def clear_up(self) -> None:
         """After the first step, by when the framework has read all."""
         if self._unpacked:
-            self._peers.greatest(0, as_the_script=True)
+            self._peers.barrier(as_the_script=True)
             if self._peers.rank == 0:
                 remove(self._unpacked)
                 Autosaves(Path(self._run.folder)).remove_empty_home()
@@ -207,7 +214,7 @@ class Resumer:
                     held = _InMemory(slot, header, packing.manifest_of(slot, header))
         if held and held.manifest.run.call < self._run.call:  # that call has had it
             held = None
-        return None if self._peers.greatest(held is None)[0] else held
+        return None if self._peers.on_any_rank(held is None) else held
 
     def _look(self, folders: list[list[str]], named: Named | None) -> tuple[list[Note], bool, _Bar]:
         notes: list[Note] = []
@@ -240,7 +247,7 @@ class Resumer:
             found = packing.files_in(folder, manifest.name) | packing.files_in(folder, packing.BESIDE)
             return {path: it.st_size for path, it in found.items()} == files
 
-        if peers.greatest(bool(problem))[0] or not self._all_find(is_complete):
+        if peers.on_any_rank(bool(problem)) or not self._all_find(is_complete):
             self._say(
                 f"WARNING: cannot resume from step {manifest.step} in memory: {problem or 'not all nodes get it'}"
             )
@@ -295,7 +302,7 @@ class Resumer:
             with suppress(OSError):
                 is_found = condition()
             time.sleep(0 if is_found else _POLL_S)
-        return not self._peers.greatest(not is_found)[0]
+        return not self._peers.on_any_rank(not is_found)
 
     def _from_disk(self, note: Note) -> str:
         self._report(Report(resumed_from=note.name, saved_at=note.saved_at))

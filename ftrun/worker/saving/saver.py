@@ -25,9 +25,9 @@ from ftrun.worker.saving.capture import Contents, as_torch_file, capture, conten
 from ftrun.worker.saving.check import LiveState, gpu_generators_of
 from ftrun.worker.saving.digests import digest
 from ftrun.worker.saving.image import MEMORY_SHARE, Image, has_room
-from ftrun.worker.saving.objects import Unsavable
 from ftrun.worker.saving.pace import Pace
 from ftrun.worker.saving.peers import Peers, ask_agent
+from ftrun.worker.saving.pickling import Unsavable
 
 _AFTER_A_FAILURE = timedelta(seconds=20)
 _NOT_THE_SAVES_FAULT = re.compile(r"gloo|NCCL|CUDA error|[Cc]onnection (closed|reset)")
@@ -47,7 +47,7 @@ def state_file(rank: int) -> str:
 
 
 def scratch_for(peers: Peers, job: str, need_bytes: int) -> Path | None:
-    """The first that has the room on every node."""
+    """A folder for temporary files, in the first of the usual places that has the room on every node."""
     name = packing.scratch_name(job, int(os.environ["FTRUN_GENERATION"]))
 
     def is_unfit(place: Path) -> bool:
@@ -57,7 +57,7 @@ def scratch_for(peers: Peers, job: str, need_bytes: int) -> Path | None:
         except OSError:
             return True
 
-    return next((place / name for place in packing.SCRATCH_PLACES if not peers.greatest(is_unfit(place))[0]), None)
+    return next((place / name for place in packing.SCRATCH_PLACES if not peers.on_any_rank(is_unfit(place))), None)
 
 
 class NotFinite(ArithmeticError):
@@ -78,6 +78,11 @@ class Draft:
 
 
 class Saver:
+    """Takes a session's snapshots. `read` looks at the state, and `save` copies it into the older of two slots.
+
+    All ranks call both together, and share out the tensors that are the same on all of them.
+    """
+
     def __init__(self, peers: Peers, run: Run, agent: Welcome, slots: list[Slot], state: LiveState) -> None:
         self._peers, self._run, self._agent, self._state = peers, run, agent, state
         self._images = [Image(slot) for slot in slots]
@@ -133,7 +138,7 @@ class Saver:
         is_shared = self._state.subject.is_sharded  # any rank may read what another has written
         folder = folder if is_shared else folder.with_name(f"saving-{peers.rank}")
         try:
-            if peers.greatest(self._weights_files is None or header.for_disk)[0]:
+            if peers.on_any_rank(self._weights_files is None or header.for_disk):
                 self._weights_files = None
             if not self._all_manage(lambda: self._describe_files(draft, folder), _AFTER_A_FAILURE):
                 return False
@@ -154,7 +159,7 @@ class Saver:
             torch.save(saved.as_file(), file)
             facts = Facts(digests=self._state.digests(draft.sums), extra=file.getvalue())
         is_too_much = self._has_tensors_beside or file.tell() * self._peers.size > _MAX_NOTED_BYTES
-        return None if self._peers.greatest(facts is None or is_too_much)[0] else facts
+        return None if self._peers.on_any_rank(facts is None or is_too_much) else facts
 
     def forget_older(self) -> None:
         """All ranks have the newest, so only that need be written to disk."""
@@ -280,7 +285,7 @@ class Saver:
             has_failed = True
             self.give_up(f"a save failed ({type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]})")
         # If they do wait, this ends in an error. The job is then restarted from the last snapshot, and takes no more.
-        self.has_given_up = bool(self._peers.greatest(self._must_give_up, patience=patience if has_failed else None)[0])
+        self.has_given_up = self._peers.on_any_rank(self._must_give_up, patience=patience if has_failed else None)
         return not self.has_given_up
 
     def give_up(self, reason: str) -> None:

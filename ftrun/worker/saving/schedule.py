@@ -56,7 +56,7 @@ class Schedule:
         request = requests.poll(step) if requests else None
         if not (request or is_due or step >= self.pace.due_step):
             return
-        is_busy = slots and self._peers.greatest(any(slot.is_busy for slot in slots), as_the_script=True)[0]
+        is_busy = slots and self._peers.on_any_rank(any(slot.is_busy for slot in slots), as_the_script=True)
         if is_busy and not request:
             self.pace.put_off(step)
             return

@@ -47,12 +47,14 @@ def decline(reason: str) -> None:
 
 
 class Session:
+    """The engine as an adapter sees it. It chooses and checks a resume, and then takes snapshots as they fall due."""
+
     _calls = _steps_before = 0  # in this process
     is_open = False
 
     @classmethod
     def open(cls, folder: str, world_size: int, is_own_loop: bool = False) -> Session | None:
-        """None, with a word on why, where the job must train without it."""
+        """Claims the folder for a training. Returns None, and says why, where the job must train without --autosave."""
         size = dist.get_world_size() if dist.is_initialized() else 1
         if cls.is_open:
             decline("one training runs inside another")
@@ -66,7 +68,7 @@ class Session:
             peers, hook().is_served = Peers(), True
             root = peers.from_first(lambda: Path(os.path.realpath(folder)))  # its name may hold the time
             agent, slots = ask_agent(peers.rank, root, claim=True, autosave=Report(is_own_loop=is_own_loop))
-            if not peers.greatest(not slots)[0] and agent:
+            if not peers.on_any_rank(not slots) and agent:
                 return cls(peers, root, agent, slots, is_own_loop)
             rival = peers.ask_first(agent and agent.rival, lambda rivals: [max(rivals, key=bool)] * len(rivals))
             decline(
@@ -97,7 +99,7 @@ class Session:
         models: Sequence[torch.nn.Module],
         named: Named | None,
     ) -> str | None:
-        """The save to load in place of the one that the script has named, if any."""
+        """Chooses where to start. Returns the save to load in place of the one that the script has named, if any."""
         self.run = self.peers.from_first(
             lambda: identity.describe(
                 self._agent, self._call, self.autosaves.root, settings, models, named, self._is_own_loop
@@ -170,7 +172,7 @@ class Session:
             return self._state.repair(self.saved, self._resumer.chosen.finder())
 
     def restore(self, has_missed_its_place: bool = False) -> None:
-        """Just before the first step. No rank goes on if any has other state than it saved."""
+        """Restores and checks the state, just before the first step. If any rank's differs, all ranks end."""
         saved, resumer, first_run = self.saved, self._resumer, b""
         if saved and (chosen := resumer.chosen):
             with self.rejecting():
@@ -186,11 +188,11 @@ class Session:
         self._state.note_start(saved)
         self.saved, compared_steps = None, 0
         if resumer.slot:
-            is_other = bool(self.peers.greatest(loaders.is_unrepeatable)[0])
+            is_other = self.peers.on_any_rank(loaders.is_unrepeatable)
             self._witness = Witness(resumer.slot.keep_later_steps, first_run, self._on_difference, is_other)
             compared_steps = int(self.peers.greatest(self._witness.to_compare)[0])
         has_given_up = self._agent.has_given_up or len(self._agent.rejected) >= MAX_FAILED_CHECKS
-        if not self.peers.greatest(has_given_up or resumer.is_for_later_call)[0]:
+        if not self.peers.on_any_rank(has_given_up or resumer.is_for_later_call):
             self._schedule = Schedule(self.peers, self._step, self._snapshot)
             self._schedule.take_requests(self._step)
             self._schedule.own_loop = f"training {self._call}" * self._is_own_loop
@@ -239,7 +241,7 @@ class Session:
         self._start_again(Report(rejects=chosen.step), f"WARNING: {chosen.words} has failed its check: {problem}")
 
     def _start_again(self, report: Report, why: str) -> NoReturn:
-        """Not by an exception, on which a script may save the state that it has."""
+        """Ends this rank, so that ftrun restarts the job. An exception would let the script save its wrong state."""
         text = f"{why}, so the job starts again from an earlier state, or in the script's own way"
         tell_agent(self.peers.rank, replace(report, say=text))
         with suppress(OSError, ValueError):
@@ -268,7 +270,7 @@ class Session:
         pace.begin()
         if draft := self._read():
             is_asked = self._wants_disk or bool(request and request.to_disk)
-            to_disk = bool(peers.greatest(is_asked or behind_s >= DISK_EVERY_S)[0])
+            to_disk = peers.on_any_rank(is_asked or behind_s >= DISK_EVERY_S)
             header = Header(
                 id="0",
                 step=self._offset + self._step,
@@ -305,7 +307,7 @@ class Session:
         return draft
 
     def _keep_the_last_finite(self) -> None:
-        """The agent writes it to disk."""
+        """Has the agent write the newest snapshot to disk, since the state has now turned to NaN."""
         assert self._saver
         slot, kept = self._saver.newest or self._resumer.slot, "takes no snapshot of it"
         if slot and (header := slot.header()):
@@ -315,7 +317,10 @@ class Session:
         self.say(f"WARNING: the state at step {self._step} holds NaN or infinity, so --autosave {kept}")
 
     def note_scripts_save(self, step: int, name: str) -> None:
-        """A restart can go on from it, and it makes ours on disk needless. If it lacks state, ours goes there too."""
+        """Notes a save that the script has made, so that a restart can go on from it and needs no autosave.
+
+        If that save lacks some of the state, the next snapshot goes to disk after all.
+        """
         self._step = step
         if not (self._schedule and self._saver and (draft := self._read())):
             return
@@ -339,7 +344,7 @@ class Session:
         self.peers.ask_first((seen, facts), note)
 
     def give_up(self, reason: str) -> None:
-        """On any rank. All stop at their next snapshot."""
+        """Ends the snapshots for this job. Any one rank may call it, and all stop at their next snapshot."""
         if self._saver:
             self._saver.give_up(reason)
 
@@ -348,7 +353,7 @@ class Session:
             self.tell(text)
 
     def tell(self, text: str) -> None:
-        """What only some ranks know."""
+        """Has the agent print what only this rank may know. `say` is for what all ranks know."""
         tell_agent(self.peers.rank, Report(say=text))
 
     @property

@@ -17,7 +17,7 @@ from typing import Any
 
 from ftrun.worker.saving import frames, loaders
 from ftrun.worker.saving.digests import batch_digest
-from ftrun.worker.saving.objects import Unsavable
+from ftrun.worker.saving.pickling import Unsavable
 
 Note = tuple[Any, list[dict[str, Any]]]  # a position, and the variables of each generator that is involved
 _WRAPPERS = (enumerate, zip, map, filter, itertools.islice, itertools.chain, itertools.zip_longest)

@@ -48,6 +48,8 @@ def train(original: Method, trainer: Any, /, *arguments: Any, **options: Any) ->
 
 
 class _Adapter:
+    """Serves one call of `train()`: it wraps the methods of Trainer at which the session must save or restore."""
+
     def __init__(self, trainer: Any, session: Session) -> None:
         self._trainer, self._session = trainer, session
         self._step = self._scripts_save = -1

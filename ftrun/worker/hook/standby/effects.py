@@ -15,7 +15,10 @@ from typing import Any
 
 
 class Effects:
-    """What it printed, and what it added to `sys.path`, to the filters of warnings and to the loggers."""
+    """The side effects of one early import, which are held back until the script comes to that import.
+
+    They are what it printed, and what it added to `sys.path`, to the filters of warnings and to the loggers.
+    """
 
     def __init__(self) -> None:
         self.printed: list[tuple[int, bytes]] = []

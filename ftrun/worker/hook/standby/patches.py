@@ -27,6 +27,8 @@ _UNWATCHED = ("sys", "site", "warnings", "__main__", "__mp_main__", "sitecustomi
 
 
 class Patch(NamedTuple):
+    """One attribute of a library that somebody has added or replaced."""
+
     module: str
     what: str  # in full, as in torch.nn.ReLU
     author: str | None  # the package that defined the new value, if that is a function or a class
@@ -47,6 +49,8 @@ _NOW, _BEFORE = operator.attrgetter("now"), operator.attrgetter("before")
 
 
 class Patches:
+    """Remembers what loaded modules held, so as to find out later what has been changed in them."""
+
     def __init__(self) -> None:
         self._by_module: dict[str, list[_Watched]] = {}
         self._modules: dict[str, _Watched] = {}

@@ -26,6 +26,8 @@ from .variables import Variables
 
 
 class Entry(NamedTuple):
+    """One import that the standby has done early, with the conditions under which it was done."""
+
     name: str
     cpus: frozenset[int]
     env: dict[str, str | None]  # what the script had changed by then
@@ -34,6 +36,8 @@ class Entry(NamedTuple):
 
 
 class PreloadedModules:
+    """Hides the modules that a standby has imported, and hands each to the script when the script imports it."""
+
     def __init__(
         self, names: list[str], cold_order: list[str], entries: Sequence[Entry], variables: Variables, missing: set[str]
     ) -> None:
@@ -177,6 +181,8 @@ def _ordered(names: list[str], cold_order: list[str]) -> list[str]:
 
 
 class _Loader:
+    """Stands in for a hidden module's loader: it releases the module instead of running its code again."""
+
     def __init__(self, modules: PreloadedModules, real: object) -> None:
         self._modules, self._real = modules, real
 

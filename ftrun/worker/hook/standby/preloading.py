@@ -34,6 +34,8 @@ class LeaveOut(BaseException):
 
 
 class Preloading:
+    """Does a standby's imports, and raises LeaveOut at the first that a cold rank could tell from its own."""
+
     def __init__(self, orders: Orders, listed: Collection[str], output_fds: list[int]) -> None:
         self._orders, self._listed, self._capture = orders, listed, process.Capture(output_fds)
         self._launch_env, self._launch_cpus = dict(os.environ), os.sched_getaffinity(0)

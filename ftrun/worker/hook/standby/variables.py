@@ -21,6 +21,8 @@ _FOR_THE_HOOK = "_FTRUN_"  # which takes them out of the environment itself
 
 
 class Variables:
+    """The environment variables that early imports have used, so that a rank with other values can do without them."""
+
     def __init__(self) -> None:
         self.reads: dict[str, dict[str, str | None]] = defaultdict(dict)  # these two by module
         self.writes: dict[str, dict[str, str | None]] = defaultdict(dict)

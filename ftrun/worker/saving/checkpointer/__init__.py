@@ -29,6 +29,7 @@ from ftrun.worker.saving.checkpointer.passes import Passes
 from ftrun.worker.saving.checkpointer.shard import Shard, write_directly
 from ftrun.worker.saving.checkpointer.sources import Disk, Memory
 from ftrun.worker.saving.checkpointer.state import Flat, State, outline_key, set_random_state
+from ftrun.worker.saving.checkpointer.writer import Writer
 from ftrun.worker.saving.digests import Reading, digest
 from ftrun.worker.saving.image import has_room
 from ftrun.worker.saving.peers import Peers, ask_agent, warn
@@ -81,12 +82,8 @@ class Checkpointer:
         self._images: list[Shard] = []
         self._newest = 0  # an index into the images, as is the next
         self._being_written: int | None = None
-        self._writer: threading.Thread | None = None
-        self._last_written: Header | None = None
-        self._write_error, self._has_failed_to_write = "", False
         self._passes, self._checks = Passes(), Checks(self._peers)
         self._is_finite, self._last_set_aside = True, ""
-        self._fenced_writes = 0
         self._saves_on_request = False
 
     def _join(self, directory: str | os.PathLike[str] | None) -> None:
@@ -106,12 +103,13 @@ class Checkpointer:
         self._folder, self._is_named = folder, folder == named
         # The agent offers slots to the Checkpointer of its folder. One that cannot be asked may mean any.
         self._is_addressed = bool(self._offered) if agent else AGENT_VARIABLE in os.environ
-        self._agent = None if peers.greatest(agent is None)[0] else agent
+        self._agent = None if peers.on_any_rank(agent is None) else agent
         self._local_ranks = agent.local_ranks if agent else int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
         self._token, self._taken = peers.from_first(lambda: os.urandom(8).hex()), 0
         job, generation = (self._agent.job, int(os.environ["FTRUN_GENERATION"])) if self._agent else (self._token, 0)
         self._staging = Staging(folder, job, generation)
         self._outcome = Outcome(folder, self._token)
+        self._writer = Writer(folder, self._staging, self._outcome)
         peers.from_first(self._check_folder)
 
     def _check_folder(self) -> None:
@@ -142,7 +140,7 @@ class Checkpointer:
         wanted = self._agent.resume_step if self._agent else None
         headers = [slot.header() for slot in self._offered]
         held = next(((i, header) for i, header in enumerate(headers) if header and header.step == wanted), None)
-        if self._peers.greatest(held is None)[0] or held is None:
+        if self._peers.on_any_rank(held is None) or held is None:
             return None
         self._newest, header = held
         slot = self._offered[self._newest]
@@ -204,17 +202,17 @@ class Checkpointer:
     def _save(self) -> Path:
         step = self._current_step()
         self._open()
-        self._await_writer()
+        self._writer.wait()
         for index, image in enumerate(self._images):
             if (header := image.slot.header()) and header.step == step:
                 image.slot.forget()  # nodes tell snapshots apart by their steps
                 self._newest = 1 - index
         header = self._snapshot(to_disk=True, is_failing=_is_failing())
         assert header
-        self._await_writer()
-        if error := next(filter(None, self._peers.everyones(self._write_error)), None):
+        self._writer.wait()
+        if error := next(filter(None, self._peers.everyones(self._writer.error)), None):
             raise OSError(error)
-        name = self._peers.from_first(lambda: self._await_commit(header))
+        name = self._peers.from_first(lambda: self._writer.await_commit(header))
         self._outcome.committed = True
         if not self._is_finite:
             return self._peers.from_first(lambda: self._set_aside(name))
@@ -260,15 +258,6 @@ class Checkpointer:
         self._is_open = True
         note_saving(self._folder)
 
-    def _await_commit(self, header: Header) -> str:
-        if path := self._staging.await_commit(header):
-            return path.name
-        self._outcome.last_error = self._shards_are_missing()
-        raise OSError(self._outcome.last_error)
-
-    def _shards_are_missing(self) -> str:
-        return f"not all ranks' shards arrived in {self._folder}; all nodes must share that folder"
-
     def _load(self, source: Disk | Memory) -> int:
         own = source.outline()
         if own.get("own_keys") and own["world_size"] != self._peers.size:
@@ -293,17 +282,16 @@ class Checkpointer:
         self._schedule.pace.begin()
         flat, reading = self._flatten(step)
         objects = {key: layout.pickled(value) for key, value in flat.objects.items()}
-        is_writing = bool(self._writer and self._writer.is_alive())
         wants_disk = time.monotonic() - self._written_at >= self._save_every_s
         # Past this point every rank has sealed the last snapshot, so the one before it may be overwritten.
         not_finite, reshaped, busy, disk_due, failing, committed, fenced_writes = peers.greatest(
             bool(reading.not_finite),
             not self._layout.fits(flat, objects),
-            is_writing,
+            self._writer.is_busy,
             wants_disk,
             is_failing,
             self._outcome.committed,
-            self._fenced_writes,
+            self._writer.fenced_writes,
         )
         if committed:
             self._outcome.committed = True
@@ -311,7 +299,7 @@ class Checkpointer:
             raise OSError(f"cannot save in {self._folder}: {Fenced().strerror}")
         if not busy:
             self._being_written = None
-            self._durable_at = self._durable_at if self._write_error else self._written_at
+            self._durable_at = self._durable_at if self._writer.error else self._written_at
         if not_finite and self._is_finite:
             self._keep_the_last_finite(step)
         self._is_finite = not not_finite
@@ -328,7 +316,7 @@ class Checkpointer:
             self._copy(header, flat, objects, to_disk)
         if to_disk and (not_finite or not self._has_room):
             write = functools.partial(write_directly, self._layout, flat.tensors, objects)
-            self._write(header, lambda: self._staging.add(header, write, self._layout.metadata))
+            self._writer.write(header, lambda: self._staging.add(header, write, self._layout.metadata))
         if to_disk:
             self._written_at = time.monotonic()
             if header.occasion == "unproven" and step != self._unproven_from:
@@ -337,15 +325,15 @@ class Checkpointer:
         return header
 
     def _keep_the_last_finite(self, step: int) -> None:
-        self._await_writer()
+        self._writer.wait()
         slot = self._images[self._newest].slot
         header, kept = slot.header(), "takes no snapshot of it"
-        if not self._peers.greatest(header is None)[0] and header:
+        if not self._peers.on_any_rank(header is None) and header:
             kept = f"keeps step {header.step} as the newest checkpoint in {self._folder}"
             if not self._peers.from_first(lambda: self._staging.has_reached(header)):
                 failing = replace(header, occasion="failure")
-                self._write(failing, functools.partial(self._staging.add_slot, slot, failing))
-                self._peers.greatest(0)  # rank 0 clears away all other shards at its next write
+                self._writer.write(failing, functools.partial(self._staging.add_slot, slot, failing))
+                self._peers.barrier()  # rank 0 clears away all other shards at its next write
         self._peers.warn(f"the state at step {step} holds NaN or infinity, so the Checkpointer {kept}")
 
     def _flatten(self, step: int) -> tuple[Flat, Reading]:
@@ -376,13 +364,13 @@ class Checkpointer:
             unsaved_s=time.monotonic() - self._durable_at,
             occasion=occasion,
             has_committed=self._outcome.committed,
-            has_failed_to_write=self._has_failed_to_write,
+            has_failed_to_write=self._writer.has_failed,
         )
 
     def _plan(self, flat: Flat, objects: dict[str, bytes]) -> None:
         self._layout = layout.plan(flat, objects, self._peers)
         if self._has_room:
-            if self._peers.greatest(not has_room(self._images, self._layout.size_bytes, self._local_ranks))[0]:
+            if self._peers.on_any_rank(not has_room(self._images, self._layout.size_bytes, self._local_ranks)):
                 self._do_without_memory()
 
     def _do_without_memory(self) -> None:
@@ -392,8 +380,8 @@ class Checkpointer:
         )
         self._has_room = False
         self._checks.stop()
-        self._await_writer()
-        self._peers.greatest(0)
+        self._writer.wait()
+        self._peers.barrier()
         for image in self._images:
             image.release()
 
@@ -408,7 +396,7 @@ class Checkpointer:
             image.slot.seal(header)
         except OSError:
             failed = True
-        if self._peers.greatest(failed)[0]:
+        if self._peers.on_any_rank(failed):
             self._do_without_memory()
             return
         self._newest = index
@@ -416,36 +404,7 @@ class Checkpointer:
             self._checks.record_next_steps(image.slot)
         if to_disk:
             self._being_written = index
-            add = functools.partial(self._staging.add_slot, image.slot, header)
-            self._writer = threading.Thread(target=self._write, args=(header, add), name="ftrun-checkpoint")
-            self._writer.start()
-
-    def _write(self, header: Header, add: Callable[[], None]) -> None:
-        previous, self._last_written, self._write_error = self._last_written, header, ""
-        try:
-            if header.rank == 0:
-                if previous:  # on a mount that lags, none of its writers may have seen all the shards
-                    with suppress(OSError):
-                        self._commit(previous)
-                    self._outcome.last_error = self._outcome.last_error or self._shards_are_missing()
-                self._staging.tidy(but=header)
-            add()
-            self._commit(header)
-            self._fenced_writes, self._has_failed_to_write = 0, False
-        except OSError as error:
-            self._has_failed_to_write = True
-            self._fenced_writes += isinstance(error, Fenced)
-            self._write_error = f"cannot save step {header.step} in {self._folder}: {error.strerror or error}"
-            self._outcome.last_error = self._write_error
-            warn(f"{self._write_error}; earlier checkpoints are untouched")
-
-    def _commit(self, header: Header) -> None:
-        if self._staging.commit(header):
-            self._outcome.committed = True
-
-    def _await_writer(self) -> None:
-        if self._writer:
-            self._writer.join()
+            self._writer.write_in_background(image.slot, header)
 
 
 def _differing(sums: list[dict[str, int]]) -> list[set[str]]:

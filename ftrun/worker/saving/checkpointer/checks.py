@@ -17,6 +17,8 @@ Digests = dict[str, tuple[int, str, tuple[int, ...]]]  # by key: a checksum, wit
 
 
 class Checks:
+    """One rank's checks of its weights and optimizers, and of the steps that it trains again after a resume."""
+
     def __init__(self, peers: Peers) -> None:
         self._peers = peers
         self._excused: set[str] = set()  # they were not finite from the start, as a mask may be
@@ -32,7 +34,7 @@ class Checks:
         reading = self.read(trained)
         self._excused, now = reading.not_finite, digests_of(trained, reading)
         wrong = [key for key, it in saved.items() if key not in now or (now[key] != it and now[key][1:] == it[1:])]
-        if self._peers.greatest(bool(wrong))[0]:
+        if self._peers.on_any_rank(bool(wrong)):
             key = min(key for keys in self._peers.everyones(wrong[:1]) for key in keys)
             raise RuntimeError(f"{key} did not come back from the Checkpointer as it was saved; check what loads it")
 

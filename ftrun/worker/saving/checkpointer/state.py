@@ -37,6 +37,8 @@ def outline_key(rank: int) -> str:
 
 @dataclass
 class Flat:
+    """The state at one moment, with each tensor and each other value under a flat key."""
+
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
     objects: dict[str, Any] = field(default_factory=dict)
     buffers: set[str] = field(default_factory=set)  # of modules: ranks may differ, and DDP goes by rank 0's
@@ -56,6 +58,8 @@ def _gpus_of(values: Iterable[Any]) -> list[torch.device]:
 
 
 class State:
+    """The objects that the script gave the Checkpointer. It flattens them for a save, and loads them in place."""
+
     def __init__(self, objects: Mapping[str, Any], rank: int) -> None:
         if not isinstance(objects, Mapping) or not objects:
             raise UsageError('give the Checkpointer a dict of what to save: {"model": model, "optimizer": optimizer}')

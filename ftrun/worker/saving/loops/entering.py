@@ -32,6 +32,8 @@ _MEETING_S = 60.0
 
 
 class _State:
+    """What this process's marked loops share: the training that is under way, and the loops that it is in."""
+
     training: Training | None = None
     entered: list[_Loop] = []  # noqa: RUF012
     trainings, has_declined = 0, False
@@ -57,6 +59,8 @@ def _is_main_thread() -> bool:
 
 
 class _Loop:
+    """The `with` block around one marked loop. The outermost one opens the training, and closes it at its end."""
+
     def __init__(self, frame: FrameType, line: int) -> None:
         self._frame, self._line = frame, line
         self.level: Level | None = None

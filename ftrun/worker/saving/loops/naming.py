@@ -18,7 +18,8 @@ from ftrun.worker.saving import frames, streams
 from ftrun.worker.saving.digests import ODD, is_odd
 from ftrun.worker.saving.kept import TOOL_PACKAGES, Frames, Kept, package_of
 from ftrun.worker.saving.loops.own_resume import resumed_names
-from ftrun.worker.saving.objects import Unsavable, slots_and_attributes
+from ftrun.worker.saving.objects import slots_and_attributes
+from ftrun.worker.saving.pickling import Unsavable
 
 # The objects of these packages are left alone, except for the kinds below.
 _CLOSED = frozenset([*sys.stdlib_module_names, *TOOL_PACKAGES, "torch", "numpy", "datasets", "pyarrow"]) - {"__main__"}
@@ -47,7 +48,10 @@ def is_users(path: str | None) -> bool:
 
 
 class ScriptState(Kept):
-    """`frame` is that of the innermost loop that the script is in."""
+    """Finds the state of a script's own loop, starting from its running functions and its modules.
+
+    `frame` is that of the innermost loop that the script is in.
+    """
 
     def __init__(self, frame: types.FrameType) -> None:
         self.frame: types.FrameType | None = frame

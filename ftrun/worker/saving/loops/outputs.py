@@ -15,7 +15,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from ftrun.worker.saving.kept import Kept
-from ftrun.worker.saving.objects import Unsavable
+from ftrun.worker.saving.pickling import Unsavable
 from ftrun.worker.saving.requests import hook
 
 _MAX_WRITTEN, _MAX_KEPT_BYTES = 2000, 64 << 20
@@ -25,12 +25,17 @@ _listeners: list[Callable[[str], None]] = []
 
 @dataclass
 class SavedOutputs:
+    """The paths that the loop had written by the time of a snapshot."""
+
     written: set[str]
     contents: dict[str, bytes]  # of those that the set-up empties
 
 
 class Outputs:
-    """`before_write` is called just before the script changes one of the user's files."""
+    """Follows which files the loop writes, and gives those that the set-up empties their contents back.
+
+    `before_write` is called just before the script changes one of the user's files.
+    """
 
     def __init__(self, state: Kept, before_write: Callable[[str], None]) -> None:
         self._state, self._before_write = state, before_write

@@ -24,7 +24,7 @@ from ftrun.worker.saving.check import Subject, settings_digest
 from ftrun.worker.saving.loops import made_data
 from ftrun.worker.saving.loops.naming import ScriptState
 from ftrun.worker.saving.loops.outputs import Outputs
-from ftrun.worker.saving.objects import Packed, Unsavable
+from ftrun.worker.saving.pickling import Packed, Unsavable
 from ftrun.worker.saving.requests import hook
 from ftrun.worker.saving.session import Session
 
@@ -81,6 +81,8 @@ class Level:
 
 
 class Training:
+    """The adapter for a script's own loops. The loops report their turns to it, and it drives the session."""
+
     @classmethod
     def open(cls, frame: FrameType, state: ScriptState) -> Training | None:
         session = Session.open(_folder(), int(os.environ["WORLD_SIZE"]), is_own_loop=True)
