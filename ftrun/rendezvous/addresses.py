@@ -6,7 +6,10 @@ import ipaddress
 
 
 def is_loopback(host: str) -> bool:
-    """By its spelling alone: a machine's own name is no loopback, whatever /etc/hosts makes of it."""
+    """Whether the host is spelt as a loopback address or name.
+
+    Nothing is resolved, so a machine's own name never counts, even if /etc/hosts maps it to 127.0.1.1.
+    """
     try:
         address = ipaddress.ip_address(host)
     except ValueError:
@@ -15,5 +18,9 @@ def is_loopback(host: str) -> bool:
 
 
 def advertised(host: str, local_address: str) -> str:
-    """Debian resolves a machine's own name to 127.0.1.1. Peers reach it by that name, so the name is passed on."""
+    """The address to give to other nodes, once this node has reached the store at `host` from `local_address`.
+
+    That is normally `local_address`. But Debian resolves a machine's own name to 127.0.1.1, which is of no use to other
+    nodes, so in that case they get the name.
+    """
     return host if is_loopback(local_address) and not is_loopback(host) else local_address

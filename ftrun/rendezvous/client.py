@@ -19,6 +19,8 @@ _RETRY_S = 0.2
 
 @dataclass(frozen=True)
 class PlanChange:
+    """What subscribers are told whenever this job's plan is written. `leads` is true if this agent is the leader."""
+
     before: Plan | None  # the last one that this agent saw of its job; there may have been others in between
     plan: Plan
     leads: bool
@@ -26,12 +28,20 @@ class PlanChange:
 
 @dataclass(frozen=True)
 class _Seats:
+    """The seats that this agent has read. They are stored apart from the plan, which only names their roster."""
+
     roster: str = ""  # its name
     own: Seat | None = None
     by_member: Mapping[str, Seat] | None = None  # only a leader reads them all
 
 
 class StoreClient:
+    """An agent's typed view of the store.
+
+    The store deals in bytes, and calls this object as its Observer. The client decodes the records, fetches the seats
+    that a plan names, and calls `wake` so that the agent's loop decides again.
+    """
+
     def __init__(
         self, store: Store, now: Callable[[], float], wake: Callable[[], None], warn: Callable[[str], None]
     ) -> None:
@@ -40,8 +50,9 @@ class StoreClient:
         self._is_open = False
         self._me: Member | None = None
         self._version = NO_PLAN
-        self._stored: Plan | None = None  # whichever job's it is
-        self._ours: Plan | None = None  # it outlives the store's data, and a verdict is never replaced
+        self._stored: Plan | None = None  # the plan in the store, which may be another job's
+        # Our job's last plan; kept if the store loses it, and final once it is a verdict.
+        self._ours: Plan | None = None
         self._members: dict[str, Member] | None = None
         self._gone: dict[str, Member] = {}
         self._seats = _Seats()
@@ -56,7 +67,7 @@ class StoreClient:
 
     @property
     def plan(self) -> Plan | None:
-        """The latest of the job that this agent has joined."""
+        """The latest plan of the job that this agent has joined."""
         return self._ours
 
     @property
@@ -71,6 +82,7 @@ class StoreClient:
         self._subscribers.append(subscriber)
 
     async def open(self) -> str:
+        """Connect to the store, and return the address at which other nodes can reach this one."""
         address = await self._store.open(self)
         if self._plan_problem:
             await self._store.close()
@@ -80,6 +92,7 @@ class StoreClient:
         return address
 
     async def close(self) -> None:
+        """Leave the store. The job's keys may be erased only if no lost agent could still come looking for the verdict."""
         for task in (self._writer, self._reader):
             if task:
                 task.cancel()
@@ -89,6 +102,7 @@ class StoreClient:
             await self._store.close(self._version if everyone_knows else None)
 
     def publish(self, me: Member) -> None:
+        """Write this agent's member record to the store, if it has changed."""
         if me is self._me or me == self._me:
             return
         has_joined = me.job != (self._me.job if self._me else "")
@@ -104,7 +118,11 @@ class StoreClient:
             self._adopt_plan()
 
     def view(self, resumed_at: float) -> View:
-        """`resumed_at` is the end of the last suspension, after which absences prove as little as after an outage."""
+        """Return what the store shows now, for one decision.
+
+        `resumed_at` is when this process last woke from a suspension. Just after that, as after an outage, a member
+        that is missing may well be alive.
+        """
         seats = self._current_seats()
         return View(
             version=self._version,
@@ -122,7 +140,10 @@ class StoreClient:
         )
 
     def write(self, action: WritePlan) -> None:
-        """One at a time. A write that is dropped here is decided on again once the one before has ended."""
+        """Start writing the plan.
+
+        If an earlier write is still under way, this one is dropped. The agent decides again when that write has ended.
+        """
         if self._writer is None or self._writer.done():
             self._writes += 1
             self._writer = asyncio.create_task(self._write(action))
@@ -151,6 +172,7 @@ class StoreClient:
         return self._stored.roster if self._stored and not self._stored.over else ""
 
     def _current_seats(self) -> _Seats | None:
+        """The seats of the plan in the store, or None if they have not been read yet."""
         if not (name := self._roster_name()):
             return _Seats(by_member={})
         return self._seats if self._seats.roster == name else None
@@ -189,6 +211,7 @@ class StoreClient:
         self._fetch_seats()  # the plan may have moved on to another roster meanwhile
 
     def _adopt_plan(self) -> None:
+        """If the plan in the store is our job's, remember it and tell the subscribers."""
         before, plan = self._ours, self._stored
         if plan and self._me and plan.job == self._me.job and not (before and before.over):
             self._ours = plan

@@ -10,12 +10,14 @@ from ftrun.rendezvous.protocol.timers import Running
 
 @dataclass(frozen=True)
 class Idle:
+    """Do nothing, and print nothing."""
+
     reason: str
 
 
 @dataclass(frozen=True)
 class Wait:
-    """Like Idle, but the user is told."""
+    """Do nothing, and tell the user what the agent is waiting for."""
 
     reason: str
     is_from_plan: bool = False  # so every agent says the same
@@ -31,12 +33,16 @@ class Knock:
 
 @dataclass(frozen=True)
 class Join:
+    """Become a member of this job."""
+
     reason: str
     job: str
 
 
 @dataclass(frozen=True)
 class Launch:
+    """Start this node's ranks for the plan's generation."""
+
     reason: str
     plan: Plan
     seat: Seat
@@ -79,6 +85,8 @@ class TakePart:
 
 @dataclass(frozen=True)
 class Exit:
+    """End this agent with an exit code."""
+
     reason: str
     code: int
     verdict: Plan | None = None  # None when this agent leaves a job that may go on
@@ -87,6 +95,8 @@ class Exit:
 
 @dataclass(frozen=True)
 class WritePlan:
+    """Replace the plan in the store, by compare-and-swap."""
+
     reason: str
     version: int  # the write fails unless the plan is still at this one
     plan: Plan
@@ -99,6 +109,8 @@ PlanAction = Idle | Wait | WritePlan
 
 @dataclass(frozen=True)
 class Decision:
+    """The result of one call of `decide`: an action for this node, and an action for the shared plan."""
+
     for_node: NodeAction
     for_plan: PlanAction
     timers: Running  # to pass to the next decision

@@ -1,4 +1,4 @@
-"""How a job comes to be under an id, and who is let into it."""
+"""Creating a job under a rendezvous id, and letting new agents into it."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ from ftrun.words import some_of
 
 
 def found(known: DecisionInput, members: Mapping[str, Member]) -> PlanAction:
-    """No live member belongs to the plan in the store, if there is one at all."""
+    """Found a new job, or say what must happen first.
+
+    The leader calls this when the store holds no plan, a plan that is over, or a plan that no live member belongs to.
+    """
     me, plan, last = known.me, known.view.plan, known.view.remembered
     if last and plan is None:
         return _restore(known, last, members)
@@ -29,6 +32,7 @@ def found(known: DecisionInput, members: Mapping[str, Member]) -> PlanAction:
 
 
 def _await_earlier_agents(known: DecisionInput, members: Mapping[str, Member]) -> Wait | None:
+    """Wait, up to the join timeout, while agents that had seats in a job whose plan is gone are still alive."""
     has_earlier = any(member.job and member.seat for member in members.values())
     if has_earlier and not known.timers.expired(Timer.EARLIER_AGENTS, known.timing.join_timeout_s):
         return Wait("waiting for the agents of an earlier job under this id to end; or use another --rdzv-id")
@@ -36,6 +40,7 @@ def _await_earlier_agents(known: DecisionInput, members: Mapping[str, Member]) -
 
 
 def _await_earlier_job(known: DecisionInput, plan: Plan, members: Mapping[str, Member]) -> Idle | Wait | None:
+    """The reason not to replace the plan in the store yet, or None if it may be replaced."""
     if plan.over:
         has_ranks = any(it.job == plan.job and it.stage in ("working", "clearing") for it in members.values())
         return Wait("waiting for the ranks of the last job under this id to end") if has_ranks else None
@@ -50,7 +55,11 @@ def _await_earlier_job(known: DecisionInput, plan: Plan, members: Mapping[str, M
 
 
 def await_old_world(known: DecisionInput, plan: Plan, roster: Mapping[str, Seat]) -> Wait | None:
-    """A world that is wholly cut off from the store may still be training, unless a part of it is known to be dead."""
+    """Wait for word from a world whose nodes are all gone from the store. Returns None once the wait is over.
+
+    Those nodes may only be cut off, and still be training. The wait ends at the join timeout, or as soon as one of them
+    is known to be dead.
+    """
     timeout_s = known.timing.join_timeout_s
     is_dead = known.observed.known_dead & roster.keys() or _has_been_replaced(roster, known.view.members or {})
     if is_dead or known.timers.expired(Timer.OLD_WORLD, timeout_s, plan.job):
@@ -60,7 +69,7 @@ def await_old_world(known: DecisionInput, plan: Plan, roster: Mapping[str, Seat]
 
 
 def _has_been_replaced(roster: Mapping[str, Seat], members: Mapping[str, Member]) -> bool:
-    """Some seat's lease has lapsed, and its pod has been started again."""
+    """Whether a seated member has lost its lease, and a new pod has come back under its node's name."""
     lapsed = {seat.node: seat.member for seat in roster.values() if seat.member not in members}
     return any(it.node in lapsed and it.is_in_another_pod_than(lapsed[it.node]) for it in members.values())
 
@@ -104,7 +113,7 @@ def admit(known: DecisionInput, plan: Plan, members: Mapping[str, Member]) -> Wr
 
 
 def _as_a_stranger(newcomer: Member, plan: Plan, members: Mapping[str, Member]) -> str:
-    """Why it seems to belong to another job, if it does."""
+    """Why the newcomer seems to belong to another job, or "" if it does not."""
     advice = "give each job an --rdzv-id of its own"
     if newcomer.config.user != plan.config.user:
         return f"the job under this id belongs to {plan.config.user}, not to {newcomer.config.user}; {advice}"
@@ -118,6 +127,7 @@ def _as_a_stranger(newcomer: Member, plan: Plan, members: Mapping[str, Member]) 
 
 
 def _disagreement(own: JobConfig, job: JobConfig) -> str:
+    """A message that names the options in which a newcomer differs from the job, or "" if there are none."""
     differences = [
         f"{mine} where the job has {its}" for mine, its in zip(_options(own), _options(job), strict=True) if mine != its
     ]

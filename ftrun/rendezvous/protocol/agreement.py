@@ -14,25 +14,30 @@ from ftrun.words import some_of
 
 @dataclass(frozen=True)
 class Comparison:
-    newest: Checkpoint | None = None
-    agreed: Checkpoint | None = None  # if the lagging nodes never catch up
-    lagging: Sequence[Member] = ()  # they lack the newest only
+    """What `compare` has found in the nodes' listings of the checkpoint folder. `gathering.py` acts on it."""
+
+    newest: Checkpoint | None = None  # the newest that any node sees
+    agreed: Checkpoint | None = None  # the one to resume from, if the lagging nodes never catch up
+    lagging: Sequence[Member] = ()  # the members that do not see the newest yet
     stale: dict[str, str] = field(default_factory=dict)  # why each of these members' view is not to be believed
-    refusal: str = ""
+    refusal: str = ""  # why no generation may start
     untidy: str = ""  # something that must be set aside first
-    is_rejection: bool = False
-    emptied: bool = False
-    news: str = ""
+    is_rejection: bool = False  # the newest could not be decoded, so the one before it is agreed
+    emptied: bool = False  # there were checkpoints, and they have been taken out of the folder
+    news: str = ""  # a line for the user
 
 
 def newest_ledger(plan: Plan, members: Sequence[Member]) -> Ledger | None:
+    """The plan's ledger with these members' shares added to it."""
     return added_up(plan.ledger, [member.ledger for member in members if member.ledger])
 
 
 def compare(chosen: Sequence[Member], witnesses: Sequence[Member], plan: Plan) -> Comparison:
-    """The witnesses, spares among them, tell what exists. The chosen must see it, whether they are witnesses or not.
+    """Compare the nodes' listings, and find the checkpoint that the next generation can resume from.
 
-    In a folder that the user never named, or that another job owns, differing views move no file and cost no node.
+    The `witnesses`, which include spares, tell which checkpoints exist. The `chosen` members will run the ranks, so
+    they must all see the agreed one. If the user never named the folder, or another job owns it, the nodes need not
+    agree: a difference then moves no file and sends no node away.
     """
     unknown = Listing(error="it has not looked") if plan.config.checkpoints else Listing()
     listings = _in_the_same_words({member.id: member.listing or unknown for member in (*witnesses, *chosen)})
@@ -57,8 +62,10 @@ def compare(chosen: Sequence[Member], witnesses: Sequence[Member], plan: Plan) -
     agreed = known[0]
     if not must_agree:  # a node that sees none at all has a disk of its own
         lagging = [member for member in lagging if listings[member.id].whole and not is_foreign]
+    # A node with no say, such as one that runs another script, must not make the others go back.
     elif outsiders := [member for member in lagging if member.id not in have_a_say]:
         stale = {member.id: _lack(listings[member.id], known[0]) for member in outsiders} | stale
+    # Every node sees the second newest, so the job can go back by one.
     elif lagging and len(known) > 1 and all(known[1] in view.whole for view in views):
         agreed = known[1]
         news = f"{some_of(member.node for member in lagging)} cannot see {known[0].name}, so all get {agreed.name}"
@@ -67,6 +74,7 @@ def compare(chosen: Sequence[Member], witnesses: Sequence[Member], plan: Plan) -
         stale = {member.id: _lack(listings[member.id], known[0]) for member in lacking_more or lagging} | stale
 
     def may_withdraw_top(view: Listing) -> bool:
+        """Whether this node's newest checkpoint may be set aside, so that the script finds the agreed one."""
         if is_rejection and not is_foreign:
             return view.whole[0] == newest and (must_agree or view.ours > 0)
         return must_agree and view.ours > 0
@@ -76,7 +84,10 @@ def compare(chosen: Sequence[Member], witnesses: Sequence[Member], plan: Plan) -
 
 
 def _in_the_same_words(listings: dict[str, Listing]) -> dict[str, Listing]:
-    """A node that has the record of a checkpoint knows its step, while another may have only its name."""
+    """Return the listings with each checkpoint described alike in all of them, so that they can be compared.
+
+    A node that has the record of a checkpoint knows its step, while another node may know only its name.
+    """
     described = sorted(
         (it for listing in listings.values() for it in listing.whole), key=lambda it: (it.step or 0, it.mark or 0)
     )
@@ -89,6 +100,7 @@ def _in_the_same_words(listings: dict[str, Listing]) -> dict[str, Listing]:
 def _without_any(
     chosen: Sequence[Member], views: Sequence[Listing], plan: Plan, stale: dict[str, str], torn: str
 ) -> Comparison:
+    """The comparison when no node lists a whole checkpoint. If the job once had one, a mount may be stale."""
     best = plan.budget.best
     if not stale and (refusal := next((view.refusal for view in views if view.refusal), "")):
         return Comparison(refusal=refusal)
@@ -105,7 +117,11 @@ def _without_any(
 
 
 def _newest_first(chosen: Sequence[Listing], everyone: Sequence[Listing]) -> list[Checkpoint]:
-    """Each node has ranked what it sees. Numbers decide only between checkpoints that no node has ranked."""
+    """Merge the nodes' listings into one list of checkpoints, the newest first.
+
+    Each node has already ranked what it sees, and that order is kept. The numbers in the names decide only between
+    checkpoints that no node has ranked against each other.
+    """
     lists = list(dict.fromkeys(listing.whole for listing in chosen if listing.whole))
     # A spare's look at a file that is overwritten may be old, and nothing tells which content is the newer.
     others = (tuple(it for it in listing.whole if not (it.stamp and lists)) for listing in everyone)

@@ -11,7 +11,11 @@ from ftrun.rendezvous.protocol.seating import usable_count
 
 
 def assign(plan: Plan, cause: Cause, progressed: bool, usable: Sequence[Member]) -> tuple[Blame, str]:
-    """The blame after this cause, and any news."""
+    """Return the plan's new `Blame` after this cause, and any news for the user.
+
+    A node on which two failures in a row began, with no progress in between, is benched if the job can do without it.
+    If the same rank then fails on another node, the script is at fault and the benched node is cleared.
+    """
     blame = Blame(benched=plan.blame.benched) if progressed else plan.blame
     if cause.kind not in SCRIPT_FAULTS or blame.script_at_fault:
         return blame, ""

@@ -11,7 +11,7 @@ from ftrun.words import rank_ranges, some_of
 
 
 def brief(cause: Cause) -> Cause:
-    """For a plan that every agent watches. The traceback is in its own node's output."""
+    """Return the cause without its traceback, to keep the plan small. The traceback is in its own node's output."""
     return replace(cause, detail="", exception="")
 
 

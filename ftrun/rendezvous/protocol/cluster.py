@@ -15,6 +15,13 @@ ANNOUNCE_AFTER_S = 2.0  # shorter waits are not worth a write that every agent h
 
 
 class ClusterView:
+    """The members of the job, sorted into the groups that the leader's steps ask about. It lasts for one decision.
+
+    `joined` are the live members of this job. Of those, `staying` are not leaving, and `seated` have a seat. `absent`
+    are the seats whose members have vanished without a farewell. `last_records` has the latest record of each seated
+    member, whether it is alive or gone.
+    """
+
     def __init__(
         self, known: DecisionInput, plan: Plan, members: Mapping[str, Member], roster: Mapping[str, Seat]
     ) -> None:
@@ -44,20 +51,25 @@ class ClusterView:
         return member.stage == "ready" and member.generation == self.plan.generation
 
     def is_steady(self) -> bool:
-        """After an outage or a suspension everyone's lease may be gone, and everyone gets time to return."""
+        """Whether a node timeout has passed since this agent's last outage or suspension.
+
+        Until then, every member may have lost its lease through no fault of its own, and gets time to return.
+        """
         return self.timers.passed(self.known.view.steady_since + self.timing.node_timeout_s)
 
     def lost(self) -> list[Seat]:
+        """The absent seats whose members have had their time to come back, and have not."""
         grace_s = self.timing.lease_grace_s
         overdue = [seat for seat in self.absent if self.timers.expired(Timer.LEASE, grace_s, seat.member)]
         return sorted(overdue, key=lambda seat: seat.group_rank) if overdue and self.is_steady() else []
 
     def waiting(self, reason: str) -> PlanAction:
-        """Tell everyone what holds the job up, once that has lasted, and not more often than it is worth."""
+        """Wait for `reason`, and put it into the plan for all to print once the wait has lasted a little."""
         plan, reason = self.plan, line(reason)
         is_due = self.timers.expired(Timer.ANNOUNCEMENT, ANNOUNCE_AFTER_S, (plan.phase, plan.generation, plan.waiting))
         return self.write(replace(plan, waiting=reason), reason) if is_due and reason != plan.waiting else Idle(reason)
 
     def _said_farewell(self, seat: Seat) -> bool:
+        """Whether this seat's member ended its ranks and said that it was leaving, before its record vanished."""
         last = self.known.view.gone.get(seat.member)
         return bool(last and last.departure and last.stage == "ready" and self.plan.phase != "running")

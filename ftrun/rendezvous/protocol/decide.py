@@ -44,6 +44,7 @@ MIN_GROW_WAIT_S, MAX_GROW_WAIT_S = 10.0, 600.0  # for a checkpoint
 
 
 def decide(view: View, me: Member, observed: Observations, timing: Timing, now: float, timers: Running) -> Decision:
+    """Decide what this agent does next, for its own node and for the plan. `timers` come from the last decision."""
     known = DecisionInput(view, me, observed, timing, Timers(now, timers))
     for_node = _exit(known) or _for_node(known)
     for_plan: PlanAction = Idle("this agent is exiting, or cannot trust its view")
@@ -54,6 +55,7 @@ def decide(view: View, me: Member, observed: Observations, timing: Timing, now: 
 
 
 def _exit(known: DecisionInput) -> Exit | None:
+    """The action that ends this agent, if its time has come."""
     me, view = known.me, known.view
     if (verdict := view.remembered) and verdict.over:
         return Exit(verdict.note, verdict.exit_code, verdict, lost_peer=_was_ended_by_a_peer_s_eviction(verdict, me))
@@ -75,6 +77,7 @@ def _exit(known: DecisionInput) -> Exit | None:
 
 
 def _was_ended_by_a_peer_s_eviction(verdict: Plan, me: Member) -> bool:
+    """Whether the job stopped only because another pod got SIGTERM or SIGKILL."""
     cause = verdict.cause
     if verdict.phase != "stopped" or cause is None or cause.kind != "signal" or me.departure:
         return False
@@ -82,6 +85,7 @@ def _was_ended_by_a_peer_s_eviction(verdict: Plan, me: Member) -> bool:
 
 
 def _exit_without_store(known: DecisionInput) -> Exit | None:
+    """Give up on a store that is unreachable or has lost the job. Ranks that can still train are left to do so."""
     me, view = known.me, known.view
     has_lost_the_job = bool(me.job) and known.our_plan is None
     trouble = view.problem or ("the store no longer holds this job" if has_lost_the_job else None)
@@ -117,11 +121,13 @@ def _for_node(known: DecisionInput) -> NodeAction:
 
 
 def _may_fail_everywhere(me: Member, cause: Cause) -> bool:
+    """Whether some ranks here have failed to import at the job's first start, and the others may be about to."""
     is_at_the_start = me.generation == 0 and me.stage == "working" and not me.has_stepped
     return cause.failed_import and is_at_the_start and me.failed_imports < me.nproc and me.config.max_restarts is None
 
 
 def _reason_to_end_ranks(me: Member, plan: Plan | None) -> Cause | None:
+    """Why this node's ranks must be ended, or None if they may go on."""
     if me.departure:
         return departure_cause(me.departure)
     if plan and (plan.generation > me.generation or plan.phase == "gathering"):
@@ -132,6 +138,7 @@ def _reason_to_end_ranks(me: Member, plan: Plan | None) -> Cause | None:
 
 
 def _between_generations(known: DecisionInput, plan: Plan) -> NodeAction:
+    """The next action of a node that belongs to the job and has no ranks."""
     me, view = known.me, known.view
     if view.problem:
         return Idle("the view cannot be trusted")
@@ -167,7 +174,11 @@ def _why_spare(plan: Plan, me: Member) -> str:
 
 
 def _join(known: DecisionInput) -> NodeAction:
-    """The store may still hold a killed job's plan. Only a live job's ever changes, so knock and wait for that."""
+    """The next step in joining the job in the store.
+
+    The store may still hold the plan of a job that was killed. Only a live job's plan ever changes, so the agent
+    knocks, and joins once the plan has changed.
+    """
     me, view, plan = known.me, known.view, known.view.plan
     if plan is None or plan.over or view.problem:
         return Idle("there is no job to join")
@@ -194,6 +205,7 @@ def _report(known: DecisionInput) -> WritePlan | None:
 
 
 def _report_from_seat(known: DecisionInput, plan: Plan) -> WritePlan | None:
+    """What a seated agent must write to the plan, because of what it has seen on its own node."""
     me = known.me
     is_current = me.generation == plan.generation
     cause = departure_cause(me.departure) if me.departure else me.failure if is_current else None
@@ -212,6 +224,7 @@ def _report_from_seat(known: DecisionInput, plan: Plan) -> WritePlan | None:
 
 
 def _is_due(known: DecisionInput, request: Request) -> bool:
+    """Whether a request that waits for the next checkpoint should be acted on now."""
     if request.kind == "grow" and known.observed.cannot_write:
         return False
     if known.observed.saved_since_request:

@@ -15,18 +15,22 @@ _RAISES_KEPT = 8
 
 
 def earliest(causes: Iterable[Cause | None]) -> Cause | None:
-    """Gradients carry NaN to every rank. It began on the first whose own loss was not finite, if any was."""
+    """The report of the rank on which NaN began.
+
+    Gradients carry NaN to every rank, so a rank whose own loss was not finite goes before the others.
+    """
     told = [cause for cause in causes if cause]
     return min(told, key=lambda it: (it.secondary, it.step or 0, it.rank or 0), default=None)
 
 
 def remember(plan: Plan, cause: Cause, budget: Budget) -> Budget:
+    """Return the budget with this failure noted in it, so that the next can be compared with it."""
     raises = (*budget.own_raises, cause.raised_by)[-_RAISES_KEPT:] if cause.raised_by else budget.own_raises
     return replace(budget, last_fault=_fault_of(plan, cause), own_raises=raises)
 
 
 def repetition(plan: Plan, cause: Cause) -> str:
-    """Words for a failure that is the last one over again, or none."""
+    """A sentence for the user if this failure is the same as the last and at the same place, or else ""."""
     last, fault = plan.budget.last_fault, _fault_of(plan, cause)
     if not (last and fault and last.what == fault.what):
         return ""
@@ -38,6 +42,7 @@ def repetition(plan: Plan, cause: Cause) -> str:
 
 
 def reason_to_stop(plan: Plan, cause: Cause) -> str:
+    """Why a restart would be of no use, whatever the budget allows, or else ""."""
     if cause.not_finite and (again := repetition(plan, cause)):
         return f"not restarting: {again}; the last finite state is the newest checkpoint"
     if plan.config.autosave and cause.raised_by in plan.budget.own_raises:
@@ -48,7 +53,11 @@ def reason_to_stop(plan: Plan, cause: Cause) -> str:
 
 
 def _fault_of(plan: Plan, cause: Cause) -> Fault | None:
-    """Collectives are counted from each start, so they tell the place only after the same checkpoint."""
+    """A fingerprint of this failure, or None if too little is known of it.
+
+    Numbers in the exception's text are ignored. Collectives are counted from the start of each generation, so a failure
+    that is placed by them matches only one that resumed from the same checkpoint.
+    """
     place = cause.collective if cause.step is None else cause.step
     if place is None or not (cause.exception or cause.not_finite):
         return None

@@ -20,6 +20,8 @@ from ftrun.rendezvous.protocol.records import (
 
 @dataclass(frozen=True)
 class Connected:
+    """The agent has reached the store. `address` is where other nodes can reach this one."""
+
     address: str
     serves_store: bool
 
@@ -38,7 +40,7 @@ class RankFailed:
 
 @dataclass(frozen=True)
 class RanksFinished:
-    """All of them, with exit code 0."""
+    """All of this node's ranks have exited with code 0."""
 
 
 @dataclass(frozen=True)
@@ -53,13 +55,15 @@ class Saved:
 
 @dataclass(frozen=True)
 class RanksEnding:
+    """The ranks are about to be ended. The restart policy needs to know how long they ran."""
+
     ran_s: float
     longest_pause_s: float
 
 
 @dataclass(frozen=True)
 class Leaving:
-    """Only the first reason counts."""
+    """This node is going to leave the job. If it gives several reasons, the first is kept."""
 
     kind: DepartureKind
     reason: str
@@ -68,17 +72,23 @@ class Leaving:
 
 @dataclass(frozen=True)
 class StallChanged:
+    """This node's ranks stand still, or, with None, they are moving."""
+
     stall: Stall | None
 
 
 @dataclass(frozen=True)
 class PaceMeasured:
+    """How much of its time each rank has lately spent waiting in collectives."""
+
     waiting_percent: tuple[int, ...]
     samples: int
 
 
 @dataclass(frozen=True)
 class Diverged:
+    """A rank's weights or loss have turned to NaN or infinity."""
+
     cause: Cause
 
 
@@ -101,18 +111,22 @@ class ScriptChanged:
 
 @dataclass(frozen=True)
 class RerunRefused:
-    """Only the first reason counts."""
+    """The script must not be run again. If the node gives several reasons, the first is kept."""
 
     reason: str
 
 
 @dataclass(frozen=True)
 class ResultsBegun:
+    """Ranks that have never trained append results to this file. An empty path withdraws that."""
+
     path: str
 
 
 @dataclass(frozen=True)
 class SavesSeen:
+    """This node's share of the ledger has changed."""
+
     ledger: Ledger | None
 
 
@@ -123,6 +137,8 @@ class FolderListed:
 
 @dataclass(frozen=True)
 class SnapshotsHeld:
+    """The steps of which this node holds a complete snapshot in memory."""
+
     steps: tuple[int, ...]
     roster: str  # of the world that took them; empty once they have left memory
     are_late: bool = False  # all that are new were taken only after the failure
@@ -143,17 +159,23 @@ class CopiesHeld:
 
 @dataclass(frozen=True)
 class Examined:
+    """The node has looked at its own links and mounts. See `Member.trouble` and `Member.doubt`."""
+
     trouble: str
     doubt: str
 
 
 @dataclass(frozen=True)
 class TesterChanged:
+    """The node can take part in --node-check, or, with None, it cannot."""
+
     tester: TesterOffer | None
 
 
 @dataclass(frozen=True)
 class Tried:
+    """The node has finished a trial of --node-check."""
+
     trial: Trial
 
 

@@ -36,6 +36,7 @@ MAX_SETTLEMENTS = 5  # in one gathering; more means that something else writes t
 
 
 def gather(cluster: ClusterView) -> PlanAction:
+    """The leader's next action while the plan is `gathering`. Each step either waits or lets the next one run."""
     plan = cluster.plan
     ready = [member for member in cluster.staying if cluster.is_ready(member)]
     if clash := _await_former_selves(cluster) or _refuse_clashing_node_rank(cluster, ready):
@@ -75,7 +76,11 @@ def gather(cluster: ClusterView) -> PlanAction:
 
 
 def _await_former_selves(cluster: ClusterView) -> Idle | None:
-    """A pod may be back before its last lease has run out. Two that both stay are two nodes."""
+    """Wait while a restarted pod and its dead predecessor may both be among the members.
+
+    A pod can be back before its old lease has run out. If both are still there after a node timeout, they are two
+    nodes.
+    """
     first: dict[tuple[str, int | None], Member] = {}
 
     def may_be_twice(member: Member) -> bool:
@@ -91,6 +96,7 @@ def _await_former_selves(cluster: ClusterView) -> Idle | None:
 
 
 def _refuse_clashing_node_rank(cluster: ClusterView, ready: Sequence[Member]) -> WritePlan | None:
+    """In a static job, send away a member whose --node-rank another already has."""
     if not cluster.plan.config.static:
         return None
     holders: dict[int | None, Member] = {}
@@ -104,6 +110,7 @@ def _refuse_clashing_node_rank(cluster: ClusterView, ready: Sequence[Member]) ->
 
 
 def _await_enough_nodes(cluster: ClusterView) -> PlanAction:
+    """Wait for the least number of nodes that the job needs, and fail the job at the join timeout."""
     plan, present, timeout_s = cluster.plan, len(cluster.staying), cluster.timing.join_timeout_s
     needed = -(-plan.config.min_nodes // plan.config.node_multiple) * plan.config.node_multiple
     if not cluster.timers.expired(Timer.ENOUGH_NODES, timeout_s, plan.generation):
@@ -114,6 +121,7 @@ def _await_enough_nodes(cluster: ClusterView) -> PlanAction:
 
 
 def _await_more_nodes(cluster: ClusterView, count: int, arrived: int, ready: int) -> PlanAction | None:
+    """The job could start with `count` nodes. Wait a little if more are likely to come."""
     plan, timing = cluster.plan, cluster.timing
     is_short = count < usable_count(plan.config.max_nodes, plan.config)
     on_their_way = timing.expected_nodes - ready - len(plan.departures)
@@ -130,7 +138,7 @@ def _await_more_nodes(cluster: ClusterView, count: int, arrived: int, ready: int
 
 
 def _await_better_nodes(cluster: ClusterView, chosen: Sequence[Member]) -> Idle | None:
-    """At the first start the spares may be a moment behind."""
+    """At the first start, wait a little if a chosen node is in doubt, as a spare may be a moment behind."""
     plan, timing = cluster.plan, cluster.timing
     doubted = [member.node for member in chosen if member.doubt or cluster.is_left_out(member)]
     may_have_spares = not (plan.config.static or timing.expected_nodes) and len(chosen) == plan.config.max_nodes
@@ -145,7 +153,11 @@ def _has_snapshots(members: Sequence[Member]) -> bool:
 
 
 def _persist_snapshots(cluster: ClusterView, chosen: Sequence[Member], ready: Sequence[Member]) -> PlanAction | None:
-    """Other seats can resume only from disk. A node that leaves has written its part; a lost one's peer does."""
+    """If the seats are about to change, order the nodes to write their snapshots to disk, and wait for that.
+
+    A world with other seats can resume only from disk. A node that leaves has already written its part. The part of a
+    lost node is written by the peer that holds its copy.
+    """
     plan, order = cluster.plan, cluster.plan.settlement
     if order:
         is_pending = order.persist and any(it.listing and it.listing.settled < order.number for it in ready)
@@ -161,7 +173,10 @@ def _persist_snapshots(cluster: ClusterView, chosen: Sequence[Member], ready: Se
 
 
 def _await_last_writer(cluster: ClusterView, chosen: Sequence[Member]) -> PlanAction | None:
-    """A world that has only lost its way to the store trains and saves on. Spares must not start a second beside it."""
+    """Keep a world made only of spares from starting while a cut-off node still owns the checkpoint folder.
+
+    The old world may have lost only its way to the store, and still be training and saving.
+    """
     if any(member.id in cluster.roster for member in chosen):
         return None
     writers = {member.listing.writer for member in chosen if member.listing}
@@ -171,7 +186,7 @@ def _await_last_writer(cluster: ClusterView, chosen: Sequence[Member]) -> PlanAc
 
 
 def _await_ledger(cluster: ClusterView, chosen: Sequence[Member]) -> PlanAction | None:
-    """Each node looks at its folder again as soon as it has heard what was seen of the saves."""
+    """Complete the plan's ledger, and wait until each chosen node has listed its folder in the light of it."""
     plan = cluster.plan
     if (complete := agreement.newest_ledger(plan, cluster.last_records)) != plan.ledger:
         return cluster.write(replace(plan, ledger=complete), "a node's share of the saves has come late")
@@ -183,6 +198,7 @@ def _await_ledger(cluster: ClusterView, chosen: Sequence[Member]) -> PlanAction 
 
 
 def _agree(cluster: ClusterView, chosen: Sequence[Member], ready: Sequence[Member]) -> PlanAction:
+    """Start the next generation if the nodes agree on a checkpoint. Otherwise wait, order a repair, or fail."""
     plan, order = cluster.plan, cluster.plan.settlement
     found = agreement.compare(chosen, strangers.witnesses(ready, chosen, cluster), plan)
     if found.refusal:
@@ -213,10 +229,12 @@ def _agree(cluster: ClusterView, chosen: Sequence[Member], ready: Sequence[Membe
 
 
 def _untold(news: str, plan: Plan) -> str:
+    """Return the news, unless the plan's note already has that line."""
     return "" if news in plan.note.splitlines() else news
 
 
 def _leave_out_stale(cluster: ClusterView, stale: Mapping[str, str]) -> PlanAction:
+    """Wait for the members whose file systems are stale, and send away those that do not catch up in time."""
     timeout_s = cluster.timing.stale_mount_s
     nodes = {member.id: member.node for member in cluster.staying}
     overdue = [
@@ -235,16 +253,18 @@ def _leave_out_stale(cluster: ClusterView, stale: Mapping[str, str]) -> PlanActi
 
 
 def _snapshot_to_resume(plan: Plan, chosen: Sequence[Member], checkpoint: Checkpoint | None) -> int | None:
-    """For a world with the same seats as the last."""
+    """The step in memory to resume from, or None to use the disk. Only for a world with the same seats as the last."""
     step = agreement.common_snapshot(chosen)
     if step is None or plan.budget.rejected or chosen[0].snapshots_roster != plan.roster:
         return None
     is_behind_the_disk = checkpoint is not None and checkpoint.order > (step,) and not chosen[0].autosaved
+    # The last generation resumed from this same snapshot and failed, so the last restart tries the disk.
     keeps_failing = checkpoint is not None and step == plan.snapshot and policy.restarts_left(plan) == 0
     return None if is_behind_the_disk or keeps_failing else step
 
 
 def _start(cluster: ClusterView, chosen: Sequence[Member], found: Comparison) -> WritePlan:
+    """Write the plan that starts the next generation on the chosen members."""
     plan, view, checkpoint = cluster.plan, cluster.known.view, found.agreed
     seats, used = seats_of(chosen), {member.id for member in chosen}
     has_same_seats = {seat.member: seat for seat in seats} == cluster.roster

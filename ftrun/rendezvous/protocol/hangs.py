@@ -20,6 +20,8 @@ _ENDS_FOR_ALL_AT_ONCE = ("all", "_all", "barrier", "reduce_scatter", "_reduce_sc
 
 @dataclass(frozen=True)
 class _Rank:
+    """One rank of a stalled node, together with that node's report."""
+
     state: RankState
     member: Member
     stall: Stall
@@ -31,6 +33,7 @@ class _Rank:
 
     @property
     def waits(self) -> list[Position]:
+        """The rank's position in each group in which it waits for others."""
         if self.state.condition in ("stopped", "left") or self.is_gpu_behind:
             return []
         return [position for position in self.state.positions if position.waiting_in]
@@ -41,7 +44,7 @@ class _Rank:
 
     @property
     def is_live(self) -> bool:
-        """Running, or stuck on its way out."""
+        """Whether the rank is running, or is stuck on its way out."""
         return self.state.condition == "running" or (self.state.condition == "left" and self.state.leaving)
 
     @property
@@ -59,6 +62,7 @@ def _has_started(position: Position) -> bool:
 
 
 def _is_gpu_behind(state: RankState, started: Collection[tuple[str, int]]) -> bool:
+    """Whether this rank's GPU has started nothing, though another GPU has started a collective that it queued."""
     is_missed = any(at.on_gpu and not at.is_p2p and (at.group, at.sequence) in started for at in state.positions)
     return is_missed and not any(map(_has_started, state.positions))
 
@@ -82,7 +86,10 @@ class Standstill:
         self.is_ambiguous = any(count > size for (_, size, _), count in claims.items())
 
     def awaited(self, rank: _Rank) -> list[tuple[_Rank, Position, Position]]:
-        """For each of its groups that it holds up: a rank that waits, where that one is, and where it is itself."""
+        """The waits that this rank holds up, one for each group.
+
+        Each is a tuple of a waiting rank, that rank's position, and this rank's own position.
+        """
         if not rank.state.positions and self.everywhere:
             # It stopped before its first report. Only a group of all ranks is sure to include it.
             firsts = (waiters[0] for waiters in self.waiting.values())
@@ -93,7 +100,10 @@ class Standstill:
         return [wait for wait in waits if wait[1].size == wait[2].size and wait[0].world_size == rank.world_size]
 
     def absent(self) -> list[_Rank]:
-        """Those at the root of the wait. A rank that is itself waiting in another group only passes it on."""
+        """The ranks that others wait for, the likeliest culprit first.
+
+        A rank that is itself waiting in another group only passes the wait on, so it is left out.
+        """
         missed = [rank for rank in self.ranks if not rank.waits and (self.awaited(rank) or not rank.state.positions)]
         if not self.waiting:
             stopped = [rank for rank in self.ranks if rank.state.condition == "stopped"]
@@ -103,7 +113,7 @@ class Standstill:
         )
 
     def mismatch(self) -> list[_Rank]:
-        """The minority of a whole group that is blocked in different collectives of one number."""
+        """If all ranks of a group wait at the same count but in different collectives, return the minority."""
         for waiters in self.waiting.values():
             by_operation: dict[str, list[_Rank]] = defaultdict(list)
             for rank, position in waiters:
@@ -115,7 +125,7 @@ class Standstill:
 
 
 def judge(members: Sequence[Member]) -> Cause | str | None:
-    """A cause to restart for, or a diagnosis to show without acting."""
+    """Return a Cause if the job must restart, a diagnosis to show if the standstill may be healthy, or else None."""
     still = Standstill(members)
     if not still.stalls or any(rank.state.condition == "debugged" for rank in still.ranks):
         return None
@@ -136,6 +146,11 @@ def judge(members: Sequence[Member]) -> Cause | str | None:
 
 
 def _proof(still: Standstill) -> Cause | None:
+    """The cause of the hang, if the reports prove that the wait can never end.
+
+    There are three proofs: others wait for a rank that is stopped, others wait for a rank that has left, or the ranks
+    of a group are in different collectives.
+    """
     for rank in still.absent():
         for waiter, theirs, own in still.awaited(rank):
             if rank.state.stopped_long and waiter.stall.long:
@@ -166,7 +181,7 @@ def _blaming(rank: _Rank, what: str) -> Cause:
 
 
 def blame_leaver(cause: Cause, still: Standstill) -> Cause | None:
-    """For a generation in which every failure was a lost connection."""
+    """Blame a rank that left early, if there is one. This is for when every failure was a lost connection."""
     leavers = [rank for rank in still.ranks if rank.state.condition == "left" or rank.state.leaving]
     if not leavers:
         return None
@@ -177,7 +192,10 @@ def blame_leaver(cause: Cause, still: Standstill) -> Cause | None:
 
 
 def blame_absentee(cause: Cause, still: Standstill) -> Cause:
-    """Add what the nodes saw before they killed anything. A timeout is reported by its victims, not its culprit."""
+    """Return the cause of a hang or a timeout with a diagnosis, and naming the rank that the others waited for.
+
+    A timeout is reported by its victims. The culprit shows only in where the ranks stood before they were killed.
+    """
     report = detail("\n".join(_diagnosis(still)))
     if cause.kind == "hang" and cause.rank is not None:
         return replace(cause, diagnosis=report)
@@ -196,6 +214,7 @@ def blame_absentee(cause: Cause, still: Standstill) -> Cause:
 
 
 def _diagnosis(still: Standstill) -> list[str]:
+    """Lines for the user that say which ranks wait in which collective, and where the missing ranks are."""
     waits: dict[tuple[str, int, str], list[int]] = defaultdict(list)
     for group, waiters in still.waiting.items():
         for rank, position in waiters:
@@ -227,7 +246,10 @@ def _diagnosis(still: Standstill) -> list[str]:
 
 
 def slow_ranks(members: Sequence[Member]) -> str:
-    """The slow rank is the one that has to wait least."""
+    """A sentence that names the ranks that are steadily slower than the rest, or else "".
+
+    A slow rank shows as one that waits far less in collectives than the others do.
+    """
     if not all(member.waiting_percent and member.seat for member in members):
         return ""
     shares = {
@@ -245,7 +267,10 @@ def slow_ranks(members: Sequence[Member]) -> str:
 
 
 def _is_slower(percent: int, usual_percent: int, samples: int) -> bool:
-    """Each rank is at work whenever it does not wait. The shares are sampled, so the gap must be beyond chance."""
+    """Whether a rank that waits for `percent` of its time is slower than one that waits for `usual_percent`.
+
+    A rank is at work whenever it does not wait. The shares are sampled, so the gap must be too large for chance.
+    """
     own, usual = percent / 100, usual_percent / 100
     spread = math.sqrt((own * (1 - own) + usual * (1 - usual)) / max(samples, 1))
     return usual - own > _SPREADS * spread and 1 - own > _SLOWER_BY * (1 - usual)

@@ -12,6 +12,8 @@ from ftrun.rendezvous.protocol.timers import Timers
 
 @dataclass(frozen=True)
 class Timing:
+    """The lengths of the protocol's waits. `agent/startup.py` fills them in from the settings."""
+
     node_timeout_s: float = 10.0
     join_timeout_s: float = 600.0
     last_call_s: float = 5.0
@@ -67,6 +69,8 @@ class Observations:
 
 @dataclass(frozen=True)
 class DecisionInput:
+    """All that one decision may depend on. The protocol's functions call it `known`."""
+
     view: View
     me: Member
     observed: Observations
@@ -75,9 +79,10 @@ class DecisionInput:
 
     @property
     def our_plan(self) -> Plan | None:
-        """None until this agent has joined the job that the store holds."""
+        """The plan in the store, or None until this agent has joined the job that it belongs to."""
         plan = self.view.plan
         return plan if plan and plan.job == self.me.job else None
 
     def write(self, plan: Plan, reason: str, seats: tuple[Seat, ...] | None = None) -> WritePlan:
+        """The action that writes `plan`, provided that the store still holds the version that this decision saw."""
         return WritePlan(reason, self.view.version, plan, seats)

@@ -40,6 +40,7 @@ EXITS_OF_EVICTION = (EXIT_ON_REQUEST, _EXIT_KILLED)
 
 
 def lead(known: DecisionInput) -> PlanAction:
+    """The leader's next action. Arrivals, departures and requests go before the step for the plan's phase."""
     members, plan = known.view.members, known.view.plan
     if members is None or known.me.id not in members:
         return Idle("another agent leads")
@@ -61,6 +62,7 @@ def lead(known: DecisionInput) -> PlanAction:
 
 
 def _let_go(cluster: ClusterView) -> PlanAction | None:
+    """Record the departures of members that want to leave, or end the job if it cannot go on without them."""
     plan = cluster.plan
     leaving = [(it, it.departure) for it in cluster.joined if it.departure and not plan.departure_of(it.id)]
     for member, departure in leaving:
@@ -86,6 +88,7 @@ def _let_go(cluster: ClusterView) -> PlanAction | None:
 
 
 def _stops_the_job(cluster: ClusterView, member: Member, departure: Departure) -> bool:
+    """Whether this member leaves for a signal that should stop the whole job."""
     plan = cluster.plan
     leaves_too_few = plan.phase != "running" and not usable_count(len(cluster.staying), plan.config)
     # SIGKILL for one of several is an accident and not a wish, so the others wait for a replacement. So is SIGTERM
@@ -97,6 +100,7 @@ def _stops_the_job(cluster: ClusterView, member: Member, departure: Departure) -
 
 
 def _honour_request(cluster: ClusterView) -> WritePlan | None:
+    """Act on the plan's request to grow, restart, drain or stop, if its time has come."""
     plan, request = cluster.plan, cluster.plan.request
     if request is None or plan.phase == "stopping" or (request.after_checkpoint and plan.phase == "running"):
         return None
@@ -124,7 +128,7 @@ def _honour_request(cluster: ClusterView) -> WritePlan | None:
 
 
 def _watch(cluster: ClusterView) -> PlanAction:
-    """While the plan is `running`."""
+    """The leader's next action while the plan is `running`."""
     plan = cluster.plan
     if news := resuming.watch(cluster):
         return news
@@ -151,6 +155,7 @@ def _watch(cluster: ClusterView) -> PlanAction:
 
 
 def _watch_divergence(cluster: ClusterView, has_finished: bool) -> WritePlan | None:
+    """Act on a report of NaN: stop the world under --restart-on-nan, and otherwise warn once."""
     plan = cluster.plan
     cause = divergence.earliest(it.divergence for it in cluster.last_records if it.generation == plan.generation)
     if cause is None or (plan.diverged_in == plan.generation and not plan.config.restart_on_nan):
@@ -169,8 +174,11 @@ def _watch_divergence(cluster: ClusterView, has_finished: bool) -> WritePlan | N
 
 
 def _pass_ledger_on(cluster: ClusterView) -> WritePlan | None:
-    """Only the leader hears of the saves, and it may be lost. Every node reads the plan, so in a large job it says no
-    more than where the saves are. That is enough for the next leader to find the rest."""
+    """Put the ledger into the plan while the ranks run, so that it survives the loss of the leader.
+
+    Every node reads the plan, so this is normally done only for the first save. That tells the next leader where the
+    saves are, and it can find the rest. A job on one node with spares passes on every save.
+    """
     plan, has_spares = cluster.plan, len(cluster.staying) > len(cluster.seated)
     if plan.ledger and not (plan.nodes == 1 and has_spares):
         return None
@@ -188,6 +196,7 @@ def _pass_ledger_on(cluster: ClusterView) -> WritePlan | None:
 
 
 def _name_stragglers(cluster: ClusterView, finished: Collection[str]) -> WritePlan | None:
+    """Tell the user, once, which nodes are still running long after another has finished."""
     plan, after_s = cluster.plan, cluster.timing.stragglers_s
     if not finished or plan.named_stragglers or not cluster.timers.expired(Timer.STRAGGLERS, after_s, plan.generation):
         return None
@@ -197,6 +206,7 @@ def _name_stragglers(cluster: ClusterView, finished: Collection[str]) -> WritePl
 
 
 def _watch_progress(cluster: ClusterView) -> WritePlan | None:
+    """Stop the world on proof of a hang. Otherwise tell the user of a standstill or of a slow rank."""
     plan = cluster.plan
     members = [member for member in cluster.seated if member.generation == plan.generation]
     if len(members) < len(cluster.roster):
@@ -218,6 +228,7 @@ def _watch_progress(cluster: ClusterView) -> WritePlan | None:
 
 
 def _watch_arrivals(cluster: ClusterView) -> WritePlan | None:
+    """Request that the job grow, once the nodes that have arrived have stayed for long enough."""
     plan = cluster.plan
     if plan.request or not _can_grow(cluster):
         return None
@@ -231,6 +242,7 @@ def _watch_arrivals(cluster: ClusterView) -> WritePlan | None:
 
 
 def _can_grow(cluster: ClusterView) -> bool:
+    """Whether a restart now would give a larger world."""
     plan = cluster.plan
     if plan.nodes >= plan.config.max_nodes or any(member.stage == "finished" for member in cluster.seated):
         return False
@@ -250,7 +262,7 @@ def _can_grow(cluster: ClusterView) -> bool:
 
 
 def _conclude(cluster: ClusterView) -> PlanAction:
-    """While the plan is `stopping`: wait until the old world is gone everywhere."""
+    """The leader's next action while the plan is `stopping`: wait until the old world is gone everywhere."""
     plan = cluster.plan
     # Even the node that wrote `stopping` may have been cut off before it heard so, and still train.
     if len(cluster.absent) == plan.nodes and (wait := admission.await_old_world(cluster.known, plan, cluster.roster)):

@@ -18,6 +18,8 @@ _NOISE_S = {False: 0.05, True: 0.005}  # on CPUs, on GPUs
 
 @dataclass
 class Findings:
+    """What the trials so far have shown. `tried` has the groups that have finished a trial."""
+
     sound: set[str] = field(default_factory=set)
     guilty: dict[str, str] = field(default_factory=dict)  # with the reason
     tried: set[Group] = field(default_factory=set)
@@ -42,10 +44,11 @@ def trial_of(result: Result, number: int, group: Group, generation: int = -1) ->
 def judge(
     trials: Mapping[str, Sequence[Trial]], names: Mapping[str, str], on_gpus: bool, stuck: Collection[str] = ()
 ) -> Findings:
-    """Only a wrong product convicts by itself. Otherwise it takes failures in two groups whose others have passed.
+    """Sort the nodes into sound and guilty, by all of their trials so far.
 
-    One might be the fault of a partner that has gone bad since. It is enough only for the nodes whose test is `stuck`,
-    as they cannot be tried again.
+    A node that computes a wrong product is guilty at once. Otherwise it must have failed in two groups whose other
+    nodes have passed elsewhere, because one failure could be the fault of a partner that has gone bad since. One
+    failure is enough only for the nodes whose test is `stuck`, as they cannot be tried again.
     """
     found, failures = Findings(), defaultdict[str, list[tuple[Group, str]]](list)
     for group, problem in _problems(trials, _NOISE_S[on_gpus]):
@@ -72,7 +75,10 @@ def judge(
 
 
 def _problems(trials: Mapping[str, Sequence[Trial]], noise_s: float) -> Iterator[tuple[Group, str]]:
-    """A group counts only if all its nodes have reported: one that has gone says nothing of its partner."""
+    """Yield each group that has finished a trial, with its problem, or "" if it passed.
+
+    A group counts only if all its nodes have reported. A node that has gone proves nothing about its partner.
+    """
     reports = defaultdict[tuple[int, Group], list[Trial]](list)
     for trial in (trial for own in trials.values() for trial in own):
         reports[trial.round, trial.group].append(trial)
@@ -91,6 +97,7 @@ def _problems(trials: Mapping[str, Sequence[Trial]], noise_s: float) -> Iterator
 
 
 def _low(times_s: Sequence[float]) -> float:
+    """The lower quartile, which stands for the time of a healthy node."""
     return sorted(times_s)[(len(times_s) - 1) // 4]
 
 
@@ -105,7 +112,7 @@ def _slowness(group: Sequence[Trial], compute_s: float, exchange_s: float, noise
 
 
 def next_groups(nodes: Sequence[str], found: Findings, number: int) -> list[Group]:
-    """Those of that round, which counts from 1. With none, the search is over."""
+    """The groups to try in round `number`, which counts from 1. An empty list ends the search."""
     unproven, sound = found.unproven(nodes), [node for node in nodes if node in found.sound]
     if number > MAX_ROUNDS or not unproven or len(nodes) < 2:
         return []

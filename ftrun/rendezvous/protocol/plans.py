@@ -18,16 +18,19 @@ def with_departures(plan: Plan, departures: Sequence[Departure]) -> Plan:
 
 
 def stopping(plan: Plan, cause: Cause) -> Plan:
+    """Return the plan that tells every node to end its ranks."""
     return advance(replace(plan, cause=brief(cause), silent=None, stalled=False, waiting="", note=""), "interrupt")
 
 
 def verdict(plan: Plan, move: Literal["succeed", "fail", "stop"], exit_code: int, reason: str = "") -> Plan:
+    """Return the plan that ends the job."""
     lost_any = plan.lost_any or plan.silent is not None
     plan = replace(plan, exit_code=exit_code, note=detail(reason), lost_any=lost_any)
     return advance(replace(plan, waiting="", request=None, stalled=False, trials=None), move)
 
 
 def machines_failed(plan: Plan, reason: str, are_pods: bool) -> Plan:
+    """Return the verdict that blames the machines, with a list of the nodes that were at fault."""
     faults = dict.fromkeys(plan.lost, "lost") | {benched.node: benched.reason for benched in plan.blame.benched}
     faults |= {suspect.node: suspect.reason for suspect in plan.suspects}
     faults |= {departure.node: departure.reason for departure in plan.departures if departure.kind == "node_unfit"}

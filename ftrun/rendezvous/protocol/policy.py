@@ -15,6 +15,7 @@ from ftrun.rendezvous.protocol.agreement import common_snapshot
 from ftrun.rendezvous.protocol.records import SCRIPT_FAULTS, Budget, Cause, Checkpoint, Listing, Member, Plan
 from ftrun.words import plural
 
+# The progress of a generation: none, a later checkpoint or snapshot, or a save whose name does not show it to be later.
 Gain = Literal["none", "newer", "overwritten"]
 
 MAX_MACHINE_RESTARTS = 10  # in a row, with no progress and no calm stretch between them
@@ -29,13 +30,18 @@ CHURN_DELAY_S = 30.0
 
 @dataclass(frozen=True)
 class Ruling:
+    """The policy's answer after a generation has ended: the new budget, and the reason if the job is to give up."""
+
     budget: Budget
     give_up: str = ""  # the reason
     exit_code: int = EXIT_TRAINING_FAILED
 
 
 def progress_of(plan: Plan, members: Sequence[Member]) -> Gain:
-    """A save that a failure itself set off is no progress, or a crash loop that saves on SIGTERM would never end."""
+    """What the generation that has just ended has gained. Progress resets the count of restarts.
+
+    A save that the failure itself set off does not count, or a crash loop that saves on SIGTERM would never end.
+    """
     budget = plan.budget
     listings = [member.listing for member in members if member.listing]
     late = {checkpoint for listing in listings for checkpoint in listing.whole[: listing.late]}
@@ -54,6 +60,8 @@ def progress_of(plan: Plan, members: Sequence[Member]) -> Gain:
     if snapshot is not None and snapshot > _best_step(budget) and not any(member.late_snapshot for member in members):
         return "newer"
     best = budget.best
+    # A save whose name has no number may hold new work or the same step again, so it earns only a few restarts an hour.
+    # It earns none if this job's best checkpoint is a numbered one.
     is_level = best is None or not budget.best_is_ours or best.stamp
     if newer or (is_level and any(it.stamp and (best is None or it.order >= best.order) for it, _ in timely)):
         credit = _drained_credit(budget, members)
@@ -62,18 +70,25 @@ def progress_of(plan: Plan, members: Sequence[Member]) -> Gain:
 
 
 def is_date(order: Sequence[int]) -> bool:
-    """A name that is the time of day is new at every save, and so says no more than one that is overwritten."""
+    """Whether the numbers in a checkpoint's name look like a date.
+
+    Such a name is new at every save, so it shows progress no better than a name that is overwritten.
+    """
     return bool(order) and (order[0] >= 20_000_101 or (2000 <= order[0] < 2200 and len(order) >= 3))
 
 
 def _timely(listing: Listing, late: Collection[Checkpoint]) -> list[tuple[Checkpoint, bool]]:
-    """The newest that were saved before the failure, each with whether this job wrote it."""
+    """This node's newest checkpoints from before the failure, each with whether this job wrote it."""
     in_time = [it for it in listing.whole if it not in late and it.series == listing.whole[0].series]
     there = [(it, it in listing.whole[: listing.ours]) for it in in_time[:1]]
     return there + ([(listing.saved, True)] if listing.saved else [])
 
 
 def charge(plan: Plan, cause: Cause, progress: Gain, members: Sequence[Member]) -> Ruling:
+    """Charge the end of a generation to the budget, and rule on whether the job goes on.
+
+    The script's failures and the comings and goings of nodes are counted apart. A restart or a drain is free.
+    """
     budget = _remember(plan, progress, members)
     if cause.kind in SCRIPT_FAULTS:
         if progress == "none" and _cannot_start(plan, cause, members):
@@ -97,19 +112,24 @@ def charge(plan: Plan, cause: Cause, progress: Gain, members: Sequence[Member]) 
 
 
 def _cannot_start(plan: Plan, cause: Cause, members: Sequence[Member]) -> bool:
+    """Whether the job's very first start failed in a way that no retry can mend, such as a usage error."""
     has_begun = plan.generation > 0 or _ran_s(members) >= START_UP_S or any(it.has_stepped for it in members)
     fails_everywhere = not cause.failed_import or all(member.failed_imports >= member.nproc for member in members)
     return cause.permanent and fails_everywhere and not has_begun and plan.config.max_restarts is None
 
 
 def pause_s(before: Budget, after: Budget, first_s: float) -> float:
-    """A script that has trained, and now cannot even begin, is likely to be waiting out an outage."""
+    """How long to wait before the next generation. The pause triples with each false start in a row.
+
+    A script that has trained, and now dies before its first step, is likely to be hit by an outage that will pass.
+    """
     if after.false_starts <= before.false_starts:
         return 0.0
     return min(first_s * 3.0 ** min(before.false_starts, 20), max(first_s, LONGEST_PAUSE_S))
 
 
 def _remember(plan: Plan, progress: Gain, members: Sequence[Member]) -> Budget:
+    """Return the budget with what this generation has achieved. Progress resets the counters."""
     budget = plan.budget
     for member in members:
         if member.listing and member.listing.whole:
@@ -135,6 +155,7 @@ def _remember(plan: Plan, progress: Gain, members: Sequence[Member]) -> Budget:
 
 
 def _charge_script(plan: Plan, cause: Cause, budget: Budget) -> Ruling:
+    """Spend one restart on a failure of the script, or give up if a limit has been reached."""
     config = plan.config
     if config.max_restarts is not None and budget.restarts >= config.max_restarts:
         return Ruling(
@@ -167,7 +188,10 @@ def _no_progress_reason(plan: Plan, cause: Cause, budget: Budget, limit: int) ->
 
 
 def restarts_left(plan: Plan, saved: str | None = None) -> int | None:
-    """If no more progress is made. `saved` is the newest checkpoint that was seen since the generation began."""
+    """How many more restarts the script gets if it makes no more progress, or None if there is no limit.
+
+    `saved` is the newest checkpoint that has been seen since the generation began.
+    """
     config, budget = plan.config, plan.budget
     if plan.phase == "running" and saved and saved != (plan.checkpoint and plan.checkpoint.name):
         budget = replace(budget, without_progress=0)  # the plan learns of it only when the generation ends
@@ -181,12 +205,13 @@ def resumed(budget: Budget, checkpoint: Checkpoint | None, is_ours: bool = False
 
 
 def growth_delay_s(budget: Budget, debounce_s: float) -> float:
-    """Where nodes keep coming and going, a newcomer must stay ever longer before the job restarts for it."""
+    """How long a newcomer must stay before the job restarts for it. This grows where nodes keep coming and going."""
     excess = min(budget.churn - HARMLESS_CHURN, 10)
     return debounce_s if excess <= 0 else min(CHURN_DELAY_S * 2.0 ** (excess - 1), CALM_S)
 
 
 def sees_checkpoints(member: Member, budget: Budget) -> bool:
+    """Whether this member's view of the checkpoint folder is good enough for the job to grow onto it."""
     listing = member.listing
     if listing is None or not member.config.checkpoints:
         return True
@@ -201,7 +226,11 @@ def _with_best(budget: Budget, checkpoint: Checkpoint, is_ours: bool) -> Budget:
 
 
 def _surpasses(checkpoint: Checkpoint, is_ours: bool, budget: Budget) -> bool:
-    """A new series, such as the second stage of a training, counts from its own start. So does a job's own line."""
+    """Whether this checkpoint is further on than the budget's best.
+
+    Numbers compare only within a series, so a new series, such as the second stage of a training, starts afresh. So do
+    this job's own saves, when the best so far was there before the job.
+    """
     best = budget.best
     if best is None or (is_ours and not budget.best_is_ours and checkpoint.order != best.order):
         return True
@@ -219,4 +248,5 @@ def _ran_s(members: Sequence[Member]) -> float:
 
 
 def _drained_credit(budget: Budget, members: Sequence[Member]) -> float:
+    """The budget's `overwrite_credit`, less what has drained away while the last generation ran."""
     return max(0.0, budget.overwrite_credit - _ran_s(members) / 3600 * MAX_OVERWRITE_RESTARTS_PER_HOUR)

@@ -32,18 +32,28 @@ def digest(path: str) -> int:
 
 
 def is_rewritten(path: str, digests: Collection[int]) -> bool:
-    """By the job itself, alone or with a folder that holds it."""
+    """Whether the job's own ranks change this path, or a folder that holds it.
+
+    `digests` are of the paths they change.
+    """
     return bool(digests) and any(digest(str(it)) in digests for it in (path, *PurePosixPath(path).parents))
 
 
 def records_of(cluster: ClusterView) -> list[Member]:
-    """The last generation's, as far as they are known. A new leader never saw those of nodes that went before it."""
+    """The last generation's member records, as far as they are known.
+
+    A new leader never saw the records of nodes that went before it took over, but the plan may hold the old leader's
+    will.
+    """
     will, known = cluster.plan.will, cluster.last_records
     return [*known, will] if will and all(member.id != will.id for member in known) else known
 
 
 def write_will(cluster: ClusterView) -> WritePlan | None:
-    """The leader puts its own findings into the plan, if it has any, since nobody else hears of them."""
+    """Copy the leader's own findings on reruns into the plan, as its "will".
+
+    Only the leader reads the members' records, so its own findings would otherwise be lost with it.
+    """
     me, plan = cluster.known.me, cluster.plan
     edits = _edits(plan, me)
     has_findings = me.refusal or me.results or edits.changed or edits.pinned_module or edits.pinned_script
@@ -68,7 +78,7 @@ def objection(plan: Plan, records: Sequence[Member], absent: Collection[str] = (
 
 
 def lacking_code(plan: Plan, members: Sequence[Member], records: Sequence[Member]) -> dict[str, str]:
-    """By id, those members that lack the first version of an edited file, each with such a file.
+    """The members that lack the first version of an edited file, as a map from member id to such a file.
 
     A node keeps the modules that its ranks have run, and the script as it was when the node's agent started.
     """
@@ -84,4 +94,5 @@ def lacking_code(plan: Plan, members: Sequence[Member], records: Sequence[Member
 
 
 def _edits(plan: Plan, member: Member) -> Edits:
+    """The member's report of edits, unless it dates from before the last `ftctl restart`."""
     return member.edits if member.edits and member.edits.edition == plan.edition else _NO_EDITS

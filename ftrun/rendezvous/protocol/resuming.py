@@ -18,6 +18,7 @@ ADVICE = "give --resume-arg the script's own option for resuming, as in --resume
 
 
 def watch(cluster: ClusterView) -> WritePlan | None:
+    """Put the finding into the plan, and fail the job if a script that started over is about to destroy a save."""
     plan, loads = cluster.plan, _loads(cluster.plan, cluster.last_records)
     judged = judge(plan, cluster.last_records)
     if judged != plan:
@@ -38,6 +39,7 @@ def watch(cluster: ClusterView) -> WritePlan | None:
 
 
 def judge(plan: Plan, members: Sequence[Member]) -> Plan:
+    """Return the plan with `resumed` and `loaded` brought up to date. One rank that read the checkpoint is enough."""
     loads = _loads(plan, members)
     if read := next((node.read for node in loads if node.read), ""):
         return plan if plan.resumed == "read" else replace(plan, resumed="read", loaded=read)

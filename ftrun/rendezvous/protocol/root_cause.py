@@ -17,11 +17,12 @@ from ftrun.rendezvous.protocol.records import REQUESTED, Cause, Member, Seat, de
 
 
 def outranks(new: Cause, old: Cause) -> bool:
-    """Among equals the first stays, which needs no clocks."""
+    """Whether `new` should replace `old` as the cause. Among equals the first stays, so no clocks are compared."""
     return old.secondary and not new.secondary
 
 
 def on_one_node(earlier: Cause | None, new: Cause) -> Cause:
+    """The cause that a node keeps when another of its ranks fails. It counts the ranks that only followed."""
     if earlier is None:
         return new
     if outranks(new, earlier):
@@ -54,6 +55,7 @@ def find(opening: Cause, members: Sequence[Member], lost: Sequence[Seat]) -> Cau
 def _from_reports(
     opening: Cause, failures: Sequence[Cause], members: Sequence[Member], lost: Sequence[Seat]
 ) -> tuple[Cause, str]:
+    """The best cause among the reported failures, departures and lost nodes, and why it was chosen."""
     in_full = next((it for it in failures if (it.member, it.rank) == (opening.member, opening.rank)), None)
     cause = in_full or opening  # the member's copy has the traceback
     may_be_an_effect = cause.secondary or cause.kind == "timeout"

@@ -18,7 +18,10 @@ def usable_count(available: int, config: JobConfig) -> int:
 def choose(
     candidates: Sequence[Member], count: int, last: Mapping[str, Seat], left_out: Collection[str] = ()
 ) -> list[Member]:
-    """The `count` soundest members, in the order of their ranks. Veterans keep their places; newcomers fill gaps."""
+    """The `count` soundest candidates, in the order of their ranks.
+
+    Members that had a seat in the `last` roster keep their places where they can, and newcomers fill the gaps.
+    """
     veterans = sorted(
         (member for member in candidates if member.id in last), key=lambda veteran: last[veteran.id].group_rank
     )
@@ -40,6 +43,7 @@ def choose(
 
 
 def seats_of(members: Sequence[Member]) -> tuple[Seat, ...]:
+    """Give these members their seats, numbering the ranks in this order."""
     role_sizes: Counter[str] = Counter()
     for member in members:
         role_sizes[member.role] += member.nproc
@@ -65,6 +69,6 @@ def seats_of(members: Sequence[Member]) -> tuple[Seat, ...]:
 
 
 def _natural_order(member: Member) -> tuple[bool, int, str, str]:
-    """By --node-rank, then by name, with n2 before n10."""
+    """A sort key: by --node-rank, and then by name, with n2 before n10."""
     name = re.sub(r"\d+", lambda digits: digits[0].zfill(12), member.node)
     return member.node_rank is None, member.node_rank or 0, name, member.id

@@ -61,7 +61,7 @@ _CHANGES_STAGE = {kind for row in STAGES.values() for kind in row}
 
 
 class IllegalTransition(Exception):
-    """A bug in ftrun."""
+    """A move that is not in the tables above. It means a bug in ftrun."""
 
 
 def advance(plan: Plan, move: Move) -> Plan:
@@ -146,6 +146,7 @@ def _record(member: Member, event: MemberEvent) -> Member:
 
 
 def _without_evidence(member: Member) -> Member:
+    """Return the member without what it reported about its last generation's ranks."""
     member = replace(member, failure=None, failed_imports=0, has_stepped=False, has_saved=False)
     return replace(
         member, loads=None, stall=None, waiting_percent=(), waiting_samples=0, divergence=None, ran_s=0.0, trials=()

@@ -19,11 +19,15 @@ from ftrun.words import some_of
 
 
 def is_like(member: Member, others: Sequence[Member]) -> bool:
+    """Whether the member has the same script and checkpoint folder as any of the others."""
     return any(member.kind == other.kind for other in others)
 
 
 def witnesses(ready: Sequence[Member], chosen: Sequence[Member], cluster: ClusterView) -> list[Member]:
-    """Those with a say in the checkpoint: like the first generation's nodes, or failing that like the last one's."""
+    """The ready members that have a say in the checkpoint.
+
+    They have the script and folder of the first generation's nodes or, if none of those is chosen, of the last one's.
+    """
     founders = [member for member in chosen if member.kind in cluster.plan.founders]
     veterans = founders or [member for member in chosen if member.id in cluster.roster] or chosen
     kinds = {member.kind for member in veterans}
@@ -31,7 +35,10 @@ def witnesses(ready: Sequence[Member], chosen: Sequence[Member], cluster: Cluste
 
 
 def sees_the_same(member: Member, cluster: ClusterView) -> bool:
-    """As far as the leader knows of the running job's saves. Otherwise the job would restart only to leave it out."""
+    """Whether a newcomer sees any of the running job's checkpoints, as far as the leader knows them.
+
+    If it does not, the job would restart for it only to leave it out.
+    """
     plan, ledger = cluster.plan, newest_ledger(cluster.plan, cluster.seated)
     ours = {save.name for save in (ledger.saves if ledger else ())} | (
         {plan.checkpoint.name} if plan.checkpoint else set()
@@ -41,6 +48,7 @@ def sees_the_same(member: Member, cluster: ClusterView) -> bool:
 
 
 def name_mixed_scripts(cluster: ClusterView) -> WritePlan | None:
+    """Note in the plan that nodes of one role run different scripts, so that the user is warned."""
     kinds = {(member.role, member.script) for member in cluster.staying}
     role = min((role for role, count in Counter(role for role, _ in kinds).items() if count > 1), default=None)
     if role is None:

@@ -18,7 +18,10 @@ _REPORT_S = 20.0
 
 
 def name(cluster: ClusterView) -> WritePlan | None:
-    """Trouble that most nodes have is not any one's fault, and leaving them out would not help."""
+    """Bring the plan's suspects up to date with the trouble that the nodes report of themselves.
+
+    Trouble that most nodes have is ignored: it is no one node's fault, and leaving them out would not help.
+    """
     plan = cluster.plan
     troubled = [SuspectNode(member=it.id, node=it.node, reason=it.trouble) for it in cluster.staying if it.trouble]
     if 2 * len(troubled) > len(cluster.staying):
@@ -30,7 +33,7 @@ def name(cluster: ClusterView) -> WritePlan | None:
 
 
 def check(cluster: ClusterView) -> PlanAction | None:
-    """While the plan is `gathering`. None once there is nothing more to try."""
+    """The next action of the node check, while the plan is `gathering`. None means that there is nothing to try."""
     plan, current = cluster.plan, cluster.plan.trials
     if not _is_due(plan):
         return None
@@ -73,12 +76,16 @@ def check(cluster: ClusterView) -> PlanAction | None:
 
 
 def _is_due(plan: Plan) -> bool:
-    """Whoever reports a timeout or a lost connection is likely a victim, and a hung rank may be one of its GPU."""
+    """Whether to check the nodes: before the first generation, and after a failure that points at no node.
+
+    A rank that reports a timeout or a lost connection is likely to be a victim, and a hung rank may have a bad GPU.
+    """
     names_no_node = plan.cause is not None and (plan.cause.secondary or plan.cause.kind in ("timeout", "hang"))
     return plan.config.node_check and plan.checked != plan.generation and (plan.generation < 0 or names_no_node)
 
 
 def _still_in(current: TrialRound, cluster: ClusterView) -> list[Member]:
+    """The members that take part in this round and have not reported on it yet."""
     asked = {member for group in current.groups for member in group.members}
     return [
         it for it in cluster.staying if it.id in asked and not it.has_tried(cluster.plan.generation, current.number)

@@ -44,7 +44,11 @@ Running = Mapping[tuple[Timer, Hashable], float]  # when each began
 
 
 class Timers:
-    """A timer runs for as long as each decision asks about it. One that is not asked about starts again."""
+    """The timers of one decision.
+
+    A timer starts when a decision first asks about it, and runs for as long as every later decision asks too. If one
+    decision does not ask, the timer starts again from zero.
+    """
 
     def __init__(self, now: float, earlier: Running) -> None:
         self.now = now
@@ -53,12 +57,13 @@ class Timers:
         self.wake_at = float("inf")
 
     def expired(self, timer: Timer, after_s: float, about: Hashable = None) -> bool:
-        """It starts again when `about` changes."""
+        """Whether this timer has run for `after_s`. There is a separate timer for each value of `about`."""
         key = timer, about
         began = self.running.setdefault(key, self._earlier.get(key, self.now))
         return self.passed(began + after_s)
 
     def passed(self, moment: float) -> bool:
+        """Whether that moment has come. If it has not, the agent is woken for it."""
         if moment > self.now:
             self.wake_at = min(self.wake_at, moment)
         return moment <= self.now

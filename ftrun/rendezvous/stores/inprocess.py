@@ -8,7 +8,10 @@ from ftrun.rendezvous.stores.contract import NO_PLAN, Observer, Store
 
 
 class MemoryHub:
-    """The state of one job, for the agents of one process or of one server. With `only_leader`, no other leads."""
+    """One job's records, held in memory. Both MemoryStore and the TCP server keep theirs in one.
+
+    With `only_leader`, no other member ever leads.
+    """
 
     def __init__(self, only_leader: str | None = None) -> None:
         self._only_leader = only_leader

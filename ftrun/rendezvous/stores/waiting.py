@@ -19,7 +19,7 @@ class Changes:
                 waiter.set_result(None)
 
     async def until(self, condition: Callable[[], object], timeout_s: float | None = None) -> bool:
-        """False if the time ran out first."""
+        """Wait until the condition is true. Returns False if the time ran out first."""
         loop = asyncio.get_running_loop()
         deadline = None if timeout_s is None else loop.time() + timeout_s
         while not condition():
@@ -36,7 +36,7 @@ class Changes:
 
 
 async def race(*work: Coroutine[Any, Any, object], timeout_s: float | None = None) -> None:
-    """Runs until the first one ends or the time is up, cancels the rest, and raises what the first one raised."""
+    """Run these until one ends or the time is up, and cancel the rest. Raises what the one that ended raised."""
     tasks = [asyncio.ensure_future(coroutine) for coroutine in work]
     try:
         done, _ = await asyncio.wait(tasks, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
@@ -48,7 +48,10 @@ async def race(*work: Coroutine[Any, Any, object], timeout_s: float | None = Non
 
 
 async def cancel(*tasks: asyncio.Future[Any]) -> None:
-    """Returns once they have all ended. It insists, as a timeout that fires at the same moment can eat a cancel."""
+    """Cancel the tasks, and return once they have all ended.
+
+    It cancels again and again, because a timeout that fires at the same moment can swallow a cancellation.
+    """
     for task in tasks:
         task.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
     while running := [task for task in tasks if task.cancel()]:

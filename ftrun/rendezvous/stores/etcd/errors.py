@@ -24,7 +24,7 @@ class Refused(StoreUnavailable):
 
 
 class HungUp(StoreUnavailable):
-    """What a dying etcd does, and also one that dislikes how we use TLS."""
+    """etcd closed the connection. It does so when it dies, and also when our TLS settings do not match its own."""
 
 
 class TokenExpired(StoreUnavailable):
@@ -48,7 +48,7 @@ class FutureRevision(StoreUnavailable):
 
 
 class ReplyTooLarge(StoreUnavailable):
-    """For us, or for the gateway: that of 3.4.16 takes 4 MiB from its own server."""
+    """A reply exceeds our limit, or the gateway's. The gateway of etcd 3.4.16 takes only 4 MiB from its own server."""
 
 
 _BY_PHRASE: tuple[tuple[str, type[StoreUnavailable], str], ...] = (
@@ -80,6 +80,7 @@ _GATEWAY_LOCKED_OUT = (
 
 
 def from_reply(endpoint: Endpoint, status: int, text: str, credentials: Credentials) -> StoreUnavailable:
+    """The exception for an error that etcd has answered with."""
     if "permission denied" in text and not credentials.user:
         text = "user name is empty"  # behind TLS, etcd takes the gateway's own certificate for the user
     for phrase, kind, meaning in _BY_PHRASE:
@@ -100,6 +101,7 @@ def from_reply(endpoint: Endpoint, status: int, text: str, credentials: Credenti
 
 
 def from_exception(endpoint: Endpoint, error: Exception, credentials: Credentials) -> StoreUnavailable:
+    """The exception for an error in reaching etcd."""
     cause = _root_cause(error)
     if isinstance(cause, ssl.SSLError) and not isinstance(cause, ssl.SSLEOFError):
         return Refused(f"etcd at {endpoint} {_tls_problem(cause, credentials)}")
@@ -115,7 +117,10 @@ def from_exception(endpoint: Endpoint, error: Exception, credentials: Credential
 async def explain_hang_up(
     endpoint: Endpoint, credentials: Credentials, tls: ssl.SSLContext | None, timeout_s: float
 ) -> Refused | None:
-    """etcd hangs up without a word on the wrong protocol, so try the other one. Nothing secret is sent."""
+    """Find out whether etcd hung up because of our TLS settings, and if so return what to change.
+
+    etcd hangs up without a word on the wrong protocol, so this tries the other one. Nothing secret is sent.
+    """
     with suppress(OSError, asyncio.TimeoutError):
         if await asyncio.wait_for(_speaks(endpoint, tls=not credentials.tls), timeout_s):
             return Refused(f"etcd at {endpoint} {_SPEAKS_NO_TLS if credentials.tls else _SPEAKS_TLS}")
@@ -126,7 +131,10 @@ async def explain_hang_up(
 
 
 async def _tls_alert(endpoint: Endpoint, tls: ssl.SSLContext) -> ssl.SSLError | None:
-    """TLS 1.3 refuses a client after the handshake, and a request sent meanwhile can wipe out the reason."""
+    """Connect without sending a request, and return the TLS alert with which etcd refuses us, if it does.
+
+    TLS 1.3 refuses a client after the handshake, and a request that is sent meanwhile can wipe out the reason.
+    """
     try:
         reader, writer = await asyncio.open_connection(endpoint.host, endpoint.port, ssl=tls)
         with closing(writer):
@@ -137,6 +145,7 @@ async def _tls_alert(endpoint: Endpoint, tls: ssl.SSLContext) -> ssl.SSLError | 
 
 
 async def _speaks(endpoint: Endpoint, tls: bool) -> bool:
+    """Whether the endpoint answers over TLS or, with `tls` false, over plain HTTP."""
     trusts_nobody = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) if tls else None
     try:
         reader, writer = await asyncio.open_connection(endpoint.host, endpoint.port, ssl=trusts_nobody)

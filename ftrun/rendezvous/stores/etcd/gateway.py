@@ -1,4 +1,4 @@
-"""A client of etcd's JSON gateway. It talks to one member at a time."""
+"""A client of etcd's JSON gateway. It talks to one server of the etcd cluster (a "member") at a time."""
 
 from __future__ import annotations
 
@@ -104,7 +104,7 @@ def under(prefix: bytes) -> Request:
 
 
 class Gateway:
-    """Every method raises StoreUnavailable, or one of its kinds in `etcd_errors`."""
+    """The calls that ftrun makes to etcd. They raise StoreUnavailable, or one of its subclasses in `errors.py`."""
 
     def __init__(self, endpoints: Sequence[Endpoint], credentials: Credentials, timeout_s: float) -> None:
         self.endpoints = tuple(endpoints)
@@ -134,7 +134,7 @@ class Gateway:
             await http.close()
 
     def is_refused(self) -> bool:
-        """Every member has been tried, and one has said that our settings are wrong."""
+        """Whether every member has been tried, and one of them has said that our settings are wrong."""
         tried_all = len(self._failures) == len(set(self.endpoints))
         return tried_all and any(isinstance(failure, Refused) for failure in self._failures.values())
 
@@ -161,7 +161,7 @@ class Gateway:
         return whole
 
     async def _read_page(self, request: Request, timeout_s: float | None) -> Range:
-        """It lowers the request's limit until the page fits."""
+        """Read one page, lowering the request's limit until the reply is small enough."""
         while request["limit"] > 1:
             with suppress(etcd_errors.ReplyTooLarge):
                 return await self._call("kv/range", request, Range, timeout_s)
@@ -187,7 +187,10 @@ class Gateway:
 
     @asynccontextmanager
     async def watch(self, keys: Request, after_revision: int) -> AsyncIterator[AsyncIterator[list[Event]]]:
-        """Enters once etcd has taken the watch. The events end only by an exception."""
+        """Watch these keys, and give an iterator over batches of events.
+
+        The context is entered once etcd has accepted the watch. The iterator ends only by raising.
+        """
         request = {"create_request": {**keys, "start_revision": after_revision + 1, "fragment": True}}
         for last_try in (False, True):
             token = await self._logged_in()
@@ -211,6 +214,7 @@ class Gateway:
                 response.close()
 
     def _adopt_socket(self, response: aiohttp.ClientResponse) -> None:
+        """Note our own address on a watch's connection, and turn on TCP keep-alive for it."""
         if response.connection is None or response.connection.transport is None:
             raise HungUp(f"etcd at {self.endpoint} closed the connection")
         connection = response.connection.transport.get_extra_info("socket")
@@ -250,12 +254,13 @@ class Gateway:
         return await self._exchange(path, request, reply, await self._logged_in(), timeout_s or self._timeout_s)
 
     def _forget(self, token: str) -> bool:
-        """Whether logging in again may help."""
+        """Drop a token that etcd has refused. Returns whether logging in again may help."""
         if self._credentials.user and self._token == token:
             self._token = None
         return self._credentials.user is not None
 
     async def _logged_in(self) -> str:
+        """Return the token for requests, logging in first if need be. It is "" where etcd needs no login."""
         async with self._logging_in:
             if self._token is None:
                 # A frozen member must not get the long wait that a login needs.
@@ -319,6 +324,7 @@ class Gateway:
 
     @contextmanager
     def _translated(self) -> Iterator[None]:
+        """Turn the errors of the network and of aiohttp into StoreUnavailable."""
         endpoint = self.endpoint
         try:
             yield

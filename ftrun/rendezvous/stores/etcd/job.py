@@ -80,6 +80,7 @@ class EtcdJob:
     async def _replace_with_seats(
         self, unchanged: list[Request], plan: bytes, roster: str, seats: Mapping[str, bytes]
     ) -> int | None:
+        """Write a new roster and the plan. Seats that do not fit into the plan's transaction are written before it."""
         ours = self._seats_of(roster)
         *early, last = _batches(ours["key"], seats)
         for batch in early:
@@ -99,7 +100,10 @@ class EtcdJob:
         return None
 
     async def write_member(self, member_id: str, member: bytes, lease_id: int, revision: int) -> int:
-        """Takes and returns the member's revision, so that a write held up in a frozen etcd cannot undo a later one."""
+        """Write our member record, and return its new revision.
+
+        The write is conditional on `revision`, so that one which was held up in a frozen etcd cannot undo a later one.
+        """
         key = self.members["key"] + _escaped(member_id)
         while True:
             outcome = await self._gateway.transact(
@@ -115,7 +119,7 @@ class EtcdJob:
         await self._gateway.transact([vacant], [_put(self.leader_key, _escaped(member_id), lease_id)])
 
     async def erase(self, version: int) -> None:
-        """Only if no member is left and the plan is at `version`."""
+        """Delete all of the job's keys, provided that no member is left and the plan is at `version`."""
         no_members = {**self.members, "target": "CREATE", "create_revision": 0}
         await self._gateway.transact([no_members, _last_written(self.plan_key, version)], [_delete(under(self._root))])
 
@@ -170,7 +174,7 @@ def _batches(prefix: bytes, seats: Mapping[str, bytes]) -> Iterator[list[Request
 
 
 def _last_written(key: bytes, revision: int) -> Request:
-    """Revision 0 says that the key is absent."""
+    """The condition that the key was last written at this revision. Revision 0 means that the key is absent."""
     return {"key": key, "target": "MOD", "mod_revision": revision}
 
 

@@ -131,6 +131,7 @@ class EtcdStore(Store):
                 await self._gateway.move_on(failure)
 
     async def _run_sessions(self) -> None:
+        """Run one session after another, pausing whenever all of etcd's members have failed in turn."""
         while True:
             try:
                 await self._session()
@@ -163,7 +164,10 @@ class EtcdStore(Store):
             await race(self._follow_head(events), self._keep_member(), self._take_part(head))
 
     def _report(self, problem: StoreUnavailable | None) -> None:
-        """Of one outage, only the first cause is told, and the first refusal, since that names a fix."""
+        """Tell the observer that the link is down, or, with None, that it is up again.
+
+        Of one outage it hears only the first cause, and the first refusal, since a refusal names a fix.
+        """
         first_refusal = isinstance(problem, Refused) and not isinstance(self._problem, Refused)
         if self._address is not None and (first_refusal or (problem is None) != (self._problem is None)):
             self._problem = problem
@@ -195,7 +199,10 @@ class EtcdStore(Store):
             self._changes.notify()
 
     async def _resume_from(self, head: Range) -> None:
-        """Leaves `_revision` where the watch can replay what we missed, or else jumps to `head`."""
+        """Set `_revision` to where the new session's watch must start.
+
+        If etcd still has our history, the watch replays what we missed. Otherwise we jump to `head`.
+        """
         if self._address is None:
             plan = _find(head, self._job.plan_key)
             self._version, self._plan = (plan.mod_revision, plan.value) if plan else (NO_PLAN, None)
@@ -215,7 +222,10 @@ class EtcdStore(Store):
         self._leader = _find(head, self._job.leader_key)
 
     async def _shares_our_history(self) -> bool:
-        """Not if etcd came back empty, even if others have since pushed its revision past ours."""
+        """Whether etcd has the plan that we know at the revision that we know. If so, go on from that revision.
+
+        An etcd that came back empty does not, even if other clients have since pushed its revision past ours.
+        """
         known = (self._version, self._plan)
         revision = max(self._revision, self._plan_revision)
         try:
@@ -229,6 +239,7 @@ class EtcdStore(Store):
         return True
 
     def _show_plan(self, revision: int, plan: bytes | None) -> None:
+        """Pass the plan on to the observer, unless it has already heard of this revision or a later one."""
         if revision <= self._plan_revision:
             return
         self._plan_revision = revision
@@ -249,6 +260,10 @@ class EtcdStore(Store):
             self._changes.notify()
 
     async def _take_part(self, head: Range) -> None:
+        """Report the link as up once the view is current.
+
+        Then stand for leader whenever there is none, and lead if chosen.
+        """
         await self._changes.until(
             lambda: self._has_caught_up(head) and (self._written is not None or self._member is None)
         )
@@ -275,6 +290,7 @@ class EtcdStore(Store):
         return self._leader is not None and self._leader.lease == self._lease.id
 
     async def _lead(self) -> None:
+        """Pass every change of the members on to the observer, until this is cancelled."""
         members = await self._gateway.read(self._job.members)
         async with self._gateway.watch(self._job.members, members.header.revision) as batches:
             self._observer.lead_changed({member_id_of(item.key): item.value for item in members.kvs})
@@ -288,7 +304,10 @@ class EtcdStore(Store):
                     self._observer.lead_changed(None)
 
     async def _distrust_losses(self, events: list[Event]) -> None:
-        """When our own lease went too, or we were suspended, the others' absence says nothing about them."""
+        """Make sure that our own lease is alive before the observer hears that other members are gone.
+
+        If our own lease ran out too, or we were suspended, their absence says nothing about them. This then raises.
+        """
         lost = {member_id_of(event.kv.key) for event in events if event.value is None}
         if self._member_id in lost or (lost and time.monotonic() > self._lease_good_until):
             await self._renew_lease()

@@ -1,4 +1,4 @@
-"""How an agent comes to its job's host: it becomes the host, or finds it, or says whose port that is."""
+"""Finding the agent that hosts the job's store, or becoming it. If the port is taken, the error says by what."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _STRANGER_HERE_S, _STRANGER_ELSEWHERE_S = 4.0, 30.0
 
 
 class NotYet(Exception):
-    """Why this try at finding the host failed."""
+    """This try at finding the host failed, and a later one may work."""
 
 
 class Stranger(NotYet):
@@ -32,11 +32,13 @@ class Stranger(NotYet):
 
 
 class OtherVersion(Exception):
-    pass
+    """An ftrun answers at the port, but its messages have another format."""
 
 
 @dataclass(frozen=True)
 class Admission:
+    """A connection on which the host has welcomed this agent."""
+
     connection: Connection
     welcome: Welcome
     local_address: str
@@ -44,7 +46,10 @@ class Admission:
 
 
 async def greet(connection: Connection, hello: Hello, timeout_s: float | None) -> Welcome | TurnedAway:
-    """Raises Stranger or OtherVersion. The connection stays open only after a Welcome."""
+    """Send our Hello, and return the host's answer. The connection stays open only after a Welcome.
+
+    Raises Stranger or OtherVersion.
+    """
     overdue = asyncio.get_running_loop().call_later(timeout_s, connection.close) if timeout_s else None
     greeting = None
     try:
@@ -65,6 +70,8 @@ async def greet(connection: Connection, hello: Hello, timeout_s: float | None) -
 
 @dataclass(frozen=True)
 class HostSearch:
+    """An agent's first connection to the host. `run` keeps trying until `timeout_s` has passed."""
+
     endpoint: Endpoint
     option: str  # that gave the endpoint
     is_host: bool | None  # None finds out by trying to bind
@@ -135,7 +142,7 @@ class HostSearch:
         )
 
     async def _host(self, job_id: str, hello: Hello, local_address: str) -> Admission | None:
-        """None if the port is in use."""
+        """Start the server in this agent, and join it. Returns None if the port is in use."""
         address = "" if self.everywhere else sockets.listening_address(self.endpoint)
         try:
             listener = sockets.listen(address, self.endpoint.port)

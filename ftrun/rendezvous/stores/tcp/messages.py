@@ -41,7 +41,7 @@ class TurnedAway(_Message, frozen=True):
 
 
 class Beat(_Message, frozen=True):
-    """The host answers with one of its own."""
+    """An agent's sign of life, which renews its lease. The host sends it back."""
 
 
 class Publish(_Message, frozen=True):
@@ -88,7 +88,7 @@ class MemberChanged(_Message, frozen=True):
 
 
 class Expired(_Message, frozen=True):
-    pass
+    """The host has dropped this agent, because its lease ran out."""
 
 
 Request = Beat | Publish | Goodbye | ReplacePlan | ReadSeats
@@ -101,7 +101,7 @@ NEWS: msgspec.msgpack.Decoder[News] = msgspec.msgpack.Decoder(News)
 
 
 class Connection:
-    """Whatever goes wrong with it, or with what it carries, is an OSError."""
+    """A stream of messages. Every failure, a malformed message included, is raised as an OSError."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self.reader, self.writer = reader, writer
@@ -127,5 +127,5 @@ class Connection:
             raise OSError(f"a message is malformed: {error}") from None
 
     def close(self) -> None:
-        """What the kernel has taken still goes out. A peer that does not read is not waited for."""
+        """Close at once. What the kernel has taken still goes out, but a peer that does not read is not waited for."""
         self.writer.transport.abort()

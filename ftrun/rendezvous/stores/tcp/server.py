@@ -42,7 +42,10 @@ class _Session:
 
 
 class Server:
-    """`own_id` is the member of the agent that it runs in. That one always leads, and its lease never runs out."""
+    """The store's server, which runs inside one of the agents.
+
+    `own_id` is that agent's member. It always leads, and its lease never runs out.
+    """
 
     def __init__(self, job_id: str, own_id: str, ttl_s: float) -> None:
         self._job_id, self._own_id, self._host_id = job_id, own_id, os.urandom(8).hex()
@@ -57,7 +60,7 @@ class Server:
         self.ranks_port = 0  # of the ranks' store, for a script whose tcp:// URL names our port
 
     async def start(self, listener: socket.socket) -> Connection:
-        """Returns the own agent's connection."""
+        """Begin to serve, and return the connection through which the hosting agent itself uses the store."""
         self._listener = await asyncio.start_server(self._accept, sock=listener, backlog=sockets.BACKLOG)
         self._tasks.add(asyncio.create_task(self._count_down()))
         ours, theirs = socket.socketpair()
@@ -80,6 +83,7 @@ class Server:
         task.add_done_callback(lambda _: connection.close())
 
     async def _serve(self, connection: Connection) -> None:
+        """Serve one connection. If it comes from torch and not from an agent, pass it on to the ranks' store."""
         overdue = asyncio.get_running_loop().call_later(_GREETING_TIMEOUT_S, connection.close)
         with suppress(OSError):
             try:
@@ -97,7 +101,10 @@ class Server:
                 await connection.writer.drain()
 
     def _is_from_seated_node(self, connection: Connection) -> bool:
-        """A node gets a seat only once its earlier ranks are gone. Any other may still run an older generation's."""
+        """Whether the connection comes from this machine, or from a node that has a seat.
+
+        A node gets a seat only once its earlier ranks are gone. Any other node may still run an older generation's.
+        """
         address = _address(connection, "peername")
         seated = (self._sessions.get(member_id) for seats in self._hub.rosters.values() for member_id in seats)
         is_local = address in (_address(connection, "sockname"), "127.0.0.1", "::1")
@@ -150,7 +157,10 @@ class Server:
         self._changes.notify()
 
     async def _count_down(self) -> None:
-        """Time is counted in ticks, so that a host which was suspended blames nobody for the silence."""
+        """Drop the agents whose leases run out, and the verdict when it expires.
+
+        Time is counted in ticks, so that a host which was suspended does not blame the others for the silence.
+        """
         while True:
             await asyncio.sleep(self._tick_s)
             for session in list(self._sessions.values()):

@@ -17,17 +17,20 @@ _CONNECT_TIMEOUT_S = 2.0
 
 
 def resolve(endpoint: Endpoint) -> list[str]:
-    """Blocks, and raises OSError."""
+    """The addresses of the endpoint's host. This blocks, and raises OSError."""
     return [str(found[4][0]) for found in socket.getaddrinfo(pinned(endpoint.host), 0, type=socket.SOCK_STREAM)]
 
 
 def own_among(addresses: Sequence[str]) -> str | None:
-    """One that is this machine's."""
+    """One of these addresses that belongs to this machine, if any does. A loopback address is the last choice."""
     return next(filter(_is_own, sorted(addresses, key=is_loopback)), None)
 
 
 def _is_own(address: str) -> bool:
-    """With ip_nonlocal_bind any address can be bound, but only an own one gets a route. Nothing is sent."""
+    """Whether this address is this machine's. No packet is sent.
+
+    Binding is not proof enough: with ip_nonlocal_bind any address can be bound, but only an own one gets a route.
+    """
     family = _family(address)
     with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as trial:
         if family == socket.AF_INET:  # IPv6 would route from any address, and by itself prefers the destination's
@@ -46,19 +49,22 @@ def own_address(endpoint: Endpoint) -> str | None:
 
 
 def listening_address(endpoint: Endpoint) -> str:
-    """Empty for every interface: peers may know this machine's name by an address that it does not."""
+    """The address on which to listen for this endpoint.
+
+    Unless it is loopback, that is "" for every interface, as peers may resolve our name to an address that we do not.
+    """
     return pinned(endpoint.host) if is_loopback(endpoint.host) else ""
 
 
 def listen(address: str, port: int) -> socket.socket:
-    """Raises OSError."""
+    """Return a listening socket. An empty address means every interface. Raises OSError."""
     both = not address and socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both else _family(address)
     return socket.create_server((address, port), family=family, backlog=BACKLOG, dualstack_ipv6=both)
 
 
 async def connect(addresses: Sequence[str], port: int) -> Connection:
-    """To the first address that accepts. Raises OSError."""
+    """Connect to the first of these addresses that accepts. Raises OSError."""
     failure = OSError("the name has no address")
     for address in addresses:
         try:
@@ -91,7 +97,7 @@ async def forward(connection: Connection, first_bytes: bytes, port: int) -> None
 
 
 def knock(endpoint: Endpoint) -> None:
-    """Blocks, and raises OSError while nothing listens."""
+    """Connect to the endpoint and hang up again. This blocks, and raises OSError if nothing listens there."""
     with socket.create_connection((pinned(endpoint.host), endpoint.port), _CONNECT_TIMEOUT_S) as probe:
         if probe.getsockname() == probe.getpeername():
             raise ConnectionRefusedError("connection refused")
@@ -102,7 +108,10 @@ def _family(address: str) -> socket.AddressFamily:
 
 
 def pinned(host: str) -> str:
-    """`localhost` has two addresses, and two agents must not each host on one of them."""
+    """Turn a name for loopback into 127.0.0.1, and leave any other host as it is.
+
+    `localhost` has two addresses, and two agents must not each host on one of them.
+    """
     try:
         ipaddress.ip_address(host)
     except ValueError:

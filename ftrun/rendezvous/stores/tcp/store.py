@@ -87,7 +87,10 @@ class TcpStore(Store):
             self._server.ranks_port = ranks_port
 
     async def close(self, erase_version: int | None = None) -> None:
-        """There is nothing to erase: the records end with the host."""
+        """Say goodbye to the host, and stop the server if it runs here.
+
+        The records end with it, so none need erasing.
+        """
         keeper, self._keeper = self._keeper, None
         if keeper:
             await cancel(keeper)
@@ -109,6 +112,7 @@ class TcpStore(Store):
             self.publish(self._member)
 
     async def _keep_link(self, connection: Connection, host_id: str) -> None:
+        """Follow the host's news, and reconnect whenever the connection breaks, until the host is gone for good."""
         host = connection.writer.get_extra_info("peername")
         while True:
             await race(self._listen(connection), *([] if self.serves else [self._beat(connection)]))
@@ -132,7 +136,10 @@ class TcpStore(Store):
             self._problem = f"the connection to the host at {self._endpoint} broke"
 
     async def _beat(self, connection: Connection) -> None:
-        """Silence is counted in beats, so being suspended is no outage."""
+        """Send beats, and return once the host has left too many unanswered.
+
+        Silence is counted in beats and not in seconds, so that a suspension of this agent is not taken for an outage.
+        """
         while self._unanswered_beats < _BEATS_PER_TTL:
             connection.send(messages.Beat())
             self._unanswered_beats += 1
@@ -140,7 +147,10 @@ class TcpStore(Store):
         self._problem = f"the host at {self._endpoint} does not answer"
 
     async def _reconnect(self, host: Endpoint, host_id: str) -> Connection | None:
-        """Tries for as long as the host may come back; the agent decides when to give up."""
+        """Connect to the same host again. Returns None once it is certain that the host is gone.
+
+        There is no time limit here, because the agent decides when to give up.
+        """
         hello = messages.Hello(self._job_id, self._member_id, self._ttl_s, host_id)
         addresses = [host.host]
         lookups = asyncio.create_task(self._follow_name(host.host, addresses))  # apart, since DNS may hang
