@@ -8,16 +8,20 @@ EXIT_SIGNAL_BASE = 128
 
 
 class FtrunError(Exception):
-    """Its message names the cause and the fix."""
+    """An error that ends ftrun with its message and `exit_code`. The message names the cause and the fix."""
 
     exit_code = EXIT_TRAINING_FAILED
 
 
 class UsageError(FtrunError):
+    """The user's options or set-up are wrong, so trying again will not help."""
+
     exit_code = EXIT_USAGE
 
 
 class MachineError(FtrunError):
+    """The machines or the network have failed, so a requeue may help."""
+
     exit_code = EXIT_MACHINES_FAILED
 
 

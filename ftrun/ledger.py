@@ -116,7 +116,7 @@ def kind_of(path: str) -> int:
 
 
 def merged(ledger: Iterable[Save], shares: Iterable[Save] = ()) -> tuple[Save, ...]:
-    """The ledger with the nodes' shares added up. Adding the same shares again changes nothing."""
+    """Return the ledger with the nodes' shares added up and merged in. Adding the same shares again changes nothing."""
     ledger, shares = list(ledger), list(shares)
     # Ranks count different steps if their inputs are uneven, or if only some send heartbeats. Files with one number in
     # their names are one save all the same, and it goes by the count of the lowest rank.
@@ -143,6 +143,7 @@ def merged(ledger: Iterable[Save], shares: Iterable[Save] = ()) -> tuple[Save, .
 
 
 def added_up(ledger: Ledger | None, shares: Sequence[Ledger]) -> Ledger | None:
+    """The same as `merged`, for whole Ledger records."""
     if not shares:
         return ledger
     claiming = next((it for it in (ledger, *shares) if it and it.claimed), Ledger())
@@ -152,12 +153,12 @@ def added_up(ledger: Ledger | None, shares: Sequence[Ledger]) -> Ledger | None:
 
 
 def digest(ledger: Ledger | None) -> int:
-    """By which a node shows that it has judged its folder by this very ledger."""
+    """A checksum of the ledger, by which a node shows that it has judged its folder by this very one."""
     return zlib.crc32(repr([(it.key, _how_well_known(it)) for it in ledger.saves]).encode()) if ledger else 0
 
 
 def shortfall(save: Save, ledger: Sequence[Save]) -> str:
-    """What shows that a save is not whole. A save that was under way is compared with the saves before it."""
+    """Why this save is not whole, or "" if nothing shows that. A save under way is compared with those before it."""
     peers = peers_of(save, ledger)
     if save.flaw:
         return save.flaw
@@ -187,7 +188,7 @@ def shortfall(save: Save, ledger: Sequence[Save]) -> str:
 
 
 def peers_of(save: Save, ledger: Sequence[Save]) -> list[Save]:
-    """The last few complete saves of its kind, or of any kind that holds as much."""
+    """The earlier saves to compare this one with: the last few complete ones of its kind, or of any that holds as much."""
     earlier = ledger[: next((place for place, other in enumerate(ledger) if other.key == save.key), len(ledger))]
     sound = [it for it in earlier if it.work and not it.flaw and it.world_size == save.world_size]
     # In a script that shows no steps, one rank may begin a save before the others have shown that the last is over.
@@ -204,7 +205,7 @@ def peers_of(save: Save, ledger: Sequence[Save]) -> list[Save]:
 
 
 def _doubt_about_the_first(save: Save) -> str:
-    """With nothing to compare it with, it must have what a whole save can be expected to have."""
+    """Why a save with none before it to compare with seems incomplete, or else ""."""
     if not (save.tick and save.is_checkpoint) or "DCP metadata" in save.holds:
         return ""
     if save.uses_optimizer and "optimizer" not in save.holds:
@@ -215,10 +216,12 @@ def _doubt_about_the_first(save: Save) -> str:
 
 
 def _how_well_known(save: Save) -> tuple[int, bool, int, bool]:
+    """A sort key for two descriptions of one save. The greater rests on more reports."""
     return save.writers, save.modified_ns > 0, save.work, save.is_settled
 
 
 def _sum_of(shares: list[Save]) -> Save:
+    """Add up the nodes' shares of one save."""
     shares.sort(key=lambda it: (not it.is_checkpoint, not it.entries, "weights" not in it.holds, it.first_rank))
     main, writing = shares[0], [share for share in shares if share.state_files]
     entries = tuple(dict.fromkeys(name for it in shares if it.folder == main.folder for name in it.entries))

@@ -11,6 +11,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def create(name: str) -> int:
+    """Make a file that lives only in memory, and return its descriptor."""
     if hasattr(_libc, "memfd_create"):
         fd: int = _libc.memfd_create(name.encode(), _CLOSE_ON_EXEC)
     else:

@@ -13,11 +13,15 @@ _MAX_BYTES = 1 << 17
 
 
 class LastSave(msgspec.Struct, frozen=True):
+    """How far the job has come on disk, by which a scheduler tells whether it has made progress."""
+
     series: int = 0
     position: tuple[int, ...] = ()  # compares within a series; empty if the name shows no step
 
 
 class Outcome(msgspec.Struct, frozen=True, kw_only=True):
+    """How the job went on this node. The agent keeps it up to date, so that it is there even if the agent is killed."""
+
     speaks_for_job: bool = True  # one agent does, once the job has formed
     last_save: LastSave | None = None
     was_warned: bool = False  # it stops for a signal that announces the time limit
@@ -32,7 +36,7 @@ class Outcome(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class SharedOutcome:
-    """Made before the fork. Only the agent writes."""
+    """A file in memory through which the agent passes its Outcome to the guard. Make it before the fork."""
 
     def __init__(self) -> None:
         self._fd, self._written = memfd.create("outcome"), Outcome()

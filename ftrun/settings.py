@@ -30,7 +30,7 @@ class Command:
 
 @dataclass(frozen=True)
 class OpenMeeting:
-    """The options left it to the scheduler where the agents meet."""
+    """Stands in `Rendezvous.meeting` when the options leave it to the scheduler where the agents meet."""
 
     size_given: bool = False
     tcp_only: bool = False
@@ -39,6 +39,8 @@ class OpenMeeting:
 
 @dataclass(frozen=True)
 class Rendezvous:
+    """Where the job's agents meet, how many there are, and how long they wait for each other."""
+
     job_id: str
     store: Literal["memory", "etcd", "tcp"] = "memory"
     endpoints: tuple[Endpoint, ...] = ()
@@ -65,6 +67,8 @@ class Rendezvous:
 
 @dataclass(frozen=True)
 class Logs:
+    """Where the ranks' output goes."""
+
     directory: Path | None = None  # None is the default place; /dev/null keeps no files
     redirects: int | Mapping[int, int] = 0  # bits for all ranks, or by local rank
     tee: int | Mapping[int, int] = 0
@@ -92,6 +96,8 @@ class Deadlines:
 
 @dataclass(frozen=True)
 class Settings:
+    """The result of parsing the options. A scheduler may adjust it, and the agent then only reads it."""
+
     command: Command
     rendezvous: Rendezvous
     nproc: int = 1

@@ -12,12 +12,12 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u206
 
 
 def printable(text: str) -> str:
-    """Drops colours, and spells out whatever else a terminal would obey. Newlines and tabs stay."""
+    """Drop colours, and spell out whatever else a terminal would obey. Newlines and tabs stay."""
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], _COLOUR.sub("", text))
 
 
 def say(text: str) -> None:
-    """A line on stderr from a process that has no reporter. It is dropped if nobody reads."""
+    """Print a line on stderr, from a process that has no Reporter. The line is dropped if nobody reads."""
     with suppress(OSError):
         if select.select([], [2], [], 1)[1]:
             os.write(2, f"ftrun: {printable(text)}\n".encode())

@@ -12,18 +12,19 @@ def plural(count: int, noun: str) -> str:
 
 
 def listed(names: Sequence[str]) -> str:
-    """Like "a, b and c"."""
+    """Join the names as "a, b and c"."""
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
 def some_of(names: Iterable[str]) -> str:
+    """Join the first few names with commas, and say how many more there are."""
     every = list(names)
     rest = len(every) - NAMES_SHOWN
     return ", ".join(every[:NAMES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")
 
 
 def rank_ranges(ranks: Iterable[int]) -> str:
-    """Like "rank 3", or "ranks 0-2, 5"."""
+    """Name the ranks as "rank 3", or as "ranks 0-2, 5"."""
     runs: list[list[int]] = []
     ordered = sorted(ranks)
     for rank in ordered:

@@ -12,11 +12,11 @@ class Clock(Protocol):
     resumed_at: float  # when the last suspension ended
 
     def now(self) -> float:
-        """Stands still while the job is suspended, so that no deadline runs out meanwhile."""
+        """The time in seconds. It stands still while the job is suspended, so that no deadline runs out meanwhile."""
 
 
 class SystemClock:
-    """The loop asks at every tick, so whoever asks first after a long gap has found a suspension."""
+    """The real Clock. The agent's loop reads it at every tick, so a long gap between two readings is a suspension."""
 
     def __init__(self) -> None:
         self.resumed_at = float("-inf")

@@ -25,6 +25,7 @@ async def serve_control_files(
     spent: Callable[[], control_files.Spent],
     submit: Callable[[Request], None],
 ) -> None:
+    """Write this agent's state to its log folder again and again, and pass any request from ftctl to `submit`."""
     files = OffLoop("the log folder")
     while True:
         me = context.me.member

@@ -13,7 +13,7 @@ _POLL_S, _LEAST_S, _QUIET_S = 0.005, 1.0, 5.0
 
 
 class Delivery:
-    """Output can outlive the ranks that wrote it: in their pipes, and in the consoles' queues."""
+    """Tracks the output that outlives the ranks that wrote it, in their pipes and in the consoles' queues."""
 
     def __init__(self, reporter: Reporter) -> None:
         self._reporter, self._consoles = reporter, (reporter.stdout, reporter.stderr)
@@ -22,13 +22,17 @@ class Delivery:
 
     @property
     def holds_ranks_up(self) -> bool:
+        """Whether a console's reader is so slow that the ranks may be blocked in writing to it."""
         return any(console.is_full for console in self._consoles)
 
     def follow(self, relays: Iterable[Relay]) -> None:
         self._relays = [relay for relay in (*self._relays, *relays) if not relay.ended]
 
     def allow(self, timeout_s: float) -> None:
-        """Whoever has told ftrun to stop will not wait for a reader that never reads."""
+        """Limit how long `complete` waits.
+
+        Whoever has told ftrun to stop will not wait for a reader that never reads.
+        """
         self._patience_s = min(self._patience_s, max(timeout_s, _LEAST_S))
 
     async def complete(self) -> str:

@@ -23,6 +23,8 @@ _POLL_S = 0.05
 
 
 class NodeHealth:
+    """The agent's questions to the GPU driver, each under a deadline because the driver can hang, and --health-check."""
+
     _gpus: GpuWatch
 
     def __init__(self, settings: Settings, children: Children, reporter: Reporter) -> None:
@@ -54,17 +56,23 @@ class NodeHealth:
             await self._driver.call(lambda: self._gpus.note_users(pids), timeout_s)
 
     async def gpu_fault(self) -> str | None:
-        """While ranks run, a slow driver is no reason to stop them."""
+        """What is wrong with this node's GPUs, if anything.
+
+        A driver that is merely slow is no reason to stop the ranks.
+        """
         with suppress(NoAnswer):
             self.broken_gpu = await self._driver.call(self._gpus.fault, DRIVER_TIMEOUT_S)
         return self.broken_gpu
 
     async def gpu_links(self, timeout_s: float) -> dict[str, Link]:
-        """Raises NoAnswer."""
+        """The state of the GPUs' links, by name. Raises NoAnswer if the driver hangs."""
         return await self._driver.call(self._gpus.links, timeout_s)
 
     async def await_gpus(self, node: str, now: Callable[[], float], abandon: Callable[[], bool]) -> str | None:
-        """Returns what is wrong, unless they come free in time and are sound."""
+        """Wait until the last ranks' GPU memory is free.
+
+        Returns what is wrong if it stays held, or if a GPU is broken.
+        """
         timeout_s, began, told = self._settings.gpu_release_timeout_s, now(), set[str]()
         while not abandon():
             try:

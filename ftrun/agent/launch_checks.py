@@ -1,4 +1,4 @@
-"""What is about to go wrong for the ranks, and would show only as an obscure error of theirs."""
+"""Warnings before a launch, of problems that would otherwise show only as an obscure error in a rank."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ class LaunchChecks:
         self._has_told_shm = False
 
     async def master_addr(self, address: str) -> None:
+        """Warn if MASTER_ADDR is a name that this node cannot resolve."""
         if address in self._looked_up or _is_numeric(address):
             return
         self._looked_up.add(address)
@@ -37,7 +38,10 @@ class LaunchChecks:
             self._reporter.say(f"WARNING: MASTER_ADDR={address} does not resolve on this node; {advice}")
 
     def shared_memory(self) -> None:
-        """Killed ranks leave their segments behind. They may be anybody's, so ftrun removes none."""
+        """Warn if /dev/shm fills up from one launch to the next.
+
+        Killed ranks leave their segments behind. A segment may be anybody's, so ftrun removes none.
+        """
         with suppress(OSError):
             total, used, _ = shutil.disk_usage("/dev/shm")
             has_grown = self._shm_used_bytes and used >= self._shm_used_bytes[-1]

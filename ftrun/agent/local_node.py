@@ -42,6 +42,8 @@ _PLANNED = ("signal", "drain", "grow")
 
 
 class LocalNode:
+    """Carries out the loop's actions on this machine. It is the real `loop.Node`; the simulator has another."""
+
     def __init__(self, context: AgentContext, rank_store: RankStoreHost) -> None:
         self._rank_store = rank_store
         self._context, self._me, settings = context, context.me, context.settings
@@ -72,7 +74,7 @@ class LocalNode:
         return self._generation if self._generation and self._generation.is_running else None
 
     async def open(self) -> None:
-        """Raises FtrunError for what would keep any rank from starting."""
+        """Prepare the node before it joins. Raises FtrunError for anything that would keep every rank from starting."""
         self._rank_store.open()
         await self._saves.open()
         await self._reruns.open()
@@ -113,11 +115,14 @@ class LocalNode:
             self._standbys.stand_by(plan)
 
     def last_progress(self) -> tuple[float | None, int | None]:
-        """When, and at which step."""
+        """When this node's ranks last made progress, and at which step."""
         return self._running.last_progress() if self._running else (None, None)
 
     def last_save(self) -> LastSave | None:
-        """None if the script was seen to start over: what it saves then is no progress."""
+        """How far the job has come on disk.
+
+        It is None if the script started over, as its saves are then no progress.
+        """
         plan = self._context.current_plan()
         return None if plan and plan.resumed == "no" else self._saves.last_save
 
@@ -147,7 +152,10 @@ class LocalNode:
         self._generation, self._stopwatch = generation, None
 
     async def tear_down(self, cause: Cause | None) -> None:
-        """Ready must come last: it tells the leader that no rank is left and that the listing is current."""
+        """End any ranks, check the node, list its checkpoints, and report Ready.
+
+        Ready must come last, because it tells the leader that no rank is left and that the listing is current.
+        """
         if self._running and cause:
             self._stopwatch = Stopwatch(self._running.time_of(cause))
         self._lap("detect")
@@ -184,6 +192,10 @@ class LocalNode:
             self._node_check.close()
 
     async def finish(self, verdict: Plan | None) -> None:
+        """Wind up before the agent exits: end the ranks, write the snapshots to disk, and give up the folders.
+
+        Raises FtrunError if the job seemed to succeed, but a save was cut short or never reached the disk.
+        """
         self._standbys.close()
         self._node_check.close()
         # A leader that gives up has waited for every node's ranks to end. One that stops the job has not.
@@ -221,7 +233,7 @@ class LocalNode:
             await self._write_own_error_file(verdict)
 
     def stop(self, number: int, delivered: bool, at_once: bool) -> None:
-        """How the ranks are to be ended, when the protocol comes to that."""
+        """Note the signal with which the ranks are to be ended. The protocol decides when that happens."""
         self._stop = self._stop or StopMode(number, graceful=True, delivered=delivered)
         if at_once:
             self._stopper.hurry()
@@ -244,6 +256,7 @@ class LocalNode:
         return self._me.member.departure is not None or bool(plan and plan.over)
 
     async def _unless_leaving(self, work: Coroutine[Any, Any, T]) -> T | None:
+        """Run `work`, but cancel it and return None as soon as this node is leaving or the job is over."""
         if self._is_leaving():
             work.close()
             return None
@@ -278,7 +291,7 @@ class LocalNode:
         self._me.report(events.SnapshotsHeld(me.snapshots, "", me.late_snapshot))
 
     async def _write_own_error_file(self, verdict: Plan) -> None:
-        """As torchrun does for whoever started it."""
+        """Write the job's failure to the agent's own TORCHELASTIC_ERROR_FILE, as torchrun does for whoever started it."""
         if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
             cause = verdict.cause or Cause(kind="setup", summary=verdict.note, at=time.time())
             fields = cause.exception or cause.summary, cause.detail, cause.at, cause.status or 1

@@ -21,13 +21,13 @@ class Node(Protocol):
     """What the loop needs of the machine that it runs on. What comes of each call is reported as events."""
 
     def observe(self, view: View) -> Observations:
-        """Changes nothing."""
+        """Return what this node knows and does not publish. This changes nothing."""
 
     def tend(self, plan: Plan) -> None:
         """Start whatever background work this plan calls for. Called before each decision."""
 
     def await_answer(self, plan: Plan) -> None:
-        """This node asks to join that job, whose leader may be the node that it is to replace."""
+        """Called while this node asks to join that job. The wait can be long if it replaces the job's dead leader."""
 
     async def launch(self, plan: Plan, seat: Seat) -> None: ...
     async def tear_down(self, cause: Cause | None) -> None: ...
@@ -38,7 +38,7 @@ class Node(Protocol):
 
 
 class Agent:
-    """`wakeup` is set by whoever changes the member or the view."""
+    """The loop itself. Whoever changes the member or the view sets `wakeup`, and the loop then decides again."""
 
     def __init__(
         self,
@@ -96,7 +96,7 @@ class Agent:
         return dataclasses.replace(observed, request=self._request) if self._request else observed
 
     def _act(self, action: actions.NodeAction) -> None:
-        """The member changes at once, so that the next decision does not repeat the action."""
+        """Start an action. The member changes at once, so that the next decision does not repeat the action."""
         match action:
             case actions.Knock() | actions.Join():
                 self._me.report(action)
@@ -115,7 +115,7 @@ class Agent:
                 self._start(self._node.take_part(action))
 
     def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """The node does one thing at a time, in the order decided."""
+        """Queue work for the node, which does one thing at a time, in the order decided."""
 
         async def in_turn(earlier: asyncio.Task[None] | None) -> None:
             if earlier:

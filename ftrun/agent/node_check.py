@@ -23,7 +23,10 @@ _IMPORT_S = 180.0  # a first import of torch from a network file system is slow
 
 
 class NodeCheck:
-    """The tester stays for the whole job, with no GPU context, so that a check after a failure imports nothing."""
+    """Runs this node's trials in a helper process, the tester.
+
+    The tester stays for the whole job, without a GPU context, so that a check after a failure need not import torch.
+    """
 
     def __init__(self, context: AgentContext) -> None:
         self._context, self._me, settings = context, context.me, context.settings
@@ -35,7 +38,7 @@ class NodeCheck:
         self._gpus = 0
 
     async def prepare(self) -> None:
-        """Before this node is ready."""
+        """Start the tester if it is wanted and is not running. This comes before the node reports Ready."""
         is_alive = self._tester and self._tester.answers and self._child and not self._child.exited.done()
         if not self._is_wanted or is_alive:
             return
@@ -91,6 +94,7 @@ class NodeCheck:
             )
 
     def _offer(self) -> None:
+        """Reserve a new port for the next trial, and tell the leader that this node can take part."""
         if self._port:
             self._port.release()
         self._port = PortReservation(self._me.member.address)

@@ -19,6 +19,8 @@ _MAX_AT_ONCE = 16
 
 
 class Notifier:
+    """Runs the --on-event command with each event as JSON on its stdin. Only the leader's notifier sends any."""
+
     def __init__(self, context: AgentContext, command: str) -> None:
         self._command, self._run_id = command, context.settings.rendezvous.job_id
         self._children, self._reporter = context.children, context.reporter

@@ -9,6 +9,8 @@ from ftrun.rendezvous.protocol.records import Member
 
 
 class OwnMember:
+    """Holds this agent's member record. Every part of the agent changes it by calling `report` with an event."""
+
     def __init__(self, member: Member, on_change: Callable[[], None]) -> None:
         self._member, self._on_change = member, on_change
 

@@ -22,18 +22,23 @@ _WITHHELD = (ETCD_USER_VARIABLE, ETCD_PASSWORD_VARIABLE, "FTRUN_RESUME_FROM")
 
 
 def public_environment() -> dict[str, str]:
-    """Ours, without what no child may see."""
+    """This process's environment, without etcd's login and without an inherited FTRUN_RESUME_FROM."""
     return {name: value for name, value in os.environ.items() if name not in _WITHHELD}
 
 
 def reachable(address: str, rendezvous: Rendezvous) -> str:
-    """A host that was given `localhost` knows no other address of itself. Ours for it is the one that works."""
+    """The address by which this node can reach the node that gave `address` as its own.
+
+    A host that was started with `localhost` knows no other address of itself. Our own endpoint for it is used instead.
+    """
     elsewhere = rendezvous.store == "tcp" and not is_loopback(rendezvous.endpoints[0].host)
     return rendezvous.endpoints[0].host if elsewhere and is_loopback(address) else address
 
 
 @dataclass(frozen=True)
 class RankSpecs:
+    """Builds a RankSpec for each of this node's ranks in one generation."""
+
     settings: Settings
     plan: Plan
     seat: Seat
@@ -128,6 +133,7 @@ class RankSpecs:
         return self.folder / str(local_rank) / "error.json" if self.folder else None
 
     def _route(self, local_rank: int, stream: int) -> Route:
+        """Where one stream of a rank goes, by --redirects, --tee and --local-ranks-filter."""
         logs, name = self.settings.logs, "stdout" if stream == STDOUT else "stderr"
         teed, redirected = (_chosen(choice, local_rank, stream) for choice in (logs.tee, logs.redirects))
         shown = (teed or not redirected) and (logs.console_ranks is None or local_rank in logs.console_ranks)

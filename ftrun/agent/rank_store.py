@@ -30,7 +30,10 @@ _HANDOVER_S = 5.0
 
 
 class RankStoreHost:
-    """`share_port` tells the agents' own server to which port it should pass on ranks that connect to it."""
+    """Holds the port of the ranks' store, and starts the keeper that serves it when this is the first node.
+
+    `share_port` tells the agents' own server to which port it should pass on ranks that connect to it.
+    """
 
     def __init__(self, context: AgentContext, share_port: Callable[[int], None]) -> None:
         self._context, self._settings, self._share_port = context, context.settings, share_port
@@ -54,7 +57,11 @@ class RankStoreHost:
             raise UsageError(f"port {port} cannot be used: {os.strerror(error.errno or 0)}; choose another") from None
 
     def reserve_port(self) -> int:
-        """For the next generation. With a new one each time, a late rank of this one cannot reach its store."""
+        """Return a free port for the next generation's store.
+
+        Unless the user gave one, it is new each time, so that a late rank of the last generation cannot reach that
+        store.
+        """
         if port := self._settings.rendezvous.master_port:
             return port
         if self._reservation:
@@ -85,13 +92,16 @@ class RankStoreHost:
         return variables
 
     def expect_ranks(self) -> None:
-        """A rank has connected, or is importing torch and soon will."""
+        """Start the keeper, because a rank has connected, or is importing torch and soon will."""
         if self._listener and not (self._keeper or self._starting):
             asyncio.get_running_loop().remove_reader(self._listener)
             self._starting = asyncio.create_task(self._start_keeper())
 
     def end(self) -> None:
-        """The next generation's ranks must not find this store. It lives on, for other nodes' ranks end later."""
+        """Stop passing ranks on to this generation's store.
+
+        The store itself lives on, as other nodes' ranks end later.
+        """
         self._share_port(0)
 
     def close(self) -> None:
@@ -99,10 +109,11 @@ class RankStoreHost:
         self._stop_listening()
 
     def _is_private(self, nodes: int) -> bool:
+        """Whether the store need be reachable only over loopback."""
         return nodes == 1 and is_loopback(self._settings.rendezvous.local_addr or _LOOPBACK)
 
     def _address(self, nodes: int) -> str:
-        """Empty for every interface, as other nodes may know this one by an address that it does not."""
+        """The address to listen on. "" means every interface, as other nodes may know this one by any address."""
         local_addr = self._settings.rendezvous.local_addr
         return sockets.pinned(local_addr or _LOOPBACK) if self._is_private(nodes) else ""
 
@@ -121,7 +132,7 @@ class RankStoreHost:
             asyncio.get_running_loop().add_reader(self._listener, self.expect_ranks)
 
     async def _start_keeper(self) -> None:
-        """Ranks that connect meanwhile wait in the listener's queue."""
+        """Start the keeper and hand it the listener. Ranks that connect meanwhile wait in the listener's queue."""
         try:
             self._keeper = keeper = Keeper(self._python, public_environment(), self._context.children)
         except OSError as error:
@@ -135,6 +146,7 @@ class RankStoreHost:
             self._leave_it_to_rank_0(keeper.last_words or "it was killed")
 
     def _leave_it_to_rank_0(self, why: str) -> None:
+        """Give up serving the store, and restart any ranks so that rank 0 serves it."""
         self._starting, self._can_serve = None, False
         self.close()
         me = self._context.me.member

@@ -23,6 +23,8 @@ _EVERY_S, _WHILE_IDLE_EVERY_S = 60.0, 5.0
 
 
 class SelfCheck:
+    """Reports this node's `trouble` and `doubt`, by which the leader prefers other nodes to it."""
+
     def __init__(self, context: AgentContext, health: NodeHealth) -> None:
         self._context, self._me, self._health = context, context.me, health
         self._ports, self._mount = OffLoop("the network adapters"), OffLoop("the checkpoint mount")
@@ -50,7 +52,7 @@ class SelfCheck:
         self._me.report(events.Examined("", line(self._past)))
 
     async def look(self) -> None:
-        """While no rank runs."""
+        """Check the links and the checkpoint mount, and report the result. This is done while no rank runs."""
         await self._note_links()
         gone = None
         with suppress(OSError):
@@ -65,7 +67,10 @@ class SelfCheck:
         self._me.report(events.Examined(trouble, line(self._links.doubt() or ("" if me.seat else self._past))))
 
     def tend(self, plan: Plan, last_progress: Callable[[], float | None]) -> None:
-        """Counts the drops of links while ranks run, and notices when a node that waits has mended."""
+        """Start a check in the background if one is due.
+
+        That counts the drops of links while ranks run, and notices when a waiting node has mended.
+        """
         me, self._generation = self._me.member, plan.generation
         if me.stage == "clearing" or (self._background and not self._background.done()):
             return
@@ -83,7 +88,7 @@ class SelfCheck:
             self._background = asyncio.create_task(self._note_links())
 
     async def remember(self, reason: str) -> None:
-        """For later jobs. Only for what no script can have caused."""
+        """Mark this node as bad for later jobs. Use it only for a fault that no script can have caused."""
         self._remembered = reason
         with suppress(OSError):
             if self._bad_nodes:

@@ -15,7 +15,11 @@ Handler = Callable[[int, bool], None]  # the signal, and whether the ranks have 
 
 
 class Signals:
-    """A scheduler may signal every process. Nothing else reaches both the guard and the agent in its session."""
+    """Calls `handler` once for each signal, and tells it whether the ranks have got that signal too.
+
+    A signal that arrives both directly and through the guard must have come from a scheduler that signals every
+    process, because the agent is in a session of its own. The guard's death is passed on as SIGKILL.
+    """
 
     def __init__(self, stops: Collection[int], from_guard: int, may_reach_ranks: bool, handler: Handler) -> None:
         self._loop = asyncio.get_running_loop()

@@ -42,6 +42,12 @@ T = TypeVar("T")
 
 
 class Standbys:
+    """The pool of standbys: processes that have done a rank's imports and wait to become that rank.
+
+    The imports come from a recipe, which a running rank gives. A rank with no usable standby starts "cold", as a new
+    process.
+    """
+
     def __init__(self, settings: Settings, children: Children, reporter: Reporter) -> None:
         self._settings, self._children, self._reporter = settings, children, reporter
         self._wanted = settings.standby and settings.command.kind != "program" and tree.PROC_IS_OURS
@@ -54,7 +60,7 @@ class Standbys:
         self._no_room_for: list[RankSpec] = []
 
     def take(self, spec: RankSpec, generation: int) -> Process | None:
-        """The process that is that rank from now on, if its standby will do."""
+        """Turn this rank's standby into the rank, and return its process. None means that the rank must start cold."""
         if generation == 0:  # any that are there were for an earlier job, whose plan the store still held
             self.dismiss_all()
         standby = self._slots.pop(spec.local_rank, None)
@@ -71,7 +77,7 @@ class Standbys:
         return None
 
     def turned_cold(self, rank: Rank, unfit: Unfit) -> None:
-        """A standby that was woken has found that its imports will not do."""
+        """Note that a standby has found, after it was woken, that its imports cannot be used."""
         if unfit.lasting:
             self._left_out.add(unfit.module)
         self._started_cold(rank.spec, self._generation, unfit.reason)
@@ -83,7 +89,7 @@ class Standbys:
         self._reporter.say_once(f"a rank starts cold: {reason}")
 
     def follow(self, ranks: Sequence[Rank], generation: int) -> None:
-        """Refill, once these ranks have done their imports."""
+        """Warm new standbys in the background, once these ranks have done their imports."""
         self._generation = generation
         self._left_out_for_now.clear()
         self.pause()
@@ -91,12 +97,12 @@ class Standbys:
             self._start(self._follow, ranks)
 
     def stand_by(self, plan: Plan) -> None:
-        """For a spare, which goes by the ranks that it once ran, or else by the script's text."""
+        """Warm standbys on a spare. It goes by the ranks that it once ran, or else by the script's text."""
         if self._wanted and self._task is None:
             self._start(self._serve_as_spare, plan)
 
     def pause(self) -> None:
-        """No more are started. One that is still warming may yet be ready when the next generation is."""
+        """Start no more standbys. One that is still warming goes on, and may be ready for the next generation."""
         if self._task:
             self._task.cancel()
         self._task, self._no_room_for = None, []
@@ -138,6 +144,7 @@ class Standbys:
             await self._tend([rank.spec for rank in ranks])
 
     async def _learn_and_fill(self, ranks: Sequence[Rank]) -> None:
+        """Ask each rank what it has imported, and warm a standby with that recipe."""
         at_once = await self._idle_cpus()
         for rank in ranks:
             index = rank.spec.local_rank
@@ -160,7 +167,10 @@ class Standbys:
             await self._tend(specs)
 
     async def _idle_cpus(self) -> int:
-        """So many may warm up at once. A lower priority is no way: without privileges it cannot be undone."""
+        """How many CPUs the job leaves idle, which is how many standbys may warm at once.
+
+        Warming at a lower priority would not do, because without privileges a process cannot raise its priority again.
+        """
         pids, began = self._children.job_pids(), time.monotonic()
         before_s = sum(map(tree.cpu_s, pids))
         await asyncio.sleep(_LOAD_SAMPLE_S)
@@ -168,6 +178,7 @@ class Standbys:
         return max(1, round(len(os.sched_getaffinity(0)) - busy))
 
     async def _fill(self, specs: Sequence[RankSpec], at_once: int) -> None:
+        """Warm a standby for each of these ranks that has none, if there is enough memory."""
         missing = [spec for spec in specs if spec.local_rank not in self._slots]
         sizes = [_own_bytes(pid) for pid in self._children.job_pids()]
         need_bytes = len(missing) * min(max(sizes, default=_USUAL_BYTES // 2), _USUAL_BYTES)
@@ -186,6 +197,7 @@ class Standbys:
         await asyncio.gather(*(work() for _ in range(min(at_once, len(missing)))))
 
     async def _warm(self, spec: RankSpec) -> None:
+        """Start one standby and wait until it is parked. If an import proves unsafe, try again without it."""
         index = spec.local_rank
         for _ in range(_TRIES):
             try:

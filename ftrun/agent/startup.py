@@ -47,7 +47,7 @@ _STUCK_LOOP_S = 30.0
 
 
 def serve(settings: Settings, stops: Collection[int], from_guard: int, shared: SharedOutcome) -> int:
-    """The agent's whole life. Returns its exit code."""
+    """Run the agent from start to end in this process, and return its exit code."""
     loop = asyncio.new_event_loop()  # not asyncio.run, which would wait for a DNS lookup that hangs
     asyncio.set_event_loop(loop)
     reporter = Reporter(settings.shared_output != "other", settings.journal_copy)
@@ -66,6 +66,8 @@ def serve(settings: Settings, stops: Collection[int], from_guard: int, shared: S
 
 
 class AgentProcess:
+    """Builds all the parts of an agent, runs its loop, handles its signals, and tells the guard how it went."""
+
     def __init__(
         self, settings: Settings, stops: Collection[int], from_guard: int, reporter: Reporter, shared: SharedOutcome
     ) -> None:
@@ -99,6 +101,10 @@ class AgentProcess:
         self._setting_up = asyncio.create_task(self._set_up())
 
     async def run(self) -> Outcome:
+        """Take part in the job, and then deliver the ranks' remaining output.
+
+        Lost output turns a success into a failure.
+        """
         try:
             outcome = await self._take_part()
         finally:
@@ -139,6 +145,7 @@ class AgentProcess:
                 await self._notifier.close()
 
     def _on_decision(self, view: View, decision: Decision) -> None:
+        """Print what a decision calls for, and keep the outcome up to date in case the agent is killed."""
         self._decided_at = time.monotonic()
         self._announcer.decided(view, decision)
         me, plan = self._me.member, view.remembered
@@ -156,7 +163,7 @@ class AgentProcess:
         )
 
     def _on_signal(self, number: int, delivered: bool) -> None:
-        """SIGKILL stands for the guard's death."""
+        """Stop the job for a stop signal, and pass any other on to the ranks. SIGKILL stands for the guard's death."""
         if number not in self._stops and number != signal.SIGKILL:
             if self._is_warning(number):
                 self._heed_warning(number)
@@ -174,7 +181,10 @@ class AgentProcess:
             self._me.report(events.Leaving("signal", reason, EXIT_SIGNAL_BASE + number))
 
     def _is_warning(self, number: int) -> bool:
-        """As `sbatch --signal=USR1@90` sends before the time limit, for a framework's handler that is not there now."""
+        """Whether this signal warns of the time limit, and would kill the ranks because none handles it.
+
+        `sbatch --signal=USR1@90` sends such a warning, which is meant for a framework's own handler.
+        """
         can_stop = (
             bool(self._settings.scheduler_job) and signal.SIGTERM in self._stops and os.getppid() == self._guard_pid
         )

@@ -9,22 +9,23 @@ from ftrun.journal.events import STAGES, Recovered
 
 
 class Stopwatch:
-    """Each stage runs from the end of the one before it. All times are by this node's clock."""
+    """Times the stages of a recovery. Each stage runs from the end of the one before it, by this node's clock."""
 
     def __init__(self, failed_at: float) -> None:
         self._ends = [failed_at]
         self._node_wait_s = 0.0
 
     def lap(self, stage: str, at: float | None = None) -> None:
+        """Note the end of a stage. It is ignored unless that stage is the next in order."""
         if STAGES.index(stage) == len(self._ends) - 1:
             self._ends.append(max(self._ends[-1], time.time() if at is None else at))
 
     def still_waiting_for_nodes(self) -> None:
-        """This node is ready, and another has yet to end its ranks or to be given up for lost."""
+        """Note that this node is ready, while another has yet to end its ranks or to be given up for lost."""
         self._node_wait_s = max(0.0, time.time() - self._ends[-1])
 
     def as_event(self, generation: int) -> Recovered:
-        """Without the stages that were never reached, or that a script with no collectives does not show."""
+        """The journal's event. Stages that were never reached, or that the script does not show, are left out."""
         seconds = {name: end - start for name, (start, end) in zip(STAGES, pairwise(self._ends), strict=False)}
         return Recovered(
             generation=generation,

@@ -8,7 +8,7 @@ from ftrun.settings import Rendezvous
 
 
 def open_store(rendezvous: Rendezvous, member_id: str, lease_s: float) -> Store:
-    """Each store's imports are paid for only by the jobs that use it."""
+    """Make the store that the settings ask for. Each is imported here, so that a job pays only for its own."""
     common = rendezvous.job_id, member_id, lease_s, rendezvous.connect_timeout_s
     if rendezvous.store == "etcd":
         from ftrun.rendezvous.stores.etcd.store import EtcdStore

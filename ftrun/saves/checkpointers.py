@@ -15,7 +15,7 @@ NAME = re.compile(r"step-(\d+)(?:-v(\d+))?")
 
 
 def is_claimed(root: str) -> bool:
-    """A Checkpointer trains in this folder, so any other weights in it are exports."""
+    """Whether a Checkpointer saves in this folder. If so, any other weights in it are exports."""
     return os.path.exists(os.path.join(root, HOME, CLAIM))
 
 
@@ -24,7 +24,7 @@ def is_own_name(name: str) -> bool:
 
 
 def is_unfinished(path: Path) -> bool:
-    """A save in place that has not been committed. The Checkpointer clears it away."""
+    """Whether this save was being written in place and was never committed. The Checkpointer clears those away."""
     names = names_in(path)
     return METADATA not in names and any(name.startswith(BEGUN) for name in names)
 
@@ -41,4 +41,5 @@ def is_committed(path: str) -> bool:
 
 
 def owns(root: str, path: str) -> bool:
+    """Whether this path is, or lies in, one of the Checkpointer's saves in the folder `root`."""
     return is_own_name(os.path.relpath(path, root).partition("/")[0]) and is_claimed(root)

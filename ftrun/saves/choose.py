@@ -43,18 +43,25 @@ class Survey:
 
     @property
     def unrecognised(self) -> list[str]:
+        """A few names that sound like checkpoints, if nothing in the folder was recognised as one."""
         return [] if self.judged or self.torn else sorted(self.found.others)[:LISTED]
 
 
 class Chooser:
-    """For one look at a folder. Raises OSError if it cannot look. Without `fresh`, it trusts the mount's cache."""
+    """Takes one look at a folder, and says what to resume from. It raises OSError if it cannot look.
+
+    It remembers what it has read, so make a new one after any change. Without `fresh`, it trusts the mount's cache.
+    """
 
     def __init__(self, folder: Folder, seen: Witnessed, fresh: bool = True) -> None:
         self._folder, self._job, self._judge = folder, seen.job, Judge(folder, seen, fresh)
         self._ledger, self.inspect = self._judge.ledger, self._judge.inspect
 
     def survey(self, wait: bool = True) -> Survey:
-        """`wait` is for an owner that may have been killed."""
+        """Find the torn saves, the newest whole ones, and the repairs that are needed.
+
+        With `wait`, it takes the time to find out whether another job that owns the folder is still alive.
+        """
         folder = self._folder
         rival = folder.ownership.rival(self._job, wait)
         survey = Survey(self._ledger, discover.discover(folder.root, folder.naming, self.inspect), rival)
@@ -78,7 +85,7 @@ class Chooser:
         return survey
 
     def start_of_the_user(self, found: discover.Found) -> Candidate:
-        """--resume-from, however it is spelt, or the save that it names if it is a pointer."""
+        """The checkpoint that --resume-from names, however the path is spelt. A pointer is followed."""
         root, wanted = self._folder.root, self._folder.resume_from
         real = os.path.join(os.path.realpath(os.path.dirname(wanted)), os.path.basename(wanted))
         path = root + real[len(real_root) :] if names.lies_in(real, real_root := os.path.realpath(root)) else wanted
@@ -93,6 +100,7 @@ class Chooser:
         return Candidate(root, self.inspect((path,)), defect=self.inspect((path,)).damage)
 
     def _in_order(self, survey: Survey, torn: set[Key]) -> Iterator[Candidate]:
+        """Yield the candidates to resume from, in the order of preference that the module's docstring gives."""
         folder, series, recorded = self._folder, survey.found.series, self._recorded(torn)
         if ours := [it for it in recorded if it.job == self._job]:
             yield from self._unreported_after(ours[0], series)
@@ -128,7 +136,7 @@ class Chooser:
         return filter(None, map(self._judge.by_record, saves))
 
     def _unreported_after(self, newest: Save, series: Sequence[Series]) -> Iterator[Candidate]:
-        """Later saves of its series, as by a node that was lost or a helper process."""
+        """Yield later saves in the series of `newest` that nobody reported, as of a lost node or a helper process."""
         name, reported = names.parse(newest.name), {path for save in self._ledger for path in paths_of(save)}
         depth = None if name.has_counter else 1  # further numbers in a name may be a rank's
         for one in (one for one in series if name.order and names.parse(one[0][0]).series == name.series):
@@ -142,7 +150,10 @@ class Chooser:
                     yield replace(candidate, is_ours=True, is_torn=bool(candidate.defect))
 
     def _found(self, survey: Survey, series: list[Series], earlier: Sequence[Save]) -> Iterator[Candidate]:
-        """What this job was not seen to write. `earlier` are the saves that earlier jobs have recorded."""
+        """Yield the checkpoints that this job was not seen to write. `earlier` are those that earlier jobs recorded.
+
+        If the names suggest several kinds of checkpoint, this yields none of them and sets `survey.refusal`.
+        """
         # A series that has grown since the job began is the one that the script writes, though no hook said so.
         growing = [one for one in series if self._job and self._newest_ns(one) > (self._folder.first_ns or 0)]
         chosen = _pointed_at(survey.found, series)
@@ -165,7 +176,10 @@ class Chooser:
                 yield self._judge.by_name(entries, one[place + 1 :])
 
     def _is_record_current(self, series: Sequence[Series]) -> bool:
-        """It is not, if a run under another launcher has saved here since."""
+        """Whether the folder's record knows the newest saves.
+
+        It does not if a run without ftrun has saved here since.
+        """
         recorded = {path for save in self._ledger for path in paths_of(save, all_entries=True)}
         recorded_ns = max((save.modified_ns for save in self._ledger), default=0)
         return all(self._newest_ns(one) <= recorded_ns or one[0][0] in recorded for one in series)
@@ -174,7 +188,10 @@ class Chooser:
         return self.inspect(series[0]).modified_ns
 
     def _clear_the_way(self, survey: Survey) -> None:
-        """What stands between the script and the first whole checkpoint either goes, or stops the job."""
+        """Deal with the defective saves that are newer than the first whole one, as the script might pick them.
+
+        Those that are proven torn get a repair in the survey. One that is only in doubt sets a refusal instead.
+        """
         first = survey.whole[0] if survey.whole else None
         ahead = survey.judged[: survey.judged.index(first)] if first else survey.judged
         has_saved = any(save.is_checkpoint and save.is_settled for save in self._ledger)
@@ -195,7 +212,7 @@ class Chooser:
 
 
 def _pointed_at(found: discover.Found, series: Sequence[Series]) -> list[Series]:
-    """The series that a pointer names a save of, from that save back. A list of one, or none."""
+    """The series in which a pointer names a save, from that save back. The list holds one series, or none."""
     return [
         one[place:]
         for pointer in found.pointers

@@ -37,12 +37,15 @@ MEGATRONS_STATE = "latest_train_state.pt"  # it goes with the tracker, and is no
 
 @dataclass
 class Found:
+    """What the names in a folder suggest. A series is the checkpoints whose names differ only in their numbers."""
+
     series: list[list[Entries]] = field(default_factory=list)  # each with its newest first
     pointers: list[Pointer] = field(default_factory=list)
     others: list[str] = field(default_factory=list)  # a few names that sound like checkpoints, but are in no series
 
 
 def discover(root: str, naming: Naming, inspect: Inspect) -> Found:
+    """List the folder, and group what looks like checkpoints into series."""
     listed, found, pointers = list[str](), Found(), list[str]()
     is_checkpointers = not naming.pattern and checkpointers.is_claimed(root)
     for item in _items(root, naming.segments):
@@ -63,7 +66,7 @@ def discover(root: str, naming: Naming, inspect: Inspect) -> Found:
 
 
 def likeliest(series: Sequence[list[Entries]], inspect: Inspect) -> list[list[Entries]]:
-    """Those that a script would resume from: with an optimizer in them, and named for it, if any are."""
+    """The series that a script is likeliest to resume from: those with an optimizer, and then those named for resuming."""
     tests: tuple[Callable[[list[Entries]], bool], ...] = (
         lambda one: any(inspect(entries).has_optimizer for entries in one[:_COMPARED]),
         lambda one: names.parse(one[0][0]).says_resumable,
@@ -74,13 +77,16 @@ def likeliest(series: Sequence[list[Entries]], inspect: Inspect) -> list[list[En
 
 
 def is_alias(entry: str) -> bool:
-    """A name that is saved beside a numbered series: last.ckpt, checkpoint.pt, or Lightning's at Slurm's warning."""
+    """Whether this name is saved beside a numbered series, like last.ckpt, checkpoint.pt or Lightning's hpc_ckpt."""
     name = names.parse(entry)
     return not name.order or name.series.startswith("hpc_ckpt")
 
 
 def _items(folder: str, segments: Sequence[str]) -> Iterator[os.DirEntry[str]]:
-    """Follows no link out of the folder."""
+    """Yield the entries of the folder that could be checkpoints, entering subfolders as the pattern's `segments` say.
+
+    It follows no link out of the folder.
+    """
     for item in scan_dir(folder):
         if item.name.startswith("."):
             continue
@@ -106,7 +112,7 @@ def _may_be_checkpoint(item: os.DirEntry[str]) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _is_named_as_one(shape: str, is_dir: bool) -> bool:
-    """By the name with all digits alike, so that 50,000 samples cost one parse."""
+    """Whether a name sounds like a checkpoint's. `shape` has its digits zeroed, so 50,000 samples cost one parse."""
     name = names.parse(shape)
     if name.is_output or name.is_extra or names.is_draft(shape) or re.search(r"epoch[-_=]?~", name.series):
         return False
@@ -116,6 +122,7 @@ def _is_named_as_one(shape: str, is_dir: bool) -> bool:
 
 
 def _is_a_hint(item: os.DirEntry[str]) -> bool:
+    """Whether an entry that is in no series is worth naming to the user as a possible checkpoint."""
     if item.name.endswith((".png", ".jpg", ".txt", ".json", ".log", ".tmp", "-unfinished")):
         return False
     if item.is_dir():  # as when --checkpoint-dir is one level too high
@@ -125,7 +132,10 @@ def _is_a_hint(item: os.DirEntry[str]) -> bool:
 
 
 def _series_of(paths: Sequence[str], by_pattern: bool) -> list[list[Entries]]:
-    """Each checkpoint has the files of all its ranks, and the optimizer's and the like that have its number."""
+    """Group these paths into series, each with its newest checkpoint first.
+
+    One checkpoint has the files of all its ranks, and companions such as the optimizer's file with the same number.
+    """
     companions: dict[object, list[str]] = defaultdict(list)
     series: dict[object, dict[tuple[tuple[int, ...], int, str], list[str]]] = defaultdict(lambda: defaultdict(list))
     for path in sorted(paths):
@@ -157,7 +167,7 @@ def _series_of(paths: Sequence[str], by_pattern: bool) -> list[list[Entries]]:
 
 
 def _are_checkpoints(newest: Sequence[Contents]) -> bool:
-    """And not data, outputs, or the folders of whole runs."""
+    """Whether the newest entries of a series are checkpoints, and not data, outputs or the folders of whole runs."""
     main = newest[0].entries[0]
     name, has_optimizer = names.parse(main), any(found.has_optimizer for found in newest)
     if not os.path.isdir(main):

@@ -29,13 +29,18 @@ Undo = dict[Key, dict[str, File]]  # by a save's key, what happened to each of i
 
 
 class Record(Note, kw_only=True):
+    """The stored note of a folder's latest whole saves, from which a later job learns of them."""
+
     saves: tuple[Save, ...] = ()
     resume_from: str = ""  # the --resume-from that has been applied
     floor_ns: int = 0  # what is no newer than this was there then, and counts only if it is that checkpoint
 
 
 class Part(Note, kw_only=True):
-    """On disk its paths are relative to the folder, which other nodes may have mounted elsewhere."""
+    """One node's stored note of its share of the latest saves, and of how to undo them.
+
+    On disk its paths are relative to the folder, which other nodes may have mounted elsewhere.
+    """
 
     saves: list[Save]
     undo: list[tuple[Key, dict[str, File]]]
@@ -46,7 +51,7 @@ class _LastFolder(Note, kw_only=True):
 
 
 class LastFolder:
-    """Where this very command saved when it last ran. If that job was killed in a save, the next can so undo it."""
+    """Remembers where this same command saved when it last ran, so that a save in which it was killed can be undone."""
 
     def __init__(self, *command: str) -> None:
         self._notes, self.root = (
@@ -66,7 +71,10 @@ class LastFolder:
 
 
 class Folder:
-    """Every call may block. `is_named` is False for one that was learnt from the ranks."""
+    """A checkpoint folder with its notes, its owner and its kept files. Every call may block.
+
+    `is_named` is True for --checkpoint-dir, and False for a folder that was learnt from the ranks.
+    """
 
     def __init__(self, root: str, naming: Naming, command: str = "", resume_from: str = "") -> None:
         self.root, self.is_named, self.resume_from = root, root == naming.root, resume_from
@@ -85,7 +93,11 @@ class Folder:
         return replace(record, saves=self.located(record.saves)) if record else Record()
 
     def write_record(self, record: Record) -> None:
-        """A requeue on a node with another home must not roll back again, so that word stays in the folder."""
+        """Store the record.
+
+        If it notes a --resume-from, it goes into the folder's own .ftrun/ if there is one. A job that is requeued on a
+        node with another home must find it, or it would roll back again.
+        """
         is_inside = bool(record.resume_from) and self.notes.inside.is_dir()
         notes = Notes(Path(self.root), in_folder=True) if is_inside else self.notes
         notes.write(RECORD_FILE, replace(record, saves=self.unlocated(record.saves)))
@@ -102,7 +114,10 @@ class Folder:
             self.notes.write(PART_PREFIX + name, relative)
 
     def fold_parts(self, ledger: Sequence[Save], running: str = "") -> None:
-        """Once nothing is left to undo. Parts whose names begin with `running` are a live generation's."""
+        """Merge the nodes' parts into the record, and delete them with their kept files. Nothing may be left to undo.
+
+        Parts whose names begin with `running` belong to a live generation, and are left alone.
+        """
         parts = {
             name: it for name, it in self.parts().items() if not (running and name.startswith(PART_PREFIX + running))
         }
@@ -119,7 +134,7 @@ class Folder:
             self.notes.remove(name)
 
     def make_way(self) -> None:
-        """The script lists or removes this folder."""
+        """Move ftrun's notes out of this folder, because the script lists or removes it."""
         if not (self.keeper.is_listed or checkpointers.is_claimed(self.root)):
             self.keeper.is_listed = True
             self.notes.leave_folder(stays=RECORD_FILE if self.record().resume_from else "")
@@ -130,14 +145,18 @@ class Folder:
         return Aside(root, root / (NUMBERED_HOME if is_accelerates else HOME))
 
     def located(self, saves: Iterable[Save]) -> tuple[Save, ...]:
+        """Return the saves with this folder's path filled in where they have none."""
         return tuple(save if save.folder or save.is_remote else replace(save, folder=self.root) for save in saves)
 
     def unlocated(self, saves: Iterable[Save]) -> tuple[Save, ...]:
+        """Return the saves without this folder's path, which may be another on other nodes."""
         return tuple(replace(save, folder="") if save.folder == self.root else save for save in saves)
 
     def _respelt(
         self, part: Part, spell: Callable[[str, str], str], place: Callable[[list[Save]], tuple[Save, ...]]
     ) -> Part:
+        """Return the part with `spell` applied to each path and `place` to its saves, for storing or loading it."""
+
         def respelt(path: str) -> str:
             return os.path.normpath(spell(self.root, path)) if path else ""
 

@@ -31,7 +31,10 @@ _ROOM_MARGIN = 1.1
 
 
 class Follower:
-    """`folder_at` gives the Folder for a path. `earlier` are the saves that were known at the launch."""
+    """Does the work on files that goes with a SaveLog, which is pure.
+
+    `folder_at` gives the Folder for a path. `earlier` are the saves that were known at the launch.
+    """
 
     def __init__(
         self,
@@ -69,7 +72,11 @@ class Follower:
         return {(log.job, log.generation, it.tick, it.number): log.belonging_to(it) for it in windows}
 
     def hear(self, change: Change, rank: int) -> int | None:
-        """Returns the inode of a file that has been linked, so that the rank must replace it and not truncate it."""
+        """Log a change that a rank is about to make, and keep what it would destroy.
+
+        If the file was kept by a hard link, this returns its inode. The rank must then replace the file and not
+        truncate it.
+        """
         inodes: dict[str, int | None] = {}
 
         def before(window: Window) -> None:
@@ -90,7 +97,10 @@ class Follower:
         return inodes.get(change.path)
 
     def poll(self) -> None:
-        """Look at a save that has gone quiet. Where no step can tell, that is how it is found to be complete."""
+        """Examine each save that has gone quiet.
+
+        A save that no step follows is found to be complete only in this way.
+        """
         for window in self.log.windows:
             if time.monotonic() < self._changed_at.get((window.tick, window.number), float("inf")) + QUIET_S:
                 continue
@@ -107,7 +117,7 @@ class Follower:
             self._share()
 
     def conclude(self, succeeded: bool) -> None:
-        """Once the ranks are gone."""
+        """Examine the saves that are still open, once the ranks are gone. After a success, they count as complete."""
         open_windows = [window for window in self.log.windows if not window.is_settled]
         for window in open_windows:
             self._examine(window)
@@ -116,7 +126,7 @@ class Follower:
         self._share()
 
     def give_way(self, wanted_bytes: int = 0) -> bool:
-        """Drop all that is kept, if that frees at least so much."""
+        """Delete all kept files, if that frees at least `wanted_bytes`. Returns whether it did."""
         files = [file for window in self.log.windows for file in window.files.values() if kept.is_in_keeping(file.kept)]
         if not files or sum((file.before or MISSING)[0] for file in files) < wanted_bytes:
             return False
@@ -130,6 +140,7 @@ class Follower:
         self._share()
 
     def _settle(self, windows: Sequence[Window]) -> None:
+        """Close these windows, which training has moved on from, and drop the old versions that are no longer needed."""
         for window in windows:
             self._examine(window)
             self._changed_at.pop((window.tick, window.number), None)
@@ -148,6 +159,7 @@ class Follower:
             self.completed.append(save)
 
     def _examine(self, window: Window) -> None:
+        """Read the files that were written in this window, and note their versions, defects and contents."""
         for path, file in self.log.on_disk(window).items():
             if names.is_log(path):
                 continue
@@ -185,7 +197,10 @@ class Follower:
                 folder.write_part(self.part_prefix + identity.member_id() + ".json", Part(saves=saves, undo=files))
 
     def _is_worth_a_part(self, save: Save, undo: Undo) -> bool:
-        """A folder that the user has not named may be no more than a place for drafts, until a save there is whole."""
+        """Whether to store a part for this save in its folder.
+
+        A folder that the user has not named may be no more than a place for drafts, until a save there is whole.
+        """
         has_kept = any(file.kept for file in undo.get(save.key, {}).values())
         is_known = save.folder == self._naming.root or any(it.folder == save.folder for it in self.earlier)
         return bool(save.folder) and (
@@ -201,6 +216,7 @@ class Follower:
             self._say(f"WARNING: this job saves in {folder.root}, which belongs to {rival}")
 
     def _release(self, windows: Sequence[Window]) -> None:
+        """Delete the old versions that were kept for these windows."""
         for file in (file for window in windows for file in window.files.values()):
             kept.drop(file.kept)
             file.kept = ""
@@ -249,6 +265,10 @@ class Follower:
         )
 
     def _keep(self, path: str, file: File, action: Action, is_finite: bool) -> int | None:
+        """Keep the old version of one file, by a link or else by a copy.
+
+        Returns its inode if the rank must replace it.
+        """
         assert file.before
         folders = [
             save.folder for save in (*self.earlier, *self.shares) if save.entries and names.lies_in(path, save.folder)

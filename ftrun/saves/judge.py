@@ -51,7 +51,7 @@ class Witnessed:
 
 
 class Judge:
-    """For one look at a folder. It reads each checkpoint once, and raises OSError if it cannot."""
+    """Judges the saves in a folder, for one look. It reads each checkpoint once, and raises OSError if it cannot."""
 
     def __init__(self, folder: Folder, seen: Witnessed, fresh: bool) -> None:
         self._folder, self._seen = folder, seen
@@ -68,7 +68,7 @@ class Judge:
                 self._undo[key][path] = min(both, key=lambda it: (not it.kept, (it.before or MISSING)[1]))
 
     def torn(self, found: Found) -> Iterator[Torn]:
-        """The saves that fall short, from the end of the last generation back to its last whole checkpoint."""
+        """Yield the saves that fall short, from the end of the last generation back to its last whole checkpoint."""
         ledger = self.ledger
         for save in reversed([it for it in ledger if it.key[:2] == ledger[-1].key[:2]]):
             reason, files = shortfall(save, ledger) or self._doubt_on_disk(save, found), self._undo.get(save.key, {})
@@ -78,7 +78,7 @@ class Judge:
                 yield Torn(save, reason, files, [it for it in ledger[: ledger.index(save)] if it.is_checkpoint])
 
     def by_record(self, save: Save) -> Candidate | None:
-        """A save that was seen to be complete, as it is now. None if it is no longer there."""
+        """Judge a save that was seen to be complete, as it is now. Returns None if it is no longer there."""
         now = self._now(save)
         # An older time is that of a version that was put back, or one that this node's mount still shows.
         if not os.path.lexists(now.entries[0]) or (save.is_reused and 0 < now.modified_ns <= self._previous_ns(save)):
@@ -96,7 +96,7 @@ class Judge:
         return Candidate(save.folder, now, as_seen, save.job == self._seen.job, proof or doubt, bool(proof))
 
     def by_name(self, entries: Entries, older: Sequence[Entries]) -> Candidate:
-        """A save that nobody saw being written. A lack that the saves before it share proves nothing."""
+        """Judge a save that nobody saw being written. What the `older` saves lack too is not held against it."""
         now, before = self.inspect(entries), [self.inspect(other) for other in older[:2]]
         is_ours = bool(self._seen.job) and now.modified_ns > (self._folder.first_ns or 0)
         is_usual = now.has_tensors and before and all(it.missing_commit == now.missing_commit for it in before)
@@ -109,6 +109,7 @@ class Judge:
         return Candidate(self._folder.root, now, None, is_ours, proof or doubt, bool(proof or (doubt and is_ours)))
 
     def _now(self, save: Save) -> Contents:
+        """Inspect the files of this save as they are now."""
         paths = paths_of(save)
         if len(save.entries) == MAX_ENTRIES:  # the record names only the first few of many shards
             kinds = {(name.series, name.order) for name in map(names.parse, paths)}
@@ -121,7 +122,10 @@ class Judge:
         return self.inspect(paths)
 
     def _doubt_on_disk(self, save: Save, found: Found) -> str:
-        """For a save under way that its reports do not condemn."""
+        """What the files show to be wrong with a save that was under way, where its reports show nothing.
+
+        Or else "".
+        """
         if save.is_settled or not save.entries:
             return ""
         is_examined, now = save.modified_ns > 0, self._now(save)
@@ -137,7 +141,7 @@ class Judge:
         return now.damage or now.missing_commit or now.missing_end
 
     def _has_been_saved_over(self, save: Save, files: dict[str, File]) -> bool:
-        """Since the job that died in it, as by a run under another launcher."""
+        """Whether these files were written again after the job that died in this save, as by a run without ftrun."""
         notes = self._folder.notes
         signs = filter(None, map(notes.find, (OWNER_FILE, format_1.FILE, *notes.names(PART_PREFIX))))
         died_ns = max((path.stat().st_mtime_ns for path in signs), default=0) + _LAST_WORDS_NS
@@ -145,14 +149,17 @@ class Judge:
         return any((version_of(path) or MISSING)[1] > died_ns for path in paths)
 
     def _previous_ns(self, save: Save) -> int:
-        """When the last version before it was written."""
+        """When the last version under this save's name was written, before the save itself."""
         before = [it.modified_ns for it in self.ledger[: self.ledger.index(save)] if it.name == save.name]
         replaced = [file.before[1] for file in self._undo.get(save.key, {}).values() if file.before]
         return max([*before, *replaced], default=0)
 
 
 def paths_of(save: Save, all_entries: bool = False) -> Entries:
-    """What a resume from it needs. A numbered save does not depend on last.pt or best.pt, which the next overwrites."""
+    """The paths that a resume from this save needs or, with `all_entries`, all of its paths.
+
+    A numbered save does not depend on last.pt or best.pt, which the next save overwrites.
+    """
     is_numbered = bool(names.parse(save.name).order)
 
     def is_needed(name: names.Name) -> bool:

@@ -30,11 +30,14 @@ class File(msgspec.Struct, omit_defaults=True):
 
     @property
     def has_arrived(self) -> bool:
-        """A rank may die between announcing a write and making it."""
+        """Whether the new version has been seen on disk, or is yet to be examined. A rank may die before its write."""
         return bool(self.writers) and self.after not in (MISSING, self.before or MISSING)
 
     def note_missing(self) -> None:
-        """One that was seen whole still counts towards its save. A rank on another node may have cleared it away."""
+        """Note that the file is gone.
+
+        One that was seen whole still counts towards its save, as a rank on another node may have cleared it away.
+        """
         if self.defect or not self.after:
             self.after = MISSING
 
@@ -60,12 +63,16 @@ class Window(msgspec.Struct, eq=False):
 
     @property
     def is_needed(self) -> bool:
-        """It may yet have to be undone."""
+        """Whether this window may yet have to be undone."""
         return not self.is_settled or any(file.kept for file in self.files.values())
 
 
 class SaveLog:
-    """For one generation. Paths are absolute. `earlier` are the saves that were known at its launch."""
+    """Sorts one generation's changes into windows, and describes each window as a Save.
+
+    Paths are absolute. `earlier` are the saves that were known at the launch. A "tick" is how often a rank has stepped,
+    and a "shape" is a path with its numbers taken out.
+    """
 
     def __init__(self, job: str, generation: int, world_size: int, naming: Naming, earlier: Sequence[Save]) -> None:
         self.job, self.generation, self._world_size, self._naming = job, generation, world_size, naming
@@ -81,11 +88,11 @@ class SaveLog:
         self._made: set[str] = set()  # folders, until a save in them is complete
 
     def expect(self, entry: str) -> None:
-        """The script resumes from this, so its saves may be named alike."""
+        """Note the checkpoint that the script resumes from, since its new saves are likely to be named alike."""
         self._shapes.add(shape_of(entry))
 
     def add(self, change: Change, rank: int, before: Callable[[Window], None] = lambda _: None) -> None:
-        """`before` is called with the window that the change is about to go into."""
+        """Log one change. `before` is first called with the window that the change is about to go into."""
         if change.action == "make folder":
             if len(self._made) >= _MAX_FILES:
                 self._made.clear()
@@ -110,7 +117,7 @@ class SaveLog:
         return [window for window in self.windows if not window.is_settled and self._has_ended(window)]
 
     def settle(self, window: Window) -> Save | None:
-        """Once its files have been examined."""
+        """Mark the window as over, and learn from it how saves are named. Its files must have been examined."""
         window.is_settled = True
         if (save := self.save_of(window)) and save.is_checkpoint and window.is_finite:
             if self.not_finite and self.not_finite.tick < window.tick:
@@ -123,7 +130,9 @@ class SaveLog:
         return save
 
     def on_disk(self, window: Window) -> dict[str, File]:
-        """The files that it wrote, but for those that a faster rank has since replaced in a later window."""
+        """The files that were written in this window, except those that a faster rank has since replaced in a later
+        one.
+        """
         later = self.windows[self.windows.index(window) + 1 :]
         return {
             path: file
@@ -155,7 +164,7 @@ class SaveLog:
         }
 
     def save_of(self, window: Window) -> Save | None:
-        """None if the window has nothing to do with saving."""
+        """Describe the window as this node's share of a save. Returns None if it has nothing to do with saving."""
         state, entries, telling = self._state(window), self._entries(window), window.telling
         begun = {} if window.is_settled else self.belonging_to(window)
         if not (state or begun or window.buffered):
@@ -221,6 +230,7 @@ class SaveLog:
             file.holds, file.after = None if change.holds is None else frozenset(change.holds), None
 
     def _window_for(self, change: Change, rank: int) -> Window:
+        """The window that this change belongs to, which is made if it is new."""
         if self.not_finite and not change.is_finite:
             return self.not_finite
         windows = {(window.tick, window.number): window for window in self.windows}
@@ -239,7 +249,10 @@ class SaveLog:
         return windows[key]
 
     def _begins_the_next(self, window: Window, change: Change, rank: int) -> bool:
-        """With no steps to go by, a save ends where its rank destroys it or writes another."""
+        """Whether this change begins a new save, though the rank has not stepped since the one in `window`.
+
+        With no steps to go by, a save ends where its rank destroys it or writes another.
+        """
         own = [path for path, file in window.files.items() if rank in file.writers and self._may_be_state(path, file)]
         if change.tick:
             return change.action == "write" and not change.in_background and self._has_counted_on(window, change, own)
@@ -252,9 +265,10 @@ class SaveLog:
         return is_new_state and any(names.are_two_saves(entry, self._naming.entry_of(path)) for path in own[:2])
 
     def _has_counted_on(self, window: Window, change: Change, own: list[str]) -> bool:
-        """Steps may cease to show, as when the optimizer is compiled after a warm-up.
+        """Whether the file's name or the script's counters show a later epoch or step than the window's.
 
-        A rank may as well be saving model_0.pt and model_1.pt of an ensemble, so the sign must be an epoch or a step.
+        Steps may cease to show, as when the optimizer is compiled after a warm-up. Any other number in a name is not
+        enough, since a rank may be saving model_0.pt and model_1.pt of an ensemble.
         """
         new, *old = (names.parse(self._naming.entry_of(path)) for path in (change.path, *own[:MAX_ENTRIES]))
         marks = {change.mark, window.telling.mark}
@@ -264,6 +278,7 @@ class SaveLog:
         )
 
     def _has_ended(self, window: Window) -> bool:
+        """Whether all the ranks that wrote in this window have moved on from it."""
         if window is self.not_finite:
             return False
         if window.in_background and window.tick:  # steps say nothing about such a writer, so it takes the next save
@@ -298,28 +313,30 @@ class SaveLog:
             window.files.setdefault(change.path, File()).writers.update([rank] * is_draft)
 
     def _may_be_state(self, path: str, file: File | None = None) -> bool:
-        """Before anybody has looked inside."""
+        """Whether this file may hold training state, even if nobody has looked inside it yet."""
         has_the_suffix = path.endswith(names.SURE_SUFFIXES) and not self.is_draft(path)
         return has_the_suffix or self._is_state(path, file)
 
     def _is_state(self, path: str, file: File | None) -> bool:
+        """Whether this file holds training state, by its contents or its name. Drafts and downloads do not count."""
         holds = (file and file.holds) or frozenset()
         is_own_state = "optimizer" in holds and self.windows[-1].tick
         is_download = "/.cache/" in path and not is_own_state and not self._naming.is_inside(path)
         return not (is_download or self.is_draft(path)) and (bool(holds) or self._naming.names_state(path))
 
     def _state(self, window: Window) -> dict[str, File]:
+        """The window's files that hold training state and have arrived."""
         arrived = ((path, file) for path, file in window.files.items() if file.has_arrived)
         return {path: file for path, file in arrived if self._is_state(path, file) and not self._is_dump(window, path)}
 
     def _is_dump(self, window: Window, path: str) -> bool:
-        """A script may save the state that went wrong under a name of its own, for somebody to look at."""
+        """Whether this file is a dump of the state that turned to NaN, saved under a name of its own for debugging."""
         if window.is_finite or not any(self._shapes):
             return False
         return not (self.is_like_a_save(path) or names.parse(self._naming.entry_of(path)).is_last)
 
     def _written(self, window: Window, folder: str) -> dict[str, File]:
-        """The files that count towards a save's size. The best weights are saved only now and then."""
+        """The files that count towards a save's size. The best weights do not, as they are saved only now and then."""
         state = self._state(window)
         paths = list(window.files)
         first = 0 if window.tick or not state else paths.index(next(iter(state)))  # what came before is the set-up
@@ -327,7 +344,7 @@ class SaveLog:
         return {path: window.files[path] for path in (*state, *small) if not names.is_best(path, folder)} or state
 
     def _entries(self, window: Window) -> list[str]:
-        """The one to resume from comes first."""
+        """The files and folders that make up the window's save. The one to resume from comes first."""
         state, holds = self._state(window), dict[str, set[Content]]()
         company = Counter(map(os.path.dirname, state))
         for path in sorted(state, key=lambda path: min(state[path].writers)):
@@ -341,9 +358,11 @@ class SaveLog:
         return sorted(holds, key=lambda entry: self._naming.precedence(entry, holds[entry])) or new_folders[:1]
 
     def _has_moved(self, path: str, company: int) -> bool:
-        """The last save had a file of this name in a folder beside this one, so each save has a folder of its own.
+        """Whether the last save had a file of this name in a sibling folder, which shows that each save has its own
+        folder.
 
-        One file alone shows that only if the last save was such a folder. It may as well be best/model.pt.
+        `company` is how many state files this folder has. One file alone may as well be best/model.pt, so it counts
+        only if the last save was known to be a folder.
         """
         beside = os.path.dirname(os.path.dirname(path)), os.path.basename(path)
         return any(
@@ -355,7 +374,10 @@ class SaveLog:
 
 
 def _take(window: Window, place: str) -> dict[str, File]:
-    """The files that were written at this path, or in this folder, and now leave it. What they replaced stays noted."""
+    """Remove and return the files written at or under `place`, which is deleted or renamed.
+
+    What they replaced stays noted.
+    """
     taken = {path: file for path, file in window.files.items() if file.writers and lies_in(path, place)}
     for path, file in taken.items():
         window.files[path] = File(before=file.before, kept=file.kept)

@@ -58,6 +58,8 @@ _LOG = re.compile(r"\.(log|out|err|lock|db|sqlite|wandb)$|tfevents|/wandb/|/mlru
 
 @dataclass(frozen=True, slots=True)
 class Name:
+    """What `parse` reads from the name of a file or a folder."""
+
     series: str  # the name with all that varies taken out
     order: tuple[int, ...]
     has_counter: bool  # its number is called an epoch or a step
@@ -76,6 +78,9 @@ class Name:
 
 @functools.lru_cache(maxsize=1 << 15)
 def parse(path: str) -> Name:
+    """Read a name such as epoch=3-step=400.ckpt: which series it is in, its place there, and what it says that it
+    holds.
+    """
     folder, name = os.path.split(path.lower())
     # Lightning's file name with a metric called val/loss in it is a folder, epoch=3-val, and a file.
     text = f"{os.path.basename(folder)}_{name}" if is_split_name(path) else name
@@ -120,12 +125,13 @@ def _number(digits: str, thousands: str) -> int:
 
 
 def is_split_name(path: str) -> bool:
+    """Whether this is one Lightning file name that a slash in a metric's name has split into a folder and a file."""
     folder = os.path.basename(os.path.dirname(path))
     return path.endswith(".ckpt") and "=" in folder and not folder.endswith(".ckpt") and parse(folder).has_counter
 
 
 def holds_state(name: str) -> bool:
-    """Of a file in a checkpoint's folder: one that a resume is sure to need, unlike pending.bin or samples.pt."""
+    """Whether a resume is sure to need this file of a checkpoint's folder, unlike pending.bin or samples.pt."""
     parsed = parse(os.path.basename(name))
     if name.endswith((*DCP_SUFFIXES, "trainer_state.json")):
         return True
@@ -134,7 +140,7 @@ def holds_state(name: str) -> bool:
 
 
 def is_one_save(folder: str) -> bool:
-    """By the name of a folder. Not for checkpoints/, which holds many, nor for a whole run's."""
+    """Whether the folder is named as a single save. checkpoints/ holds many, and so does the folder of a whole run."""
     name, parsed = os.path.basename(folder).lower(), parse(os.path.basename(folder))
     is_numbered = parsed.has_counter and (parsed.says_checkpoint or "=" in name)
     return is_numbered or bool(
@@ -143,12 +149,13 @@ def is_one_save(folder: str) -> bool:
 
 
 def is_run(folder: str) -> bool:
+    """Whether the folder is named as a whole run, by a word such as "run" or "seed", or by a date or an id."""
     return bool(_RUN.search(os.path.basename(folder))) and not is_one_save(folder)
 
 
 @functools.lru_cache(maxsize=1 << 15)
 def is_draft(path: str) -> bool:
-    """A name that is to be changed when the file, or the save's folder, is complete."""
+    """Whether this is a temporary name, which the script changes once the file or the save's folder is complete."""
     real_names = ((name, _DRAFT.sub("", name).lstrip(".")) for name in map(os.path.basename, parents(path)))
     is_in_a_draft = not parse(path).has_counter and any(
         real != name and (is_one_save(real) or (parse(real).order and not is_run(real))) for name, real in real_names
@@ -166,11 +173,12 @@ def is_best(path: str, folder: str) -> bool:
 
 
 def has_rank(path: str, rank: int) -> bool:
+    """Whether the file's name has a rank's number in it."""
     return parse(path).rank is not None or bool(re.search(rf"[-_.]0*{rank}\.[a-z.]+$", path))
 
 
 def are_two_saves(entry: str, other: str) -> bool:
-    """And not two parts of one."""
+    """Whether these two names belong to different saves, and not to two parts of one."""
     one, two = parse(entry), parse(other)
     if entry == other or not (one.order and two.order):
         return False
@@ -207,10 +215,14 @@ class Naming:
         return os.path.join(self.root, *steps) if is_match else None
 
     def admits(self, entry: str) -> bool:
+        """Whether --checkpoint-pattern allows this entry. Without a pattern, any entry is allowed."""
         return not self.pattern or self.match(entry) == entry
 
     def names_state(self, path: str) -> bool:
-        """For a file in which ftrun has seen neither weights nor an optimizer."""
+        """Whether the name says that this file is training state.
+
+        It is asked where the contents have not shown that.
+        """
         entry, name = self.entry_of(path), parse(path)
         if self.match(path) == path or (entry != path and holds_state(path)):
             return True
@@ -222,7 +234,10 @@ class Naming:
         )
 
     def entry_of(self, path: str, is_in_one_save: bool = False, company: int = 1) -> str:
-        """The file itself, or the folder that is the save. `company` is how many state files its folder has got."""
+        """The save's entry that this file belongs to: the file itself, or the folder that is the save.
+
+        `company` is how many state files have been written in the file's folder.
+        """
         folders = [it for it in parents(path) if self.is_inside(it) or not self.is_inside(path)]
         if match := self.match(path):
             return match
@@ -236,7 +251,7 @@ class Naming:
         return folders[0] if is_folder else path
 
     def folder_of(self, entry: str) -> str:
-        """Where the saves of that kind are, and ftrun's notes on them."""
+        """The checkpoint folder that this entry belongs to, which is also where ftrun keeps its notes on it."""
         if self.is_inside(entry):
             return self.root
         folder = os.path.dirname(entry)
@@ -244,7 +259,10 @@ class Naming:
         return os.path.dirname(folder) if is_accelerates or is_split_name(entry) else folder
 
     def may_resume_from(self, entry: str, has_optimizer: bool, has_trained: bool) -> bool:
-        """Before its first step, a script also writes the weights that it has downloaded or converted."""
+        """Whether a save under this name is a checkpoint, and not an export.
+
+        Before its first step, a script also writes the weights that it has downloaded or converted.
+        """
         if self.pattern:
             return self.match(entry) == entry
         name = parse(entry)
@@ -254,7 +272,7 @@ class Naming:
         return has_optimizer or is_plausible
 
     def precedence(self, entry: str, holds: Collection[str]) -> tuple[bool, ...]:
-        """Which of a save's entries is the one to resume from: the lowest."""
+        """A sort key for the entries of one save. The lowest is the one to resume from."""
         name = parse(entry)
         is_elsewhere = self.match(entry) != entry, not self.is_inside(entry)
         lacks = "weights" not in holds, name.is_companion, "optimizer" not in holds

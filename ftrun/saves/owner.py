@@ -23,6 +23,8 @@ _POLL_S = 0.1
 
 
 class Owner(Note, kw_only=True):
+    """The stored note that says which job owns a folder. `beat` goes up for as long as that job lives."""
+
     job: str
     generation: int = 0
     member: str
@@ -36,6 +38,8 @@ class Owner(Note, kw_only=True):
 
 
 class Ownership:
+    """This agent's side of owning one folder: claiming it, beating while it is ours, and finding a rival."""
+
     def __init__(self, notes: Notes, command: str = "") -> None:
         self._notes, self._command = notes, command
         self._held: Owner | None = None
@@ -51,7 +55,10 @@ class Ownership:
         return self._notes.read(OWNER_FILE, Owner)
 
     def rival(self, job: str, wait: bool = True) -> Owner | None:
-        """Another job that owns the folder. On this machine, one that is merely suspended is known to live."""
+        """The other live job that owns the folder, if there is one.
+
+        On this machine, a suspended job counts as alive.
+        """
         owner = self.holder()
         if owner is None or owner.job == job or identity.known_dead(owner.member):
             return None
@@ -76,12 +83,15 @@ class Ownership:
             time.sleep(_POLL_S)
 
     def has_passed_on(self, job: str, generation: int) -> bool:
-        """To a later generation of this job."""
+        """Whether a later generation of this job has claimed the folder."""
         owner = self.holder()
         return owner is not None and owner.job == job and owner.generation > generation
 
     def claim(self, job: str, generation: int, wait: bool = True) -> Owner | None:
-        """Returns the rival, if there is one. Raises OSError if nothing can be written."""
+        """Claim the folder, unless another job owns it: then return that job. Raises OSError if nothing can be written.
+
+        If another node of this job already holds it for this generation, it is left to that node.
+        """
         if rival := self.rival(job, wait):
             return rival
         with self._lock:
@@ -100,7 +110,10 @@ class Ownership:
         return None
 
     def confirm(self) -> bool:
-        """Show that we live, unless somebody took over while we were suspended or claimed at the same moment."""
+        """Beat once, and return whether we still hold the folder.
+
+        Somebody may have taken over while we were suspended, or have claimed it at the same moment as we did.
+        """
         with self._lock, suppress(OSError):  # a full disk or a failing mount must not end the job
             if self._held and (owner := self.holder()) and owner.member != self._held.member:
                 self._held = None

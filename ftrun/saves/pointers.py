@@ -27,12 +27,12 @@ class Pointer:
         return os.path.basename(entry) == os.path.basename(self.target.rstrip("/"))
 
     def is_cut_from(self, entry: str) -> bool:
-        """It holds only the beginning of what would name an entry like that."""
+        """Whether the pointer holds only the beginning of the text that would name this entry."""
         whole = self.target_for(entry)
         return not self.is_link and whole != self.target and whole.startswith(self.target)
 
     def target_for(self, entry: str) -> str:
-        """In the same form as before."""
+        """The text that would make this pointer name the entry, in the form that the pointer already uses."""
         if self.is_link:
             return os.path.relpath(entry, os.path.dirname(self.path))
         if self.target.isdecimal() or self.path.endswith("iteration.txt"):
@@ -45,7 +45,7 @@ def may_be_pointer(name: str, is_link: bool) -> bool:
 
 
 def read_pointers(paths: Iterable[str]) -> Iterator[Pointer]:
-    """Leaves out any that the user has aimed at something in another folder, such as a pretrained model."""
+    """Read the pointers at these paths, except any that leads to another folder, such as to a pretrained model."""
     for path in paths:
         with suppress(FileNotFoundError, IsADirectoryError):
             if is_link := os.path.islink(path):

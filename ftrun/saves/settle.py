@@ -24,14 +24,20 @@ _ROUNDS = 4  # each repair may bring the next to light: a torn save, then a roll
 
 
 class Settler:
-    """`look` makes a fresh chooser for the folder. Each method yields a sentence for each move that it makes."""
+    """Makes the repairs that a Chooser calls for. Each method yields a sentence for each move that it makes.
+
+    `look` makes a fresh Chooser for the folder.
+    """
 
     def __init__(self, folder: Folder, look: Callable[[], Chooser]) -> None:
         self._folder, self._look, self._aside = folder, look, folder.aside()
         self.torn_files: list[Path] = []  # where the files of the undone saves have gone
 
     def settle(self, keep: str | None = None, why_not_newer: str = "") -> Iterator[str]:
-        """With a reason, whole saves of this job that are newer than the one called `keep` go too."""
+        """Repair the folder until nothing is left to do.
+
+        If `why_not_newer` gives a reason, this job's whole saves that are newer than the one called `keep` go too.
+        """
         try:
             for _ in range(_ROUNDS):
                 survey = (chooser := self._look()).survey()
@@ -49,7 +55,10 @@ class Settler:
             self._aside.close()
 
     def undo_what_is_sure(self) -> Iterator[str]:
-        """For a job that ends. A first save that is merely in doubt stays where the user will look for it."""
+        """Undo the saves that are certainly torn, when a job ends.
+
+        A first save that is only in doubt stays in place.
+        """
         survey = self._look().survey(wait=False)
         sure = [it for it in survey.torn if it.save.flaw or it.save.is_reused or it.earlier]
         yield from self._undo(sure)
@@ -67,6 +76,7 @@ class Settler:
             aside.close()
 
     def _newer_than(self, keep: str | None, survey: Survey, why: str, chooser: Chooser) -> list[Repair]:
+        """The repairs that set aside the whole saves that are newer than `keep`."""
         place = next((place for place, it in enumerate(survey.whole) if it.name == keep), 0)
         may_move_found = self._folder.is_named and why == UNDECODABLE
         newer = [it for it in survey.whole[:place] if why and (it.is_ours or may_move_found)]
@@ -76,6 +86,7 @@ class Settler:
         return [repair for it in going for repair in repairs.withdrawing(it, why, survey.whole[place].contents)]
 
     def _roll_back(self, chooser: Chooser, survey: Survey) -> Iterator[str]:
+        """Apply --resume-from: set aside what lies beyond it, and note in the record that this was done."""
         start = start_of(self._folder, chooser, survey)
         keep = start.contents if start and names.lies_in(start.path, self._folder.root) else None
         going = _beyond(keep, chooser, survey)
@@ -89,7 +100,7 @@ class Settler:
 
 
 def is_rolling_back(folder: Folder) -> bool:
-    """--resume-from is applied once, so that a requeued job goes on from its own saves."""
+    """Whether --resume-from has yet to be applied. That is done once, so a requeued job goes on from its own saves."""
     return bool(folder.resume_from) and folder.resume_from != folder.record().resume_from
 
 
@@ -107,7 +118,10 @@ def start_of(folder: Folder, chooser: Chooser, survey: Survey) -> Candidate | No
 
 
 def _beyond(start: Contents | None, chooser: Chooser, survey: Survey) -> list[Contents]:
-    """With no `start` in the folder, that is all of the run. Another experiment's series is no part of it."""
+    """The checkpoints that are later than `start` or, with no `start`, all of the run's.
+
+    Another experiment's series in the same folder is left out.
+    """
     series = survey.found.series
     own = [one for one in series if start and any(start.entries[0] in entries for entries in one)]
     chosen = [one for one in series if any(it.path in entries for it in survey.judged for entries in one)]
@@ -133,7 +147,7 @@ def _beyond(start: Contents | None, chooser: Chooser, survey: Survey) -> list[Co
 
 
 def _aliases(candidate: Candidate) -> list[str]:
-    """last.pt, if it was saved along with a numbered checkpoint."""
+    """The paths such as last.pt that were saved along with this numbered checkpoint."""
     paths = paths_of(candidate.save, all_entries=True) if candidate.save else ()
     return [
         path

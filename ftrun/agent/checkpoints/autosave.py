@@ -17,6 +17,8 @@ _MAX_FOLDERS = 16
 
 
 class AutosaveMemory:
+    """Collects what the ranks report about --autosave, and passes it on to the ranks of later generations."""
+
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
         self.folders: list[Path] = []
@@ -38,6 +40,7 @@ class AutosaveMemory:
             self._finished[report.finished.call] = report.finished
 
     def tell(self, welcome: Welcome) -> Welcome:
+        """Return the welcome for a rank, with what earlier ranks have reported added to it."""
         return replace(
             welcome,
             has_given_up=self._has_given_up,
@@ -49,13 +52,17 @@ class AutosaveMemory:
         )
 
     def is_finished(self, part: Part) -> bool:
+        """Whether this snapshot belongs to a training call that has since run to its end."""
         return part.header.is_autosave and manifest_of(*part[0]).run.call in self._finished
 
     def may_write(self, part: Part) -> bool:
-        """Only where this job's ranks have claimed a folder, whatever a peer has sent."""
+        """Whether this snapshot may be written to the folder that it names.
+
+        An autosave may come from a peer, so it is written only to a folder that this node's ranks have claimed.
+        """
         return not part.header.is_autosave or Path(manifest_of(*part[0]).run.folder) in self.folders
 
     def clear_up(self) -> None:
-        """Once the job has succeeded. It may block."""
+        """Mark the finished training calls as done in their folders, once the job has succeeded. This may block."""
         for folder in self.folders if self._finished else ():
             Autosaves(folder).finish(list(self._finished.values()))

@@ -30,6 +30,7 @@ class Completed:
 
 
 def describe(found: Candidate, named: Folder | None) -> Checkpoint:
+    """The protocol's record for a checkpoint that was found in a folder. `named` is --checkpoint-dir, if given."""
     return _checkpoint(found.name, found.folder, found.save, found.contents.digest, named)
 
 
@@ -40,7 +41,10 @@ def completed_by(save: Save, named: Folder | None) -> Completed:
 
 
 def last_in_time(ledger: Sequence[Save], plan: Plan, named: Folder | None) -> Checkpoint | None:
-    """Of the fullest kind, the last that was complete before the failure, whether it is still there or not."""
+    """The last save that this generation completed before its failure, whether it is still on disk or not.
+
+    Saves that hold an optimizer go before those that do not.
+    """
     own = [it for it in ledger if it.key[:2] == (plan.job, plan.generation) and not it.is_late]
     own = [it for it in own if named is None or it.is_remote or it.folder == named.root]
     complete = [it for it in own if (it.is_checkpoint or it.is_remote) and not shortfall(it, ledger)]
@@ -49,7 +53,10 @@ def last_in_time(ledger: Sequence[Save], plan: Plan, named: Folder | None) -> Ch
 
 
 def files_to_resume(name: str, path: str, survey: Survey | None) -> dict[str, list[str]]:
-    """By name, the state files of the agreed checkpoint, and of all else that a script may take for the newest."""
+    """The files that a resuming script may read, by the name of their checkpoint.
+
+    That covers the agreed checkpoint, and others that a script may take for the newest, such as last.pt.
+    """
     chosen = next((it for it in (survey.whole if survey else ()) if it.name == name), None)
     if not (survey and chosen):
         return {name: [path]}
@@ -60,7 +67,11 @@ def files_to_resume(name: str, path: str, survey: Survey | None) -> dict[str, li
 
 
 def _checkpoint(name: str, folder: str, save: Save | None, digest: str, named: Folder | None) -> Checkpoint:
-    """A save goes by the number in its name, unless it has none or its name is used again and again."""
+    """Build the protocol's record for a save.
+
+    The number in its name puts it in order. The step does so instead if the name is reused, or if the name has no
+    number and the script stores counters in the save.
+    """
     parsed = names.parse("" if save and save.is_remote else name)
     order, series = parsed.order, zlib.crc32(os.fsencode(parsed.series))
     step, mark = (save.step, save.mark) if save else (None, None)

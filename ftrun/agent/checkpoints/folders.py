@@ -35,6 +35,12 @@ _NEARLY_FULL_BYTES = 64 << 20
 
 
 class Folders:
+    """The blocking half of `Saves`, which calls it on one thread.
+
+    It owns a `Folder` for each place where the job saves, and a `Follower` for the current generation. It also
+    remembers what earlier generations wrote, so that a script which starts over cannot destroy that.
+    """
+
     def __init__(self, settings: Settings, say: Callable[[str], None]) -> None:
         self._settings, self._say = settings, say
         root = os.path.abspath(settings.checkpoint_dir) if settings.checkpoint_dir else ""
@@ -56,7 +62,10 @@ class Folders:
 
     @property
     def share(self) -> Ledger:
-        """This node's, for the leader to add up. It never blocks."""
+        """This node's share of the ledger, for the leader to add up.
+
+        Unlike the rest of the class, this never blocks.
+        """
         saves, claimed = self.follower.shares if self.follower else (), self._claimed
         saves = self.named.unlocated(saves) if self.named else saves
         return Ledger(
@@ -65,13 +74,17 @@ class Folders:
 
     @property
     def reads(self) -> int:
-        """It grows for as long as a slow mount still answers."""
+        """A count of the files read so far. While it grows, a slow mount is still answering."""
         own = self.follower.reader.reads if self.follower else 0
         return own + sum(folder.reader.reads for folder in list(self._folders.values()))
 
     @property
     def main(self) -> Folder | None:
-        """The one whose saves are agreed on. Failing a name, it has the fullest training state, and then the latest."""
+        """The folder whose checkpoints the nodes agree on.
+
+        That is --checkpoint-dir, or else the folder that ftrun's own saving code has claimed. Failing both, it is the
+        folder of the fullest and then the latest save, or the one in which this command saved when it last ran.
+        """
         if self.named or self._claimed:
             return self.named or self._claimed
         saves = [save for save in self.known() if save.folder]
@@ -84,6 +97,7 @@ class Folders:
             self._last_folder.read()
 
     def hear(self, plan: Plan) -> None:
+        """Take over what the plan says about the job's saves."""
         self._job, self._planned, self._has_lost_a_node = plan.job, plan.ledger or Ledger(), plan.lost_any
         if self._planned.claimed and not self._claimed:
             self._claimed = self._folder_at(self._planned.claimed)
@@ -94,6 +108,7 @@ class Folders:
         return Chooser(folder, Witnessed(self._job, self.known(), undo, self._has_lost_a_node), fresh)
 
     def settle(self, work: Callable[[Settler], list[str]]) -> list[str]:
+        """Run `work` with a Settler for the main folder, and return its sentences for the user."""
         if (folder := self.main) is None:
             return []
         settler = Settler(folder, lambda: self.chooser(folder))
@@ -103,7 +118,7 @@ class Folders:
             self._torn_files += settler.torn_files
 
     def begin(self, plan: Plan, is_first_node: bool, agreed: str) -> None:
-        """`agreed` is the path of the checkpoint that this generation is to resume from."""
+        """Start following a new generation. `agreed` is the path of the checkpoint that it is to resume from."""
         self.hear(plan)
         known, folder = self.known(), self.main
         # Weights that a script converts or exports before its first step are written again at each start.
@@ -137,6 +152,7 @@ class Folders:
                 folder.ownership.claim(plan.job, plan.generation)
 
     def change(self, change: Change, rank: int) -> Answer:
+        """Handle a rank's report of what it is about to do to a file, and return the answer for that rank."""
         assert self.follower
         follower, log = self.follower, self.follower.log
         if change.action in ("write", "update", "no room", "step"):
@@ -161,7 +177,7 @@ class Folders:
         return Answer(inode, folders=tuple(self._folders))
 
     def lack_of_room(self) -> str:
-        """In words, for a rank that has failed for that reason. Nothing, unless it was saving."""
+        """Say which disk is full, for a rank that has failed for lack of room. Returns "" if it was not saving."""
         if not (folder := os.path.dirname(self._being_written)):
             return ""
         free_bytes = shutil.disk_usage(folder).free
@@ -169,7 +185,10 @@ class Folders:
         return f"the {what} is full in {folder} ({size_in_words(free_bytes)} free on that file system)"
 
     def loaded(self, path: str) -> None:
-        """A script that finds its own checkpoint goes on from that one's step."""
+        """Note that a rank has loaded this file.
+
+        If it is part of an earlier save, steps now count on from that save's.
+        """
         for save in self.follower.earlier if self.follower else ():
             if self.follower and any(lies_in(path, entry) for entry in paths_of(save, all_entries=True)):
                 self.follower.log.first_step = save.step
@@ -186,7 +205,7 @@ class Folders:
         return version is not None and (os.path.isdir(path) or version[1] <= self._earlier_ns)
 
     def earlier_work_at(self, change: Change) -> str | None:
-        """The save of an earlier generation that this would destroy."""
+        """The name of an earlier generation's save that this change would destroy, if there is one."""
         is_loss = change.action in ("write", "update", "rename", "delete") and (
             change.is_folder or change.path.endswith(TENSOR_SUFFIXES)
         )
@@ -198,7 +217,7 @@ class Folders:
         )
 
     def claim(self, root: Path, claimant: Claimant) -> str | None:
-        """For a Checkpointer, or for --autosave. Returns whose the folder is, if not ours."""
+        """Claim a folder for a Checkpointer or for --autosave. If another job owns it, return that job in words."""
         assert self.follower
         root.mkdir(parents=True, exist_ok=True)
         is_named = self.named is not None and os.path.realpath(root) == os.path.realpath(self.named.root)
@@ -224,7 +243,7 @@ class Folders:
         return self._take_completed()
 
     def look_for_unreported(self, has_hook: bool) -> Survey | None:
-        """Needless once the ranks are seen to save by themselves."""
+        """Survey the folder for saves that no rank reports. Returns None if the ranks' reports are enough."""
         folder, follower = self.named or self._claimed, self.follower
         if not (folder and follower) or (any(it.is_checkpoint for it in follower.shares) and not folder.is_claimed):
             return None
@@ -239,13 +258,19 @@ class Folders:
             self.follower.log.first_step = 0
 
     def failed(self, is_for_space: bool) -> None:
-        """A quota shows only in such a failure, so from then on nothing is kept."""
+        """Note that the generation has failed.
+
+        After a failure for lack of room, old versions are never kept again: a quota shows in no other way.
+        """
         self._may_keep &= not is_for_space
         if self.follower:
             self.follower.log.has_failed = True
 
     def close(self, succeeded: bool, are_all_ranks_gone: bool) -> Survey | None:
-        """Returns a last look at a failed job's folder. What is still to be undone is left for the next job."""
+        """Tidy up and give up the folders. If the job did not succeed, return a last survey of the main one.
+
+        Whatever is still to be undone is left for the next job.
+        """
         try:
             survey = (
                 self.chooser(folder, fresh=False).survey(wait=False)
@@ -282,6 +307,7 @@ class Folders:
         return [save for save in completed if save not in elsewhere]
 
     def known(self) -> tuple[Save, ...]:
+        """All saves that this node knows of: the plan's ledger, with this node's own share added."""
         planned = self.named.located(self._planned.saves) if self.named else self._planned.saves
         return merged(planned, self.follower.shares if self.follower else ())
 
@@ -295,7 +321,7 @@ class Folders:
         return self._folders[root]
 
     def _drop_torn_files(self) -> bool:
-        """What this job wrote and could not finish is of no use to anybody."""
+        """Make room by deleting this job's torn saves and what FirstAlarm keeps. Returns whether there was any."""
         paths, self._torn_files = self._torn_files, []
         for path in paths:
             with suppress(OSError):

@@ -15,6 +15,8 @@ _EVERY_S, _AS_SPARE_EVERY_S = 0.25, 5.0
 
 
 class ListingKeeper:
+    """Lists the checkpoint folder after each teardown, and again and again while the node is ready."""
+
     def __init__(self, context: AgentContext, saves: Saves) -> None:
         self._context, self._me, self._saves = context, context.me, saves
         self._refreshing: asyncio.Task[None] | None = None
@@ -32,7 +34,10 @@ class ListingKeeper:
             self._me.report(events.SavesSeen(self._saves.folders.share))
 
     def refresh_if_due(self, plan: Plan) -> None:
-        """A peer may finish a save after we looked, and a file system may show it late."""
+        """List the folder again in the background, if it is time to.
+
+        A peer may finish a save after we looked, and a file system may show it late.
+        """
         if not (plan.follows_saves or self._me.member.listing) or (self._refreshing and not self._refreshing.done()):
             return
         known = self._me.member.listing or Listing()

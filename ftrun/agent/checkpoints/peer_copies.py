@@ -25,8 +25,13 @@ _LARGE_BYTES = 32 << 20  # anything less has long arrived when the next snapshot
 
 
 class PeerCopies:
+    """This node's two links in the ring of copies, by which a snapshot survives the loss of its node.
+
+    `own` holds this node's snapshots, and `held` the copies of the previous node's.
+    """
+
     def __init__(self, member: str, address: str, reporter: Reporter, own: SlotStore) -> None:
-        """Raises OSError. The port is only reserved, until the ranks turn out to take snapshots."""
+        """Reserve a port, or raise OSError. Nothing listens there until the ranks turn out to take snapshots."""
         self._reporter, self._identity, self._own = reporter, Identity(), own
         self._listener = _bound_to(address)
         self.me = Peer(member=member, address=address, port=self._listener.getsockname()[1], key=self._identity.key)
@@ -58,7 +63,10 @@ class PeerCopies:
         await asyncio.gather(*tasks, return_exceptions=True)
 
     async def send(self, part: Part) -> bool:
-        """False if it is to be tried again. The ranks put off a snapshot that would overwrite the last safe one."""
+        """Copy a snapshot to the next node. Returns False if the caller should try again later.
+
+        A large snapshot's slots are marked as busy, so that the ranks put off a snapshot that would overwrite them.
+        """
         peer = self._seat.copies_to if self._seat else None
         if peer is None:
             return True
@@ -118,7 +126,7 @@ class PeerCopies:
                     await link.receive(self._slot_for)
 
     def _slot_for(self, header: Header) -> Slot | None:
-        """In place of that rank's older copy."""
+        """The slot for an arriving copy, which replaces that rank's older one. None refuses the copy."""
         if not header.rank < header.world_size == self._world_size:
             return None
 

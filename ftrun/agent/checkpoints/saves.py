@@ -41,6 +41,12 @@ T = TypeVar("T")
 
 
 class Saves:
+    """The agent's async front to `Folders`. It lasts for the whole job.
+
+    A mount can hang, so each call goes to one thread and has a deadline. Methods that are not async only queue their
+    work.
+    """
+
     def __init__(self, settings: Settings, reporter: Reporter) -> None:
         self._settings, self._reporter = settings, reporter
         self._said: list[str] = []
@@ -63,10 +69,14 @@ class Saves:
 
     @property
     def holds_room(self) -> bool:
+        """Whether ftrun has kept any old version of a file in this generation, and so may have filled the disk."""
         return bool(self.folders.follower and self.folders.follower.has_kept_any)
 
     def path_of(self, checkpoint: Checkpoint) -> str:
-        """Raises UsageError for a name that leads out of its folder, which no agent would have put in the plan."""
+        """The checkpoint's path on this node.
+
+        Raises UsageError for a name that leads out of its folder, which no agent would have put into the plan.
+        """
         folder, name = checkpoint.folder or os.path.abspath(self._settings.checkpoint_dir or ""), checkpoint.name
         if name != self._settings.resume_from and (name.startswith("/") or ".." in name.split("/")):
             raise UsageError(f"the checkpoint {name!r} is not inside {folder}")
@@ -76,7 +86,7 @@ class Saves:
         return files_to_resume(checkpoint.name, self.path_of(checkpoint), self._survey)
 
     async def open(self) -> None:
-        """Raises UsageError."""
+        """Read what is remembered of the folder, and check --resume-from. Raises UsageError if that cannot be used."""
 
         def work() -> None:
             self.folders.open()
@@ -126,7 +136,10 @@ class Saves:
         return await self._call(partial(self.folders.claim, root, claimant))
 
     async def follow(self, is_first_node: bool, has_hook: bool) -> list[Completed]:
-        """While ranks run. One node is enough to look out for saves that no rank reports."""
+        """Return the saves that have been completed since the last call. This is called while the ranks run.
+
+        Only the first node also looks for saves that no rank reports.
+        """
         with suppress(OSError):
             completed = await self._take_completed(self.folders.poll)
             if is_first_node and time.monotonic() >= self._survey_due:
@@ -141,12 +154,13 @@ class Saves:
         self._settled = 0
 
     async def conclude(self, succeeded: bool) -> list[Completed]:
-        """Once the ranks are gone."""
+        """Return the last saves that were completed. This is called once the ranks are gone."""
         with suppress(OSError):
             return await self._take_completed(partial(self.folders.conclude, succeeded), timeout_s=5)
         return []
 
     async def look(self, plan: Plan, fresh: bool = True) -> Listing | None:
+        """List the checkpoint folder for the leader. If the node cannot look, the listing says why."""
         try:
             return await self._call(partial(self._listing, plan, fresh))
         except OSError as error:
@@ -156,7 +170,11 @@ class Saves:
                 self._note(self._survey)
 
     async def settle(self, order: Settlement) -> None:
-        """An order that fails stays open, and is tried again for a while. Then the leader hears what is still torn."""
+        """Carry out the leader's order to set saves aside.
+
+        An order that fails stays open, so the agent's loop calls this again. After a few tries it counts as done, and
+        the leader learns from the next listing what is still torn.
+        """
         will_retry = self._failed_tries + 1 < _SETTLE_TRIES
         done = order.persist or await self._repair(partial(self._carry_out, order), MOVE_TIMEOUT_S, will_retry)
         self._failed_tries = 0 if done else self._failed_tries + 1
@@ -166,7 +184,10 @@ class Saves:
             self._settled, self._failed_tries = order.number, 0
 
     async def end(self, plan: Plan | None, are_all_ranks_gone: bool) -> None:
-        """A job that gives up leaves its folder so that the same command works again."""
+        """Close the folders when the agent exits.
+
+        Torn saves are undone if that is safe, so the same command works again.
+        """
         succeeded = plan is not None and plan.phase == "succeeded"
 
         def work() -> list[str]:
@@ -184,6 +205,7 @@ class Saves:
             self._note(self._survey)
 
     async def _call(self, work: Callable[[], T], timeout_s: float = LOOK_TIMEOUT_S) -> T:
+        """Run `work` on the folder's thread and wait for it. Then print what it has left in `_said`."""
         try:
             return await self._mount.call(work, timeout_s, lambda: self.folders.reads)
         finally:
@@ -191,6 +213,8 @@ class Saves:
                 self._reporter.say_once(self._said.pop(0))
 
     def _start(self, work: Callable[[], object]) -> None:
+        """Queue `work` for the folder's thread, without waiting for it."""
+
         def guarded() -> None:
             try:
                 with suppress(OSError):
@@ -201,6 +225,7 @@ class Saves:
         self._mount.start(guarded)
 
     async def _repair(self, work: Callable[[], list[str]], timeout_s: float, will_retry: bool = False) -> bool:
+        """Run `work`, and print the sentences that it returns. Returns False if it failed."""
         try:
             for sentence in await self._call(work, timeout_s):
                 self._reporter.say(sentence)
@@ -214,7 +239,10 @@ class Saves:
         return True
 
     def _carry_out(self, order: Settlement) -> list[str]:
-        """A node that sees beyond what the order knew of withdraws nothing."""
+        """Undo the torn saves, and set aside those that are newer than the agreed one.
+
+        If this node's newest checkpoint is not the one that the order knew of, no whole save is set aside.
+        """
         whole = [it.name for it in self._survey.whole] if self._survey else []
         why = f"not every node sees it; the agreed checkpoint is {order.keep}" if self.folders.named else ""
         why = (UNDECODABLE if order.rejection else why) if whole[:1] == [order.newest] else ""
@@ -261,7 +289,7 @@ class Saves:
         return completed
 
     def _unreported(self, survey: Survey) -> list[Completed]:
-        """It must have stayed the same from one look to the next."""
+        """The folder's newest save, if it is new, is this job's, and has not changed since the last look."""
         top = survey.whole[0] if survey.whole else None
         before, self._maybe_new = self._maybe_new, describe(top, self.folders.named) if top else None
         if not (top and self._maybe_new and self._maybe_new == before != self.newest and top.is_ours):
@@ -296,4 +324,5 @@ class Saves:
 
 
 def _leading(flags: list[bool]) -> int:
+    """How many of the flags are true before the first that is false."""
     return [*flags, False].index(False)

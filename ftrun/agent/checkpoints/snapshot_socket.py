@@ -35,6 +35,7 @@ async def serve(
     ranks: range,
     answer: Callable[[Hello], Awaitable[tuple[Welcome, list[Slot]]]],
 ) -> None:
+    """Answer each rank's Hello with a Welcome, and with the file descriptors of its slots."""
     loop = asyncio.get_running_loop()
     with listener:
         while True:

@@ -36,12 +36,18 @@ _ASSUMED_BYTES_PER_S = 100e6  # of the disk, until a write has been timed
 
 
 class Listener(Protocol):
+    """Hears which state the ranks have restored. `ResumeWatch` is the one that does."""
+
     def restored(self, name: str) -> None: ...
     def autosave_restored(self, source: str, saved_at: float | None) -> None: ...
 
 
 class Snapshots:
-    """`claim` takes a folder for this job, or says whose it is."""
+    """Owns the memory in which this node's ranks put their snapshots, so that it outlives them.
+
+    It hands the slots to the ranks of each generation, has snapshots copied to a peer, and writes them to disk when the
+    ranks ask for that or cannot resume from memory. `claim` takes a folder for this job, or says whose it is.
+    """
 
     def __init__(
         self, settings: Settings, reporter: Reporter, claim: Callable[[Path, Claimant], Awaitable[str | None]]
@@ -70,6 +76,7 @@ class Snapshots:
         self._bytes_per_s = _ASSUMED_BYTES_PER_S
 
     def offer_copies(self, member: str, address: str) -> Peer | None:
+        """Reserve a port for a peer's copies, and return how to reach it. Returns None if that fails."""
         from ftrun.agent.checkpoints.peer_copies import PeerCopies  # one node can do without its imports
 
         with suppress(OSError):
@@ -77,7 +84,10 @@ class Snapshots:
         return self._copies.me if self._copies else None
 
     async def begin(self, plan: Plan, seat: Seat, listener: Listener) -> dict[str, str]:
-        """Before the ranks start. Returns what their environment needs. `listener` hears what they load."""
+        """Open the socket for a generation's ranks, before they start. Returns the variables for their environment.
+
+        `listener` hears what they load.
+        """
         self._ranks, self._launched_at = range(seat.first_rank, seat.first_rank + seat.nproc), time.time()
         self._slots.keep_only(plan.snapshot)
         if self._copies:
@@ -122,6 +132,10 @@ class Snapshots:
     async def _answer_autosave(
         self, report: Report, folder: Path | None, listener: Listener
     ) -> tuple[str | None, bool]:
+        """Handle a report from --autosave.
+
+        Returns the job that owns the folder, if another does, and whether the rank gets slots.
+        """
         self._autosave.hear(report, self._writer[1] if self._writer else 0)
         if report.resumed_from:
             listener.autosave_restored(report.resumed_from, report.saved_at)
@@ -137,6 +151,7 @@ class Snapshots:
     async def _answer_checkpointer(
         self, hello: Hello, folder: Path | None, listener: Listener
     ) -> tuple[str | None, bool]:
+        """Handle a Checkpointer's Hello. Returns the same as `_answer_autosave`."""
         if folder is None:
             return None, False
         if hello.restored is not None:
@@ -159,6 +174,7 @@ class Snapshots:
         return None, True
 
     async def _take(self, folder: Path, claimant: Claimant) -> str | None:
+        """Claim the folder, once in each generation. If another job owns it, return that job in words."""
         if folder not in self._claimed:
             with suppress(OSError):  # rank 0 is about to write there, and says what is wrong
                 if rival := await self._claim(folder, claimant):
@@ -167,6 +183,7 @@ class Snapshots:
         return None
 
     async def _adopt(self, folder: Path) -> None:
+        """Make this the job's folder if it is the first that a Checkpointer writes to, and note what is there already."""
         if not self._folder_is_final:  # an earlier Checkpointer may only have read, as of a teacher's weights
             self.folder, self._folder_is_final = folder, True
         if folder == self.folder and self._found_ids is None:
@@ -198,7 +215,7 @@ class Snapshots:
                     slot.mark_busy(False)
 
     async def _cannot_write(self, part: Part) -> bool:
-        """A quota shows only in a write that has failed."""
+        """Whether writing this snapshot to disk is likely to fail. A quota shows only once a write has failed."""
         folder, header = self._autosave.folders[-1] if self.are_autosaves else self.folder, part.header
         with suppress(OSError):
             usage = await self._mount.call(partial(shutil.disk_usage, folder or "."), _ROOM_EVERY_S)
@@ -207,7 +224,7 @@ class Snapshots:
         return bool(self.failure) or any(header.has_failed_to_write for _, header in part)
 
     async def end(self) -> None:
-        """Once the ranks are gone."""
+        """Stop serving, once the ranks are gone. If a snapshot has twice failed to load, drop what is in memory."""
         tasks = [task for task in (self._serving, self._keeping) if task and task.cancel()]
         self._serving = self._keeping = None
         await asyncio.gather(*tasks, return_exceptions=True)
@@ -235,17 +252,19 @@ class Snapshots:
         return self._copies.owner if self._copies and self._copies.held.parts() else ""
 
     def write_s(self) -> float:
+        """An estimate of how long it takes to write the newest snapshot to disk."""
         return sum(part.size_bytes for part in self._complete()[:1]) / self._bytes_per_s
 
     def taken_at(self, step: int) -> float | None:
         return next((snapshot.header.taken_at for snapshot in self._complete() if snapshot.header.step == step), None)
 
     def all_taken_after(self, moment: float) -> bool:
+        """Whether this generation has taken snapshots, and all that are left were taken after that moment."""
         times = [snapshot.header.taken_at for snapshot in self._complete()]
         return min((at for at in times if at >= self._launched_at), default=0) > moment
 
     def _complete(self) -> list[Part]:
-        """Newest first."""
+        """The snapshots that all of this node's ranks have finished, the newest first."""
         return [part for part in self._slots.parts() if [header.rank for _, header in part] == list(self._ranks)]
 
     async def persist(self, hurry: Callable[[], bool], planned: bool = False, with_copies: bool = False) -> None:
@@ -262,7 +281,7 @@ class Snapshots:
             self.failure = None
 
     async def succeeded(self) -> None:
-        """What has finished is never to be resumed."""
+        """Clear away the autosaves of a job that has succeeded, so that nothing ever resumes from them."""
         with suppress(OSError):
             if any(map(self._autosave.is_finished, self._complete()[:1])):
                 self.release()
@@ -270,13 +289,14 @@ class Snapshots:
                 await self._disk.call(self._autosave.clear_up, WRITE_TIMEOUT_S)
 
     async def remove_own_folders(self) -> None:
-        """Those that are empty, once the job has let go of them."""
+        """Remove the folders that were made for a script's own loop, if they are empty."""
         for folder in self._own_folders:
             with suppress(OSError):
                 await self._disk.call(folder.rmdir, _LOOK_TIMEOUT_S)
                 await self._disk.call(folder.parent.rmdir, _LOOK_TIMEOUT_S)
 
     async def _write(self, parts: list[Part], occasion: Occasion, hurry: Callable[[], bool]) -> None:
+        """Write the newest of these snapshots to disk. The wait for that ends early once `hurry` returns True."""
         self.failure = None
         borrowed, staging = list(map(borrow, parts)), self._staging()
 

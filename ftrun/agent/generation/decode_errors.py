@@ -26,7 +26,10 @@ _SAFETENSORS = re.compile(r"[\w.]*SafetensorError: .*(deserializing|[Hh]eader|Me
 
 
 def failed_to_decode(traceback_text: str) -> bool:
-    """Judged by the last exception, and by those that it was raised from or wraps."""
+    """Whether the traceback shows a loader that failed on a file's bytes.
+
+    This goes by the last exception, and by those that it was raised from or wraps.
+    """
     for block in reversed(re.split(r"^.*Traceback \(most recent call last\):.*$", _clean(traceback_text), flags=re.M)):
         frames, message = _split(block)
         if _SAFETENSORS.match(message) or _DCP_METADATA.match(message):
@@ -47,6 +50,7 @@ def _may_wrap(text: str) -> bool:
 
 
 def _split(block: str) -> tuple[list[str], str]:
+    """Split one traceback into its frames, each as "file:function", and the exception's message."""
     frames = []
     lines = block.splitlines()
     for index, line in enumerate(lines):
@@ -58,6 +62,7 @@ def _split(block: str) -> tuple[list[str], str]:
 
 
 def _is_decoding(message: str, innermost: str) -> bool:
+    """Whether the loader's error means damaged bytes, and not a refusal to unpickle or a lack of memory."""
     if "Weights only load failed" in message:
         operand = _GARBLED_PICKLE.search(message)
         return bool(operand and int(operand[1]) not in _REFUSED_OPCODES)

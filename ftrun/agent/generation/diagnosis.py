@@ -28,7 +28,10 @@ _LIBRARY_PATH = re.compile(r"\((?:[^()]*/site-packages|[^()]*/lib/python[\d.]+)/
 
 
 async def with_stacks(stall: Stall, ranks: Sequence[Rank], reader: StackReader, logs: OffLoop) -> Stall:
-    """Also leaves the full dumps and torch's flight record in each rank's log folder."""
+    """Return the stall with the ranks' stacks added.
+
+    The full dumps and torch's flight record are left in each rank's log folder.
+    """
     tasks = [
         asyncio.create_task(_examine(rank, state, reader, logs)) for rank, state in zip(ranks, stall.ranks, strict=True)
     ]
@@ -68,6 +71,7 @@ def _keep(path: Path, dumps: Sequence[Dump]) -> None:
 
 
 def _condense(dumps: Sequence[Dump]) -> str:
+    """One rank's stack in a few lines, followed by the rarest stacks among its worker processes."""
     rows = _shorten(dumps[0].frames, MAX_FRAMES)
     # Beyond _bootstrap is the stack that forked it.
     stacks = (tuple(takewhile(lambda frame: "_bootstrap (" not in frame, dump.frames)) for dump in dumps[1:])
@@ -79,7 +83,7 @@ def _condense(dumps: Sequence[Dump]) -> str:
 
 
 def _shorten(frames: Sequence[str], limit: int) -> list[str]:
-    """The innermost frames, and beyond those the script's own."""
+    """Cut a stack down to its innermost frames, and beyond those the script's own."""
     own = [frame for frame in frames[limit // 2 :] if not _LIBRARY_PATH.search(frame)]
     kept = list(frames) if len(frames) <= limit else [*frames[: limit // 2], "...", *own[: limit // 2]]
     return [_LIBRARY_PATH.sub("(", frame)[:200] for frame in kept]

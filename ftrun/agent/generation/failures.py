@@ -55,6 +55,8 @@ _MEANINGS = {
 
 @dataclass(frozen=True)
 class Suspect:
+    """The rank that a cause is about, with where it ran and when it failed."""
+
     rank: int
     member: str
     node: str
@@ -72,6 +74,8 @@ class Suspect:
 
 @dataclass(frozen=True)
 class Evidence:
+    """What is known of how one rank failed. `LocalRanks` gathers it, and `describe` interprets it."""
+
     status: int | None = None  # None while the process lives on
     exception: str = ""  # its type and message
     traceback: str = ""
@@ -85,6 +89,7 @@ class Evidence:
 
 
 def describe(evidence: Evidence, who: Suspect, oom: OomWatch) -> Cause:
+    """Turn the evidence into a Cause: word it, and tell a crash from a timeout and from the loss of a peer."""
     above_frames = _CPP_FRAME.sub("", evidence.output)
     output = _last_lines(above_frames)
     exception, traceback = evidence.exception, evidence.traceback
@@ -145,7 +150,10 @@ def _exit_in_words(evidence: Evidence, oom: OomWatch) -> str:
 
 
 def _traceback_in(output: str) -> tuple[str, str]:
-    """Of a Python that our hook did not reach, or of a script that printed it and exited."""
+    """The exception and the traceback at the end of a rank's output, or two empty strings.
+
+    This serves for a Python that the hook did not reach, and for a script that printed its traceback and exited.
+    """
     _, found, rest = _RANK_PREFIX.sub("", printable(output)).rpartition(_TRACEBACK)
     unindented = [row for row in rest.splitlines() if row and not row[0].isspace()]
     if not found or not unindented or len(unindented) > 8:  # long before the end, it was survived

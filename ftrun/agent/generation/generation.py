@@ -54,7 +54,11 @@ class NodeServices:
 
 
 class Generation:
-    """`plan` is the one that launched it. `stopwatch` times the recovery that it ends."""
+    """One launch of this node's ranks. `LocalNode` calls `prepare`, then `start`, and at last `end`.
+
+    It passes each message of the ranks to the part that needs it, and runs the periodic watches. `plan` is the plan
+    that launched it. `stopwatch` times the recovery that this launch completes.
+    """
 
     def __init__(
         self, context: AgentContext, services: NodeServices, plan: Plan, seat: Seat, stopwatch: Stopwatch | None
@@ -72,7 +76,10 @@ class Generation:
         self.ended_at = float("inf")
 
     async def prepare(self) -> list[RankSpec]:
-        """None at all if the ranks must not start, which then ends the job."""
+        """Return what to start for each rank.
+
+        The list is empty if the ranks must not start, which then ends the job.
+        """
         context, plan = self._context, self._plan
         for_snapshots = await self._services.snapshots.begin(plan, self._seat, self._resume)
         context.me.report(events.SnapshotsHeld((), plan.roster))
@@ -128,12 +135,12 @@ class Generation:
         return self._progress.spent
 
     def time_of(self, cause: Cause) -> float:
-        """Nothing tells when a hang began or a node died, but the last progress comes close."""
+        """When the failure happened. Nothing tells when a hang began or a node died, so the last progress stands in."""
         at = self._progress.moved_at_wall if cause.kind in ("hang", "timeout", "node_lost") else cause.at
         return min(at or float("inf"), time.time())
 
     def has_handler(self, number: int) -> bool:
-        """In any rank, or else there is no telling."""
+        """Whether any rank handles this signal. If /proc cannot tell, the answer is yes."""
         masks = (tree.status_of(rank.child.pid).get("SigCgt", "0") for rank in self._local.ranks if rank.status is None)
         return not tree.PROC_IS_OURS or any(int(mask, 16) >> (number - 1) & 1 for mask in masks)
 
@@ -145,7 +152,7 @@ class Generation:
             self._local.send(number)
 
     async def end(self, cause: Cause | None, stop: StopMode | None) -> str | None:
-        """Returns what is wrong with this node, if something would not die. Evidence is taken before any kill."""
+        """End the ranks, after taking the evidence. If a process cannot be killed, return that as this node's fault."""
         context, services, plan = self._context, self._services, self._context.current_plan()
         if stop or _is_planned(cause, plan):
             await self._save_requests.save(lambda: services.stopper.is_hurried, has_deadline=stop is not None)
@@ -179,7 +186,7 @@ class Generation:
         return f"{tree.describe(survivors)} cannot be killed" if survivors else None
 
     def conclude_rehearsal(self, last_saves: Sequence[Completed]) -> None:
-        """Once the job has succeeded."""
+        """Give the result of --rehearse, if it is still open when the job succeeds."""
         for save in last_saves:
             self._resume.judge(save)
         if self._context.settings.rehearse and self._seat.group_rank == 0:
@@ -244,7 +251,10 @@ class Generation:
         await self._progress_monitor.watch()
 
     def _end_for_lost_output(self) -> None:
-        """As after `| head`. A program that does not train has nothing to go on for."""
+        """End the job because nobody reads its output, as after `| head`.
+
+        This is only for a script that has not trained.
+        """
         why = f"the script's output cannot be written ({self._context.reporter.stdout.loss})"
         self._context.me.report(events.RerunRefused(why))
         self._context.me.report(events.RankFailed(Cause(kind="restart", summary=why)))
@@ -285,7 +295,10 @@ class Generation:
 
 
 def _is_planned(cause: Cause | None, plan: Plan | None) -> bool:
-    """Somebody asked for the end, and the ranks are well. A restart that names a rank has lost that one."""
+    """Whether somebody asked for the end and the ranks are well, so that they can save first.
+
+    A restart that names a rank does not count, because that rank has already failed.
+    """
     if cause is None:
         return plan is not None and plan.phase == "stopped"
     return cause.kind in REQUESTED and cause.rank is None

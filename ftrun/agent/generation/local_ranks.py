@@ -31,6 +31,11 @@ _WATCHDOG_CHECK_S = 0.5
 
 
 class LocalRanks:
+    """Starts this node's ranks, and reports to the protocol when one fails or all have finished.
+
+    Each sign of a failure starts an "inquest": a task that gathers the evidence on that rank and makes a Cause of it.
+    """
+
     def __init__(
         self,
         context: AgentContext,
@@ -65,6 +70,7 @@ class LocalRanks:
             self._context.delivery.follow(rank.relays)
 
     def divergence(self, rank: Rank, told: Diverged) -> Cause:
+        """The Cause for a rank's report that its weights or loss are no longer finite."""
         who, step = self._suspect(rank), self._steps_before(told.steps_before) + (told.loss_step or told.step)
         if told.what == "loss":
             what = (
@@ -83,18 +89,18 @@ class LocalRanks:
         return plan is not None and plan.world_size > 1
 
     def _steps_before(self, told: int | None) -> int:
-        """Where the rank cannot tell, it has begun with what it has resumed from."""
+        """How many steps were trained before this generation: as the rank tells, or else the step that it resumed from."""
         plan = self._context.current_plan()
         if told is not None or plan is None or plan.resumed == "no":
             return told or 0
         return plan.snapshot or (plan.checkpoint and plan.checkpoint.step) or 0
 
     def restart_for(self, rank: Rank, what: str) -> None:
-        """End the generation, as nobody's fault."""
+        """End the generation because of what this rank did, without spending the restart budget."""
         self._fail(rank, self._suspect(rank).cause("restart", what))
 
     def rehearse(self, after: str) -> None:
-        """Kill a rank, as a failure that is nobody's fault."""
+        """Kill the last rank for --rehearse, and report that as a failure that spends no budget."""
         if not self.failed and self._spared is None and all(rank.status is None for rank in self.ranks):
             who = self._suspect(rank := self.ranks[-1])
             summary = line(f"rehearsal: killed {who.name} after {after} was saved")
@@ -103,7 +109,10 @@ class LocalRanks:
             rank.child.send(signal.SIGKILL)
 
     def await_exit(self, rank: Rank, exiting: Exiting) -> None:
-        """Exit handlers get some time. Under a wrapper script only its Python is ended, and the wrapper decides."""
+        """Give a rank whose main thread has failed some time for its exit handlers, and then stop waiting for it.
+
+        If the rank is a wrapper script, only its Python is killed, and the wrapper decides on the exit code.
+        """
 
         def give_up() -> None:
             if rank.status is not None or self._spared is not None:
@@ -120,20 +129,23 @@ class LocalRanks:
         asyncio.get_running_loop().call_later(self._context.settings.deadlines.lingering_s, give_up)
 
     def note_memory(self) -> None:
-        """A rank that is killed leaves no figure behind."""
+        """Note how much memory each rank uses, because that cannot be read once a rank has been killed."""
         for rank in self.ranks:
             if rank.status is None and (size_bytes := tree.memory_bytes(rank.child.pid)):
                 self._memory_bytes[rank.spec.rank] = size_bytes
 
     def send(self, number: int) -> None:
-        """To each rank's own process: its DataLoader workers would die of a warning that is meant for the script."""
+        """Send a signal to each rank's own process.
+
+        Its DataLoader workers would die of a warning meant for the script.
+        """
         for rank in self.ranks:
             if rank.status is None:
                 with suppress(ProcessLookupError):
                     os.kill(rank.child.pid, number)
 
     def begin_teardown(self) -> None:
-        """From here on, a rank's death may be our own doing."""
+        """Note which ranks have failed by themselves. From here on, a rank's death may be our own doing."""
         self._context.children.reap()
         for rank in self.ranks:
             rank.channel.receive()
@@ -141,12 +153,13 @@ class LocalRanks:
         self._spared = set(self._inquests)
 
     async def conclude(self) -> None:
-        """After the teardown: finish the evidence, and let go of everything."""
+        """Finish the inquests and close the ranks' pipes, once the ranks have been ended."""
         await asyncio.gather(*(rank.drain(2, to_the_end=True) for rank in self.ranks), *self._inquests.values())
         for rank in self.ranks:
             rank.close()
 
     def _on_news(self, rank: Rank) -> None:
+        """React to a change in a rank: start an inquest if it has failed, or report that all ranks have finished."""
         if rank.spec.rank in self._inquests:
             return
         if self._spared is not None:
@@ -160,6 +173,10 @@ class LocalRanks:
                 self._me.report(events.RanksFinished())
 
     async def _inquest(self, rank: Rank) -> None:
+        """Find out why this rank failed, and write that to the journal.
+
+        Report it too, unless the teardown caused it.
+        """
         at = rank.raised.at if rank.raised else time.time()
         is_only_a_line = rank.watchdog and not (rank.raised or rank.status or rank.lingers_with)
         if rank.watchdog and is_only_a_line and not await self._watchdog_is_fatal(rank, rank.watchdog):
@@ -191,10 +208,11 @@ class LocalRanks:
             self._fail(rank, cause)
 
     async def _watchdog_is_fatal(self, rank: Rank, watchdog: WatchdogLine) -> bool:
-        """Not for a line from an old log, nor if the script has told NCCL to live on, nor if it goes on regardless.
+        """Whether a line from NCCL's watchdog in the rank's output means that the rank has failed.
 
-        Unless the rank is seen to wait for NCCL, it must stand still for a while in the middle of training. Without
-        the hook there is no telling. The real watchdog ends the process by itself in the end.
+        It does not if the line is from an old log, if the script has told NCCL to live on, or if the rank keeps
+        training. Unless the rank is seen to wait for NCCL, it must stand still for a while in the middle of training.
+        Without the hook the answer is no, and the real watchdog ends the process by itself in the end.
         """
         had_been_waiting = rank.waiting_for_nccl_s > 2 * _WATCHDOG_CHECK_S
         before = await rank.ask(_WATCHDOG_CHECK_S)

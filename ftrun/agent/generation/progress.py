@@ -26,6 +26,8 @@ _SILENT_PROBE_S = _INSPECT_EVERY_S = 2.0
 
 
 class _Track:
+    """What `Progress` remembers of one rank from one pulse to the next."""
+
     def __init__(self, rank: Rank) -> None:
         self.rank = rank
         self.place: object = ((), 0, 0, 0)
@@ -40,6 +42,12 @@ class _Track:
 
 
 class Progress:
+    """Tells from the ranks' pulses whether they are moving, and how long they may stand still.
+
+    A rank has moved when its count of collectives, heartbeats or steps has changed. `ProgressMonitor` asks this class,
+    and does the reporting.
+    """
+
     def __init__(self, context: AgentContext, plan: Plan) -> None:
         self._now, self._world_size = context.clock.now, plan.world_size
         self._hang_timeout_s, self._deadlines = context.settings.hang_timeout_s, context.settings.deadlines
@@ -59,11 +67,15 @@ class Progress:
         self._tracks = [_Track(rank) for rank in ranks]
 
     def excuse(self) -> None:
-        """The ranks cannot have moved until now, so their standing still is no sign of a hang."""
+        """Start the count of quiet time again, because the ranks have had no chance to move until now."""
         self._moved_at = self._now()
 
     def longest_pause_to_allow_s(self, after_hang: bool) -> float:
-        """For the next generation. A hang may have been a pause longer than any so far, so it gets twice the time."""
+        """The longest healthy pause, from which --hang-timeout=auto sets the next generation's limit.
+
+        What was taken for a hang may have been a pause longer than any so far, so the next generation gets twice the
+        time.
+        """
         doubled_s = 2 * self.quiet_s / AUTO_MARGIN if after_hang and self._hang_timeout_s == "auto" else 0.0
         return max(self.longest_pause_s, doubled_s)
 
@@ -85,6 +97,7 @@ class Progress:
             self._note_pace(track, pulse)
 
     def _note_world(self, track: _Track, pulse: Pulse, now: float) -> None:
+        """Note when the first rank enters a collective of the whole world, and the gaps between those."""
         entered = sum(group.entered for group in pulse.groups if group.size == self._world_size)
         if entered != track.world_entered and track is self._tracks[0]:
             if pulse.under_way and track.world_entered:
@@ -93,6 +106,7 @@ class Progress:
         track.world_entered = entered
 
     def _note_pace(self, track: _Track, pulse: Pulse) -> None:
+        """Sample whether the rank is waiting in a collective, for finding slow ranks."""
         track.samples += 1
         track.samples_waiting += pulse.waiting
         track.all_samples, track.all_samples_waiting = track.all_samples + 1, track.all_samples_waiting + pulse.waiting
@@ -134,10 +148,11 @@ class Progress:
 
     @property
     def visible(self) -> bool:
-        """Is there anything to tell progress by?"""
+        """Whether the ranks have shown anything to tell progress by: a process group, a heartbeat, or joining a group."""
         return any(pulse.groups or pulse.beats or pulse.joining for pulse in self.pulses)
 
     def world_advancing(self, at_least_s: float) -> bool:
+        """Whether collectives of the whole world have lately been entered, which shows that all nodes' ranks are alive."""
         if not self._world_gaps_s or all(track.rank.status is not None for track in self._tracks):
             return False
         return self._now() - self._world_moved_at < max(at_least_s, 3 * statistics.median(self._world_gaps_s))
@@ -154,9 +169,11 @@ class Progress:
         return max(START_UP_FACTOR * timeout_s, self._deadlines.start_up_s)
 
     def overdue(self) -> bool:
+        """Whether the ranks show their progress, and have made none for longer than --hang-timeout allows."""
         return self.visible and self._past_allowance()
 
     def blank(self) -> bool:
+        """Whether --hang-timeout has passed, but the ranks have shown nothing to tell progress by."""
         return not self.visible and self._past_allowance()
 
     def _past_allowance(self) -> bool:
@@ -165,6 +182,7 @@ class Progress:
         return self._now() - max(self._moved_at, *(track.quiet_until for track in self._tracks)) > allowance_s
 
     def suspicious(self) -> bool:
+        """Whether the ranks have stood still for long enough to be worth a closer look."""
         usual_s = statistics.median(self._world_gaps_s) if self._world_gaps_s else 0.0
         return self.visible and self.quiet_s > min(
             max(self._deadlines.suspicious_s, 3 * usual_s), self._deadlines.proof_s
@@ -183,7 +201,10 @@ class Progress:
         )
 
     async def keep_inspecting(self) -> None:
-        """During a standstill. The counters may miss a wait or its end, but a look costs the rank up to 0.1 s."""
+        """Ask the ranks where they wait: once in each standstill, and again whenever that may have changed.
+
+        The counters may miss a wait or its end, but each question costs the rank up to 0.1 s.
+        """
 
         def is_due(track: _Track) -> bool:
             pulse = track.rank.pulse
@@ -199,14 +220,14 @@ class Progress:
         await asyncio.gather(*map(inspect, filter(is_due, self._tracks)))
 
     def failing_ranks(self) -> list[Rank]:
-        """Those in destroy_process_group with an exception on its way out."""
+        """The ranks that are inside destroy_process_group while an exception is on its way out."""
         ranks = (track.rank for track in self._tracks if not track.rank.raised)
         return [rank for rank in ranks if rank.pulse and rank.pulse.closing and rank.pulse.in_flight]
 
     def is_awaited(self, rank: Rank) -> bool:
-        """By a rank of this node, in a collective that it has not entered.
+        """Whether another rank of this node waits for this one, in a collective that it has not entered.
 
-        A send or a receive may be waiting for any rank, so it counts only when none in the world is at work.
+        A send or a receive may be waiting for any rank, so it counts only when no rank in the world is at work.
         """
         entered = {group.name: group.entered for group in (rank.pulse.groups if rank.pulse else ())}
         waits = [wait for track in self._tracks if track.rank is not rank for wait in track.blocked]
@@ -216,6 +237,7 @@ class Progress:
         return any(is_all_idle if wait.is_p2p else entered[wait.group] < wait.sequence for wait in shared)
 
     def stall(self, failed: Collection[int] = ()) -> Stall:
+        """Describe where each of this node's ranks stands, for the leader to judge."""
         done = all(track.rank.status == 0 for track in self._tracks)
         return Stall(
             ranks=tuple(self._state(track, track.rank.spec.rank in failed) for track in self._tracks),
@@ -262,9 +284,10 @@ class Progress:
 
 
 def _died_in(rank: Rank) -> tuple[Blocked, ...]:
-    """The newer NCCL back end aborts a rank as soon as it times out, which may be before we have asked where it waits.
+    """The collective in which a rank was waiting when NCCL's watchdog ended it, if that can be told.
 
-    Its last pulse still shows that a collective was unfinished. With a single group, that can only be the last one.
+    The newer NCCL back end aborts a rank as soon as it times out, which may be before we have asked where it waits. Its
+    last pulse still shows that a collective was unfinished. With a single group, that can only be the last one.
     """
     pulse = rank.pulse
     if not (rank.watchdog and rank.watchdog.is_timeout and pulse and pulse.pending and len(pulse.groups) == 1):

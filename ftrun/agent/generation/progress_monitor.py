@@ -23,6 +23,8 @@ _STALLED_S = 3.0  # a failure after so long a standstill may be a timeout in dis
 
 
 class ProgressMonitor:
+    """Reports what `Progress` finds. The generation calls `watch` several times a second, and `conclude` at its end."""
+
     def __init__(
         self, context: AgentContext, generation: int, local: LocalRanks, progress: Progress, stopwatch: Stopwatch | None
     ) -> None:
@@ -48,7 +50,10 @@ class ProgressMonitor:
             self._me.report(events.StallChanged(None))
 
     async def conclude(self, cause: Cause | None) -> None:
-        """While the ranks still live: where each stands may show who is to blame."""
+        """Report where each rank stands, before the ranks are killed.
+
+        After a hang or a timeout that shows who is to blame.
+        """
         self._journal(is_last=True)
         if cause is None or not (cause.kind in ("hang", "timeout") or cause.secondary):
             return
@@ -60,7 +65,10 @@ class ProgressMonitor:
         self._me.report(events.StallChanged(await self._with_stacks(stall) if has_stood_still else stall))
 
     async def _fail_deadlocked_exits(self) -> None:
-        """NCCL's destroy_process_group waits for the node's other ranks, so a `finally` can hide an error for ever."""
+        """Make a rank give up that has raised, and is now stuck in destroy_process_group while others wait for it.
+
+        NCCL's destroy_process_group waits for the node's other ranks, so a `finally` can hide an error for ever.
+        """
         progress = self._progress
         if progress.quiet_s > _STALLED_S and progress.failing_ranks():
             await progress.keep_inspecting()
@@ -89,6 +97,7 @@ class ProgressMonitor:
             say(f"--hang-timeout sees no collectives on this node to go by; {advice}")
 
     async def _report_stall(self) -> None:
+        """Tell the leader of the standstill, if there is anything to tell that it does not know."""
         progress = self._progress
         if not progress.overdue():
             await progress.keep_inspecting()
@@ -131,4 +140,5 @@ class ProgressMonitor:
 
 
 def _essence(stall: Stall) -> Stall:
+    """The stall without its duration and its stacks, for telling whether it has changed."""
     return replace(stall, quiet_s=0.0, stacks=(), ranks=tuple(replace(state, stack=None) for state in stall.ranks))

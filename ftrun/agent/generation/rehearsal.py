@@ -18,13 +18,14 @@ _IN_WORDS = {"the samples": "the place in the data"}
 
 
 class Rehearsal:
-    """It lasts through the generation that is killed and the one that follows."""
+    """Keeps a record of each step before the rehearsal's kill, and compares the first step after it with those."""
 
     def __init__(self) -> None:
         self._before: dict[int, deque[Step]] = {}
         self._lost: dict[int, list[str]] = {}  # by rank
 
     def hear(self, rank: int, packed: str, is_after_the_kill: bool) -> None:
+        """Take a rank's record of one step. After the kill, note which parts of its state the resume has lost."""
         with suppress(ValueError, *MALFORMED):
             step = msgspec.msgpack.decode(bytes.fromhex(packed), type=Step)
             if not is_after_the_kill:
@@ -38,7 +39,7 @@ class Rehearsal:
                     self._lost[rank] = min(same, key=len, default=["the weights"])
 
     def verdict(self, success: str) -> str:
-        """`success` says where the script came back."""
+        """The sentence that says whether the rehearsal passed. `success` says where the script came back."""
         lost = list(dict.fromkeys(part for parts in self._lost.values() for part in parts))
         # The loss and the update follow from the other parts.
         if causes := [_IN_WORDS.get(part, part) for part in lost if part not in (RANDOM, LOSS, UPDATE)]:

@@ -30,7 +30,10 @@ _NAMELESS = "some other state"
 
 
 class ResumeWatch:
-    """For one generation. Make it before the ranks start."""
+    """Watches what one generation's ranks load, and reports that as `Loads`. Make it before the ranks start.
+
+    The hook reports the loads that it sees. For other readers, the kernel tells when the checkpoint's files are read.
+    """
 
     def __init__(
         self, context: AgentContext, plan: Plan, saves: Saves, ranks: Sequence[Rank], rehearsal: Rehearsal
@@ -52,7 +55,7 @@ class ResumeWatch:
 
     @property
     def steps(self) -> int:
-        """Of the slowest rank that shows any."""
+        """How many steps the slowest rank has made, among those that show any."""
         counts = [max(rank.pulse.steps, self._steps.get(rank.spec.rank, 0)) for rank in self._ranks if rank.pulse]
         return min(filter(None, counts), default=0)
 
@@ -70,7 +73,7 @@ class ResumeWatch:
         return any(path == place or path.startswith(f"{place}/") for place in places)
 
     def restored(self, name: str) -> None:
-        """By a Checkpointer; from memory, without a name."""
+        """Note that a Checkpointer has restored this checkpoint. An empty name means a snapshot in memory."""
         if not name or (self._plan.checkpoint and name == self._plan.checkpoint.name):
             self._note(replace(self._loads, read=line(name or self._plan.source)))
         else:
@@ -86,6 +89,7 @@ class ResumeWatch:
         self._note(replace(self._loads, read=line(source)))
 
     def loaded(self, path: str) -> None:
+        """Note that a rank has loaded this file, which may or may not belong to the agreed checkpoint."""
         self._saves.loaded(path)
         is_read = (name for name, paths in reversed(self._newest.items()) if any(lies_in(path, it) for it in paths))
         if name := next(is_read, None):
@@ -95,19 +99,24 @@ class ResumeWatch:
         self._look_for_reads()
 
     def _look_for_reads(self) -> None:
-        """The kernel does not say who read a file. It may have been an uploader, unless a rank has loaded something."""
+        """Note any read of the checkpoint that the kernel has seen.
+
+        The kernel does not say who read the file, and it may have been an uploader. So the read counts as a resume only
+        if a rank has reported loading something, or if the ranks have no hook.
+        """
         seen = (name for name, watch in self._reads.items() if watch.has_seen_a_read())
         self._read_by_somebody = self._read_by_somebody or next(seen, "")
         if self._read_by_somebody and (self._loads.other or not self.has_hook):
             self._note(replace(self._loads, read=line(self._read_by_somebody)))
 
     def stop_watching_reads(self) -> None:
-        """Before ftrun reads those files itself."""
+        """Stop asking the kernel. Call this before ftrun reads those files itself, or that would look like a resume."""
         self._look_for_reads()
         for watch in self._reads.values():
             watch.close()
 
     def check(self) -> None:
+        """Bring the report up to date, and tell `Saves` once it is known whether the script has resumed."""
         self._look_for_reads()
         now, pulses = time.monotonic(), [rank.pulse for rank in self._ranks if rank.pulse]
         if any(pulse.under_way for pulse in pulses):
@@ -128,7 +137,7 @@ class ResumeWatch:
             self._saves.resumed(False)
 
     def _note(self, loads: Loads) -> None:
-        """Once the checkpoint has been read, nothing else matters."""
+        """Report these loads to the leader. Once the checkpoint has been read, the report no longer changes."""
         if not self.has_read:
             self._loads = loads
             if self._plan.source and loads != Loads() and self._me.member.generation == self._plan.generation:
@@ -148,6 +157,7 @@ class ResumeWatch:
             self.stop_watching_reads()
 
     async def _hold(self, change: Changing) -> None:
+        """Delay a change that would destroy an earlier generation's save, until the leader has judged the resume."""
         name = await self._saves.earlier_work_at(change)
         if name is None or not (self._loads.training or name in map(os.path.basename, self._newest)):
             return
@@ -163,7 +173,7 @@ class ResumeWatch:
         self.check()
 
     def judge(self, completed: Completed) -> None:
-        """The first save of a script that has resumed lies beyond what it read."""
+        """Check that the script's first save lies beyond the checkpoint that it resumed from, and warn if it does not."""
         save, start, plan = completed.checkpoint, self._plan.checkpoint, self._current()
         if self._is_judged or start is None or plan.resumed == "no" or completed.is_late:
             return
@@ -186,7 +196,7 @@ class ResumeWatch:
             self.conclude()
 
     def conclude(self) -> None:
-        """A rehearsal that no later save has decided."""
+        """Give the result of a rehearsal that no later save has decided."""
         plan = self._current()
         if plan.rehearsed == self._plan.generation and not self._is_judged and plan.resumed != "no":
             is_read = self.has_read or plan.resumed == "read"

@@ -23,12 +23,16 @@ _SHARE_EVERY_S = 2.0
 
 @dataclass(frozen=True)
 class _AtRequest:
+    """How things stood when a request that waits for a checkpoint was first seen."""
+
     request: Request
     newest: Checkpoint | None
     unsaved_work_s: float
 
 
 class SaveMonitor:
+    """Passes the ranks' reports about files on to `Saves`, and acts on each save that is completed."""
+
     def __init__(self, context: AgentContext, plan: Plan, saves: Saves, local: LocalRanks, resume: ResumeWatch) -> None:
         self._context, self._saves, self._local, self._resume = context, saves, local, resume
         self._owes_rehearsal = context.settings.rehearse and plan.rehearsed is None
@@ -46,6 +50,7 @@ class SaveMonitor:
         return then.unsaved_work_s if then and then.request == request else float("inf")
 
     def hear(self, rank: Rank, change: Changing) -> None:
+        """Take a rank's report of a change to a file. If the rank waits for an answer, it gets one from a new task."""
         if change.answer_fd < 0:
             self._saves.tell(change, rank.spec.rank)
         else:
@@ -89,7 +94,10 @@ class SaveMonitor:
             answer(change, reply)
 
     async def _is_left_behind(self) -> bool:
-        """A node that has just woken from a freeze must first hear what has become of the job."""
+        """Whether the job has gone on without this node.
+
+        Just after a suspension, this first waits for the current plan.
+        """
         clock = self._context.clock
         while clock.now() < clock.resumed_at + CATCH_UP_S:
             await asyncio.sleep(0.05)
@@ -97,7 +105,10 @@ class SaveMonitor:
         return plan is not None and (plan.generation > self._generation or plan.phase == "gathering")
 
     def _report_share(self) -> None:
-        """Now and then, in case this node is lost. The teardown reports the final one."""
+        """Report this node's share of the saves now and then, in case the node is lost.
+
+        The teardown reports the last.
+        """
         share, me = self._saves.folders.share, self._context.me
         if share != (me.member.ledger or Ledger()) and time.monotonic() >= self._share_due_at:
             self._share_due_at = time.monotonic() + _SHARE_EVERY_S

@@ -24,7 +24,7 @@ _scheduler = OffLoop("the scheduler")
 
 
 class SaveRequests:
-    """`write_s` tells how long this node needs to write a snapshot to disk."""
+    """Asks one generation's ranks for a save. `write_s` tells how long this node needs to write a snapshot to disk."""
 
     def __init__(self, context: AgentContext, ranks: Sequence[Rank], write_s: Callable[[], float]) -> None:
         self._context, self._ranks, self._write_s = context, ranks, write_s
@@ -32,13 +32,17 @@ class SaveRequests:
         self._ask_at = 0.0
 
     def _savers(self) -> dict[Rank, Saving]:
+        """The ranks that can save on request, each with its latest report on saving."""
         return {rank: rank.pulse.saving for rank in self._ranks if rank.pulse and rank.pulse.saving.on_request}
 
     def _need_s(self) -> float:
         return max((saving.step_s + saving.save_s for saving in self._savers().values()), default=0.0)
 
     async def save(self, is_hurried: Callable[[], bool], has_deadline: bool) -> None:
-        """After a signal, half of --shutdown-timeout is left for the way to the disk."""
+        """Ask the ranks to save and then stand still, and wait until they have.
+
+        With `has_deadline`, as after a signal, half of --shutdown-timeout is left for writing the snapshot to disk.
+        """
         timeout_s = self._context.settings.shutdown_timeout_s
         patience_s = timeout_s / 2 if has_deadline else max(timeout_s, 2 * self._need_s())
         question, deadline = Question(hold_s=patience_s + timeout_s), time.monotonic() + patience_s
@@ -58,7 +62,7 @@ class SaveRequests:
             await asyncio.sleep(_POLL_S)
 
     async def release_sigterm(self, mode: StopMode) -> None:
-        """Ranks that save on request put SIGTERM off. One that the scheduler sent is then sent again."""
+        """Tell the ranks to stop putting SIGTERM off, and send it again to those that have put off the scheduler's."""
         savers = list(self._savers())
         await asyncio.gather(*(rank.ask(0.2, Question(ending=True)) for rank in savers if rank.status is None))
         for rank in savers if mode.delivered and mode.number == signal.SIGTERM else ():
@@ -67,7 +71,7 @@ class SaveRequests:
                     os.kill(rank.child.pid, signal.SIGTERM)
 
     async def watch_time_limit(self) -> None:
-        """On one node. The ranks pass the request on."""
+        """Ask for a save shortly before the job's time limit. One node does this, and its ranks pass the request on."""
         ask = self._context.settings.time_left_s
         if ask is None or not self._savers():
             return

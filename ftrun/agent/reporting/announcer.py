@@ -31,7 +31,10 @@ def _last_lines(text: str) -> str:
 
 
 class Announcer:
-    """Every agent hears every plan. Where their output is merged, only the leader prints what it says."""
+    """Prints what changes in the plan, and what the agent waits for.
+
+    Every agent hears every plan. Where the nodes' output is merged, only the leader prints the plan's news.
+    """
 
     def __init__(self, reporter: Reporter, settings: Settings) -> None:
         self._reporter, self._debug = reporter, settings.debug

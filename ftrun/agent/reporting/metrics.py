@@ -25,6 +25,8 @@ LastProgress = Callable[[], tuple[float | None, int | None]]  # when, and at whi
 
 
 class Metrics:
+    """Keeps the Prometheus metrics up to date, from the plan's changes and the journal's events."""
+
     def __init__(
         self, run_id: str, node: str, last_progress: LastProgress, current_plan: Callable[[], Plan | None]
     ) -> None:
@@ -90,7 +92,10 @@ class Metrics:
 
 
 def serve(address: Endpoint, metrics: Metrics, is_healthy: Callable[[], bool]) -> None:
-    """From threads of its own, so that a slow client holds nothing up, and a stuck loop shows as ill health."""
+    """Serve /metrics and /healthz.
+
+    The server has its own threads, so a slow client holds nothing up, and /healthz still answers if the loop is stuck.
+    """
 
     class Handler(BaseHTTPRequestHandler):
         timeout = 10
@@ -110,14 +115,14 @@ def serve(address: Endpoint, metrics: Metrics, is_healthy: Callable[[], bool]) -
             self.wfile.write(body)
 
         def log_message(self, *_: object) -> None:
-            """stderr is the job's."""
+            """Log nothing, because stderr belongs to the job."""
 
     class Server(socketserver.ThreadingTCPServer):
         address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
         allow_reuse_address = daemon_threads = True
 
         def handle_error(self, *_: object) -> None:
-            """A client that hangs up is not our news."""
+            """Ignore errors, such as a client that hangs up."""
 
     try:
         server = Server((address.host, address.port), Handler)

@@ -13,7 +13,10 @@ from ftrun.text import printable, wants_colour
 
 
 class Reporter:
-    """`speaks_for_all` is False where the nodes' output is merged and this is not the first."""
+    """The agent's output. `show` prints a line, `record` writes an event to the journal, and `say` does both.
+
+    `speaks_for_all` is False where the nodes' output is merged and this node is not the first.
+    """
 
     def __init__(self, speaks_for_all: bool = True, journal_copy: Path | None = None) -> None:
         self.stdout, self.stderr = open_consoles()
@@ -43,7 +46,7 @@ class Reporter:
         self.record(events.Said(text=printable(text)))
 
     def say_of_all(self, text: str) -> None:
-        """For what every node would say alike."""
+        """Say something that every node would say alike. Where their output is merged, only the first prints it."""
         self.say(text, on_console=self._speaks_for_all)
 
     def say_once(self, text: str) -> None:
@@ -52,7 +55,7 @@ class Reporter:
             self.say(text)
 
     def show(self, text: str) -> None:
-        """On the console alone, for what the journal has in another form."""
+        """Print a line without recording it, for what the journal has in another form."""
         self.stderr.say(f"{self._label} {printable(text)}\n")
 
     def show_plain(self, text: str) -> None:
@@ -60,7 +63,7 @@ class Reporter:
             self.stderr.say(printable(text) + "\n")
 
     def exit(self, code: int, reason: str) -> int:
-        """Without a verdict."""
+        """Print and record why this agent exits without a verdict. Returns the exit code."""
         self.show(reason)
         self.record(events.Exited(code=code, reason=line(reason)))
         return code

@@ -21,7 +21,11 @@ _MAX_UNREAD = 100_000
 
 
 class EditWatch:
-    """An edition is one version of the experiment. `ftctl restart` begins the next, and this then starts afresh."""
+    """Notes the files that the ranks run and read, and reports to the leader which of them have been edited.
+
+    An edition is one version of the experiment. `ftctl restart` begins the next edition, and this watch then starts
+    afresh.
+    """
 
     def __init__(self, context: AgentContext, on_libraries_changed: Callable[[], None]) -> None:
         self._context, self._settings, self._on_libraries_changed = context, context.settings, on_libraries_changed
@@ -49,12 +53,16 @@ class EditWatch:
 
     @property
     def unpinnable(self) -> list[str]:
+        """The edited code of which the ranks cannot be given the first version."""
         # A worker that multiprocessing spawns has no hook, and imports the user's code from the disk.
         paths = (*self._changes.unpinnable, *(self.pinned if self.spawns else ()))
         return [path for path in paths if not self._is_rewritten(path)]
 
     def hear(self, message: Used | Libraries | Rewrites) -> bool:
-        """False if the rank has got hold of an edit that was made too late for the last look to see it."""
+        """Take a rank's report about a file.
+
+        Returns False if the rank has read an edit that the last look did not see.
+        """
         if isinstance(message, Libraries):
             self._files.start(partial(self._experiment.keep_libraries, message.paths))
         elif isinstance(message, Rewrites):
@@ -66,7 +74,10 @@ class EditWatch:
         return True
 
     async def look(self, edition: int, is_thorough: bool) -> None:
-        """Compare the files with their first versions, and tell the leader. The libraries' files are thousands."""
+        """Compare the files with their first versions, and tell the leader.
+
+        The libraries have thousands of files, so they are compared only if `is_thorough`.
+        """
         now = self._context.clock.now()
         if edition != self._edition:
             await self._take_up_edits(edition)
@@ -79,6 +90,10 @@ class EditWatch:
         self.has_run, self._looked_at = True, float("-inf")
 
     def _note_use(self, use: Used) -> bool:
+        """Note that a rank has used a file.
+
+        Returns False if it differs from the first version and that is not allowed.
+        """
         first = self._first_uses.get(use.path)
         if first is None:
             if use.kind == "code" or not self.has_trained:  # a restarted script reads its checkpoint's files too

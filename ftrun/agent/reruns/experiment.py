@@ -29,6 +29,8 @@ class _File:
 
 @dataclass(frozen=True)
 class Changes:
+    """The files that differ from their first versions, sorted by what can be done about it."""
+
     pinned: dict[str, bytes] = field(default_factory=dict)  # edited code, with the text to run in its place
     unpinnable: list[str] = field(default_factory=list)  # code of which the first version cannot be run
     settings: list[str] = field(default_factory=list)
@@ -39,6 +41,8 @@ class Changes:
 
 
 class Experiment:
+    """The first version of each file that the ranks have used: its checksum, and for the user's code its text."""
+
     def __init__(self) -> None:
         self._files: dict[str, _File] = {}
         self._libraries: dict[str, Stamp | None] = {}
@@ -67,7 +71,11 @@ class Experiment:
         return found
 
     def _changed_libraries(self) -> list[str]:
-        """Installing the same version again writes all files of a package anew, each as long as it was."""
+        """The library files that have changed.
+
+        A package whose files were all written anew, each as long as before, is taken for a reinstall of the same
+        version.
+        """
         now = {path: _stamp(path) for path in self._libraries}
         touched = {path: stamp for path, stamp in self._libraries.items() if now[path] != stamp}
         partly_touched = {_package(path) for path in now if path not in touched} if touched else set()
@@ -87,7 +95,7 @@ def _size_bytes(stamp: Stamp | None) -> int | None:
 
 
 def use_of(path: str, is_code: bool) -> Used | None:
-    """For a file that the command line names, of which the agent need not wait to hear from a rank."""
+    """Describe a text file that the command line names, as a rank would on using it. None if it is no such file."""
     text = _read(path) if os.path.isfile(path) else None
     if text is None or b"\0" in text:
         return None
@@ -103,7 +111,7 @@ def _has_changed(file: _File) -> bool:
 
 
 def _stamp(path: str) -> Stamp | None:
-    """None if the file is gone. Raises OSError if there is no telling."""
+    """The file's inode, size and time, or None if it is gone. Raises OSError if it cannot be looked at."""
     try:
         status = os.stat(path)
     except (FileNotFoundError, NotADirectoryError):

@@ -1,4 +1,7 @@
-"""This node's word on running the script again. The leader has the last: see `rendezvous/protocol/reruns.py`."""
+"""This node's findings on whether the script may be run again.
+
+The leader decides, in `rendezvous/protocol/reruns.py`.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,7 @@ from ftrun.words import some_of
 
 
 class RerunGuard:
-    """It hands the ranks' reports to the two watches, and briefs each new generation on what they have found."""
+    """Hands the ranks' reports to EditWatch and RepeatWatch, and briefs each new generation on what those found."""
 
     def __init__(self, context: AgentContext, on_libraries_changed: Callable[[], None]) -> None:
         self._context, self._files = context, OffLoop("the script's results")
@@ -30,7 +33,7 @@ class RerunGuard:
         await self._edits.open()
 
     async def begin(self, folder: Path | None) -> dict[str, str]:
-        """Before each launch. Returns variables for the ranks, and raises FtrunError if they must not start."""
+        """Prepare a launch. Returns variables for the ranks, or raises FtrunError if they must not start."""
         edits, repeats = self._edits, self._repeats
         await self.look(is_thorough=True)
         edits.begin_generation()
@@ -57,7 +60,7 @@ class RerunGuard:
         self._repeats.look()
 
     def hear(self, message: channel.AboutReruns, ranks: Sequence[Rank]) -> str:
-        """Returns what the rank has done, if the generation must end for it."""
+        """Take a rank's message. If the generation must end for it, return what the rank has done, and otherwise ""."""
         match message:
             case channel.Repeating():
                 return self._answer(message, ranks)
@@ -88,6 +91,10 @@ class RerunGuard:
         self._repeats.note_output(ranks)
 
     def _answer(self, request: channel.Repeating, ranks: Sequence[Rank]) -> str:
+        """Tell a rank whether it may append to its earlier results.
+
+        It may not if the script has started from the beginning.
+        """
         for rank in ranks:  # a peer may have read the place for all, and its word may be waiting still
             rank.channel.receive()
         if is_refused := self._repeats.guards_results and not self._repeats.has_read_back:
@@ -96,6 +103,7 @@ class RerunGuard:
         return "had started from the beginning again, and was stopped before it wrote" if is_refused else ""
 
     async def _write_briefing(self, folder: Path | None, results: dict[str, int]) -> str:
+        """Write the file that gives the hooks the pinned code and the results to guard, and return its path."""
         if folder is None:
             raise OSError("it has no log folder")
         pinned = {path: base64.b64encode(text).decode() for path, text in self._edits.pinned.items()}

@@ -20,6 +20,8 @@ REASONS = {
 
 
 class RepeatWatch:
+    """Looks for signs that the script is not safe to run twice, such as consumed input or appended results."""
+
     def __init__(self, context: AgentContext) -> None:
         self._context, settings = context, context.settings
         # Each of these says that the script may be run again.
@@ -29,6 +31,7 @@ class RepeatWatch:
 
     @property
     def guards_results(self) -> bool:
+        """Whether repeated results must be prevented. They need not if the user permits reruns or the script trains."""
         return not (self.is_permitted or self.has_trained)
 
     def begin_generation(self) -> None:
@@ -46,7 +49,7 @@ class RepeatWatch:
         self._context.me.report(events.ResultsBegun(line(self.results.may_be_at) if self.guards_results else ""))
 
     def note_output(self, ranks: Sequence[Rank]) -> None:
-        """Once they have ended."""
+        """Judge how the ranks ended and what they printed, once they have ended."""
         # A training script may run tests too, to check itself or to score an answer. Its crash is no verdict.
         if self.has_run_tests and any((rank.status or 0) > 0 and not rank.raised for rank in ranks):
             self.refuse(REASONS["tests"])

@@ -37,7 +37,7 @@ class Results:
 
     @property
     def may_be_at(self) -> str:
-        """By the name alone, for when this node is lost and cannot be asked."""
+        """A file that may hold results, judged by its name alone. The leader uses it if this node is lost."""
         return next((path for path in self._first_sizes if _is_named_as_a_table(path)), "")
 
     def hear(self, touched: Touched) -> None:
@@ -49,7 +49,10 @@ class Results:
             self.places.add(touched.path)
 
     def hear_stdout(self, tail: bytes) -> None:
-        """The end of what a rank has printed to a stdout that is neither a terminal nor shared with stderr."""
+        """Judge whether the end of a rank's stdout is results.
+
+        That stdout is neither a terminal nor shared with stderr.
+        """
         rows = [row for row in tail.split(b"\n")[len(tail) >= _SAMPLE_BYTES :] if row]
         rows_of_no_log = [row for row in rows if not _LOG_ROW.match(row)]
         data_rows = sum(bool(_DATA_ROW.match(row)) for row in rows_of_no_log)
@@ -62,7 +65,7 @@ class Results:
             self.has_printed |= (bool(rows) and _is_named_as_a_table(target)) or (is_kept and has_many)
 
     def find(self) -> dict[str, int]:
-        """Each file that has gained results, with its size. Blocks."""
+        """Return each file that has gained results, with its size. This blocks."""
         found = {STDOUT: 0} if self.has_printed else {}
         for path, first_size in list(self._first_sizes.items()):
             with suppress(OSError):

@@ -16,7 +16,10 @@ _READ_BY_PROGRAMS = (".py", ".sh", ".yaml", ".yml", ".toml")
 
 
 def describe_script(command: Command) -> str:
-    """Two people's train.py must differ, and one script in two folders must not."""
+    """The script's base name and a checksum of its text, by which nodes tell whether they run the same one.
+
+    Two people's train.py must differ, and one script in two folders must not.
+    """
     target = command.target
     files = {"module": [target.replace(".", os.sep) + ".py"], "program": [target, *command.args[:1]]}
     for path in filter(os.path.isfile, files.get(command.kind, [target])):
@@ -26,7 +29,10 @@ def describe_script(command: Command) -> str:
 
 
 def named_files(command: Command, has_hook: bool) -> list[Used]:
-    """A spare has run nothing, and a shell has no hook. So these are kept without word from a rank. Blocks."""
+    """The script and the settings files that the command line names. This blocks.
+
+    They are noted without word from a rank, because a spare has run nothing and a shell has no hook.
+    """
     is_program = command.kind == "program"
     script = {"module": command.target.replace(".", os.sep) + ".py", "program": shutil.which(command.target) or ""}
     uses = [use_of(script.get(command.kind, command.target), is_code=has_hook and not is_program)]

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 
 class Stdin:
-    """Make it before the first launch."""
+    """Remembers how stdin stood at the start, so it must be made before the first launch."""
 
     def __init__(self) -> None:
         mode = os.fstat(0).st_mode
@@ -20,12 +20,15 @@ class Stdin:
         self._most_waiting_bytes = 0
 
     def rewind(self) -> None:
-        """A file can be read again."""
+        """If stdin is a file, go back to where the first generation began to read it."""
         if self._first_offset is not None:
             os.lseek(0, self._first_offset, os.SEEK_SET)
 
     def has_shrunk(self) -> bool:
-        """Whether less waits in the pipe than at an earlier look. It is all that shows of a reader with no hook."""
+        """Whether less waits in the pipe than at an earlier look.
+
+        That is the only sign of a reader that has no hook.
+        """
         waiting_bytes = 0
         with suppress(OSError):
             if self._is_pipe:

@@ -33,7 +33,10 @@ def copy_durably(source: str | Path, target: Path) -> None:
 
 
 def rename(source: Path, target: Path) -> None:
-    """Mounts of object stores have none. There the source goes only once its copy is whole."""
+    """Move a file or folder.
+
+    Mounts of object stores cannot rename. There it is copied, and the source goes only once the copy is whole.
+    """
     try:
         os.replace(source, target)
     except OSError as error:
@@ -44,6 +47,7 @@ def rename(source: Path, target: Path) -> None:
 
 
 def identity(path: Path) -> tuple[int, int, int] | None:
+    """The inode, size and time of what is at this path, or None if nothing is."""
     try:
         status = path.lstat()
     except FileNotFoundError:
@@ -65,7 +69,7 @@ class Aside:
         return str(self._batch)
 
     def move(self, name: str) -> bool:
-        """False if another node was first."""
+        """Set this entry of the folder aside. Returns False if another node was first."""
         if not os.path.lexists(self.root / name):
             return False
         try:
@@ -78,7 +82,7 @@ class Aside:
         return True
 
     def take_in(self, name: str, source: Path) -> Path:
-        """A version of `name` that ftrun has kept elsewhere. Returns where it is now."""
+        """Set aside a version of `name` that ftrun has kept at `source`. Returns where it is now."""
         rename(source, destination := self._destination(name))
         return destination
 
@@ -122,7 +126,7 @@ class Aside:
 
     @staticmethod
     def _wait_for(claim: Path) -> None:
-        """Let one node do a large copy, unless it has stopped."""
+        """Wait while another node, which made the `claim` folder, is still writing its copy there."""
         progress, deadline = None, float("inf")
         with contextlib.suppress(FileNotFoundError):
             while time.monotonic() < deadline:

@@ -23,17 +23,19 @@ class FirstAlarm:
         self._kept: dict[str, Path] = {}  # by the path that it had
 
     def sound(self, entries: Iterable[str]) -> None:
+        """Note the files of these saves as the ones to keep. Only the first call that finds any files counts."""
         if not self._versions:
             self._versions = {path: version_of(path) for entry in entries for path in files_in(entry, 2 * DEEPEST)}
 
     def covers(self, path: str) -> bool:
+        """Whether this file is one of those, and is still unchanged."""
         return path in self._versions and self._versions[path] == version_of(path)
 
     def note_kept(self, path: str, kept: str) -> None:
         self._kept[path] = Path(kept)
 
     def put_back(self) -> Iterator[str]:
-        """The job has failed. Yields a sentence for each folder."""
+        """Put the kept saves back, because the job has failed. Yields sentences for the user."""
         kept, self._kept = self._kept, {}
         for path, place in kept.items():
             if os.path.lexists(path):
@@ -45,7 +47,7 @@ class FirstAlarm:
                 yield f"put back what was in {os.path.dirname(path)} when the script first raised its exception"
 
     def drop(self) -> bool:
-        """The job has succeeded, or it needs the room. Returns whether anything was kept."""
+        """Delete the kept saves, because the job is over or needs the room. Returns whether there were any."""
         kept, self._kept = self._kept, {}
         for place in kept.values():
             place.unlink(missing_ok=True)

@@ -22,12 +22,15 @@ _CHUNK_BYTES = 8 << 20
 
 
 def kept_name(name: str, version: Version) -> str:
-    """Named after the version, so that files of two saves can never pass for one."""
+    """The file name under which to keep this version.
+
+    It includes the version, so two saves' files are never mixed up.
+    """
     return f"_{os.path.basename(name)[-48:]}.{zlib.crc32(os.fsencode(name)):08x}-{version[0]}-{version[1]}.kept"
 
 
 def is_in_keeping(path: str) -> bool:
-    """And not set aside, which is for good."""
+    """Whether this file is kept only until the next save is whole. A file that was set aside stays for good."""
     return os.path.basename(os.path.dirname(path)) == "kept"
 
 
@@ -46,14 +49,17 @@ def _tidy(home: Path) -> None:
 
 
 class Keeper:
-    """For one checkpoint folder. Kept files stay on its file system, so that they never fill the user's home."""
+    """Keeps old versions for one checkpoint folder.
+
+    They stay on its file system, so they never fill the user's home.
+    """
 
     def __init__(self, root: str, notes: Notes) -> None:
         self._root, self._notes = root, notes
         self.is_listed = False  # by the script, which must then find nothing of ours in there
 
     def link(self, path: str, version: Version) -> str:
-        """Returns where it is kept; nothing, on a file system without hard links."""
+        """Keep the file by a hard link, and return the link's path. Returns "" if no link can be made."""
         for home in self._homes():
             kept = home / kept_name(os.path.relpath(path, self._root), version)
             try:
@@ -66,7 +72,10 @@ class Keeper:
         return ""
 
     def copy(self, path: str, version: Version, deadline: float) -> str:
-        """Returns where it is kept; nothing, if that took too long or there was no room."""
+        """Keep the file by a copy, and return the copy's path.
+
+        Returns "" if that took too long or there was no room.
+        """
         home = self._homes()[-1]
         kept = home / kept_name(os.path.relpath(path, self._root), version)
         draft = kept.with_suffix(f".{os.urandom(4).hex()}")
@@ -83,7 +92,7 @@ class Keeper:
         return ""
 
     def move_out(self, kept: str) -> str:
-        """Once the script has listed the folder. Returns where it is kept now."""
+        """Move a kept file out of a folder that the script lists, if possible. Returns where it is now."""
         if is_in_keeping(kept) and lies_in(kept, self._root):
             for home in self._homes():
                 with suppress(OSError):
@@ -94,7 +103,10 @@ class Keeper:
         return kept
 
     def _homes(self) -> list[Path]:
-        """Beside the logs serves only if hard links reach there."""
+        """The folders in which to keep files, the best first.
+
+        The one beside the logs works only if hard links reach it.
+        """
         inside, outside = self._notes.inside / "kept", self._notes.outside / "kept"
         if self._notes.in_folder:
             return [inside]

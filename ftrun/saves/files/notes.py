@@ -23,6 +23,8 @@ _MOUNT_FAILED = errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.
 
 
 class Note(msgspec.Struct, kw_only=True):
+    """The base of each small JSON file that ftrun stores about a folder."""
+
     format: int = FORMAT_VERSION
 
 
@@ -30,24 +32,29 @@ N = TypeVar("N", bound=Note)
 
 
 def outside_home(subject: str) -> Path:
-    """Beside ftrun's logs, for what a script could trip over inside its folder."""
+    """The place beside ftrun's logs for the notes on a folder, where the script cannot trip over them."""
     return index_folder(os.environ) / ".folders" / hashlib.sha256(os.fsencode(subject)).hexdigest()[:24]
 
 
 def make_home(root: Path, home: Path) -> None:
+    """Make ftrun's own folder inside `root`. Raises OSError if it is a link that leads elsewhere."""
     home.mkdir(exist_ok=True)
     if not home.resolve().is_relative_to(root.resolve()):
         raise OSError(errno.EXDEV, "it leads out of the checkpoint folder; remove the link", str(home))
 
 
 def backdate(home: Path) -> None:
-    """For scripts that resume from whichever entry changed last."""
+    """Give ftrun's own folder an old date, as some scripts resume from whichever entry changed last."""
     with suppress(OSError):
         os.utime(home, (_LONG_AGO, _LONG_AGO))
 
 
 class Notes:
-    """They are in the folder's .ftrun/, or beside ftrun's logs where a script could trip over that. Both are read."""
+    """Reads and writes the notes on one checkpoint folder.
+
+    They are written to the folder's .ftrun/, or beside ftrun's logs if the script could trip over that. Both places are
+    read.
+    """
 
     def __init__(self, root: Path, in_folder: bool) -> None:
         self.inside, self.outside = root / HOME, outside_home(os.path.realpath(root))
@@ -61,7 +68,10 @@ class Notes:
         return sorted(name for name in found if name.startswith(prefix))
 
     def read(self, name: str, kind: type[N]) -> N | None:
-        """One that is damaged, or of a later format, says nothing. Raises OSError if the folder's mount has failed."""
+        """Return the note, or None if it is missing, damaged or of another format.
+
+        Raises OSError if the mount has failed.
+        """
         for home in (self.inside, self.outside):
             try:
                 with open(os.open(home / name, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
@@ -75,7 +85,10 @@ class Notes:
         return None
 
     def write(self, name: str, note: Note) -> None:
-        """In place: some mounts cannot rename, and NFS shows a replaced file late. Never makes the user's folder."""
+        """Write a note. This never creates the user's folder.
+
+        It writes in place, because some mounts cannot rename and NFS shows a replaced file late.
+        """
         in_folder = self.in_folder and self.inside.parent.is_dir() and not self.inside.is_symlink()
         home, other = (self.inside, self.outside) if in_folder else (self.outside, self.inside)
         is_new = not (home / name).exists()
@@ -90,7 +103,10 @@ class Notes:
             backdate(self.inside)
 
     def leave_folder(self, stays: str = "") -> None:
-        """The script lists its folder, and may take anything in there for a checkpoint."""
+        """Move all notes but `stays` out of the folder.
+
+        The script lists it, and may take anything there for a checkpoint.
+        """
         self.in_folder = False
         for note in scan_dir(str(self.inside)):
             if note.name.endswith(".json") and note.name != stays:

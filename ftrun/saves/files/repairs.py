@@ -43,7 +43,12 @@ class Torn:
 
     @property
     def restores(self) -> bool:
-        """A deleted save comes back only if it made way for the next. A script may also delete what it is done with."""
+        """Whether to put back what this save deleted.
+
+        An older save comes back only if it was deleted to make way for this one. A script may also just delete what it
+        is done with.
+        """
+        # A save was due if as many steps have passed since the last as passed between the two before.
         ticks = [0, *(it.tick for it in self.earlier if it.key[:2] == self.save.key[:2])]
         is_due = len(ticks) > 1 and 0 < ticks[-1] - ticks[-2] == self.save.tick - ticks[-1]
         has_begun = self.save.work > 0 or any(it.writers or os.path.lexists(path) for path, it in self.files.items())
@@ -52,6 +57,8 @@ class Torn:
 
 @dataclass(frozen=True)
 class Repair:
+    """One change to a folder: set a path aside, make it a copy of `target`, or make a pointer name `target`."""
+
     action: Literal["set aside", "copy", "point"]
     path: str
     reason: str
@@ -59,11 +66,12 @@ class Repair:
 
 
 def is_pending(torn: Torn) -> bool:
+    """Whether anything of this torn save is still to be undone."""
     return any(_to_set_aside(torn)) or any(_to_put_back(torn))
 
 
 def spoilt_by(torn: Torn) -> list[str]:
-    """The paths at which something of it still stands."""
+    """The paths that still hold something of this torn save."""
     return [
         *_to_set_aside(torn),
         *(path for path, it in torn.files.items() if it.before and version_of(path) != it.before),
@@ -71,7 +79,7 @@ def spoilt_by(torn: Torn) -> list[str]:
 
 
 def undo(torn: Torn, aside: Aside) -> Iterator[str]:
-    """Yields a sentence, unless another node was first."""
+    """Set aside what a torn save added, and put back what it replaced. Yields sentences on what this node did."""
     added = list(_to_set_aside(torn))
     is_moved = [aside.move(_name(path, aside)) for path in added]
     restores, ages_ns = torn.restores, []
@@ -101,7 +109,10 @@ def undo(torn: Torn, aside: Aside) -> Iterator[str]:
 
 
 def _to_set_aside(torn: Torn) -> Iterator[str]:
-    """What the save has added. What it overwrote with no old version kept stays, for the next look to judge."""
+    """Yield the paths that the save has added.
+
+    A file that it overwrote, with no old version kept, stays for the next look to judge.
+    """
     save, older_ns = torn.save, max((it.modified_ns for it in torn.earlier), default=0)
     entries = [os.path.join(save.folder, name) for name in save.entries]
     if save.is_new_folder and os.path.lexists(entries[0]):
@@ -123,6 +134,7 @@ def _to_set_aside(torn: Torn) -> Iterator[str]:
 
 
 def _to_put_back(torn: Torn) -> Iterator[tuple[str, File]]:
+    """Yield the files whose old version is kept, and is no longer the one in place."""
     for path, file in torn.files.items():
         if file.kept and version_of(file.kept) == file.before != version_of(path):
             if torn.restores or is_in_keeping(file.kept):
@@ -130,7 +142,7 @@ def _to_put_back(torn: Torn) -> Iterator[tuple[str, File]]:
 
 
 def _has_company(path: str) -> bool:
-    """Whether another file with its number is still there. Then the script died in the middle of deleting a save."""
+    """Whether another file with the same number is still there. If so, the script died while deleting a save."""
     order, beside = names.parse(path).order, scan_dir(os.path.dirname(path))
     return bool(order) and any(
         it.name.endswith(names.SUFFIXES) and names.parse(it.path).order == order for it in beside
@@ -142,7 +154,10 @@ def _name(path: str, aside: Aside) -> str:
 
 
 def withdrawing(found: Contents, reason: str, keep: Contents | None) -> list[Repair]:
-    """last.ckpt is a pointer by way of a copy, and a script may start from zero if that is missing."""
+    """The repairs that take a checkpoint out of the script's way, sparing the files of `keep`.
+
+    A script may start from zero if last.ckpt is missing, so that file is replaced by a copy of `keep` where possible.
+    """
     main = found.entries[0]
     if keep and names.parse(main).is_last and [*found.paths] == [main] and [*keep.paths] == [*keep.entries[:1]]:
         if os.path.splitext(main)[1] == os.path.splitext(keep.entries[0])[1]:
@@ -160,7 +175,7 @@ def withdrawing(found: Contents, reason: str, keep: Contents | None) -> list[Rep
 
 
 def for_pointers(root: str, found: Found, newest: Contents | None) -> Iterator[Repair]:
-    """A pointer that is cut short, or that names what was set aside, is made to name the newest numbered save."""
+    """Yield a repair for each pointer that is cut short or names what was set aside. It is made to name `newest`."""
     present = [entry for series in found.series for entries in series for entry in entries]
     for pointer in (it for it in found.pointers if not any(map(it.names_it, present))):
         moved = [item.name for item in list_set_aside(Path(root))]
@@ -176,7 +191,7 @@ def for_pointers(root: str, found: Found, newest: Contents | None) -> Iterator[R
 
 
 def carry_out(repairs: Sequence[Repair], aside: Aside) -> Iterator[str]:
-    """Yields a sentence for each that this node has made."""
+    """Make the repairs. Yields a sentence for each that this node has made, and not another node."""
     seen = {repair.path: identity(Path(repair.path)) for repair in repairs}
     for repair in repairs:
         name = _name(repair.path, aside)
@@ -193,7 +208,10 @@ def carry_out(repairs: Sequence[Repair], aside: Aside) -> Iterator[str]:
 
 
 def is_being_written(path: str) -> bool:
-    """By any process on this machine, such as a job under another launcher: the kernel refuses a read lease then."""
+    """Whether any process on this machine has the file open for writing, such as a job under another launcher.
+
+    The kernel refuses a read lease on such a file.
+    """
     with suppress(OSError):
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         try:

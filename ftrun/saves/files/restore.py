@@ -19,7 +19,7 @@ class SetAside:
 
 
 def list_set_aside(root: Path) -> list[SetAside]:
-    """The newest batch first."""
+    """All that ftrun has set aside in this folder, the newest batch first."""
     inner = [Path(found.path) / HOME for found in scan_dir(str(root)) if found.name.startswith("checkpoint_")]
     batches = [
         Path(found.path)
@@ -41,7 +41,7 @@ def _items(batch: Path, folder: Path) -> Iterator[SetAside]:
 
 
 def restore(root: Path, item: SetAside, aside: Aside) -> str:
-    """Whatever has taken its place is set aside in turn."""
+    """Move an item back, and return a sentence for the user. Whatever has taken its place is set aside in turn."""
     target = root / item.name
     was_taken = aside.move(item.name)
     target.parent.mkdir(parents=True, exist_ok=True)

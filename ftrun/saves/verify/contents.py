@@ -24,7 +24,7 @@ _DESCRIPTIONS = ("trainer_state.json", ".index.json")
 
 @dataclass(frozen=True)
 class Contents:
-    """Paths are absolute."""
+    """The files of one checkpoint, as `inspect` has read them. Paths are absolute."""
 
     entries: tuple[str, ...]  # files and folders, the main one first
     paths: Sequence[str]  # of all files in those
@@ -47,6 +47,7 @@ class Contents:
 
     @property
     def optimizer_shown(self) -> set[str]:
+        """The ways in which the files show an optimizer: "by name", "by content", both or neither."""
         by_name = any(names.parse(path).is_optimizer for path in self.files)
         by_content = by_name or any(file.content.has_optimizer for file in self.files.values())
         return {how for how, is_shown in (("by name", by_name), ("by content", by_content)) if is_shown}
@@ -66,12 +67,15 @@ class Contents:
 
     @cached_property
     def damage(self) -> str:
-        """A state file that is cut short, or a shard that is missing. This is proof that it is torn."""
+        """Names a state file that is cut short or a shard that is missing, or else "". Either proves the save torn."""
         return next(self._broken_files(), "") or next(self._missing_shards(), "")
 
     @cached_property
     def missing_commit(self) -> str:
-        """What its format writes last. This is proof too, unless the saves before it lack the same."""
+        """Says that what the format writes last is missing, or else "".
+
+        That proves the save torn, unless the saves before it lack the same.
+        """
         listed, layout = self._inner_paths, self.layout
         committed = {os.path.dirname(name) for name in listed if name.endswith(".metadata")}
         for folder in sorted({os.path.dirname(name) for name in listed if name.endswith(".distcp")} - committed):
@@ -84,7 +88,10 @@ class Contents:
 
     @property
     def missing_end(self) -> str:
-        """What its layout has at the end. An export lacks that too, so it tells only of a save that was under way."""
+        """Says that a file which the layout has at its end is missing, or else "".
+
+        An export lacks that file too, so this counts only against a save that was under way.
+        """
         needed = self.layout.ends_with if self.layout else None
         return f"it has no {needed[1]}" if needed and not layouts.first_match(needed[0], self._inner_paths) else ""
 
@@ -112,13 +119,16 @@ class Contents:
 
 
 def defect_of(path: str, file: File) -> str:
-    """A rank with nothing to save writes an empty shard, and raw numbers may begin with zeros."""
+    """What is wrong with this file, or "".
+
+    A blank file can be sound: a rank with nothing to save writes an empty shard, and raw numbers may begin with zeros.
+    """
     may_be_blank = path.endswith(".distcp") or (file.size_bytes and not path.endswith(names.SURE_SUFFIXES))
     return "" if file.content.kind is Kind.BLANK and may_be_blank else file.content.defect or ""
 
 
 def scan_dir(path: str) -> list[os.DirEntry[str]]:
-    """Unlike glob, this raises on a folder that it cannot read."""
+    """List a folder. A missing one is empty, but unlike glob this raises on a folder that it cannot read."""
     try:
         with os.scandir(path) as entries:
             return list(entries)
@@ -127,7 +137,7 @@ def scan_dir(path: str) -> list[os.DirEntry[str]]:
 
 
 def version_of(path: str) -> tuple[int, int] | None:
-    """Its size and its time of modification, if it is there."""
+    """The file's size and time of modification, or None if it is not there."""
     with suppress(FileNotFoundError, NotADirectoryError):
         status = os.lstat(path)
         return status.st_size, status.st_mtime_ns
@@ -135,7 +145,7 @@ def version_of(path: str) -> tuple[int, int] | None:
 
 
 def files_in(entry: str, depth: int = names.DEEPEST) -> Iterator[str]:
-    """The entry itself, unless it is a folder."""
+    """Yield the files in this folder, down to `depth`. If the entry is a file, yield just that."""
     if not os.path.isdir(entry):
         yield from [entry] * os.path.lexists(entry)
         return
@@ -147,6 +157,7 @@ def files_in(entry: str, depth: int = names.DEEPEST) -> Iterator[str]:
 
 
 def inspect(reader: Reader, entries: Sequence[str], fresh: bool, any_format: bool = False) -> Contents:
+    """List the files of one checkpoint, and read those that hold state."""
     paths = [path for entry in entries for path in files_in(entry)]
     wanted = [path for path in paths if path in entries or names.holds_state(path) or path.endswith(_DESCRIPTIONS)]
     files = _read_all(reader, wanted or paths[: _READERS * any_format], fresh)
@@ -154,7 +165,7 @@ def inspect(reader: Reader, entries: Sequence[str], fresh: bool, any_format: boo
 
 
 def unfinished_mark(entry: str) -> str:
-    """NeMo's, beside the save."""
+    """The path of the marker that NeMo puts beside a save until it is complete."""
     return f"{entry.removesuffix('.ckpt')}-unfinished"
 
 

@@ -36,6 +36,8 @@ class Kind(enum.Enum):
 
 @dataclass(frozen=True)
 class Content:
+    """What the bytes of one file show."""
+
     kind: Kind
     defect: str | None = None
     digest: str = ""  # the same on every node, and another once the file has been saved anew
@@ -46,6 +48,8 @@ class Content:
 
 @dataclass(frozen=True)
 class File:
+    """One version of a file, as the Reader found it."""
+
     content: Content
     size_bytes: int
     modified_ns: int
@@ -63,7 +67,10 @@ class Reader:
         self._files: dict[tuple[str, int, int, int], File] = {}
 
     def read(self, path: str, fresh: bool = True) -> File:
-        """Opening, unlike stat, makes NFS fetch fresh attributes. Without `fresh`, a known file is not opened."""
+        """Examine a file. Without `fresh`, a file that stat shows unchanged is not opened.
+
+        Opening a file, unlike stat, makes NFS fetch fresh attributes.
+        """
         self.reads += 1
         if not fresh and (known := self._files.get(_key(path, os.stat(path)))):
             return known
@@ -129,10 +136,13 @@ def _examine(file: BinaryIO, name: str, size_bytes: int) -> Content:
 
 
 def _unless(cut: bool) -> Content:
+    """The content of a file of tensors, which is whole unless `cut`."""
     return Content(Kind.TENSORS, "is cut short" if cut else None)
 
 
 def _cut_if_unparsable(parse: Callable[..., Content]) -> Callable[..., Content]:
+    """A decorator that reports a file as cut short if its parser fails. Errors in reading are still raised."""
+
     @functools.wraps(parse)
     def guarded(*arguments: object) -> Content:
         try:
@@ -167,6 +177,7 @@ def _zip(file: BinaryIO) -> Content:
 
 
 def _telling_of(pickled: bytes, content: Content) -> Content:
+    """Return the content with what these bytes show of weights and an optimizer."""
     return replace(
         content,
         has_weights=content.has_weights or pickles.has_weights(pickled),

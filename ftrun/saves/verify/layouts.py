@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Layout:
-    """Patterns match the whole of a file's path inside the checkpoint's folder."""
+    """How one framework lays out a checkpoint. Each pattern must match the whole of a file's path inside it."""
 
     name: str
     recognised_by: str

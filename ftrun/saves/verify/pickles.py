@@ -30,7 +30,10 @@ def _find(pickled: bytes, text: str, then: bytes) -> re.Match[bytes] | None:
 
 
 def refers_to_storage(pickled: bytes, key: int) -> bool:
-    """torch.save numbers storages from 0, and refers to one as ("storage", type, key, device, size)."""
+    """Whether the pickle refers to the storage with this number.
+
+    torch.save numbers storages from 0, and refers to one as ("storage", type, key, device, size).
+    """
     return bool(_find(pickled, str(key), _DEVICE + rb"(?:K.|M..|J....|\x8a.{5,9})t" + _PUT + b"Q"))
 
 
@@ -43,7 +46,7 @@ def has_optimizer(pickled: bytes) -> bool:
 
 
 class _Bounded:
-    """A damaged length must not be believed: reading reserves that much memory first."""
+    """A file whose reads are capped at its size. A read reserves its memory first, and a damaged length may be huge."""
 
     def __init__(self, file: BinaryIO, size_bytes: int) -> None:
         self.readline = file.readline
