@@ -25,6 +25,8 @@ from ftrun.words import duration, some_of
 
 
 class Found(Struct):
+    """One checkpoint in the folder."""
+
     name: str
     complete: bool
     reason: str
@@ -32,18 +34,22 @@ class Found(Struct):
 
 
 class Move(Struct):
+    """A repair that a launch would make."""
+
     action: str
     name: str
     reason: str
 
 
 class Moved(Struct):
+    """Something that has been set aside."""
+
     name: str
     path: str
 
 
 class Account(Struct, kw_only=True):
-    """With --json, these fields are the output."""
+    """All that the command tells of a folder. With --json, these fields are the output."""
 
     format: int = 1
     folder: str

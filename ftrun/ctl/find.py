@@ -32,7 +32,10 @@ class _AgentLog:
 
 
 def find_job(name: str | None, environ: Mapping[str, str]) -> list[Path]:
-    """`name` is a log folder, a Slurm job id or a rendezvous id; None is the newest job started from this folder."""
+    """The log folders of one job's agents.
+
+    `name` is a log folder, a Slurm job id or a rendezvous id. None means the newest job started from this folder.
+    """
     index = index_folder(environ)
     if name is None:
         here = os.getcwd()
@@ -80,6 +83,7 @@ def _newest(
 
 
 def _with_peers(agent: _AgentLog, index: Path) -> list[Path]:
+    """This agent's log folder, and those of the same job's other agents that are in reach."""
     nearby = {*_folders_in(agent.folder.parent), *_folders_in(index)} if agent.job else set()
     stem = agent.folder.name[: -len("12345678")]  # the run id, without the random ending
     peers = (path for path in nearby if path.name.startswith(stem) or path.parent != index.resolve())

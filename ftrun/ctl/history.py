@@ -32,6 +32,8 @@ class Live:
 
 @dataclass
 class _Agent:
+    """What has been read of one agent."""
+
     name: str
     folder: Path | None = None
     heard_at: float = 0.0
@@ -41,6 +43,8 @@ class _Agent:
 
 @dataclass
 class _Generation:
+    """What has been read of one generation. `told` is the part that goes into the summary."""
+
     told: Generation
     nodes: int
     resumes_work_of: float | None = None
@@ -55,6 +59,7 @@ class _Generation:
 
 
 def tell(folders: Sequence[Path], live: Live | None = None, run_id: str = "") -> JobSummary:
+    """Summarise a job from its agents' log folders, and from what its store shows now."""
     history = _History(run_id)
     for folder in folders:
         history.read(folder)
@@ -64,11 +69,13 @@ def tell(folders: Sequence[Path], live: Live | None = None, run_id: str = "") ->
 
 
 def _place_of(plan: Plan) -> tuple[int, int]:
-    """Orders plans without comparing the clocks of the nodes that heard them."""
+    """A sort key for plans, which needs no comparing of the clocks of the nodes that heard them."""
     return plan.generation, _PHASE_ORDER.get(plan.phase, 3)
 
 
 class _History:
+    """Collects what each journal says with `read`, and what the store says with `see`, and then makes the summary."""
+
     def __init__(self, run_id: str) -> None:
         self._summary = JobSummary(run_id=run_id, as_of=time.time())
         self._agents: dict[str, _Agent] = {}
@@ -252,7 +259,10 @@ class _History:
         return self._generations[plan.generation].told.started_at if plan.generation >= 0 else 0.0
 
     def _tell_goodput(self, generations: Sequence[_Generation]) -> dict[int, float]:
-        """Training is kept up to the earliest moment that any later generation went back to."""
+        """Fill in how much training was kept, and return the seconds that each generation lost.
+
+        A generation's training is kept up to the earliest moment that any later generation went back to.
+        """
         summary, lost_s, kept_until = self._summary, {}, float("inf")
         knows_saves = summary.watches_checkpoints
         if summary.phase in ("failed", "stopped", "unknown") and knows_saves:

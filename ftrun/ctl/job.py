@@ -30,6 +30,8 @@ _WRITES_TRIED = 20
 
 
 class LoggedJob:
+    """A job that is reached through its log folders. A request is left there as a file."""
+
     def __init__(self, name: str | None, environ: Mapping[str, str]) -> None:
         self._name, self._environ = name, environ
 
@@ -60,6 +62,8 @@ def _picked_up(folder: Path, request: bytes) -> bool:
 
 
 class EtcdBackedJob:
+    """A job that is reached through its etcd. A request is written straight into the plan."""
+
     def __init__(self, rendezvous: Rendezvous, environ: Mapping[str, str]) -> None:
         self._rendezvous, self._environ = rendezvous, environ
 

@@ -108,7 +108,7 @@ def render(summary: JobSummary) -> str:
 
 
 def write(summary: JobSummary, wanted: Path | None) -> Path:
-    """Always to a new file, as private as the journals that it quotes."""
+    """Write the report, and return its path. It is always a new file, as private as the journals that it quotes."""
     page = render(summary).encode()
     stem = "ftrun-report-" + re.sub(r"[^\w.-]", "-", summary.run_id, flags=re.ASCII)[:60]
     for number in itertools.count(1):
@@ -142,7 +142,7 @@ def _ends(items: list[T]) -> list[T]:
 
 
 def _hosts(summary: JobSummary, faults: list[Failure]) -> list[_Host]:
-    """The ones to report come first."""
+    """Group the agents and the faults by node name. The nodes with the most faults come first."""
     hosts: dict[str, _Host] = {}
     for node in summary.nodes:
         hosts.setdefault(node.name, _Host(node.name)).agents.append(node)
@@ -155,7 +155,10 @@ def _hosts(summary: JobSummary, faults: list[Failure]) -> list[_Host]:
 
 
 def _stages_of(failure: Failure) -> dict[str, float]:
-    """In JSON the wait for a node is a part of the rendezvous."""
+    """The stages of a recovery, with the wait for a node as a stage of its own.
+
+    In JSON it is part of the rendezvous.
+    """
     seconds = dict(failure.recovery_s)
     if "rendezvous" in seconds:
         seconds["node_wait"] = min(failure.node_wait_s, seconds["rendezvous"])

@@ -85,7 +85,7 @@ def _step_time(seconds: float) -> str:
 
 
 def _waiting(percent_by_rank: dict[int, int]) -> str:
-    """Those that wait least come first, since the others wait for them."""
+    """How much each rank waits. Those that wait least come first, since the others wait for them."""
     ranks = sorted(percent_by_rank, key=lambda rank: (percent_by_rank[rank], rank))
     return f"{some_of(f'rank {rank}: {percent_by_rank[rank]}%' for rank in ranks)} of the time, in collectives"
 
@@ -95,7 +95,7 @@ def _labelled(label: str, rows: list[str]) -> list[tuple[str, str]]:
 
 
 def _node_rows(nodes: list[Node]) -> list[str]:
-    """Of a large job, only the nodes that stand out get a line each."""
+    """A line for each node. In a large job, the nodes with nothing to tell share one line."""
     plain = [node for node in nodes if node.ranks and not node.reason and not node.failures]
     folded = plain if len(nodes) > NODES_LISTED else []
     rows = [f"{len(folded)} {folded[0].state}: {some_of(node.name for node in folded)}"] if folded else []

@@ -1,4 +1,4 @@
-"""restart, drain and stop."""
+"""`ftctl restart`, `drain` and `stop`: checking a request, and sending it to the job."""
 
 from __future__ import annotations
 

@@ -24,6 +24,8 @@ class Failure(Struct, kw_only=True):
 
 
 class Place(Struct, kw_only=True):
+    """The ranks that one node ran in a generation."""
+
     member: str
     node: str
     first_rank: int
@@ -31,6 +33,8 @@ class Place(Struct, kw_only=True):
 
 
 class Generation(Struct, kw_only=True):
+    """One launch of the job's ranks."""
+
     number: int
     started_at: float
     world_size: int
@@ -46,6 +50,8 @@ class Generation(Struct, kw_only=True):
 
 
 class Node(Struct, kw_only=True):
+    """One agent of the job, and what has become of it."""
+
     member: str
     name: str
     state: Literal["active", "spare", "excluded", "lost", "left", "silent", "exited"]

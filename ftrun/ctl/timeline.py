@@ -19,6 +19,8 @@ _DAY_S = 86400
 
 @dataclass(frozen=True)
 class Span:
+    """A stretch of one row, in which the job did one kind of thing."""
+
     kind: str  # starting, kept, lost, stalled, running or recovering
     left: float  # in percent, like the width
     width: float
@@ -27,6 +29,8 @@ class Span:
 
 @dataclass(frozen=True)
 class Row:
+    """The whole job's line on the timeline, or one node's. `marks` are its failures, each at a percentage."""
+
     name: str
     spans: list[Span]
     marks: list[tuple[float, Failure]]
@@ -117,7 +121,7 @@ def _condense(spans: Sequence[Span]) -> list[Span]:
 
 
 def _thin(marks: Sequence[tuple[float, Failure]]) -> list[tuple[float, Failure]]:
-    """Of marks that would cover each other, the last."""
+    """Keep only the last of any marks that would cover each other."""
     return list({round(left / 1.25): (left, failure) for left, failure in marks}.values())
 
 

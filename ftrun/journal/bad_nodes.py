@@ -20,6 +20,8 @@ KEPT_DAYS = 7
 
 
 class Mark(msgspec.Struct, frozen=True, kw_only=True):
+    """The stored note that a node was at fault. It counts for KEPT_DAYS."""
+
     format: int = FORMAT_VERSION
     node: str
     reason: str
@@ -31,7 +33,7 @@ class BadNodes:
         self.folder = index_folder(environ) / ".bad-nodes"
 
     def mark(self, node: str, reason: str) -> None:
-        """Raises OSError."""
+        """Note that this node was at fault. Raises OSError."""
         for folder in (self.folder.parent, self.folder):
             folder.mkdir(0o700, parents=True, exist_ok=True)
         staged = self.folder / f".staged-{os.urandom(4).hex()}"
@@ -45,7 +47,7 @@ class BadNodes:
         return list(filter(None, map(_read, sorted(self.folder.glob("*.json")))))
 
     def forget(self, node: str) -> None:
-        """Raises OSError."""
+        """Take this node off the list. Raises OSError."""
         self._path(node).unlink()
 
     def _path(self, node: str) -> Path:

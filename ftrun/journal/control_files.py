@@ -30,6 +30,8 @@ class Spent(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class State(msgspec.Struct, frozen=True, kw_only=True):
+    """What an agent writes again and again, so that ftctl can see that it lives and how far its ranks have come."""
+
     format: int = 1
     at: Time
     period_s: Time  # the next one is due after this long
@@ -54,7 +56,7 @@ def leave_request(folder: Path, request: bytes) -> None:
 
 
 def take_request(folder: Path) -> bytes | None:
-    """Whoever removes the file has the request: the agent to act on it, or ftctl to withdraw it."""
+    """Remove the waiting request, and return it. The agent does so to act on it, and ftctl to withdraw it."""
     if REQUEST_FILE not in os.listdir(folder):  # listing makes NFS forget that the file was missing
         return None
     with suppress(FileNotFoundError), open(os.open(folder / REQUEST_FILE, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:

@@ -19,6 +19,8 @@ class _Event(msgspec.Struct, tag_field="event", frozen=True, kw_only=True):
 
 
 class Started(_Event, tag="agent", frozen=True, kw_only=True):
+    """The agent has started. This says who it is and what it runs."""
+
     member: str
     node: str
     run_id: str
@@ -33,10 +35,14 @@ class Started(_Event, tag="agent", frozen=True, kw_only=True):
 
 
 class Planned(_Event, tag="plan", frozen=True, kw_only=True):
+    """The agent has seen a new version of the plan."""
+
     plan: Plan
 
 
 class Launched(_Event, tag="launched", frozen=True, kw_only=True):
+    """This node has started its ranks."""
+
     generation: int
     seat: Seat
     pids: list[int] = []
@@ -44,6 +50,8 @@ class Launched(_Event, tag="launched", frozen=True, kw_only=True):
 
 
 class Failed(_Event, tag="failure", frozen=True, kw_only=True):
+    """A rank on this node has failed. It need not be the failure that ended the generation."""
+
     generation: int
     cause: Cause
 
@@ -54,11 +62,15 @@ class RanksEnded(_Event, tag="ended", frozen=True, kw_only=True):
 
 
 class FirstStep(_Event, tag="first_step", frozen=True, kw_only=True):
+    """This node's ranks have made their first step in this generation."""
+
     generation: int
     step_at: Time
 
 
 class Progressed(_Event, tag="progress", frozen=True, kw_only=True):
+    """How far this node's ranks have come. It is written every few minutes, and when the generation ends."""
+
     generation: int
     moved_at: Time | None = None
     step: int | None = None
@@ -66,7 +78,7 @@ class Progressed(_Event, tag="progress", frozen=True, kw_only=True):
 
 
 class Restored(_Event, tag="restored", frozen=True, kw_only=True):
-    """By --autosave, which may know of a later state than the plan does."""
+    """--autosave has restored a state, which may be later than the one that the plan knows of."""
 
     generation: int
     source: str
@@ -74,12 +86,16 @@ class Restored(_Event, tag="restored", frozen=True, kw_only=True):
 
 
 class Saved(_Event, tag="checkpoint", frozen=True, kw_only=True):
+    """This node has seen a new newest checkpoint."""
+
     name: str
     saved_at: float
     folder: str = ""
 
 
 class Recovered(_Event, tag="recovery", frozen=True, kw_only=True, omit_defaults=True):
+    """How long each stage of the recovery that led to this generation took on this node."""
+
     generation: int
     failed_at: Time
     detect_s: Time | None = None
@@ -96,10 +112,14 @@ class Recovered(_Event, tag="recovery", frozen=True, kw_only=True, omit_defaults
 
 
 class Said(_Event, tag="message", frozen=True, kw_only=True):
+    """A message that the agent had for the user."""
+
     text: str
 
 
 class Exited(_Event, tag="exit", frozen=True, kw_only=True):
+    """The agent exits with this code."""
+
     code: int
     reason: str = ""
     cause: Cause | None = None

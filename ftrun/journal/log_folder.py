@@ -13,7 +13,10 @@ from ftrun.journal.places import index_folder
 
 
 def make_log_folder(log_dir: Path | None, run_id: str, environ: Mapping[str, str]) -> Path | None:
-    """A new `<log dir>/<run id>_<random>`, as under torchrun. Raises OSError if the user's `log_dir` is unusable."""
+    """Make a new `<log dir>/<run id>_<random>`, as torchrun does.
+
+    Raises OSError if the user's `log_dir` is unusable.
+    """
     if log_dir == Path(os.devnull):
         return None
     prefix = re.sub(r"[^\w.+=@-]", "-", run_id, flags=re.ASCII)[:100].lstrip(".") + "_"

@@ -8,6 +8,6 @@ from pathlib import Path
 
 
 def index_folder(environ: Mapping[str, str]) -> Path:
-    """Holds each agent's log folder, or a link to it. On a cluster, home is what the login node sees too."""
+    """The folder that holds each agent's log folder, or a link to it. It is under home, which a login node sees too."""
     home = environ.get("HOME") or os.path.expanduser("~")
     return Path(environ.get("XDG_STATE_HOME") or Path(home, ".local", "state")).absolute() / "ftrun"

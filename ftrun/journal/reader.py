@@ -27,7 +27,7 @@ _KNOWN = {kind.__struct_config__.tag for kind in get_args(Event)}
 
 
 def read_journal(folder: Path, gaps: list[str]) -> Iterator[Event]:
-    """What cannot be read is told in `gaps`, once the journal has been read to its end."""
+    """Yield the events of the journal in this folder. At its end, what could not be read is added to `gaps`."""
     path, trouble = folder / FILE_NAME, Counter[str]()
     try:
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:

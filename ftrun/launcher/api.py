@@ -76,6 +76,7 @@ def _name_of(entrypoint: Entrypoint, args: Sequence[Any]) -> str:
 
 
 def _options_of(config: LaunchConfig) -> dict[str, object]:
+    """ftrun's options for one of torch's LaunchConfigs."""
     conf, logs, numa = dict(config.rdzv_configs), config.logs_specs, getattr(config, "numa_options", None)
     return {
         **{name: getattr(config, name, None) for name in _SAME_NAME},

@@ -26,7 +26,10 @@ _SWEEP_S = 10.0
 
 
 def run(settings: Settings, on_stop: Callable[[Outcome], None]) -> Outcome:
-    """It returns with the signals blocked: the verdict stands, whatever comes now."""
+    """Run the agent in a child process, and return its outcome. `on_stop` is called for each signal to stop.
+
+    The signals are still blocked when this returns, so that a late one cannot change the exit code.
+    """
     stops = {signal.Signals[name] for name in settings.stop_signals}
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # nohup
         stops.discard(signal.SIGHUP)
@@ -68,7 +71,7 @@ def run(settings: Settings, on_stop: Callable[[Outcome], None]) -> Outcome:
 
 
 def _fill_closed_streams() -> None:
-    """Otherwise the next file that is opened would become stdout."""
+    """Open /dev/null for any standard stream that is closed, or the next file to be opened would take its place."""
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(fd, True)
     os.close(fd)
@@ -89,6 +92,7 @@ def _become_agent(settings: Settings, stops: set[signal.Signals], from_guard: in
 
 
 def _await_agent(agent_pid: int, watched: set[signal.Signals], pass_on: Callable[[bytes], None]) -> int:
+    """Pass signals on until the agent has ended. Returns its exit code, or minus the signal that killed it."""
     # Handlers and not sigwait: a library may have started a thread, which would take the signal and die of it.
     arrived, wakeup = os.pipe()
     os.set_blocking(wakeup, False)
@@ -115,6 +119,7 @@ def _await_agent(agent_pid: int, watched: set[signal.Signals], pass_on: Callable
 
 
 def _sweep(inherited: set[int]) -> None:
+    """Kill everything beneath this process, except the children that it had before ftrun started."""
     deadline = time.monotonic() + _SWEEP_S
     while pids := tree.descendants(inherited):
         if time.monotonic() > deadline:

@@ -50,6 +50,8 @@ def launch(
 
 @dataclass
 class Outcome:
+    """What the caller learns of a job: ftrun's exit code, this node's journal, and the ranks' return values."""
+
     code: int
     journal: list[events.Event]
     results: dict[int, Any] = field(default_factory=dict)
@@ -59,7 +61,7 @@ class Outcome:
 
     @property
     def launched(self) -> events.Launched | None:
-        """None if this node had no part in the job's last generation."""
+        """This node's launch of the job's last generation, or None if it had no part in that."""
         launched, planned = self.last(events.Launched), self.last(events.Planned)
         return launched if launched and planned and launched.generation == planned.plan.generation else None
 
@@ -81,7 +83,10 @@ def run_job(
     options: Mapping[str, object],
     templates: bool = False,
 ) -> Outcome:
-    """With `templates`, a function's arguments hold `${local_rank}` as a script's do."""
+    """Run the job in a child process, and wait for it.
+
+    With `templates`, `${local_rank}` is replaced in a function's arguments, as it is in a script's.
+    """
     if call.LOADING_MAIN in os.environ:
         raise RuntimeError("each rank imports the main module; launch the job under `if __name__ == '__main__':`")
     flags = [_flag(name, value) for name, value in options.items() if value is not None]
@@ -107,7 +112,10 @@ def _flag(keyword: str, value: object) -> str:
 
 
 def _write_call(path: Path, function: Callable[..., Any], args: Sequence[Any], templates: bool) -> None:
-    """What multiprocessing's spawn tells its children. Its own function for that would fix the start method."""
+    """Pickle the function and its arguments for the ranks, after what they need to import the caller's main module.
+
+    That is what multiprocessing's spawn tells its children. Its own function for it would fix the start method.
+    """
     main = sys.modules["__main__"]
     caller: dict[str, object] = {"sys_path": sys.path, "sys_argv": sys.argv, "templates": templates}
     if name := getattr(getattr(main, "__spec__", None), "name", None):
@@ -144,7 +152,7 @@ def _run_ftrun(words: Sequence[str]) -> int:
 
 
 def _read_result(path: str) -> Any:
-    """None from a script, and from a function that left by sys.exit(0)."""
+    """A rank's return value. It is None for a script, and for a function that left by sys.exit(0)."""
     with suppress(FileNotFoundError), open(path, "rb") as file:
         return pickle.load(file)
     return None

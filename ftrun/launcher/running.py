@@ -15,6 +15,7 @@ from ftrun.text import say
 
 
 def reporting_errors(work: Callable[[], int]) -> int:
+    """Run `work`, and turn an FtrunError into one line for the user and an exit code."""
     try:
         return work()
     except FtrunError as error:

@@ -8,7 +8,7 @@ from ftrun.node.memory import cgroup_folder
 
 
 def cpu_limit() -> float | None:
-    """In CPUs, by the tightest quota of any cgroup above us. A pod's CPU limit is such a quota."""
+    """The tightest CPU quota of any cgroup above us, in CPUs, or None. A pod's CPU limit is such a quota."""
     limits = []
     for marker, names in (("cpu.max", ["cpu.max"]), ("cpu.cfs_quota_us", ["cpu.cfs_quota_us", "cpu.cfs_period_us"])):
         own = cgroup_folder("cpu", marker)

@@ -16,7 +16,7 @@ _MAX_MESSAGE_BYTES = 4 << 20
 
 
 class Line:
-    """To another process. A message that is late, or is not what was expected, ends it."""
+    """A connection to another process. If a message is late or not what was expected, `receive` closes it."""
 
     def __init__(self, connection: socket.socket) -> None:
         self.connection, self._pending = connection, bytearray()

@@ -13,12 +13,14 @@ _ACTIVE = ("4", "5")  # ACTIVE, ACTIVE_DEFER
 
 @dataclass(frozen=True)
 class Link:
+    """One reading of an InfiniBand port or an NVLink."""
+
     is_up: bool
     drops: int | None = None  # by its own counter, if it has one
 
 
 def infiniband_ports(root: Path = Path("/")) -> dict[str, Link]:
-    """RoCE and EFA adapters are listed there too."""
+    """Read this node's InfiniBand ports, by name. RoCE and EFA adapters are listed among them."""
     found = {}
     for port in root.glob("sys/class/infiniband/*/ports/*"):
         drops = None
@@ -31,6 +33,11 @@ def infiniband_ports(root: Path = Path("/")) -> dict[str, Link]:
 
 
 class LinkHistory:
+    """Follows the links that were up at the start.
+
+    One that is down or flaps is `trouble`, and one drop is a `doubt`.
+    """
+
     def __init__(self, at_start: Mapping[str, Link]) -> None:
         self._last = {name: link for name, link in at_start.items() if link.is_up}
         self._dropped_at: dict[str, list[float]] = {name: [] for name in self._last}
@@ -46,7 +53,7 @@ class LinkHistory:
             self._dropped_at[name] = [at for at in self._dropped_at[name] if at > now - RECENT_S] + [now] * drops
 
     def forget_those_down(self) -> None:
-        """For when training goes on without them."""
+        """Stop following the links that are down, because training goes on without them."""
         for name in [name for name, link in self._last.items() if not link.is_up]:
             del self._last[name], self._dropped_at[name]
 

@@ -10,7 +10,7 @@ _LIMITS = (("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memo
 
 
 def cgroup_folder(controller: str = "memory", marker: str = "memory.stat") -> Path | None:
-    """Of our cgroup under version 1 or 2, or of the nearest above it that has the file `marker`."""
+    """The folder of our cgroup, under version 1 or 2, or of the nearest above it that has the file `marker`."""
     with suppress(OSError):
         rows = [row.split(":", 2) for row in Path("/proc/self/cgroup").read_text().splitlines()]
         places = [(_CGROUPS / controller, path) for _, kinds, path in rows if controller in kinds.split(",")]

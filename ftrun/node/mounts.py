@@ -17,7 +17,9 @@ _CACHE_S = 10.0
 
 
 def is_remote(path: str | os.PathLike[str]) -> bool:
-    """On these, another node may go on seeing the old file for a while after a name has been given to a new one."""
+    """Whether the path is on a network file system, where other nodes may see a replaced file's old version for a
+    while.
+    """
     device = os.stat(path).st_dev
     with open("/proc/self/mountinfo", errors="replace") as mounts:
         rows = [row for row in mounts if row.split()[2] == f"{os.major(device)}:{os.minor(device)}"]
@@ -25,13 +27,14 @@ def is_remote(path: str | os.PathLike[str]) -> bool:
 
 
 def mount_point(path: Path) -> str | None:
-    """None for the root file system."""
+    """Where the file system of this path is mounted, or None for the root file system."""
     os.path.exists(path / "any")  # has the automounter mount it
     real, points = Path(os.path.realpath(path)), _mount_points()
     return next((str(it) for it in (real, *real.parents)[:-1] if str(it) in points), None)
 
 
 def why_gone(point: str) -> str | None:
+    """What has become of this mount, in words, or None if it is still there."""
     try:
         os.close(os.open(point, os.O_RDONLY | os.O_DIRECTORY))  # has the automounter mount it again
     except OSError as error:
@@ -54,7 +57,7 @@ def forget(paths: Iterable[Path]) -> None:
 
 
 def await_forgotten(paths: Iterable[Path]) -> None:
-    """An older kernel, or the file system's own cache, may show a moved folder even after `forget`."""
+    """Call `forget`, and wait until it has worked. An older kernel or a cache may show a moved folder for a while."""
     deadline = time.monotonic() + _CACHE_S
     for path in paths:
         forget([path])

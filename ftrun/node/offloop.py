@@ -13,11 +13,14 @@ T = TypeVar("T")
 
 
 class NoAnswer(OSError):
-    pass
+    """A call has not returned in time. It may still be running."""
 
 
 class OffLoop:
-    """Runs calls one at a time on a thread that the process does not wait for at exit."""
+    """Runs calls one at a time, on a thread that the process does not wait for at exit.
+
+    `subject` names what is being asked, for the message of NoAnswer.
+    """
 
     def __init__(self, subject: str) -> None:
         self._subject = subject
@@ -26,7 +29,11 @@ class OffLoop:
         self._thread: threading.Thread | None = None
 
     async def call(self, function: Callable[[], T], timeout_s: float, progress: Callable[[], int] = lambda: 0) -> T:
-        """The time starts again for as long as `progress` keeps changing."""
+        """Run the function on the thread, and return its result. Raises NoAnswer if that takes too long.
+
+        The timeout starts again for as long as `progress` keeps changing. While a call is overdue, later ones fail at
+        once.
+        """
         if self._overdue and not self._overdue.done():
             raise NoAnswer(f"{self._subject} still does not answer")
         future = self._submit(function)
@@ -45,7 +52,7 @@ class OffLoop:
             waiter.cancel()
 
     def start(self, function: Callable[[], object]) -> None:
-        """For a call that nobody waits for. Later ones come after it."""
+        """Queue a call without waiting for it. Later calls run after it."""
         self._submit(function)
 
     def _submit(self, function: Callable[[], T]) -> Future[T]:

@@ -6,9 +6,10 @@ import socket
 
 
 class PortReservation:
-    """Linux hands a reserved port to nobody, but a server that asks for it with SO_REUSEADDR, as torch's does, gets it.
+    """Holds a port by binding it without listening.
 
-    A given port is only checked in the family of `address`. Raises OSError if somebody has it.
+    Linux then hands the port to nobody else, but a server that asks for it with SO_REUSEADDR, as torch's does, gets it.
+    A given port is checked only in the family of `address`. Raises OSError if somebody has it.
     """
 
     def __init__(self, address: str, port: int = 0) -> None:

@@ -12,7 +12,7 @@ _EVENT = struct.Struct("iIII")
 
 
 class ReadWatch:
-    """`is_blind` where the kernel has no watches left to give."""
+    """Watches some files for a read by any process. `is_blind` says that not all of them could be watched."""
 
     def __init__(self, paths: Iterable[str]) -> None:
         libc = ctypes.CDLL(None)
@@ -35,7 +35,7 @@ class ReadWatch:
         return self._has_seen
 
     def close(self) -> None:
-        """What ftrun reads itself from here on does not count."""
+        """Stop watching, so that what ftrun itself reads from here on does not count."""
         self.has_seen_a_read()
         descriptor, self._fd = self._fd, -1
         if descriptor >= 0:

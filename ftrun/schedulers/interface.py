@@ -33,13 +33,16 @@ class Placement:
 
 
 class Scheduler:
-    """Any method may raise UsageError for a mistake in how the job was submitted."""
+    """The base of all schedulers. Any method may raise UsageError for a mistake in how the job was submitted."""
 
     job: str | None = None  # its own id for the job
     signals_may_reach_ranks = False  # it may signal every process, and not ftrun alone
 
     def placement(self, given: GivenOptions) -> Placement | None:
-        """Asked when the options do not say where the agents meet. Whoever answers must settle that in run()."""
+        """Where the scheduler has started this command. It is asked if the options do not say where the agents meet.
+
+        A scheduler that gives a Placement must set up the store in `run`.
+        """
         return None
 
     def granted_gpus(self) -> int:
@@ -47,23 +50,26 @@ class Scheduler:
         return 0
 
     def amend(self, rendezvous: Rendezvous, given: GivenOptions, notices: list[str]) -> Rendezvous:
-        """Asked when there is no placement: add what the scheduler knows, and point out what does not fit."""
+        """Add what the scheduler knows, and note what does not fit. This is asked when there is no placement."""
         return rendezvous
 
     def shared_output(self) -> Literal["first", "other"] | None:
-        """This node's place among those whose output it merges into one stream."""
+        """This node's place among the nodes whose output the scheduler merges, or None if it merges none."""
         return None
 
     def time_left_s(self) -> float | None:
-        """Until it ends the job; None without a limit, or without an answer. It may block, and never raises."""
+        """The time until the job's limit, or None if that is not known. This may block, and never raises."""
         return None
 
     def run(self, settings: Settings, run_agent: RunAgent) -> Outcome:
-        """Whatever must happen before and after this node's agent."""
+        """Call `run_agent`, and do whatever must happen before and after this node's agent."""
         return run_agent(settings)
 
     def signalled(self, outcome: Outcome) -> None:
-        """During run(): a signal to stop has just been passed to the agent. It may block, and never raises."""
+        """Called during `run` when a signal to stop has just been passed to the agent.
+
+        It may block, and never raises.
+        """
 
     def report(self, outcome: Outcome) -> None:
         """Leave word of how the command ended, even if no agent was started. Never raises."""

@@ -24,7 +24,7 @@ def is_in_pod(environ: Mapping[str, str]) -> bool:
 class Kubernetes(Scheduler):
     @staticmethod
     def is_present(environ: Mapping[str, str]) -> bool:
-        """Not for what someone typed into `kubectl exec` or a notebook: Kubernetes will not start that again."""
+        """Whether Kubernetes started this command. It will not restart one typed into `kubectl exec` or a notebook."""
         if not is_in_pod(environ):
             return False
         has_own_session = os.getsid(0) > 1  # with `tty: true`, the container's first process has a terminal too
@@ -34,7 +34,7 @@ class Kubernetes(Scheduler):
         return replace(rendezvous, nodes_return=rendezvous.store != "memory")
 
     def run(self, settings: Settings, run_agent: RunAgent) -> Outcome:
-        """The job's records go with the pod that hosts them, so the others meet that pod again as new agents."""
+        """Run the agent, and run a new one if the pod that hosts the store goes away. That pod will come back."""
         outcome = run_agent(settings)
         while outcome.lost_peer and not outcome.was_signalled and settings.rendezvous.nodes_return:
             say(f"waiting up to {settings.rendezvous.join_timeout_s:g} s for that pod to return")
@@ -43,6 +43,7 @@ class Kubernetes(Scheduler):
         return outcome
 
     def report(self, outcome: Outcome) -> None:
+        """Write the reason for a failure to the pod's termination log."""
         if not outcome.exit_code:
             return
         message = f"ftrun: {printable(outcome.reason)}\n".encode()

@@ -35,6 +35,8 @@ Versions = dict[str, tuple[int, int]]  # of files: sizes, and times in whole sec
 
 
 class Note(msgspec.Struct, frozen=True, kw_only=True):
+    """What ftrun stores about one save that --autosave can resume from: its run, its step and its files."""
+
     format: int = FORMAT_VERSION
     run: Run
     world_size: int
@@ -50,9 +52,9 @@ class Note(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def differences(one: Run, other: Run) -> list[str]:
-    """The fields and the environment variables by which these are two runs.
+    """The names of the fields and environment variables in which two runs differ. None at all means the same run.
 
-    Within a job, the script may have been edited and the world resized, so fewer of them count there.
+    Within one job the script may have been edited and the world resized, so fewer fields are compared there.
     """
     fields, variables = ["call", "folder", "settings", "model"], set()
     if one.job != other.job:
@@ -69,11 +71,16 @@ def is_same_run(one: Run, other: Run) -> bool:
 
 
 class Autosaves:
+    """The autosaves in one folder. Ranks and agents on several nodes may all use it at once."""
+
     def __init__(self, root: Path) -> None:
         self.root, self._home = root, root / HOME / "autosaves"
 
     def notes(self, must_see: bool = False) -> list[Note]:
-        """Of the saves that are still as they were written, newest first. With `must_see`, a failed read raises."""
+        """The notes of the saves that are still as they were written, the newest first.
+
+        A note that cannot be read is skipped, unless `must_see` is set: then the error is raised.
+        """
         notes = []
         for name in names_in(self._home):
             with suppress(FileNotFoundError, IsADirectoryError if must_see else OSError, *MALFORMED):
@@ -87,12 +94,13 @@ class Autosaves:
         return bool(note.files) and versions_of(self.root, note.name).items() >= note.files.items()
 
     def note_scripts_save(self, note: Note) -> None:
+        """Note a save that the script made itself, and drop the older autosaves that it makes needless."""
         if note.files:
             self._write_note(note)
             self._drop_older(note)
 
     def finish(self, runs: Sequence[Run]) -> None:
-        """They are not to be resumed."""
+        """Drop the autosaves of these finished runs, so that nothing resumes from them."""
         calls = {(run.job, run.call) for run in runs}
         self._drop(lambda old: (old.run.job, old.run.call) in calls or any(is_same_run(old.run, run) for run in runs))
         for prefix in (_WRITING, _RESTORED):
@@ -100,34 +108,42 @@ class Autosaves:
         self.remove_empty_home()
 
     def remove_empty_home(self) -> None:
-        """Scripts refuse a folder that holds anything but checkpoints."""
+        """Remove ftrun's own folder if it is empty.
+
+        Some scripts refuse a folder that holds anything but checkpoints.
+        """
         with suppress(OSError):
             self._home.rmdir()
             self._home.parent.rmdir()
         backdate(self._home.parent)
 
     def make_room(self) -> Path:
-        """A new folder that all nodes see, to unpack a snapshot in."""
+        """Make and return a new folder that all nodes see, to unpack a snapshot in."""
         self._make_home()
         self._remove_folders(_RESTORED)
         (folder := self._home / f"{_RESTORED}{os.urandom(8).hex()}").mkdir()
         return folder
 
     def has_reached(self, slot: Slot, header: Header, or_later: bool = False) -> bool:
+        """Whether this snapshot is on disk already or, with `or_later`, a later one of the same run is."""
         new = manifest_of(slot, header)
         steps = [note.step for note in self.notes() if note.run == new.run]
         return new.step in steps or (or_later and max(steps, default=-1) > new.step)
 
     def beside(self, name: str) -> Path:
+        """The folder that holds the state which the framework's own files of this save lack."""
         return self._home / f"{name}.state"
 
     def set_aside(self, name: str) -> None:
-        """An autosave that has failed its check, so that no script finds it and takes it for the newest."""
+        """Move away an autosave that has failed its check, so that no script takes it for the newest."""
         with suppress(OSError):  # another rank was first
             (self.root / name).rename(self._home / f"{_REJECTED}{os.urandom(4).hex()}-{name}")
 
     def add(self, part: Sequence[tuple[Slot, Header]], keeps_older: bool = False) -> Path | None:
-        """By the ranks' agent or by its peer, even both at once. Returns the new save, if this has completed it."""
+        """Write one node's part of a snapshot. Returns the new save if that has completed it.
+
+        The ranks' own agent and its peer may both do this, even at the same time.
+        """
         folder, is_all = self.folder_for(part[0][1]), len(part) == part[0][1].world_size
         self._make_home()
         folder.mkdir(exist_ok=True)
@@ -137,14 +153,20 @@ class Autosaves:
         return self._commit(folder, part if is_all else (), keeps_older)
 
     def commit_what_is_whole(self) -> None:
-        """On a mount that lags, none of its writers may have seen all the others' files."""
+        """Commit the newest snapshot whose slots are all on disk.
+
+        On a mount that lags, it may be that none of its writers saw all the others' files.
+        """
         for name in sorted(names_in(self._home), reverse=True):
             with suppress(OSError):
                 if re.fullmatch(rf"{_WRITING}\d+-\w+-\d+", name) and self._commit(self._home / name, (), False):
                     return
 
     def _commit(self, folder: Path, part: Sequence[tuple[Slot, Header]], keeps_older: bool) -> Path | None:
-        """None if slots are still to come, or another writer was first."""
+        """Put the save together from its slots, and move it into place.
+
+        Returns None if slots are still to come, or if another writer was first.
+        """
         ranks, names = range(int(folder.name.rpartition("-")[2])), set(names_in(folder))
         if _WHOLE in names or not (part or set(map(str, ranks)) <= names):
             return None
@@ -179,7 +201,7 @@ class Autosaves:
         return self._home / f"{_WRITING}{header.step:012d}-{header.id}-{header.world_size}"
 
     def _free_name(self, name: str) -> str:
-        """Another run may have left a save of this step."""
+        """This name, with a version added if it is taken. Another run may have left a save of the same step."""
         path, free, count = Path(name), name, 0
         while os.path.lexists(self.root / free):
             count += 1
@@ -203,7 +225,7 @@ class Autosaves:
         self._drop(lambda old: is_same_run(old.run, new.run) and old.name != new.name and old.step <= new.step)
 
     def _drop(self, is_needless: Callable[[Note], bool]) -> None:
-        """The notes, and those of their saves that are ours."""
+        """Delete the notes that are needless, and their saves if ftrun wrote them and they are unchanged."""
         for note in filter(is_needless, self.notes()):
             with suppress(OSError):  # another node was first
                 if note.is_ours and versions_of(self.root, note.name) == note.files:

@@ -29,6 +29,8 @@ Index = dict[str, tuple[str, int]]  # for each blob, its file and its offset the
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    """One rank's description of its slot: which files it would have written, and where the blobs lie."""
+
     run: Run
     step: int  # the framework's own; the header's counts on through all of the script's calls
     name: str  # of the file or folder that the framework saved
@@ -38,6 +40,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def manifest_of(slot: Slot, header: Header) -> Manifest:
+    """Read a slot's manifest. Raises OSError if it is damaged, or names a file outside the save."""
     try:
         manifest = msgspec.msgpack.decode(slot.metadata(header), type=Manifest)
     except MALFORMED as error:
@@ -50,7 +53,7 @@ def manifest_of(slot: Slot, header: Header) -> Manifest:
 
 
 def files_in(folder: Path, name: str) -> dict[str, os.stat_result]:
-    """Of the save under that name, by their paths from the folder."""
+    """The files of the save with this name, by their paths relative to `folder`."""
     top = folder / name
     return {str(path.relative_to(folder)): path.stat() for path in (top, *top.rglob("*")) if path.is_file()}
 
@@ -89,7 +92,7 @@ class Layout:
         return {path: sum(len(data) + self.size_of(blob) for data, blob in pieces) for path, (_, pieces) in files}
 
     def write(self, slots: Mapping[int, Slot], folder: Path) -> None:
-        """By one who has all ranks' slots."""
+        """Write all the files into `folder`. `slots` must have every rank's slot."""
         for path, (_, pieces) in self.files.items():
             (folder / path).parent.mkdir(parents=True, exist_ok=True)
             with open(folder / path, "xb") as file:
@@ -107,7 +110,7 @@ def scratch_name(job: str, generation: int) -> str:
 
 
 def make_scratch(folder: Path) -> None:
-    """Other users can guess its name."""
+    """Make a private scratch folder. Other users can guess its name, so one that is not ours is refused."""
     folder.mkdir(0o700, exist_ok=True)
     status = folder.lstat()
     if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid():

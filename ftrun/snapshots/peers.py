@@ -32,10 +32,12 @@ T = TypeVar("T")
 
 
 class NoRoom(OSError):
-    pass
+    """The peer has refused a copy, as it has too little free memory."""
 
 
 class Identity:
+    """This agent's key pair. The public `key` goes to its neighbours through the store."""
+
     def __init__(self) -> None:
         self._private = X25519PrivateKey.generate()
         self.key = self._private.public_key().public_bytes_raw().hex()
@@ -49,7 +51,10 @@ class Identity:
 
 
 class Link:
-    """Every method raises OSError, after which the link is of no use."""
+    """One authenticated connection. The sender calls `greet` and `send`, and the receiver `admit` and `receive`.
+
+    Any method may raise OSError, after which the connection is of no use.
+    """
 
     def __init__(self, connection: socket.socket) -> None:
         self._socket, self._loop = connection, asyncio.get_running_loop()
@@ -86,7 +91,7 @@ class Link:
         await self._read(1)
 
     async def receive(self, slot_for: Callable[[Header], Slot | None]) -> None:
-        """The slot is sealed only if it has arrived whole."""
+        """Receive one slot into the place that `slot_for` gives. It is sealed only if it has arrived whole."""
         length = int.from_bytes(await self._read(2), "big")
         mac, encoded = self._next_mac(), await self._read(length)
         mac.update(encoded)
@@ -132,7 +137,10 @@ class Link:
 
     @staticmethod
     async def _in_time(work: Awaitable[T]) -> T:
-        """As a task, which also gives the agent's loop its turn between chunks."""
+        """Await `work`, or raise TimeoutError.
+
+        It runs as a task, which gives the agent's loop a turn between chunks.
+        """
         task = asyncio.ensure_future(work)
         try:
             if not (await asyncio.wait([task], timeout=PATIENCE_S))[0]:

@@ -33,7 +33,7 @@ Claimant = Literal["Checkpointer", "framework", "own loop"]  # of a folder
 
 
 class Header(msgspec.Struct, frozen=True, kw_only=True):
-    """Present only while what follows it is complete."""
+    """Describes the snapshot in a slot. A slot has a header only while its contents are complete."""
 
     id: Annotated[str, Meta(pattern=r"\A[0-9a-f]{1,32}\Z")]  # the same on all ranks; ends in an 8-digit count
     step: Count
@@ -84,7 +84,7 @@ class Facts(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Report(msgspec.Struct, frozen=True, kw_only=True):
-    """From --autosave in a rank."""
+    """What --autosave in a rank tells its agent, as part of a Hello."""
 
     is_own_loop: bool = False  # its folder is ftrun's own, and holds no checkpoints of the script's
     say: str = ""
@@ -98,6 +98,8 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Hello(msgspec.Struct, frozen=True):
+    """What a rank sends to the agent's snapshot socket: to ask for slots, to claim a folder, or to report."""
+
     generation: int
     rank: int
     folder: bytes | None = None  # the Checkpointer's, unless it goes by --checkpoint-dir
@@ -107,7 +109,7 @@ class Hello(msgspec.Struct, frozen=True):
 
 
 class Welcome(msgspec.Struct, frozen=True):
-    """The agent's answer. For the agent's folder, the rank's slots come with it until a claim has taken them."""
+    """The agent's answer to a Hello. If the rank may take snapshots, the descriptors of its slots come with it."""
 
     folder: bytes | None  # --checkpoint-dir
     job: str
@@ -126,6 +128,8 @@ class Welcome(msgspec.Struct, frozen=True):
 
 
 class Slot:
+    """A handle on one slot's memory. The rank and its agent each have one."""
+
     def __init__(self, fd: int | None = None) -> None:
         self.fd = memfd.create("ftrun-snapshot") if fd is None else fd
 
@@ -136,9 +140,11 @@ class Slot:
             return None
 
     def seal(self, header: Header) -> None:
+        """Write the header, which marks the contents as complete."""
         os.pwrite(self.fd, msgspec.json.encode(header) + b"\0", 0)
 
     def forget(self) -> None:
+        """Erase the header, which marks the slot as empty."""
         if os.fstat(self.fd).st_size:
             os.pwrite(self.fd, bytes(_STEPS_AT + 2), 0)
 
@@ -152,7 +158,7 @@ class Slot:
 
     @property
     def is_busy(self) -> bool:
-        """The agent is reading it, and asks the ranks to put off their next snapshot."""
+        """Whether the agent is reading this slot, and asks the ranks to put off their next snapshot."""
         return os.pread(self.fd, 1, _BUSY_AT) == b"\1"
 
     def mark_busy(self, is_busy: bool) -> None:
@@ -160,7 +166,10 @@ class Slot:
             os.pwrite(self.fd, bytes([is_busy]), _BUSY_AT)
 
     def still_holds(self, header: Header) -> bool:
-        """Asked after reading it: a rank forgets a header before it overwrites what follows."""
+        """Whether the slot still holds this snapshot.
+
+        Ask after reading: a rank erases the header before it overwrites.
+        """
         return (now := self.header()) is not None and now.id == header.id
 
     def metadata(self, header: Header) -> bytes:
@@ -174,7 +183,10 @@ class Slot:
 
 
 def copy_bytes(source_fd: int, offset: int, count: int, target_fd: int) -> None:
-    """To where the target stands. Not by `sendfile`, which some versions of Lustre and GPFS refuse."""
+    """Copy a range of one file to the target's current position.
+
+    It does not use `sendfile`, which some versions of Lustre and GPFS refuse.
+    """
     end = offset + count
     if os.fstat(source_fd).st_size < end:
         raise OSError("the snapshot is shorter than its header says")

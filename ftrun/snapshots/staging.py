@@ -1,4 +1,4 @@
-"""How snapshots become checkpoints, with no word between the writers, who may be ranks or agents.
+"""How the Checkpointer's snapshots become checkpoints. The writers, ranks or agents, never talk to each other.
 
 Each puts its shards, complete and synced, into the snapshot's folder under `.ftrun/saving-JOB-GENERATION/`. Whoever
 then finds them all there renames that folder to `step-N`. No writer ever makes the `saving-` folder again, so renaming
@@ -37,6 +37,8 @@ Content = bytes | Callable[[int], object]  # of a file, or what writes it to a d
 
 @dataclass(frozen=True, order=True)
 class Saved:
+    """A checkpoint that a Checkpointer has committed. These sort from the oldest to the newest."""
+
     step: int
     version: int  # counts the saves of one step
     id: str
@@ -45,6 +47,8 @@ class Saved:
 
 
 class Fenced(OSError):
+    """This writer's `saving-` folder is gone, so it may no longer save."""
+
     def __init__(self) -> None:
         why = "a later generation or another job has taken over the folder, it was removed, or not all nodes share it"
         super().__init__(errno.ESTALE, why)
@@ -55,7 +59,7 @@ def shard_name(rank: int) -> str:
 
 
 def own_checkpoints(root: Path) -> list[Saved]:
-    """Those that a Checkpointer wrote and that still have the name it gave them, newest first."""
+    """The checkpoints that a Checkpointer wrote and that still have the name it gave them, the newest first."""
     return sorted(filter(None, map(read_saved, _step_folders(root))), reverse=True)
 
 
@@ -86,6 +90,8 @@ def can_rename_folders(place: Path) -> bool:
 
 
 class Staging:
+    """One generation's `saving-` folder. Each writer calls `add` with its shard, and then tries to `commit`."""
+
     def __init__(self, root: Path, job: str, generation: int) -> None:
         self.root, self._job, self._generation = root, f"{zlib.crc32(job.encode()):08x}", generation
         self._path = root / HOME / f"saving-{self._job}-{generation}"
@@ -102,9 +108,10 @@ class Staging:
                         path.rename(self._path)
 
     def open(self) -> bool:
-        """By one rank of the folder's owner, before any writes. Clears away what earlier writers left unfinished.
+        """Make the folder, and clear away what earlier writers left unfinished. Returns whether saves are made in
+        place.
 
-        Returns whether checkpoints are written in place.
+        One rank of the job that owns the folder calls this, before anything is written.
         """
         home = self.root / HOME
         self.root.mkdir(parents=True, exist_ok=True)
@@ -124,7 +131,7 @@ class Staging:
         return self._in_place
 
     def await_open(self, in_place: bool) -> None:
-        """By the other ranks, whose mount may lag. If it never shows, their saves say so."""
+        """Wait until this rank's mount shows what `open` has made. If it never does, the rank's saves report that."""
         wanted, deadline = self._path / _IN_PLACE if in_place else self._path, time.monotonic() + _LAG_S
         while not wanted.exists() and time.monotonic() < deadline:
             for folder in (self.root.parent, self.root, self._path.parent, self._path):
@@ -132,7 +139,7 @@ class Staging:
             time.sleep(_POLL_S)
 
     def tidy(self, but: Header | None = None) -> None:
-        """Only while nobody writes any snapshot but that one."""
+        """Remove what is left of unfinished saves, except the one in `but`. Nobody may be writing any other."""
         if not self._path.exists():
             raise Fenced
         for path in self._path.iterdir():
@@ -167,7 +174,10 @@ class Staging:
             _write(folder / shard, b"")
 
     def commit(self, header: Header) -> Path | None:
-        """The new checkpoint; None if shards are still to come, or another writer was first."""
+        """Make the snapshot a checkpoint if all its shards are there, and delete those that it makes needless.
+
+        Returns the new checkpoint, or None if shards are still to come or another writer was first.
+        """
         folder = self._path / header.id
         try:
             if not _has_all_shards(os.listdir(folder), header):
@@ -184,7 +194,10 @@ class Staging:
         return target
 
     def await_commit(self, header: Header) -> Path | None:
-        """Once all writers are done. On a mount that lags, none may have seen the others' shards, or the commit."""
+        """Wait for the checkpoint to appear, once all writers are done, and commit it if nobody has.
+
+        On a mount that lags, it may be that no writer saw all the others' shards.
+        """
         deadline = time.monotonic() + _LAG_S
         while True:
             found = next((saved.path for saved in own_checkpoints(self.root) if saved.id == header.id), None)
@@ -193,7 +206,10 @@ class Staging:
             time.sleep(_POLL_S)
 
     def has_reached(self, header: Header) -> bool:
-        """That snapshot is on disk, or a later one of the same ranks. A higher step may be from before a rollback."""
+        """Whether this snapshot is on disk, or a later one of the same ranks.
+
+        It goes by ids and not by steps, since a higher step may be from before a rollback.
+        """
         return any(
             checkpoint.id[:-8] == header.id[:-8] and checkpoint.id >= header.id
             for checkpoint in own_checkpoints(self.root)
@@ -254,7 +270,9 @@ class Staging:
         return self.root / (f"step-{step}-v{version}" if version else f"step-{step}")
 
     def _discard(self, path: Path) -> None:
-        """It stops being a checkpoint in one step, so that a death halfway leaves nothing that passes for one."""
+        """Delete a checkpoint. It first stops being one in a single step, so a death halfway leaves none that looks
+        whole.
+        """
         if self._in_place:
             with suppress(OSError):  # a bucket may forbid deleting, or another writer was first
                 (path / METADATA).unlink(missing_ok=True)
@@ -285,7 +303,7 @@ class Staging:
 
 
 def _outdated(checkpoints: list[Saved], new: Header) -> list[Saved]:
-    """What a new checkpoint makes needless. `checkpoints` has the newest first."""
+    """The checkpoints that a new one makes needless. `checkpoints` has the newest first."""
     older = [saved for saved in checkpoints if saved.step <= new.step]
     if new.occasion == "failure":
         return []
@@ -312,7 +330,7 @@ def _write(path: Path, content: Content) -> None:
 
 
 def _write_anew(path: Path, content: Content) -> None:
-    """Over what a rank that died had begun."""
+    """Write a file, replacing any that a rank had begun before it died."""
     path.unlink(missing_ok=True)
     _write(path, content)
 

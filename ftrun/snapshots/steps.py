@@ -16,7 +16,7 @@ RATES, RANDOM, LOSS, UPDATE = "the learning rate", "the random numbers", "the lo
 
 
 class Step(msgspec.Struct, frozen=True, array_like=True):
-    """What one step of an optimizer was like."""
+    """A few digests and numbers from one step of an optimizer, enough to tell whether a second run of it was the same."""
 
     samples: int
     rates: int
@@ -29,7 +29,10 @@ class Step(msgspec.Struct, frozen=True, array_like=True):
 
 
 def differences(then: Step, now: Step, is_first: bool) -> list[str]:
-    """On a CPU, the first loss follows from the restored state alone, and no noise in the gradients has reached it."""
+    """The parts in which a step differs from its first run, in words. `is_first` means the first after a resume.
+
+    On a CPU that step's loss must be much closer, as it follows from the restored state alone.
+    """
     tolerance = _FIRST_LOSS_TOLERANCE if is_first and not now.on_gpu else _LOSS_TOLERANCE
     is_same_loss = math.isclose(then.loss, now.loss, rel_tol=tolerance, abs_tol=tolerance / 10)
     verdicts = {
@@ -44,7 +47,10 @@ def differences(then: Step, now: Step, is_first: bool) -> list[str]:
 
 
 def _is_same_update(then: Step, now: Step) -> bool:
-    """Most of its numbers must be close. Where a gradient is nearly zero, Adam makes a full step out of mere noise."""
+    """Whether most of the update's numbers are close.
+
+    Where a gradient is nearly zero, Adam makes a full step of noise.
+    """
     pairs = [(a, b) for a, b in zip(then.update, now.update, strict=False) if (a or b) and math.isfinite(a)]
     far = sum(not math.isclose(a, b, rel_tol=_UPDATE_TOLERANCE) for a, b in pairs)
     return len(pairs) < _FEWEST_NUMBERS or 2 * far <= len(pairs)

@@ -29,6 +29,8 @@ class Part(list[tuple[Slot, Header]]):
 
 
 class SlotStore:
+    """The slots that an agent holds, two for each rank. They are made when they are first asked for."""
+
     def __init__(self) -> None:
         self._slots: dict[int, list[Slot]] = {}
 
@@ -41,12 +43,12 @@ class SlotStore:
         return self._slots[rank]
 
     def parts(self) -> list[Part]:
-        """Newest first, whether complete or not."""
+        """The snapshots in these slots, the newest first, whether all ranks have their share in them or not."""
         held = ((rank, slot, slot.header()) for rank, slots in sorted(self._slots.items()) for slot in slots)
         return merged([Part([(slot, header)]) for rank, slot, header in held if header and header.rank == rank])
 
     def keep_only(self, step: int | None) -> None:
-        """A new generation comes to any other step by its own way."""
+        """Drop every snapshot but the one of this step. The new generation will train the later steps again."""
         if step is None:
             self.release()
         for slot in self:
@@ -61,7 +63,10 @@ class SlotStore:
 
 
 def borrow(part: Part) -> Part:
-    """For a thread that may outlast the slots. The descriptors are closed with the last reference to them."""
+    """A copy of the part with descriptors of its own, for a thread that may outlast the slots.
+
+    The descriptors are closed when the last reference to them goes.
+    """
     borrowed = Part((Slot(os.dup(slot.fd)), header) for slot, header in part)
     for slot, _ in borrowed:
         weakref.finalize(slot, os.close, slot.fd)
@@ -69,7 +74,7 @@ def borrow(part: Part) -> Part:
 
 
 def merged(*lists: Sequence[Part]) -> list[Part]:
-    """One part for each snapshot, newest first."""
+    """Join the parts that belong to the same snapshot. The newest comes first."""
     by_id: dict[str, Part] = {}
     for part in itertools.chain(*lists):
         by_id.setdefault(part.header.id, Part()).extend(part)
@@ -77,7 +82,10 @@ def merged(*lists: Sequence[Part]) -> list[Part]:
 
 
 def write_newest(parts: Sequence[Part], staging: Staging | None, occasion: Occasion) -> Path | None:
-    """Another node may lack our newest, so the one before is written too, unless the newest has been committed."""
+    """Write this node's part of its newest snapshot, and return the checkpoint if that has completed it.
+
+    Another node may lack that snapshot, so unless it gets committed, the one before it is written too.
+    """
     for part in parts:
         if staging and not part.header.is_autosave:
             is_there, path = _write_shards(part, staging, occasion)
@@ -89,6 +97,7 @@ def write_newest(parts: Sequence[Part], staging: Staging | None, occasion: Occas
 
 
 def _write_autosave(part: Part, occasion: Occasion) -> tuple[bool, Path | None]:
+    """Write a part of an autosave. Returns whether the save is now on disk, and its path if this call committed it."""
     autosaves = Autosaves(Path(manifest_of(*part[0]).run.folder))
     if autosaves.has_reached(*part[0]):
         return True, None
@@ -102,6 +111,7 @@ def _write_autosave(part: Part, occasion: Occasion) -> tuple[bool, Path | None]:
 
 
 def _write_shards(part: Part, staging: Staging, occasion: Occasion) -> tuple[bool, Path | None]:
+    """The same as `_write_autosave`, for a Checkpointer's snapshot."""
     first = replace(part.header, occasion=occasion)
     if staging.has_reached(first):
         return True, None

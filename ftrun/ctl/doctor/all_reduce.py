@@ -24,13 +24,15 @@ RunGroups = Callable[[Sequence[Sequence[int]]], Mapping[int, Result]]  # all at 
 
 
 class Readiness(Struct):
+    """Whether a node can take part in the all-reduce, and with what."""
+
     error: str
     gpus: int
     port: int  # reserved on that node
 
 
 class Reducer(Tester):
-    """This node's part."""
+    """This node's tester for the doctor, with a port reserved for its trials."""
 
     def __init__(self, python: str) -> None:
         super().__init__(python, public_environment(), self._spawn)
@@ -57,7 +59,7 @@ class Reducer(Tester):
 
 
 def examine(names: Sequence[str], ready: Mapping[int, Readiness], run: RunGroups, on_gpus: bool) -> Iterator[Finding]:
-    """Nodes go by their index in `names`."""
+    """Run one all-reduce among all nodes that are ready, and yield the findings. Nodes go by their index in `names`."""
     able = [node for node, readiness in ready.items() if not readiness.error]
     for node in ready.keys() - able:
         fix = "mend torch, the GPUs or the network settings there, or leave it out (sbatch --exclude)"
@@ -72,7 +74,10 @@ def examine(names: Sequence[str], ready: Mapping[int, Readiness], run: RunGroups
 
 
 def _blame(names: Mapping[str, str], results: Mapping[int, Result], run: RunGroups, on_gpus: bool) -> Iterator[Finding]:
-    """`results` are those of all nodes together, which counts as the first round."""
+    """Find the node at fault by trials in pairs.
+
+    `results` are of all nodes together, which counts as the first round.
+    """
     nodes, trials = list(names), {node: list[Trial]() for node in names}
     groups, number = [tuple(sorted(nodes))], 1
     while True:

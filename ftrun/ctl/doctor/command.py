@@ -45,7 +45,10 @@ def run(args: argparse.Namespace, print_json: Callable[[object], None]) -> int:
 
 
 def read_wishes(args: argparse.Namespace) -> Wishes:
-    """What is not typed comes from where ftrun would take it, so that the doctor checks what the job will use."""
+    """Read the doctor's options.
+
+    Those not typed come from where ftrun takes them, so it checks what the job will use.
+    """
     typed = {name: Entry(text, f"--{name}") for name in _OPTIONS if (text := getattr(args, name.replace("-", "_")))}
     layers = option_layers(typed, os.environ)
     options = OptionValues(*layers)

@@ -40,7 +40,7 @@ async def _write_and_revoke(gateway: Gateway, prefix: str) -> None:
 
 
 def check_etcd(rendezvous: Rendezvous, timeout_s: float) -> Iterator[Finding]:
-    """A write through each member proves the route, the login, a quorum and free space at once."""
+    """Write through each member of etcd. That proves the route, the login, a quorum and free space at once."""
 
     async def write_through(endpoint: Endpoint) -> float:
         async with _gateway(rendezvous, endpoint, timeout_s) as gateway:

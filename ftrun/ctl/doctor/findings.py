@@ -21,6 +21,8 @@ _COLOURS = {"ok": 32, "skip": 2, "warn": 33, "fail": 31}
 
 
 class Finding(Struct, frozen=True):
+    """One line of the doctor's output, with what to do about it."""
+
     check: str
     level: Level
     summary: str
@@ -30,6 +32,8 @@ class Finding(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Check:
+    """One of the doctor's checks, which runs on a thread of its own under a deadline."""
+
     name: str
     look: Callable[[], Iterable[Finding]]  # may block for ever
     fix: str  # if it does, or raises
@@ -45,7 +49,7 @@ class Check:
 
 
 def run_checks(checks: Iterable[Check], timeout_s: float) -> list[Finding]:
-    """All at once."""
+    """Run these checks all at once, and return their findings."""
 
     async def together() -> list[list[Finding]]:
         return await asyncio.gather(*(check.run(timeout_s) for check in checks))
@@ -54,7 +58,7 @@ def run_checks(checks: Iterable[Check], timeout_s: float) -> list[Finding]:
 
 
 def merge(findings: Iterable[Finding]) -> list[Finding]:
-    """What several nodes found alike is told once."""
+    """Join the findings that several nodes have in common, and sort them by check."""
     alike: dict[Finding, list[str]] = {}
     for finding in findings:
         alike.setdefault(replace(finding, nodes=()), []).extend(finding.nodes)

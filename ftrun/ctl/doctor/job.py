@@ -27,6 +27,7 @@ _JOB_VARIABLES = {
 
 
 def examine(wishes: Wishes) -> Result:
+    """Run the checks, on this node alone or as a job on all nodes."""
     known = examine_etcd(wishes)  # here, since ranks are not given etcd's password
     if wishes.nodes > 1 and wishes.step:
         meeting, conf = _in_step(wishes.step)
@@ -56,7 +57,7 @@ def _alone(wishes: Wishes, known: list[Finding], why: Finding) -> Result:
 
 
 def _in_step(step: Step) -> tuple[dict[str, object], dict[str, object]]:
-    """The job's options, and its --rdzv-conf."""
+    """The options and the --rdzv-conf with which the doctor's job meets in a Slurm step."""
     name = f"doctor.{step.cluster}.{step.job}.{step.requeues}.{step.number}"
     first = Endpoint(control.address_of(step.nodes[0]), _PORTS[zlib.crc32(name.encode()) % len(_PORTS)])
     options = {"rdzv_backend": "c10d", "rdzv_endpoint": str(first), "rdzv_id": name, "node_rank": step.node_index}
@@ -73,9 +74,10 @@ def _on_etcd(etcd: Rendezvous) -> tuple[dict[str, object], dict[str, object]]:
 
 @contextmanager
 def _without_the_user_s_options() -> Iterator[dict[str, str | None]]:
-    """Their pyproject.toml and variables are for training, and may name checkpoints to repair or commands to run.
+    """Hide the user's pyproject.toml and FTRUN_ variables from the doctor's job, and give the variables as they were.
 
-    Gives the variables as they were. ftrun's own lines are hidden too, as the findings tell what matters.
+    Those options are for training, and may name checkpoints to repair or commands to run. ftrun's own lines are hidden
+    too, as the findings tell what matters.
     """
     login = ETCD_USER_VARIABLE, ETCD_PASSWORD_VARIABLE
     changes = dict.fromkeys(name for name in os.environ if name.startswith("FTRUN_") and name not in login)
@@ -103,6 +105,7 @@ def _set_variables(values: Mapping[str, str | None]) -> None:
 
 
 def _as_rank(wishes: Wishes, known: list[Finding], cwd: str, variables: Mapping[str, str | None]) -> Result:
+    """What each rank of the doctor's job runs: connect to the others, note who is missing, and do the checks."""
     os.chdir(cwd)
     _set_variables(variables)
     try:

@@ -42,7 +42,7 @@ waiting_for_the_doctor()
 
 
 def check_gpus(note_count: Callable[[int], None]) -> Iterator[Finding]:
-    """`note_count` hears how many there are, unless something is wrong with them."""
+    """Check that the GPUs are sound and free. If they are, `note_count` is told how many there are."""
     try:
         ctypes.CDLL("libnvidia-ml.so.1")
     except OSError:

@@ -18,6 +18,8 @@ _HELLO_S = 2.0
 
 @dataclass(frozen=True)
 class Peer:
+    """Another node's doctor, and the line to it."""
+
     name: str
     address: str
     line: Line
@@ -25,6 +27,8 @@ class Peer:
 
 @dataclass
 class PeerGroup:
+    """This node's lines to the other doctors. The first node has one to each, and the others one to the first."""
+
     name: str  # of this node
     others: list[Peer] = field(default_factory=list)  # on the first node
     first: Peer | None = None  # on the others
@@ -36,7 +40,7 @@ class _Hello(msgspec.Struct):
 
 
 def connect_ranks(name: str, environ: Mapping[str, str], timeout_s: float) -> PeerGroup:
-    """Raises OSError if rank 0 cannot be reached."""
+    """Connect each rank to rank 0. Raises OSError if rank 0 cannot be reached."""
     hello, port = _Hello(environ["TORCHELASTIC_RUN_ID"], name), int(environ["MASTER_PORT"])
     deadline = time.monotonic() + timeout_s
     if environ["RANK"] != "0":

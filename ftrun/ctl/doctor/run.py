@@ -32,6 +32,8 @@ _SLACK_S = 10.0
 
 @dataclass(frozen=True)
 class Wishes:
+    """The doctor's settings."""
+
     checks: Collection[str]
     timeout_s: float
     checkpoint_dir: Path | None
@@ -50,24 +52,28 @@ class Result:
 
 
 class _Begin(Struct):
+    """The first node's word to start the checks. `marker` names the file that proves the folder to be shared."""
+
     marker: Annotated[str, Meta(pattern=r"\A[0-9a-f]{16}\Z")]
 
 
 class _Report(Struct):
+    """What a node sends to the first once it has examined itself."""
+
     findings: list[Finding]
     reducer: Readiness | None
     sound_gpus: int | None  # None if they were not checked, or something is wrong with them
 
 
 class _Next(Struct):
-    """One more trial, or else the end."""
+    """The first node's next word: one more trial, or else the final findings."""
 
     order: Order | None = None
     findings: list[Finding] | None = None
 
 
 class DoctorRun:
-    """`known` is what has been found on this node already."""
+    """One node's part in a run. `known` is what has been found on this node already."""
 
     def __init__(self, wishes: Wishes, group: PeerGroup, known: list[Finding]) -> None:
         self._wishes, self._group, self._known, self._timeout_s = wishes, group, known, wishes.timeout_s
@@ -194,7 +200,10 @@ def _with_usual_gpu_count(reports: Sequence[_Report | None]) -> _Report | None:
 
 
 def _beside(report: _Report, usual: _Report | None) -> list[Finding]:
-    """A node's findings. A GPU that has vanished leaves no trace on its own node, so the count is compared."""
+    """A node's findings, with a warning if it has another number of GPUs than most nodes.
+
+    A GPU that has vanished leaves no trace on its own node.
+    """
     if usual is None or report.sound_gpus in (None, usual.sound_gpus):
         return report.findings
     elsewhere = "; ".join(finding.summary for finding in usual.findings if finding.check == "gpus")

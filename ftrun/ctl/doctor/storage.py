@@ -46,7 +46,7 @@ class Marker:
         self._made: Path | None = None
 
     def check(self, first_node: str | None, patience_s: float) -> Iterator[Finding]:
-        """`first_node` is None on that node itself."""
+        """Check that the folder can be written and is shared. `first_node` is None on the first node itself."""
         place = _nearest_existing(self._folder)
         try:
             os.listdir(place)

@@ -18,7 +18,7 @@ _BY_LETTER = {option.short: option for option in OPTIONS.values() if option.shor
 
 
 def split(argv: Sequence[str]) -> tuple[dict[str, Entry], list[str]]:
-    """The options by name, and the script with its arguments."""
+    """Return ftrun's options by name, and the script with its arguments."""
     entries: dict[str, Entry] = {}
     rest = deque(argv)
     while rest and rest[0].startswith("-") and rest[0] != "-":
@@ -41,6 +41,7 @@ def _long(word: str) -> tuple[Option[object], str | None]:
 
 
 def _find(typed: str) -> Option[object]:
+    """The option with this name or abbreviation. An abbreviation that works under torchrun keeps its meaning."""
     name = typed.replace("_", "-")
     if name in OPTIONS:
         return OPTIONS[name]

@@ -20,11 +20,15 @@ from ftrun.settings import Logs, Settings
 
 
 def parse(argv: Sequence[str], environ: Mapping[str, str]) -> Settings:
-    """`argv` comes without the program's name. Raises UsageError; --help and --version print and raise SystemExit."""
+    """Turn a command line, without the program's name, into Settings.
+
+    Raises UsageError. --help and --version print, and raise SystemExit.
+    """
     return settle(*arguments.split(argv), environ)
 
 
 def settle(flags: Mapping[str, Entry], command_words: Sequence[str], environ: Mapping[str, str]) -> Settings:
+    """The same as `parse`, for a command line that has been split already."""
     if answer := _answer_at_once(flags):
         print(answer)
         raise SystemExit(EXIT_DONE)

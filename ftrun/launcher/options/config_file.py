@@ -18,7 +18,7 @@ _KEYS = [name for name, option in OPTIONS.items() if not option.is_for_command_l
 
 
 def from_config(path: Path) -> dict[str, Entry]:
-    """The options are at the top of the file, or under [tool.ftrun] or [ftrun]."""
+    """Read a --config file. The options are at its top, or under [tool.ftrun] or [ftrun]."""
     try:
         document = _parse(_read(path), path)
     except OSError as error:
@@ -34,7 +34,7 @@ def from_config(path: Path) -> dict[str, Entry]:
 
 
 def from_pyproject(path: Path) -> dict[str, Entry]:
-    """A pyproject.toml that does not speak of ftrun is none of our business, even if it is broken."""
+    """Read [tool.ftrun]. A pyproject.toml that does not mention ftrun is not parsed, so it may be broken."""
     try:
         text = _read(path) if path.is_file() else ""
     except OSError:

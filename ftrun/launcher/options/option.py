@@ -39,6 +39,8 @@ KEYS_AND_VALUES = Form(between_key_and_value="=", toml_list=True, toml_table=Tru
 
 @dataclass(frozen=True)
 class Option(Generic[T_co]):
+    """One option. `reader` turns its text into its value, and raises ValueError with what it expected instead."""
+
     name: str  # with hyphens, without the leading ones
     value: str | None  # what the help calls its value; None for a switch
     reader: Callable[[str], T_co]

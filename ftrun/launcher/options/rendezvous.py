@@ -41,6 +41,7 @@ _IDLE_CONF = ("close_timeout", "heartbeat_timeout", "rank")
 
 
 def read_rendezvous(options: OptionValues, environ: Mapping[str, str], notices: list[str]) -> Rendezvous:
+    """Work out from the options and the scheduler where the agents meet. Lines for the user are added to `notices`."""
     if "@" in options[table.RDZV_ENDPOINT]:  # before any other message can quote it
         raise UsageError(f"the endpoint must hold no login; set {ETCD_USER_VARIABLE} and {ETCD_PASSWORD_VARIABLE}")
     scheduler, given = detect_scheduler(environ), _given(options)
@@ -66,14 +67,14 @@ def _given(options: OptionValues) -> GivenOptions:
 
 
 def _leaves_meeting_open(options: OptionValues, given: GivenOptions) -> bool:
-    """A command line that works under torchrun keeps its meaning, whatever started it."""
+    """Whether the options leave it to the scheduler where the agents meet. One that works under torchrun does not."""
     if given.address or given.standalone or (table.NNODES in options and options[table.NNODES][1] == 1):
         return False
     return table.RDZV_BACKEND not in options or (options[table.RDZV_BACKEND] == "c10d" and table.NNODES in options)
 
 
 def _from_placement(placement: Placement, options: OptionValues, notices: list[str]) -> Rendezvous:
-    """The store stays open: the scheduler settles it with the other nodes, just before the agent starts."""
+    """The settings for nodes that a scheduler has placed. It chooses the store later, just before the agent starts."""
     nodes = len(placement.nodes)
     conf = _read_conf(options, "static", notices)
     base = _shaped(options, options.get(table.NNODES, (nodes, nodes)))
@@ -111,6 +112,7 @@ def _from_options(options: OptionValues, environ: Mapping[str, str], notices: li
 
 
 def _shaped(options: OptionValues, node_range: tuple[int, int]) -> Rendezvous:
+    """A Rendezvous with the job's id and size, and as yet no store."""
     least, most = node_range
     if least > MAX_NODES:
         raise UsageError(f"{options.origin(table.NNODES)} asks for {least} nodes, and ftrun's limit is {MAX_NODES}")
@@ -132,6 +134,7 @@ def _shaped(options: OptionValues, node_range: tuple[int, int]) -> Rendezvous:
 
 
 def _timed(base: Rendezvous, options: OptionValues, conf: OptionValues) -> Rendezvous:
+    """Return `base` with the timeouts from --rdzv-conf and --node-timeout."""
     node_timeout_s = table.NODE_TIMEOUT.default
     if "keep_alive_interval" in conf or "keep_alive_max_attempt" in conf:
         interval_s = conf.read("keep_alive_interval", values.positive_duration_s, 5.0)
@@ -226,7 +229,7 @@ def _etcd(base: Rendezvous, options: OptionValues, conf: OptionValues, environ: 
 
 
 def _etcd_endpoints(text: str) -> tuple[str | None, tuple[Endpoint, ...]]:
-    """etcd's own tools write URLs, so those are taken too."""
+    """Read a list of etcd's endpoints, and return its scheme too. URLs are accepted, as etcd's own tools write them."""
     parts = [item.strip().removesuffix("/").rpartition("://") for item in text.split(",") if item.strip()]
     schemes = {scheme for scheme, _, _ in parts if scheme}
     if not parts or schemes not in (set(), {"http"}, {"https"}):
@@ -255,7 +258,7 @@ def _readable_file(text: str) -> str:
 
 
 def _read_conf(options: OptionValues, backend: str, notices: list[str]) -> OptionValues:
-    """Odd entries are skipped with a notice. Their values are never shown: one may be a secret."""
+    """Read --rdzv-conf. An odd entry is skipped with a notice, which never shows its value: that may be a secret."""
     origin = options.origin(table.RDZV_CONF)
     known = [*dict.fromkeys(key for keys in CONF_KEYS.values() for key in keys), *_CONF_ALIASES, *_IDLE_CONF]
     entries = {}

@@ -18,6 +18,8 @@ Key = Option[object] | str  # a plain name, as of an entry in --rdzv-conf
 
 @dataclass(frozen=True)
 class Entry:
+    """The text that the user gave for one option, and where they gave it."""
+
     text: str
     origin: str  # `--nnodes`, `PET_NNODES`, `nnodes in job.toml`
 
@@ -44,11 +46,14 @@ class OptionValues:
         return self.get(option, option.default)
 
     def get(self, option: Option[T], default: D) -> T | D:
-        """For a default that depends on something else."""
+        """The option's value, with a default that depends on something else."""
         return self.read(option, option.reader, default)
 
     def read(self, key: Key, reader: Callable[[str], T], default: D) -> T | D:
-        """For a meaning that depends on something else, and for keys that are not in the table."""
+        """A value as `reader` reads it.
+
+        This is for a meaning that depends on other things, and for keys not in the table.
+        """
         return self._entries[_name(key)].read(reader) if key in self else default
 
     def origin(self, key: Key) -> str:

@@ -19,7 +19,10 @@ _COUNT_TIMEOUT_S = 300
 
 
 def accelerator_count(word: str, environ: Mapping[str, str]) -> int | None:
-    """What torchrun makes of `gpu` or `auto`; None without torch. In a child, since a driver cannot be unloaded."""
+    """How many ranks torchrun would start for `gpu` or `auto`, or None without torch.
+
+    It asks in a child process, since a driver cannot be unloaded.
+    """
     command = [environ.get("PYTHON_EXEC", sys.executable), "-c", _COUNT, word]
     try:
         asked = subprocess.run(

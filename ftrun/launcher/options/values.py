@@ -36,7 +36,7 @@ def count(text: str) -> int:
 
 
 def cap(text: str) -> int:
-    """People write sys.maxsize to mean no cap."""
+    """A limit, cut down to MAX_COUNT. People write sys.maxsize to mean no limit."""
     return min(_integer(text, 0, math.inf, "a whole number, 0 or more"), MAX_COUNT)
 
 
@@ -173,7 +173,10 @@ def words(text: str) -> tuple[str, ...]:
 
 
 def resume_template(text: str) -> tuple[str, ...]:
-    """Braces around anything but a word are the script's own, as in JSON, and so is Hydra's `${name}`."""
+    """The words of --resume-arg, in which {} and {step} are the only placeholders.
+
+    Braces around anything but a word are the script's own, as in JSON, and so is Hydra's `${name}`.
+    """
     if set(re.findall(r"(?<!\$)\{(\w+)(:[^{}]*)?\}", text)) - {("step", "")}:
         raise ValueError("arguments whose only placeholders are {} for the path and {step} for the step")
     return words(text)
@@ -186,7 +189,7 @@ def pattern(text: str) -> str:
 
 
 def path(text: str) -> Path:
-    """No shell has expanded a `~` that follows `=`, or one in a file."""
+    """A path, with `~` expanded. No shell has done that for one that follows `=`, or stands in a file."""
     try:
         return Path(text).expanduser()
     except RuntimeError:
@@ -210,7 +213,7 @@ def resume_from(text: str) -> str:
 
 
 def _folder(text: str, access: int, verb: str) -> Path:
-    """A folder that is not there yet is fine, if nothing stands in its way."""
+    """The absolute path of a folder with this access. It need not exist yet, if nothing stands in its way."""
     folder = Path(os.path.abspath(path(text)))
     existing = next(place for place in (folder, *folder.parents) if os.path.exists(place))
     if not existing.is_dir():

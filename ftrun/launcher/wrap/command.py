@@ -53,10 +53,14 @@ def run(flags: Mapping[str, Entry], words: Sequence[str]) -> int:
 
 
 def _for_the_jobs(flags: Mapping[str, Entry]) -> list[str]:
-    """Checked now, before the command has done anything. Paths keep their meaning if it changes its folder."""
+    """ftrun's options as words for each job. Paths are made absolute, in case the command changes its folder.
+
+    The values are checked now, before the command has done anything.
+    """
     values, words = OptionValues(flags), []
     for name, entry in flags.items():
         option = table.OPTIONS[name]
+        # Reading the value raises UsageError if it is wrong.
         values[option]
         is_path = option in _PATHS and entry.text not in ("", "none")
         words.append(f"--{name}={os.path.abspath(os.path.expanduser(entry.text)) if is_path else entry.text}")
@@ -64,7 +68,10 @@ def _for_the_jobs(flags: Mapping[str, Entry]) -> list[str]:
 
 
 def _wait(command: subprocess.Popen[bytes], folder: WrapFolder, heard: set[signal.Signals]) -> None:
-    """The jobs get a signal first. A tool that got it at once might kill them before they have saved."""
+    """Wait for the command and its jobs, and pass signals on.
+
+    The jobs get a signal first, and the command only once they have ended. It might kill them before they have saved.
+    """
     owed: set[int] = set()
     while command.poll() is None or folder.running_jobs():
         if (arrived := signal.sigtimedwait({*heard, signal.SIGCHLD}, _POLL_S)) and arrived.si_signo in heard:

@@ -34,7 +34,7 @@ class WrapFolder:
         self.passed_on = path / "passed-on"
 
     def prepare(self, options: Sequence[str]) -> dict[str, str]:
-        """Returns the command's environment."""
+        """Fill the folder, and return the environment for the command."""
         self._bin.mkdir()
         (self.path / "jobs").mkdir()
         # Isolated, since the command's PYTHONPATH and working folder may hold modules of any name.
@@ -56,7 +56,7 @@ class WrapFolder:
         }
 
     def without_ours(self, environ: Mapping[str, str]) -> dict[str, str]:
-        """The environment as the command has made it, for the ranks."""
+        """The command's environment without what `prepare` has added, for the ranks."""
         clean = {name: value for name, value in environ.items() if name not in (VARIABLE, START_VARIABLE)}
         for name, ours in (("PYTHONPATH", _BOOT), ("PATH", str(self._bin))):
             if rest := [entry for entry in clean.pop(name, ours).split(os.pathsep) if entry != ours]:
@@ -64,6 +64,10 @@ class WrapFolder:
         return clean
 
     def enter_job(self) -> IO[str]:
+        """Register this process as a running job, until the returned file is closed.
+
+        Write the exit code to that file.
+        """
         try:
             file = open(self.path / f"jobs/{time.monotonic_ns():024d}-{os.getpid()}", "w")  # noqa: SIM115
         except FileNotFoundError:
@@ -75,7 +79,10 @@ class WrapFolder:
         return [int(path.name.partition("-")[2]) for path in self._jobs() if _is_locked(path)]
 
     def exit_codes(self) -> list[int]:
-        """Of all jobs, in the order of their starts. One that was killed has left none."""
+        """The exit codes of all jobs, in the order of their starts.
+
+        A job that was killed has left none, and counts as 1.
+        """
         return [int(path.read_text() or 1) for path in self._jobs()]
 
     def _jobs(self) -> list[Path]:

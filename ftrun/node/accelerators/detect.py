@@ -12,7 +12,7 @@ from ftrun.node.accelerators.interface import Accelerators
 
 
 def detect_accelerators(environ: Mapping[str, str], root: Path = Path("/")) -> Accelerators:
-    """A maker's binding is imported only where its driver is."""
+    """The interface for this node's GPUs. A maker's binding is imported only where its driver is installed."""
     if _has_library("libnvidia-ml.so.1"):
         try:
             from ftrun.node.accelerators.nvidia.gpus import NvidiaGpus

@@ -16,12 +16,18 @@ _HOST_PID_NAMESPACE = "pid:[4026531836]"  # a constant of the kernel
 
 @dataclass(frozen=True)
 class Usage:
+    """One reading of a GPU's memory."""
+
     used_bytes: int
     bytes_by_pid: dict[int, int | None]  # None where the driver does not tell
 
 
 class MemoryLedger:
-    """One GPU's memory against its level before the first launch, with strangers taken out of both."""
+    """Tells whether the job has given one GPU's memory back.
+
+    It compares the memory in use with the level before the first launch, leaving other programs ("strangers") out of
+    both.
+    """
 
     def __init__(self, gpu: str, baseline: Usage) -> None:
         self._gpu = gpu
@@ -35,7 +41,10 @@ class MemoryLedger:
         self._since_teardown = None
 
     def held(self, now: Usage, job: Mapping[int, int | None]) -> Held | None:
-        """`job` maps the job's pids to their start times."""
+        """What the job still holds on this GPU, or None if it is free.
+
+        `job` maps the job's pids to their start times.
+        """
         self._note_signs_of_life(now)
         holders = {pid: size for pid, size in now.bytes_by_pid.items() if not self._is_stranger(pid, job)}
         stranger_sizes = [size for pid, size in now.bytes_by_pid.items() if pid not in holders]
@@ -56,7 +65,7 @@ class MemoryLedger:
         self._suspects = set()
 
     def _note_signs_of_life(self, now: Usage) -> None:
-        """The job is gone, so whoever arrives or allocates now is a stranger, in whatever namespace."""
+        """Note as a stranger any process that arrives or allocates after the teardown, since the job's own are gone."""
         first = self._since_teardown = self._since_teardown or now
         for pid, size in now.bytes_by_pid.items():
             arrived = pid not in first.bytes_by_pid and pid not in self._suspects
@@ -74,12 +83,15 @@ class MemoryLedger:
 def job_on_gpus(
     known: Mapping[int, int | None], alive: Collection[int], listed: Collection[int]
 ) -> dict[int, int | None]:
-    """The job's pids and their start times. Short-lived workers are forgotten, or it would come to claim every pid."""
+    """Update the map from the job's pids to their start times.
+
+    A pid that has ended is forgotten unless a GPU still lists it, or the job would in time claim every pid.
+    """
     return {pid: started for pid, started in known.items() if pid in listed} | {pid: start_time(pid) for pid in alive}
 
 
 def start_time(pid: int) -> int | None:
-    """In clock ticks, to tell a reused pid; 0 for a process that /proc hides, None for one that has exited."""
+    """When the process started, in clock ticks. It is 0 if /proc hides the process, and None if it has exited."""
     if os.access(f"/proc/{pid}/stat", os.R_OK):
         return tree.start_ticks(pid)
     try:

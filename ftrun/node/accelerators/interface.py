@@ -29,10 +29,13 @@ class GpuWatch:
         return None
 
     def note_users(self, pids: Collection[int]) -> None:
-        """Call it with the job's live pids while ranks run."""
+        """Learn which GPUs the job uses. Call it with the job's live pids while the ranks run."""
 
     def held(self) -> list[Held]:
-        """Poll it after teardown until it is empty. A lost GPU is left to fault()."""
+        """The GPUs that are not free yet.
+
+        Poll this after a teardown until it is empty. A lost GPU is left to `fault`.
+        """
         return []
 
     def fault(self) -> str | None:
@@ -40,7 +43,7 @@ class GpuWatch:
         return None
 
     def links(self) -> dict[str, Link]:
-        """Those of the job's GPUs, by a name for messages."""
+        """The state of the links of the job's GPUs, each under its name for messages."""
         return {}
 
 
@@ -61,9 +64,9 @@ class Accelerators:
         return 0
 
     def pci_addresses(self) -> list[str]:
-        """In the order of the local ranks, and as sysfs names them."""
+        """The visible GPUs' addresses as sysfs names them, in the order of the local ranks."""
         return []
 
     def watch(self, nproc: int) -> GpuWatch:
-        """Call it before the first launch, while none of the memory is the job's."""
+        """Start watching the GPUs. Call it before the first launch, while none of their memory is the job's."""
         return GpuWatch()

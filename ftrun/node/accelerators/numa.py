@@ -7,13 +7,13 @@ from pathlib import Path
 
 
 class CannotBind(Exception):
-    pass
+    """--numa-binding cannot be applied on this node. The message says why."""
 
 
 def cpus_by_gpu(
     mode: str, pci_addresses: Sequence[str], ranks: int, allowed: Collection[int], sysfs: Path = Path("/sys")
 ) -> tuple[frozenset[int], ...]:
-    """For the first `ranks` of the visible GPUs. Idle GPUs count too when a NUMA node is shared out."""
+    """The CPUs for each of the first `ranks` visible GPUs. Idle GPUs count too when a NUMA node is shared out."""
     if len(pci_addresses) < ranks:
         raise CannotBind(f"it needs a GPU for each of {ranks} rank(s), and {len(pci_addresses)} are visible")
     topology = _Topology(sysfs, frozenset(allowed))
@@ -35,7 +35,7 @@ class _Topology:
         return max(0, int((self._pci / pci_address / "numa_node").read_text()))  # -1 where there is only one
 
     def share(self, mode: str, node: int, place: int, gpus: int) -> frozenset[int]:
-        """Of the GPU at `place` among the `gpus` of that NUMA node."""
+        """The CPUs for the GPU that has number `place` among the `gpus` of this NUMA node."""
         cpus = _cpu_list(self._system / f"node/node{node}/cpulist") & self._allowed
         if not cpus:
             raise CannotBind(f"this process may use no CPU of NUMA node {node}, where one of its GPUs is")

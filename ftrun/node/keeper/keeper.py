@@ -18,10 +18,10 @@ _WITHOUT_DEVICES = {"CUDA_VISIBLE_DEVICES": "", "TORCH_DEVICE_BACKEND_AUTOLOAD":
 
 
 class Keeper:
-    """One such process. It serves one store at a time, and lasts for as many generations as it lives."""
+    """One keeper process. It serves one store at a time, and is used for as many generations as it lives."""
 
     def __init__(self, python: str, env: Mapping[str, str], children: Children) -> None:
-        """Raises OSError if it cannot be started."""
+        """Start the process. Raises OSError if that fails."""
         self._link, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._link.setblocking(False)
         self._output = memfd.create("keeper")
@@ -42,7 +42,10 @@ class Keeper:
         return False
 
     async def serve(self, listener: socket.socket) -> bool:
-        """Once this returns True, the last store is gone and an empty one answers on that socket."""
+        """Hand the keeper a listening socket.
+
+        If this returns True, an empty store answers there in place of the last.
+        """
         with suppress(OSError):
             socket.send_fds(self._link, [b"."], [listener.fileno()])
         return await self.is_ready()

@@ -53,6 +53,7 @@ class Console:
             self._changed.wait_for(lambda: self.is_empty, timeout_s)
 
     def _append(self, source: object, data: bytes, prefix: bytes, own_line: bool) -> None:
+        """Queue data. If another source has left a line unfinished, end that line first where the two must not mix."""
         if self._line_owner is not source or source is self:
             interrupts = self._line_owner is not None and (own_line or self._line_is_prefixed)
             data = (b"\n" if interrupts else b"") + prefix + data

@@ -23,7 +23,7 @@ _MAX_HELD_BYTES = 64 << 20
 
 @dataclass(frozen=True)
 class Route:
-    """Where a stream goes."""
+    """Where one output stream of a rank goes."""
 
     console: Console | None
     file: Path | None = None
@@ -39,7 +39,7 @@ class Route:
 
 
 def open_stream(route: Route) -> tuple[int, int]:
-    """Our end and the rank's."""
+    """Open a pipe, or a pseudo-terminal if the route leads to a terminal. Returns our end and the rank's."""
     if route.is_terminal:
         with suppress(OSError):
             ours, theirs = os.openpty()
@@ -53,7 +53,11 @@ def open_stream(route: Route) -> tuple[int, int]:
 
 
 class Relay:
-    """The rank writes to `rank_fd`, which is a terminal if its output goes straight to one."""
+    """A thread that reads one stream of a rank and sends it along its route. The rank writes to `rank_fd`.
+
+    `tail` keeps the stream's end. `scan` is shown all that passes. `ends` are those of a stream that is already open,
+    as a standby's is.
+    """
 
     def __init__(
         self,
@@ -86,6 +90,7 @@ class Relay:
 
     @property
     def caught_up(self) -> bool:
+        """Whether all that the rank has written so far has been read and dealt with."""
         with self._lock:
             if self._fd < 0:
                 return True
@@ -95,7 +100,10 @@ class Relay:
 
     @property
     def has_delivered(self) -> bool:
-        """All that has been written so far. A process outside the job may hold the stream open, so it need not end."""
+        """Whether all that was written so far has been passed on.
+
+        The stream need not end: a stranger may hold it open.
+        """
         return self.caught_up and not self._held
 
     def _carry(self) -> None:
@@ -159,7 +167,7 @@ class Relay:
         route.console.relay(self, route.generation, data, prefix)
 
     def _append(self, path: Path, data: bytes) -> bytes:
-        """Returns what could not be written."""
+        """Append to a file, and return what could not be written."""
         try:
             if path not in self._files:
                 self._files[path] = None

@@ -25,7 +25,10 @@ _INODE_AT, _ATTRIBUTES_AT, _BYTES_ACKED_AT = 84, 88, 120  # in the kernel's mess
 
 
 class WorkWatch:
-    """Work is computing, writing in bulk, or sending anything at all: a save may go to a bucket, and slowly."""
+    """Tells whether processes are still at work, during a teardown.
+
+    Work is computing, writing in bulk, or sending anything at all, since a save may go to a bucket, and slowly.
+    """
 
     def __init__(self) -> None:
         self._busy_until, self._sampled_at = time.monotonic() + PATIENCE_S, float("-inf")
@@ -40,7 +43,11 @@ class WorkWatch:
         self._busy_until = self.transferred_at + _ANSWER_S
 
     def is_working(self, pids: Collection[int], spinning: Collection[int] = ()) -> bool:
-        """Poll it. Those in `spinning` wait for a GPU or a peer, which keeps a processor busy too."""
+        """Whether any of these processes has worked lately. Call it again and again.
+
+        CPU time does not count for those in `spinning`: they wait for a GPU or a peer, which keeps a processor busy
+        too.
+        """
         now = time.monotonic()
         if (span_s := now - self._sampled_at) >= _SAMPLE_S:
             cpu_s = {pid: tree.cpu_s(pid) for pid in pids if pid not in spinning}
@@ -58,7 +65,7 @@ class WorkWatch:
 
 
 def sent_bytes(pids: Iterable[int]) -> dict[int, int]:
-    """For each TCP connection of these processes, by its inode."""
+    """How many bytes each TCP connection of these processes has sent, by the socket's inode."""
     inodes = {inode for pid in pids for inode in _sockets_of(pid)}
     return {inode: count for inode, count in _connections() if inode in inodes} if inodes else {}
 
@@ -72,7 +79,7 @@ def _sockets_of(pid: int) -> Iterator[int]:
 
 
 def _connections() -> Iterator[tuple[int, int]]:
-    """What `ss --tcp --info` shows. /proc has no count of the bytes that a process has sent."""
+    """Yield each TCP connection's inode and bytes sent, asking the kernel as `ss` does. /proc has no such count."""
     for family in (socket.AF_INET, socket.AF_INET6):
         with suppress(OSError), socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG) as kernel:
             query = struct.pack("=BBBxI48x", family, socket.IPPROTO_TCP, 1 << _INET_DIAG_INFO - 1, _CONNECTED)
@@ -93,7 +100,7 @@ def _replies(kernel: socket.socket) -> Iterator[bytes]:
 
 
 def _parts(data: bytes, header: str) -> Iterator[tuple[int, bytes]]:
-    """Netlink's messages, and their attributes, each begin with their length and kind."""
+    """Split netlink's messages, or a message's attributes. Each begins with its length and its kind."""
     while data:
         length, kind = struct.unpack_from(header, data)
         yield kind, data[:length]

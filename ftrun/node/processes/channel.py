@@ -24,6 +24,8 @@ FilePath = Annotated[str, Meta(max_length=4096, pattern=r"\A/[^\x00]*\Z")]
 
 
 class Group(msgspec.Struct, frozen=True):
+    """A process group that the rank is in, and how many collectives it has entered there."""
+
     name: Name
     size: Count
     entered: Count
@@ -40,7 +42,7 @@ class Blocked(msgspec.Struct, frozen=True):
 
 
 class Saving(msgspec.Struct, frozen=True):
-    """Of the Checkpointer or --autosave in a rank."""
+    """The state of the Checkpointer or of --autosave in a rank, as part of a Pulse."""
 
     on_request: bool = False
     is_held: bool = False  # it has saved as asked, and waits
@@ -88,12 +90,12 @@ class Pulse(msgspec.Struct, frozen=True, tag="pulse"):
 
     @property
     def place(self) -> tuple[int, int]:
-        """It changes whenever the rank finishes a collective or a step."""
+        """A value that changes whenever the rank finishes a collective or a step."""
         return self.completed, self.steps
 
 
 class Question(msgspec.Struct, frozen=True, omit_defaults=True):
-    """From the agent. The answer is a Pulse."""
+    """What the agent asks of a rank's probe. The answer is a Pulse."""
 
     number: int = 0
     inspect: bool = False  # which collectives is it blocked in?
@@ -187,6 +189,8 @@ class Noted(msgspec.Struct, frozen=True, tag="noted"):
 
 
 class Answer(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The agent's reply to a Changing or a Repeating, for which the rank waits."""
+
     inode: int | None = None  # the file has been linked to a safe place, so the rank should give the name a new one
     folders: tuple[str, ...] = ()  # in which ftrun may keep something, so it must hear when the script lists one
     has_made_room: bool = False
@@ -200,7 +204,7 @@ def answer(request: Changing | Repeating, reply: Answer | None = None) -> None:
 
 
 class Stepped(msgspec.Struct, frozen=True, tag="stepped"):
-    """At once after the first optimizer step or heartbeat, since the rank may not live until its next pulse."""
+    """Sent at once after the first optimizer step or heartbeat, since the rank may not live until its next pulse."""
 
 
 class Trained(msgspec.Struct, frozen=True, tag="trained"):
@@ -247,6 +251,8 @@ class Wake(msgspec.Struct, frozen=True):
 
 
 class Parked(msgspec.Struct, frozen=True, tag="parked"):
+    """A standby has done its imports, and waits to be woken."""
+
     modules: Count
     import_s: float
     libraries: tuple[Name, ...] = ()
@@ -268,6 +274,8 @@ _decoder: msgspec.json.Decoder[Message] = msgspec.json.Decoder(Message)
 
 
 class Channel:
+    """A socket pair to one rank or standby. `theirs` is passed to the process, and the agent listens on `ours`."""
+
     def __init__(self) -> None:
         self.ours, self.theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self.ours.setblocking(False)
@@ -278,6 +286,7 @@ class Channel:
         self._loop.add_reader(self.ours, self.receive)
 
     def receive(self) -> None:
+        """Handle the messages that are waiting, without blocking."""
         for _ in range(256):
             try:
                 data, fds, _, _ = socket.recv_fds(self.ours, MAX_MESSAGE_BYTES, 1)

@@ -19,6 +19,8 @@ MAX_CAPTURE_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class Child:
+    """A process that the agent has started, as the leader of a session of its own."""
+
     pid: int
     exited: asyncio.Future[int]  # its exit code, or minus its signal
 
@@ -50,6 +52,8 @@ class _Lifeline:
 
 
 class Children:
+    """Starts every child of the agent, and reaps them. Children that are not `helpers` belong to the ranks."""
+
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._known: dict[int, tuple[subprocess.Popen[bytes], Child, _Lifeline]] = {}

@@ -10,7 +10,7 @@ MAX_BYTES = 1 << 20
 
 
 def read(path: Path) -> tuple[str, str]:
-    """The exception and its traceback; nothing if the file is missing, half written or odd."""
+    """The exception and its traceback. Both are empty if the file is missing, half written or odd."""
     try:
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
             message = json.loads(file.read(MAX_BYTES))["message"]

@@ -11,12 +11,12 @@ from ftrun.node.processes import tree
 
 
 def member_id() -> str:
-    """Names one process on one boot of one machine, so that a later agent there can tell whether it still lives."""
+    """This agent's id. It names one process on one boot of one machine, so another there can tell whether it lives."""
     return f"{_machine()}-{os.getpid()}-{tree.start_ticks(os.getpid())}"
 
 
 def user_name() -> str:
-    """One person's number often differs between machines, so it stands in only where there is no name."""
+    """The user's name. One person's uid often differs between machines, so that is used only where there is no name."""
     try:
         return pwd.getpwuid(os.getuid()).pw_name[:200]
     except KeyError:
@@ -28,11 +28,13 @@ def is_local(member: str) -> bool:
 
 
 def known_dead(member: str) -> bool:
+    """Whether this member ran on this machine, and its process has ended."""
     pid, _, started = member.partition("-")[2].partition("-")
     return is_local(member) and pid.isdecimal() and len(pid) < 10 and str(tree.start_ticks(int(pid))) != started
 
 
 def _machine() -> str:
+    """A digest of this boot, pid namespace, user and host. It is random where pids cannot be checked."""
     try:
         with open("/proc/sys/kernel/random/boot_id") as boot:
             facts = f"{boot.read()} {os.readlink('/proc/self/ns/pid')} {os.getuid()} {socket.gethostname()}"

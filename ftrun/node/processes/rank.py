@@ -30,6 +30,8 @@ BOOT_FOLDER = str(Path(__file__).resolve().parents[2] / "worker" / "boot")
 
 @dataclass(frozen=True)
 class RankSpec:
+    """All that is needed to start one rank."""
+
     rank: int
     local_rank: int
     argv: Sequence[str]
@@ -42,13 +44,16 @@ class RankSpec:
 
     @property
     def routes(self) -> list[Route]:
-        """Of stderr, then of stdout. One stream for one destination keeps the two in order."""
+        """The route of stderr, and then that of stdout.
+
+        If they are the same there is one, which keeps the two in order.
+        """
         return [self.stderr] if self.stdout == self.stderr else [self.stderr, self.stdout]
 
 
 @dataclass(frozen=True)
 class Process:
-    """One that runs already, with all that leads to it."""
+    """A standby's running process with its channel and its streams, as it is handed over to become a Rank."""
 
     child: Child
     channel: Channel
@@ -63,7 +68,11 @@ def hooked(env: Mapping[str, str], channel_fd: int, stacks_fd: int) -> dict[str,
 
 
 class Rank:
-    """`on_news` is called whenever its state may have changed, after `on_message` if a message did that."""
+    """One rank's process, with its latest reports.
+
+    `on_message` gets each message from its hook. `on_news` is called after that, and whenever else its state may have
+    changed.
+    """
 
     def __init__(
         self,
@@ -87,7 +96,7 @@ class Rank:
         self.relays: list[Relay] = []
 
     def start(self, children: Children) -> None:
-        """Raises OSError if the program cannot be run."""
+        """Start the rank as a new process. Raises OSError if the program cannot be run."""
         self.channel, self.stacks_fd = Channel(), memfd.create("stacks")
         stdout, stderr = self._open_output([None, None])
         shared = self.channel.theirs.fileno(), self.stacks_fd
@@ -110,6 +119,7 @@ class Rank:
         self._listen()
 
     def adopt(self, process: Process) -> None:
+        """Take over a standby's process as this rank."""
         self.child, self.channel, self.stacks_fd = process.child, process.channel, process.stacks_fd
         for fd in set(self._open_output(process.streams)):
             os.close(fd)
@@ -154,6 +164,7 @@ class Rank:
 
     @property
     def status(self) -> int | None:
+        """The exit code, or minus the signal that killed the rank. It is None while the rank runs."""
         return self.child.exited.result() if self.child.exited.done() else None
 
     @property
@@ -162,7 +173,10 @@ class Rank:
 
     @property
     def leaving(self) -> bool:
-        """Still there, and with no word on why, though its peers may have lost their connections to it."""
+        """Whether the rank is on its way out without having said why.
+
+        Its peers may already have lost their connections.
+        """
         if self.status is not None or self.raised:
             return False
         return bool(self.pulse and (self.pulse.left or self.pulse.hung_up)) or tree.is_dying(self.child.pid)
@@ -173,7 +187,10 @@ class Rank:
         return next((relay.tail for relay in self.relays if relay.tail.strip()), b"").decode(errors="replace")
 
     async def ask(self, timeout_s: float, question: Question | None = None) -> Pulse | None:
-        """A fresh report from the probe; None from a rank that is gone, stopped, or holding the GIL."""
+        """Ask the probe for a fresh Pulse.
+
+        Returns None if the rank is gone, is stopped, or holds the GIL for too long.
+        """
         self._questions += 1
         number, deadline = self._questions, self._loop.time() + timeout_s
         self.channel.send(replace(question or Question(), number=number))
@@ -193,6 +210,7 @@ class Rank:
         return None
 
     async def drain(self, timeout_s: float, to_the_end: bool = False) -> None:
+        """Wait until the rank's output so far has been read or, with `to_the_end`, until its streams are closed."""
         deadline = self._loop.time() + timeout_s
         while self._loop.time() < deadline:
             if all(relay.ended if to_the_end else relay.caught_up for relay in self.relays):

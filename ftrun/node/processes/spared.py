@@ -12,12 +12,13 @@ _ALIKE_CHARS = 30
 
 
 class Spared:
-    """There are two kinds, and either may be sending a checkpoint to a bucket.
+    """The processes that a teardown does not signal at first, because they may be sending a checkpoint to a bucket.
 
-    The ranks that failed first are waiting for their threads and running their exit handlers. Those that failed only
-    because a peer was gone are not spared, as their handlers would wait for each other. Orphans are what a rank that
-    has ended left behind. After a success all of them are spared. After a failure, when time counts, only those that
-    have a connection open are.
+    One kind is the ranks that failed first, which are waiting for their threads and running their exit handlers. Ranks
+    that failed only because a peer was gone are not spared, as their handlers would wait for each other.
+
+    The other kind is orphans, which a rank that has ended left behind. After a success all of them are spared. After a
+    failure, when time counts, only those that have a connection open are.
     """
 
     def __init__(self, ranks: Sequence[Rank], job_pids: Sequence[int], number: int) -> None:
@@ -31,7 +32,7 @@ class Spared:
         self.pids.update(tree.with_descendants(rank.child.pid for rank in self.failing))
 
     def is_idle(self, job_pids: Collection[int], spinning: Collection[int]) -> bool:
-        """Poll it. False if nothing is spared."""
+        """Whether the spared processes have stopped working. It is False if there are none. Call it again and again."""
         self.pids = set(tree.with_descendants(self.pids.intersection(job_pids)))
         if self.failing and all(rank.spent or rank.status is not None for rank in self.failing):
             # The ranks themselves have nothing left to do, so their children count as orphans from here on.
@@ -41,6 +42,7 @@ class Spared:
         return bool(self.pids) and not self.work.is_working(self.pids, spinning)
 
     def release(self) -> None:
+        """Signal the spared processes after all."""
         tree.signal_groups(self.pids, self._number)
         self.pids, self.failing = set(), []
 
@@ -57,6 +59,9 @@ def is_data_loader(pid: int) -> bool:
 
 
 def _connected_among(pids: Collection[int]) -> set[int]:
-    """With their parents and children. A DataLoader worker has only inherited its rank's connections."""
+    """The processes that have a connection open, or whose descendants have, together with their descendants.
+
+    A DataLoader worker does not count, as it has only inherited its rank's connections.
+    """
     families = (tree.with_descendants([pid]) for pid in pids if not is_data_loader(pid))
     return {pid for family in families if sent_bytes(family) for pid in family}

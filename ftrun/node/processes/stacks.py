@@ -25,6 +25,8 @@ _HANDLER_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE
 
 @dataclass(frozen=True)
 class Dump:
+    """The Python stacks of one process."""
+
     pid: int
     text: str  # every thread
     frames: tuple[str, ...]  # of the main thread, innermost first
@@ -40,7 +42,7 @@ class StackReader:
         self._turns = asyncio.Semaphore(8)
 
     async def read(self, rank: Rank, *, with_workers: bool) -> list[Dump]:
-        """The rank's own dump comes first. Empty once it is gone."""
+        """Dump the stacks of a rank, and then those of its workers. The list is empty once the rank is gone."""
         if rank.status is not None:
             return []
         pids = tree.with_descendants([rank.child.pid])[: 1 + MAX_WORKERS] if with_workers else [rank.child.pid]
@@ -66,7 +68,10 @@ class StackReader:
 
 
 async def _by_faulthandler(rank: Rank, pid: int) -> Dump | None:
-    """Forked workers inherit the handler and its file. Any other process would die of the signal."""
+    """Dump a process's stacks through the hook's faulthandler, if it has that.
+
+    Forked workers inherit the handler and its file. Any other process would die of the signal.
+    """
     status = tree.status_of(pid)
     if not int(status.get("SigCgt", "0"), 16) >> (DUMP_SIGNAL - 1) & 1 or status.get("State", "T")[0] in "TtZ":
         return None

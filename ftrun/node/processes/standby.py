@@ -25,8 +25,10 @@ _KILL_FIRST = "1000"
 
 
 class Standby:
+    """One standby process. It is the first that the kernel kills for memory, until it becomes a rank."""
+
     def __init__(self, spec: RankSpec, orders: Orders, children: Children) -> None:
-        """Raises OSError if it cannot be started."""
+        """Start the process. Raises OSError if that fails."""
         self._spec, self._children = spec, children
         self.parked: Parked | None = None
         self.unfit: Unfit | None = None
@@ -84,7 +86,7 @@ class Standby:
         self.settled.set()
 
     def become(self, spec: RankSpec) -> Process | str:
-        """Make it that rank, or say why not."""
+        """Wake the standby as this rank, and return its process. If that cannot be done, return the reason."""
         self._channel.receive()
         status = {} if self.child.exited.done() else tree.status_of(self.child.pid)
         pending = int(status.get("ShdPnd", "0"), 16) | int(status.get("SigPnd", "0"), 16)

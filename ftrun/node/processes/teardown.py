@@ -30,6 +30,8 @@ _CLOCK_REALTIME_COARSE = 5
 
 @dataclass(frozen=True)
 class StopMode:
+    """How the ranks are to be ended: with which signal, and with how much patience."""
+
     number: int = signal.SIGTERM
     graceful: bool = False  # a stop and not a failure: ranks get the whole shutdown timeout
     delivered: bool = False  # the scheduler has signalled the ranks already
@@ -37,7 +39,11 @@ class StopMode:
 
 
 class RankStopper:
-    """`kill_s` is long because freeing pinned memory can take a killed rank a minute."""
+    """Ends all processes of a generation, without cutting short a save that is under way.
+
+    `timeout_s` is --shutdown-timeout. `kill_s` is how long a process may take to die of SIGKILL, and is long because
+    freeing pinned memory can take a minute.
+    """
 
     def __init__(
         self,
@@ -61,7 +67,7 @@ class RankStopper:
         self.is_hurried = True
 
     async def run(self, ranks: Sequence[Rank], mode: StopMode) -> list[int]:
-        """Returns the processes that could not be killed."""
+        """End the ranks and all that they started. Returns the processes that could not be killed."""
         self._saw_writer_at, self._announced = float("-inf"), False
         self.cut_short = ""
         began, deadline = time.time(), time.monotonic() + self._timeout_s
@@ -101,7 +107,10 @@ class RankStopper:
         return not self.is_hurried and time.monotonic() < deadline
 
     async def _ask_and_wait(self, ranks: Sequence[Rank], mode: StopMode, deadline: float) -> float:
-        """Returns the deadline, which after a success moves on for as long as results are on their way."""
+        """Send the signal, and wait while any process is saving or still at work.
+
+        Returns the deadline, which after a success moves on for as long as results are being sent.
+        """
         asked_at = ranks_seen_at = time.monotonic()
         pids = [] if mode.delivered else self._children.job_pids()
         spared, work = Spared(ranks, pids, mode.number), WorkWatch()
@@ -149,6 +158,7 @@ class RankStopper:
             return None  # a save cannot finish on a file system that does not answer
 
     async def _saving(self) -> bool:
+        """Whether a checkpoint file is being written, or was a moment ago."""
         if path := await self._file_being_written():
             if not self._announced and self._saw_writer_at > 0:
                 self._announced = True
@@ -165,7 +175,10 @@ def _loaders_among(pids: Sequence[int]) -> list[int]:
 
 
 async def _kill_blocked(ranks: Sequence[Rank], before: dict[int, object]) -> None:
-    """A rank that sits in a collective with a dead peer never gets to run its SIGTERM handler."""
+    """Kill the ranks that still wait in the same collective as at the last call, which `before` remembers.
+
+    A rank that waits for a dead peer never gets to run its SIGTERM handler.
+    """
     for rank, pulse in zip(ranks, await asyncio.gather(*(rank.ask(_POLL_S) for rank in ranks)), strict=True):
         place = (pulse.groups, pulse.completed) if pulse and pulse.pending and not pulse.handling_signal else None
         if place and before.get(rank.spec.rank) == place:

@@ -34,7 +34,7 @@ def die_with_parent(number: int = signal.SIGKILL) -> None:
 
 
 def children_of(pid: int) -> list[int]:
-    """Zombies included."""
+    """The children of this process, zombies included."""
     if not PROC_IS_OURS:
         return []
     if not _KERNEL_LISTS_CHILDREN:
@@ -131,7 +131,10 @@ def _stat(pid: int) -> list[bytes]:
 
 
 def is_dying(pid: int) -> bool:
-    """The kernel frees a process's memory first, and may then take seconds over its devices."""
+    """Whether the process has begun to exit.
+
+    The kernel frees its memory first, and may take seconds over its devices.
+    """
     return PROC_IS_OURS and "VmRSS" not in status_of(pid)
 
 

@@ -33,13 +33,15 @@ _COLLECTIVE = re.compile(rb"SeqNum=(\d{1,18}), OpType=(?!SEND|RECV|COALESCED)") 
 
 @dataclass(frozen=True)
 class WatchdogLine:
+    """A line in a rank's output that reads like the watchdog's report of a timeout or an error."""
+
     text: str
     is_timeout: bool
     rank: int | None  # that wrote it, if the prefix says
     collective: int | None
 
     def may_be_of(self, rank: int, pulse: Pulse) -> bool:
-        """And not from an old log that the script prints."""
+        """Whether this rank can have written the line just now. The script may also be printing an old log."""
         entered = max((group.entered for group in pulse.groups), default=None)
         has_come_so_far = entered is not None and (self.collective or 0) <= entered + 1
         return self.rank in (None, rank) and (has_come_so_far or bool(pulse.blind))

@@ -18,7 +18,7 @@ _RECENT_S = 2.0
 
 
 def checkpoint_being_written(pids: Iterable[int], checkpoint_dir: Path | None) -> str | None:
-    """The path of one, if any."""
+    """The path of a checkpoint file that one of these processes has open for writing, if there is one."""
     folder = os.path.realpath(checkpoint_dir) if checkpoint_dir else None
     for pid in pids if PROC_IS_OURS else ():
         with suppress(OSError):
@@ -42,7 +42,7 @@ def _saving(link: str, folder: str | None) -> str | None:
 
 
 def bytes_written(pids: Iterable[int]) -> int:
-    """By these processes, and by all that they have waited for."""
+    """How many bytes these processes have written, including the children that they have waited for."""
     total = 0
     for pid in pids if PROC_IS_OURS else ():
         with suppress(OSError, IndexError), open(f"/proc/{pid}/io") as counts:

@@ -6,6 +6,8 @@ from msgspec import Struct
 
 
 class Order(Struct, tag=True):
+    """Run one trial, with the other nodes that meet at `host` and `port`."""
+
     host: str
     port: int
     first_rank: int
@@ -16,6 +18,8 @@ class Order(Struct, tag=True):
 
 
 class Result(Struct):
+    """How a trial went on this node. The program's first message is one too, and has only `gpus` or `error`."""
+
     error: str = ""
     is_own: bool = False  # the error cannot be a partner's
     compute_s: float = 0.0

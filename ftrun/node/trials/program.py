@@ -26,7 +26,7 @@ class WrongProductError(ArithmeticError):
 
 
 def _fastest_s(work: Callable[[], object]) -> float:
-    """Other programs can only slow it down, so the best time says most about the machine."""
+    """The shortest time of several runs. Other programs can only slow the work, so that says most about the machine."""
     times_s = []
     for _ in range(_REPEATS):
         began = time.perf_counter()
@@ -36,6 +36,7 @@ def _fastest_s(work: Callable[[], object]) -> float:
 
 
 def _multiply(on_gpus: bool) -> float:
+    """Check a matrix product, and return how long one takes."""
     import torch
 
     rows, device = _MATRIX_ROWS[on_gpus], "cuda" if on_gpus else "cpu"
@@ -49,6 +50,7 @@ def _multiply(on_gpus: bool) -> float:
 
 
 def _exchange(order: dict[str, Any], rank: int) -> float:
+    """Check an all-reduce among the trial's ranks, and return how long one takes."""
     import torch
     import torch.distributed as dist
 
@@ -81,7 +83,7 @@ def _take_part(order: dict[str, Any], local_rank: int) -> dict[str, Any]:
 
 
 def _start(work: Callable[[], dict[str, Any]], timeout_s: float) -> Callable[[], dict[str, Any]]:
-    """In a child. Returns what waits for its result."""
+    """Run `work` in a forked child. Returns a function that waits for its result."""
     hear, tell = os.pipe()
     if not (pid := os.fork()):
         try:
@@ -102,7 +104,7 @@ def _start(work: Callable[[], dict[str, Any]], timeout_s: float) -> Callable[[],
 
 
 def _count_gpus() -> dict[str, Any]:
-    """On ROCm, and with MIG ids, this starts the GPU's runtime, which no later fork could then use."""
+    """Count the GPUs. Call it in a child: it may start the GPU's runtime, which no later fork could then use."""
     import torch
 
     return {"gpus": torch.cuda.device_count() if torch.distributed.is_nccl_available() else 0}

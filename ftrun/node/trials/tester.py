@@ -15,7 +15,7 @@ Spawn = Callable[[Sequence[str], Mapping[str, str], int], object]  # arguments, 
 
 
 class Tester:
-    """Its calls block. Whoever spawns the program ends its process group."""
+    """Starts `program.py`, and gives it orders. Every call blocks. Whoever spawns the program must also end it."""
 
     def __init__(self, python: str, environ: Mapping[str, str], spawn: Spawn) -> None:
         ours, theirs = socket.socketpair()

@@ -12,13 +12,13 @@ _TIMEOUT_S = 10
 
 
 def addresses_of(nodes: Sequence[str]) -> list[str]:
-    """Where Slurm itself reaches them: a node's name need not be a host name."""
+    """The addresses at which Slurm itself reaches these nodes. A node's name need not be a host name."""
     known = dict(re.findall(r"NodeName=(\S+).*? NodeAddr=(\S+)", _show("node", ",".join(nodes))))
     return [known.get(node, node) for node in nodes]
 
 
 def address_of(node: str) -> str:
-    """For what every node asks, so Slurm's controller is spared when the name will do."""
+    """The address of one node. Every node asks this, so Slurm's controller is asked only if the name does not resolve."""
     try:
         socket.getaddrinfo(node, None)
     except (OSError, UnicodeError):
@@ -35,7 +35,10 @@ def configuration() -> dict[str, str]:
 
 
 def job(job_id: str) -> dict[str, str]:
-    """Its fields. Of one that appears twice the first counts, since the user's own texts come late."""
+    """The job's fields, as scontrol shows them.
+
+    If one appears twice the first counts, as the user's texts come late.
+    """
     # The last task of an array has the array's own id, so Slurm shows all the tasks for it.
     own = next((row for row in _show("job", job_id).splitlines() if row.startswith(f"JobId={job_id} ")), "")
     # The job's name may hold anything. The ids come before it, and all other fields after it.
@@ -45,7 +48,7 @@ def job(job_id: str) -> dict[str, str]:
 
 
 def time_left_s(job: Mapping[str, str]) -> float | None:
-    """By Slurm's own clock."""
+    """The time until the job's limit, by Slurm's own clock."""
     limit_s, run_s = seconds(job.get("TimeLimit", "")), seconds(job.get("RunTime", ""))
     return None if limit_s is None or run_s is None else limit_s - run_s
 
@@ -57,7 +60,7 @@ def seconds(duration: str) -> float | None:
 
 
 def requeue(job: Mapping[str, str], only_if_running: bool) -> str | None:
-    """Returns why not, if Slurm refuses."""
+    """Ask Slurm to requeue the job. Returns the reason if it refuses."""
     # The id that an array's task shares with the others would requeue them all.
     name = f"{job['ArrayJobId']}_{job['ArrayTaskId']}" if "ArrayTaskId" in job else job["JobId"]
     try:

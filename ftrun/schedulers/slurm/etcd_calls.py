@@ -21,7 +21,10 @@ class EtcdCalls:
         self._tls.load_cert_chain(cert, key)
 
     def post(self, endpoint: Endpoint, path: str, request: dict[str, Any]) -> dict[str, Any] | None:
-        """None if that member refuses, does not answer, or has no leader."""
+        """Make one call, and return the reply.
+
+        Returns None if that member refuses, does not answer, or has no leader.
+        """
         connection = http.client.HTTPSConnection(endpoint.host, endpoint.port, timeout=_TIMEOUT_S, context=self._tls)
         with suppress(OSError, ValueError, http.client.HTTPException), closing(connection):
             connection.request("POST", f"/v3/{path}", json.dumps(request), {"Grpc-Metadata-hasleader": "true"})
@@ -30,7 +33,7 @@ class EtcdCalls:
         return None
 
     def count(self, endpoint: Endpoint, prefix: bytes) -> int | None:
-        """The keys under a prefix that ends in a slash."""
+        """How many keys there are under a prefix that ends in a slash, or None without an answer."""
         keys = {"key": encoded(prefix), "range_end": encoded(prefix[:-1] + b"0")}
         reply = self.post(endpoint, "kv/range", {**keys, "count_only": True, "serializable": True})
         return None if reply is None else int(reply.get("count", 0))

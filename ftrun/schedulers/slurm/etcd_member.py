@@ -43,10 +43,10 @@ _TUNING = {
 
 
 class EtcdMember:
-    """A reserve's process becomes etcd only when a place is free."""
+    """An etcd process on this node. For a reserve, the process waits, and becomes etcd only when a member is lost."""
 
     def __init__(self, record: StepRecord, index: int, version: tuple[int, int], as_reserve: bool) -> None:
-        """Starts it. Raises OSError."""
+        """Start the process. Raises OSError."""
         assert record.cert_file and record.key_file
         _remove_abandoned_folders()
         self._record, self._index, self._version, self._as_reserve = record, index, version, as_reserve
@@ -112,7 +112,7 @@ class EtcdMember:
         return command
 
     def is_reserve(self) -> bool:
-        """One that has taken no place so far."""
+        """Whether this is a reserve that has not taken a member's place so far."""
         return self._as_reserve and not (self._folder / "log").exists()
 
     def _is_running(self) -> bool:
@@ -123,7 +123,7 @@ class EtcdMember:
         return not self._has_ended
 
     def last_words(self) -> str | None:
-        """None while it runs."""
+        """The last line of etcd's log once it has ended, or None while it runs."""
         if self._is_running():
             return None
         with suppress(OSError):
@@ -154,7 +154,7 @@ class EtcdMember:
 
 
 def _await_port(port: int) -> PortReservation:
-    """The member that this node ran in an earlier step may still have it."""
+    """Reserve this port as soon as it is free. The member that this node ran in an earlier step may still have it."""
     while True:
         with suppress(OSError):
             return PortReservation("", port)
@@ -175,7 +175,7 @@ def _listening(endpoint: Endpoint) -> Endpoint:
 
 
 def _remove_abandoned_folders() -> None:
-    """Those of members that were killed along with their guard. Each holds over 100 MB."""
+    """Remove the folders of members that were killed along with their guard. Each holds over 100 MB."""
     for folder in Path(tempfile.gettempdir()).glob(f"{_FOLDER_PREFIX}{'?' * 8}"):
         with suppress(OSError):
             fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)

@@ -42,12 +42,12 @@ class Reserve:
         return next(filter(None, map(self._members, others)), {})
 
     def _members(self, asked: int) -> dict[int, str]:
-        """Their ids; none without an answer."""
+        """The ids of etcd's members by their index, as the member `asked` lists them. Empty if it does not answer."""
         reply = self._calls.post(self._record.endpoints[asked], "cluster/member/list", {}) or {}
         return {self._peer_urls.index(member["peerURLs"][0]): member["ID"] for member in reply.get("members", ())}
 
     def _probe(self, members: dict[int, str]) -> list[int]:
-        """Those that answer and have a leader."""
+        """Return the members that answer and have a leader, and note since when the others have been silent."""
         healthy = []
         for index in members:
             if self._calls.count(self._record.endpoints[index], _PREFIX) is None:
@@ -58,11 +58,15 @@ class Reserve:
         return healthy
 
     def _has_vacancy(self, members: dict[int, str], healthy: list[int]) -> bool:
+        """Whether exactly two members are healthy, and any other has been silent for long enough to count as lost."""
         silences_s = (time.monotonic() - self._silent_since[index] for index in members if index not in healthy)
         return len(healthy) == ETCD_MEMBERS - 1 and all(silence_s > _LOST_AFTER_S for silence_s in silences_s)
 
     def _take_turn(self, asked: int) -> bool:
-        """One reserve acts at a time. A turn is never given back, so its holder also has time to start."""
+        """Try to become the one reserve that may act.
+
+        A turn only ever expires, so its holder also has time to start.
+        """
         endpoint, me = self._record.endpoints[asked], encoded(b"%d" % self._index)
         lease = self._calls.post(endpoint, "lease/grant", {"TTL": _TURN_S})
         if lease is None:
@@ -77,7 +81,7 @@ class Reserve:
         return any(reply and reply.get("succeeded") for reply in replies)
 
     def _fill_vacancy(self, members: dict[int, str], healthy: list[int]) -> None:
-        """The next round sees how far this got."""
+        """Remove the lost member, and add this node. If a call fails, the next round sees how far this got."""
         # That member has just applied our turn, and so all that another reserve did before it.
         if self._members(healthy[0]) != members:
             return

@@ -26,6 +26,8 @@ IN_BATCH_SHELL = -1  # in place of a step's number
 
 
 class Exit(records.Versioned, frozen=True, kw_only=True):
+    """A stored note of how ftrun ended on one node, which `ftctl verdict` reads."""
+
     exit_code: int
     reason: str = ""
     is_verdict: bool = False  # of the whole job, and not of one node
@@ -39,7 +41,10 @@ class _Progress(records.Versioned, frozen=True, kw_only=True):
 
 
 class JobFiles:
-    """Each file's name begins with the run: the number of requeues before it. Writing never raises."""
+    """The folder of one Slurm job's notes. Writing a note never raises.
+
+    A "run" is the job between two requeues. Each file's name begins with the number of its run.
+    """
 
     def __init__(self, environ: Mapping[str, str], cluster: str, run: int) -> None:
         job = re.sub(r"\W", "-", environ.get("SLURM_JOB_ID", ""))
@@ -50,7 +55,10 @@ class JobFiles:
         return cls(environ, cluster_name(environ), number(environ, "SLURM_RESTART_COUNT"))
 
     def note_start(self, step: int) -> None:
-        """How the step will have ended if nothing more is heard of it. It may have been cancelled, so no requeue."""
+        """Write the note that stands if nothing more is heard of the step.
+
+        It asks for no requeue, as that may be a cancel.
+        """
         unheard = Exit(exit_code=EXIT_MACHINES_FAILED, reason="no agent lived to tell how the job ended")
 
         def work() -> None:
@@ -66,12 +74,12 @@ class JobFiles:
         _unless_it_hangs(work)
 
     def note_exit(self, step: int, node: str, end: Exit) -> None:
-        """Nodes that know the same verdict write the same file."""
+        """Note how this node has ended. Nodes that know the same verdict write the same file."""
         name = f"verdict.{end.exit_code}" if end.is_verdict else f"exit.{node}"
         _unless_it_hangs(lambda: self._write(f"step.{step}.{name}", end))
 
     def verdict(self) -> Exit | None:
-        """Of the step that was heard of last. None if no ftrun has run. Raises OSError."""
+        """How the step that was heard of last has ended, or None if no ftrun has run. Raises OSError."""
         paths = sorted(self.folder.glob(f"{self.run}.step.*"), key=_order_of_writing)
         own = [path for path in paths if _step_of(path) == _step_of(paths[-1])]
         own.sort(key=lambda path: path.suffix != ".started")  # another node may end before the first has begun
@@ -93,7 +101,7 @@ class JobFiles:
         self._write("progress", _Progress(last_save=last_save))
 
     def last_saves(self) -> list[LastSave | None]:
-        """Of each run, up to this one."""
+        """The last save of each run, up to this one."""
         found = (records.read(self.folder / f"{run}.progress", _Progress) for run in range(self.run + 1))
         return [progress.last_save if progress else None for progress in found]
 
@@ -110,6 +118,7 @@ class JobFiles:
         return False
 
     def is_first_to_tell(self, topic: str) -> bool:
+        """Whether this node is the first of this run to ask, so that a message is printed only once."""
         try:
             (self.folder / f"{self.run}.told.{topic}").touch(0o600, exist_ok=False)
         except OSError as error:
@@ -123,7 +132,7 @@ class JobFiles:
 
 
 def _unless_it_hangs(work: Callable[[], None]) -> None:
-    """A home folder that does not answer must hold up neither the launch nor the exit."""
+    """Run `work`, but wait only a few seconds for it. A home folder that hangs must not hold up a launch or an exit."""
 
     def run() -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they are for the guard
@@ -140,6 +149,6 @@ def _step_of(path: Path) -> str:
 
 
 def _order_of_writing(path: Path) -> tuple[int, int, str]:
-    """Some file systems keep whole seconds. Then the later step comes last."""
+    """A sort key by time. Some file systems keep only whole seconds, so the step's number breaks ties."""
     step = _step_of(path)
     return path.stat().st_mtime_ns, int(step) if step.isdecimal() else -1, path.name

@@ -42,6 +42,8 @@ _ANNOUNCE_AFTER_S = 10.0
 
 
 class Meeting:
+    """One node's part in agreeing on the store. The result is a StepRecord in a folder that all nodes share."""
+
     def __init__(self, settings: Settings, step: Step, environ: Mapping[str, str], say: Callable[[str], None]) -> None:
         assert settings.rendezvous.meeting
         self._rendezvous, self._wishes = settings.rendezvous, settings.rendezvous.meeting
@@ -55,7 +57,7 @@ class Meeting:
         self._digest = hashlib.sha256(ascii((command.target, command.args, os.getcwd())).encode()).hexdigest()
 
     def hold(self) -> StepRecord | None:
-        """None for a node that trains alone. Blocks."""
+        """Return the record that says where the agents meet, or None for a node that trains alone. This blocks."""
         if self._step.node_index:
             return self._follow()
         record = self._running_job()
@@ -72,7 +74,7 @@ class Meeting:
         return record
 
     def _running_job(self) -> StepRecord | None:
-        """One that this step is too small to be, and so is meant to join."""
+        """The record of a job in another step that this step is too small to be, and so is meant to join."""
         wanted, nodes = self._rendezvous, len(self._step.nodes)
         needs_company = nodes < wanted.min_nodes
         # An srun from outside the allocation is told neither the cluster's name nor the number of requeues.
@@ -97,6 +99,7 @@ class Meeting:
         return None
 
     def _found(self) -> StepRecord:
+        """Choose the store for a new job: etcd if that can be done, and otherwise a store on this node."""
         step = self._step
         hosts = control.addresses_of(step.nodes[: ETCD_MEMBERS + _RESERVES])
         record = self._on_tcp_store(hosts[0])
@@ -122,7 +125,10 @@ class Meeting:
         return None if etcd_version() else f"{_ETCD} is not on PATH"
 
     def _on_etcd(self, record: StepRecord, hosts: list[str]) -> StepRecord | str:
-        """Or why not."""
+        """Collect the other nodes' offers, and return the record for etcd.
+
+        If etcd cannot be used, return the reason.
+        """
         self._offer()
         from ftrun.schedulers.slurm.keys import new_key
 
@@ -156,6 +162,10 @@ class Meeting:
         records.write(self.folder / f"offer.{self._step.node_index}", offer)
 
     def _follow(self) -> StepRecord:
+        """Wait for the first node's record.
+
+        Without a shared folder, find its store at the port that follows from the step.
+        """
         step, wanted = self._step, self._rendezvous
         if step.node_index < ETCD_MEMBERS <= len(step.nodes):
             with suppress(OSError):
@@ -194,7 +204,7 @@ class Meeting:
 
 @functools.cache
 def etcd_version() -> tuple[int, int] | None:
-    """None unless the one on PATH will do."""
+    """The version of the etcd on PATH, or None if there is none or it is too old."""
     try:
         answer = subprocess.run(["etcd", "--version"], stdin=subprocess.DEVNULL, capture_output=True, timeout=10)
     except (OSError, subprocess.TimeoutExpired):

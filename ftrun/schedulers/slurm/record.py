@@ -33,6 +33,8 @@ class Offer(Versioned, frozen=True):
 
 
 class StepRecord(Versioned, frozen=True, kw_only=True):
+    """Where the agents of a step meet, as its first node has decided."""
+
     job_id: str
     store: Literal["etcd", "tcp"]
     endpoints: tuple[Endpoint, ...]  # by node; beyond etcd's first members come those that may replace one
@@ -53,7 +55,7 @@ class StepRecord(Versioned, frozen=True, kw_only=True):
         return Credentials(tls=bool(self.key_file), ca_cert=self.cert_file, cert=self.cert_file, key=self.key_file)
 
     def answers(self) -> bool:
-        """A record outlives a step that was killed outright."""
+        """Whether the store is still there. A record outlives a step that was killed outright."""
         from ftrun.rendezvous.stores.tcp.sockets import knock
 
         for endpoint in self.endpoints:
@@ -69,7 +71,7 @@ def records_folder(environ: Mapping[str, str]) -> Path:
 
 
 def find_records(environ: Mapping[str, str], pattern: str = "*") -> list[StepRecord]:
-    """Those whose folder's name matches, the latest step first."""
+    """The records whose folder's name matches the pattern, the latest step first."""
     found = (read(folder / RECORD_FILE, StepRecord) for folder in records_folder(environ).glob(pattern))
     return sorted(filter(None, found), key=lambda record: -record.step)
 
@@ -80,7 +82,7 @@ def make_folder(folder: Path) -> None:
 
 
 def read(path: Path, kind: type[T]) -> T | None:
-    """None unless the file is there, whole, and our own."""
+    """Read a stored file. Returns None unless it is there, whole, and this user's own."""
     with suppress(OSError, *MALFORMED):
         if path.name in os.listdir(path.parent):  # listing makes NFS forget that the file was missing
             with path.open("rb") as file:

@@ -23,7 +23,7 @@ _POLL_S = 0.2
 
 
 class Requeuer:
-    """One node's part. To spare Slurm's controller, most nodes leave the asking to two of them."""
+    """One node's part in --requeue. To spare Slurm's controller, most nodes leave the asking to two of them."""
 
     def __init__(self, job: str, files: JobFiles, settings: Settings, node_index: int) -> None:
         self._job, self._files, self._settings = job, files, settings
@@ -32,7 +32,7 @@ class Requeuer:
         self._is_done = False
 
     def signalled(self, outcome: Outcome) -> None:
-        """After the time limit Slurm kills ftrun too, perhaps before the ranks have saved. So this cannot wait."""
+        """Requeue at once if the signal came for the time limit. Slurm may kill ftrun before the ranks have saved."""
         self._files.note_stopping(self._node)
         if self._acts(outcome):
             self._note_progress(outcome)
@@ -40,7 +40,10 @@ class Requeuer:
                 self._is_done = _requeue(job, self._files, "its time is up")
 
     def ended(self, outcome: Outcome, is_last_node: bool = False) -> None:
-        """`is_last_node` says that all other nodes of the step have ended already."""
+        """Requeue the job if the way that this node's agent ended calls for it.
+
+        `is_last_node` says that all other nodes of the step have ended already.
+        """
         has_failed = outcome.exit_code == EXIT_MACHINES_FAILED or outcome.was_killed
         was_stopped = outcome.was_signalled and outcome.exit_code > EXIT_SIGNAL_BASE
         acts = self._acts(outcome) or (has_failed and not outcome.is_verdict)  # then it may be the last one left
@@ -68,11 +71,17 @@ class Requeuer:
             _requeue_unless_stuck(job, self._files, "its machines failed")
 
     def _acts(self, outcome: Outcome) -> bool:
-        """The first node too, since the job's speaker may be changing just as the signal comes."""
+        """Whether this node asks Slurm.
+
+        The first node does as well as the job's speaker, who may be changing just now.
+        """
         return (outcome.speaks_for_job or self._is_first) and not self._is_done
 
     def _await_other_nodes(self) -> None:
-        """A requeue signals their ranks once more, and leaves them only KillWait to finish saving."""
+        """Wait until the other nodes have stopped.
+
+        A requeue would signal their ranks again, with only KillWait to save.
+        """
         deadline = time.monotonic() + self._settings.shutdown_timeout_s + _TEARDOWN_S
         # The guard has blocked the signals by now. A new SIGTERM means that Slurm's own patience is at an end.
         while self._files.any_is_stopping() and time.monotonic() < deadline:
@@ -81,7 +90,10 @@ class Requeuer:
             time.sleep(_POLL_S)
 
     def _has_too_few_nodes(self, job: Mapping[str, str]) -> bool:
-        """Otherwise the others may be training on without this one."""
+        """Whether the allocation is too small to go on without this node.
+
+        Otherwise the others may still be training.
+        """
         nodes = job.get("NumNodes", "")
         return nodes.isdecimal() and int(nodes) < max(self._settings.rendezvous.min_nodes, 2)
 
@@ -91,7 +103,10 @@ class Requeuer:
 
 
 def obstacle(job_id: str) -> str | None:
-    """Asked at the start, while there is time to mend it."""
+    """Why this job cannot be requeued, if there is a reason.
+
+    It is asked at the start, while there is time to mend it.
+    """
     job = control.job(job_id)
     if not job:
         return "scontrol does not answer here"
@@ -101,7 +116,7 @@ def obstacle(job_id: str) -> str | None:
 
 
 def after_failed_step(job_id: str, files: JobFiles) -> None:
-    """For when the nodes left one by one, so that none of them knew the job to be over."""
+    """Requeue from the batch script. The nodes may have left one by one, so that none knew the job to be over."""
     if _is_running(job := control.job(job_id)):
         _requeue_unless_stuck(job, files, "its machines failed")
 
@@ -115,7 +130,7 @@ def _requeue_unless_stuck(job: Mapping[str, str], files: JobFiles, why: str) -> 
 
 
 def _requeue(job: Mapping[str, str], files: JobFiles, why: str) -> bool:
-    """Whether this run of the job has now been requeued, by anyone."""
+    """Ask for the requeue. Returns whether this run of the job has now been requeued, by anyone."""
     if job.get("Restarts") != str(files.run):
         return True
     _tell_once(files, "requeued", f"requeueing the job, as {why}")  # first, since the output may end with the request
@@ -137,7 +152,7 @@ def _is_stuck(files: JobFiles) -> bool:
 
 
 def runs_without_progress(last_saves: Sequence[LastSave | None]) -> int:
-    """In a row, at the end. A script that starts over in each run gets no further than before."""
+    """How many of the latest runs in a row got no further than an earlier one, as when a script always starts over."""
     best: dict[int, tuple[int, ...]] = {}
     idle_runs = uncertain = 0
     for save in last_saves:

@@ -77,7 +77,10 @@ class Slurm(Scheduler):
         return "other" if self._step.node_index else "first"
 
     def time_left_s(self) -> float | None:
-        """The variable comes second, as it misses a limit that was changed. It is all there is in a container."""
+        """Ask scontrol, or else go by SLURM_JOB_END_TIME.
+
+        That misses a changed limit, but is all that a container has.
+        """
         left_s = control.time_left_s(control.job(self.job or ""))
         ends_at = number(self._environ, "SLURM_JOB_END_TIME")
         return ends_at - time.time() if left_s is None and ends_at else left_s
@@ -109,7 +112,7 @@ class Slurm(Scheduler):
         return self._step is not None and self._files.have_left(self._step_number, self._step.nodes)
 
     def _join(self, record: StepRecord) -> None:
-        """A replacement counts as a node of the step that it joins, whenever it leaves."""
+        """Count this node as one of the step whose job it joins, in the notes that it leaves."""
         self._step_number = record.step
         if record.cluster:
             self._files = JobFiles(self._environ, record.cluster, record.requeues)
@@ -139,6 +142,7 @@ class Slurm(Scheduler):
         self._files.note_exit(self._step_number, step.node if step else "batch", end)
 
     def _check_for_srun(self, rendezvous: Rendezvous, given: GivenOptions, notices: list[str]) -> None:
+        """Point out a batch script that has several nodes, but starts ftrun without srun."""
         nodes = number(self._environ, "SLURM_JOB_NUM_NODES")
         if nodes < 2 or given.standalone:
             return
@@ -150,7 +154,10 @@ class Slurm(Scheduler):
 
 
 def _one_task_each(step: Step) -> str:
-    """Alone, --ntasks-per-node loses against the job's --ntasks, and --gpus-per-task would hide the other GPUs."""
+    """The advice for starting one ftrun on each node.
+
+    Alone, --ntasks-per-node loses against the job's --ntasks, and --gpus-per-task would hide the other GPUs.
+    """
     flags = f"--ntasks={len(step.nodes)} --ntasks-per-node=1"
     return f"ftrun starts the ranks, so give srun {flags}, and ask for GPUs by node, not by task"
 

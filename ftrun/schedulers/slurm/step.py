@@ -19,7 +19,7 @@ _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # salloc's interactive shell is such a step
 
 @dataclass(frozen=True)
 class Step:
-    """One srun."""
+    """One srun, as this task's variables describe it."""
 
     cluster: str
     job: int
@@ -40,7 +40,10 @@ class Step:
 
 
 def read_step(environ: Mapping[str, str]) -> Step | None:
-    """None outside Slurm, and in a batch or interactive shell: there, no other node runs the same command."""
+    """The step that this process is a task of.
+
+    That is None outside Slurm, and in a batch or interactive shell, where no other node runs the same command.
+    """
     needed = "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_STEP_NODELIST", "SLURM_NODEID"
     if not all(environ.get(name) for name in needed) or _is_interactive_shell(environ) or _is_batch(environ):
         return None
@@ -65,7 +68,10 @@ def read_step(environ: Mapping[str, str]) -> Step | None:
 
 
 def _is_interactive_shell(environ: Mapping[str, str]) -> bool:
-    """That of `srun --pty`. The steps that are started from it inherit its variable, but not its terminal."""
+    """Whether this runs in the shell of `srun --pty`.
+
+    Steps started from there inherit its variable, but no terminal.
+    """
     if "SLURM_PTY_PORT" not in environ:
         return False
     task = number(environ, "SLURM_TASK_PID")
@@ -76,7 +82,10 @@ def _is_interactive_shell(environ: Mapping[str, str]) -> bool:
 
 
 def _is_batch(environ: Mapping[str, str]) -> bool:
-    """A job that was submitted from inside a step inherits that step's variables, but gets a task of its own."""
+    """Whether this runs in a batch script.
+
+    A job that was submitted from inside a step inherits that step's variables.
+    """
     with suppress(OSError):
         words = Path(f"/proc/{number(environ, 'SLURM_TASK_PID')}/cmdline").read_bytes().split(b"\0")
         return any(word.endswith(b"/slurm_script") for word in words[:3])  # the interpreter may have an option
@@ -95,7 +104,7 @@ def number(environ: Mapping[str, str], name: str) -> int:
 
 
 def _gpus(environ: Mapping[str, str]) -> int:
-    """Slurm's count, unless the task has been shown fewer."""
+    """How many GPUs Slurm has granted on this node, or fewer if CUDA_VISIBLE_DEVICES shows fewer."""
     granted = number(environ, "SLURM_GPUS_ON_NODE") or _count(environ.get("SLURM_STEP_GPUS", ""))
     visible = environ.get("CUDA_VISIBLE_DEVICES")
     return granted if visible is None else min(granted, _count(visible))
@@ -106,7 +115,7 @@ def _count(comma_list: str) -> int:
 
 
 def expand_hosts(hostlist: str) -> tuple[str, ...]:
-    """`a[01-02,7],b` is a01, a02, a7 and b. scontrol could tell, but containers often lack it."""
+    """Expand a host list: `a[01-02,7],b` is a01, a02, a7 and b. scontrol could do it, but containers often lack it."""
     hosts: list[str] = []
     for pattern in re.findall(r"(?:[^,\[\]]|\[[^\]\[]*\])+", hostlist):
         pieces = re.split(r"\[([^\]]*)\]", pattern)

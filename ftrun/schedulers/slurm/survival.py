@@ -13,6 +13,7 @@ _ADVICE = "give --no-kill to both sbatch and srun, and --kill-on-bad-exit=0 --wa
 
 
 def warning(environ: Mapping[str, str]) -> str | None:
+    """A warning if Slurm would end the whole step when one node dies."""
     words = _srun_words(environ)
     if words is None:
         return f"for Slurm to let the job outlive a node, {_ADVICE}"
@@ -21,7 +22,7 @@ def warning(environ: Mapping[str, str]) -> str | None:
 
 
 def requeue_warning(environ: Mapping[str, str]) -> str | None:
-    """The node that requeues the job is the last to leave."""
+    """A warning if Slurm would end the step when one task fails, since the last node to leave does the requeue."""
     words = _srun_words(environ)
     faults = [] if words is None else fatal_flags([*words, "--no-kill"], environ, control.configuration())
     advice = "give srun --kill-on-bad-exit=0 --wait=0"
@@ -29,7 +30,10 @@ def requeue_warning(environ: Mapping[str, str]) -> str | None:
 
 
 def fatal_flags(words: Sequence[str], environ: Mapping[str, str], configuration: Mapping[str, str]) -> list[str]:
-    """`words` are srun's own. A flag beats a variable, which beats the site's configuration."""
+    """The settings by which one node's death ends the step. `words` are srun's own arguments.
+
+    A flag beats a variable, which beats the site's configuration.
+    """
     line = " ".join(words)
 
     def setting(flag: str, bare: str, variable: str, default: str) -> str:
@@ -48,7 +52,10 @@ def fatal_flags(words: Sequence[str], environ: Mapping[str, str], configuration:
 
 
 def _srun_words(environ: Mapping[str, str]) -> list[str] | None:
-    """Slurm does not show a step's flags. Under sbatch its srun is on the first node, and known by its port."""
+    """The arguments of the srun that started this step, or None if it cannot be found.
+
+    Slurm does not show a step's flags. Under sbatch, its srun runs on the first node and is known by its port.
+    """
     import psutil
 
     for process in psutil.process_iter(["name", "uids"]):

@@ -29,7 +29,7 @@ _VERDICT_S = 5.0
 
 
 def run(settings: Settings, step: Step, run_agent: RunAgent, on_joining: Callable[[StepRecord], None]) -> Outcome:
-    """`on_joining` is told if the job is that of another step."""
+    """Settle the store with the other tasks, and run the agent. `on_joining` is called if the job is another step's."""
     for number in (signal.SIGUSR1, signal.SIGUSR2):  # meant for ranks, and there are none yet
         signal.signal(number, lambda *_: None)
     meeting = Meeting(settings, step, os.environ, say)
@@ -62,6 +62,7 @@ def run(settings: Settings, step: Step, run_agent: RunAgent, on_joining: Callabl
 
 
 def _on_store(wanted: Rendezvous, record: StepRecord, step: Step) -> Rendezvous:
+    """The rendezvous settings for the store that the record describes."""
     founder, node_rank = record.step == step.number, wanted.node_rank
     if not founder:
         node_rank = record.nodes.index(step.node) if step.node in record.nodes else None
@@ -82,7 +83,7 @@ def _on_store(wanted: Rendezvous, record: StepRecord, step: Step) -> Rendezvous:
 
 
 def _start_member(record: StepRecord, step: Step) -> EtcdMember | None:
-    """None for a reserve that cannot serve, which the job does without."""
+    """Start this node's member of etcd. Returns None if it cannot serve and the job can do without it."""
     from ftrun.schedulers.slurm.etcd_member import EtcdMember
 
     index = record.nodes.index(step.node)
@@ -96,13 +97,13 @@ def _start_member(record: StepRecord, step: Step) -> EtcdMember | None:
 
 
 def _without_etcd(record: StepRecord) -> str:
-    """Without --nnodes, that backend would mean one node, as under torchrun."""
+    """The options that avoid etcd. They include --nnodes, or c10d would mean one node, as under torchrun."""
     sizes = dict.fromkeys(map(str, (record.min_nodes, record.max_nodes)))
     return f"--rdzv-backend=c10d --nnodes={':'.join(sizes)} does without it"
 
 
 def _linger(member: EtcdMember, settings: Settings, record: StepRecord, step: Step, code: int) -> None:
-    """The other agents have yet to see the verdict, or train on without this node."""
+    """Keep this node's member of etcd running while other agents have yet to see the verdict, or train on."""
     from ftrun.rendezvous.stores.etcd.job import members_prefix
 
     if code == EXIT_MACHINES_FAILED and (words := member.last_words()) is not None:

@@ -30,7 +30,7 @@ def _words_for(args: Any, parser: Any) -> list[str]:
 
 
 def _run(args: Any) -> None:
-    """In place of torchrun's `run`, for a tool that calls it in its own process."""
+    """Stands in for torchrun's `run`, for a tool that calls that in its own process."""
     import subprocess
     import threading
 

@@ -30,7 +30,7 @@ class AmdGpus(Accelerators):
 
 
 class AmdWatch(GpuWatch):
-    """It waits only for the ranks' GPUs, once something computes there: a desktop's memory comes and goes."""
+    """Waits for a rank's GPU only once something has computed there, because a desktop's memory comes and goes."""
 
     def __init__(self, gpus: Sequence[kfd.Device], nproc: int) -> None:
         self._given = gpus[:nproc]

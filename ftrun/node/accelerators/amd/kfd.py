@@ -15,6 +15,8 @@ DRIVER_FOLDER = "sys/class/kfd/kfd"
 
 @dataclass(frozen=True)
 class Device:
+    """One AMD GPU, with the files in which the driver tells of its memory."""
+
     label: str
     uuid: str
     pci_address: str
@@ -23,7 +25,7 @@ class Device:
     driver_id: int
 
     def processes(self) -> dict[int, int | None]:
-        """Every process has a file for every GPU, so only those with memory count."""
+        """The memory that each process holds on this GPU, by pid. Every process has a file, so zeros are left out."""
         found: dict[int, int | None] = {}
         for path in self.processes_folder.glob(f"*/vram_{self.driver_id}"):
             with suppress(OSError, ValueError):  # it has just ended
@@ -40,7 +42,7 @@ class Device:
 
 
 def list_gpus(root: Path) -> list[Device]:
-    """In ROCm's order, less the ones that this process may not open, which ROCm does not count either."""
+    """The GPUs in ROCm's order, without those that this process may not open. ROCm does not count those either."""
     gpus: list[Device] = []
     for node in sorted((root / DRIVER_FOLDER).glob("topology/nodes/[0-9]*"), key=lambda node: int(node.name)):
         with suppress(OSError, ValueError, KeyError):
@@ -60,13 +62,13 @@ def list_gpus(root: Path) -> list[Device]:
 
 
 def select_visible(gpus: Sequence[Device], environ: Mapping[str, str]) -> list[Device]:
-    """HIP chooses among what the runtime beneath it has left, and falls back on CUDA's variable."""
+    """The GPUs that a rank sees. ROCR_VISIBLE_DEVICES applies first, and then HIP's variable, or else CUDA's."""
     for_hip = environ.get("HIP_VISIBLE_DEVICES", environ.get("CUDA_VISIBLE_DEVICES"))
     return _chosen(_chosen(gpus, environ.get("ROCR_VISIBLE_DEVICES")), for_hip)
 
 
 def _chosen(gpus: Sequence[Device], setting: str | None) -> list[Device]:
-    """The list ends at the first invalid entry."""
+    """The GPUs that one such variable names. Its list ends at the first invalid entry."""
     if setting is None:
         return list(gpus)
     by_name = {name.lower(): gpu for index, gpu in enumerate(gpus) for name in (str(index), gpu.uuid)}

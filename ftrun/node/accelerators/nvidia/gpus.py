@@ -9,7 +9,7 @@ from ftrun.node.accelerators.nvidia.watch import NvidiaWatch
 
 
 class NvidiaGpus(Accelerators):
-    """A driver that is installed but does not start counts as no GPUs."""
+    """NVIDIA's GPUs. A driver that is installed but does not start counts as having none."""
 
     def count(self) -> int:
         if not nvml.start():

@@ -86,7 +86,7 @@ def means_lost(error: Exception) -> bool:
 
 
 def list_gpus() -> list[Device]:
-    """In PCI order, less the ones that this process may not use, which CUDA does not count either."""
+    """The GPUs in PCI order, without those that this process may not use. CUDA does not count those either."""
     gpus = []
     for index in range(_optional(nvmlDeviceGetCount) or 0):
         try:
@@ -132,7 +132,7 @@ def processes(device: Device) -> dict[int, int | None]:
 
 
 def usage(device: Device) -> Usage:
-    """Raises Error if the device does not answer."""
+    """Read the device's memory. Raises Error if the device does not answer."""
     before = processes(device)
     used_bytes = _used_bytes(device)
     after = processes(device)
@@ -164,7 +164,7 @@ def is_lost(device: Device) -> bool:
 
 
 def uncorrectable_errors(device: Device) -> int | None:
-    """Since the driver was loaded."""
+    """How many uncorrectable memory errors there have been since the driver was loaded."""
     kind, period = NVML_MEMORY_ERROR_TYPE_UNCORRECTED, NVML_VOLATILE_ECC
     count: int | None = _optional(nvmlDeviceGetTotalEccErrors, device.board, kind, period)
     return count
@@ -176,7 +176,7 @@ def row_remapping_failed(device: Device) -> bool:
 
 
 def recovery_action(device: Device) -> int | None:
-    """The driver's own verdict, if it gives one."""
+    """The driver's code for what this GPU needs, such as a reset. None if the driver does not say."""
     fields = _optional(nvmlDeviceGetFieldValues, device.board, [_RECOVERY_ACTION])
     return int(fields[0].value.uiVal) if fields and fields[0].nvmlReturn == 0 else None
 
@@ -191,7 +191,7 @@ def is_link_up(device: Device, link: int) -> bool | None:
 
 
 class Xids:
-    """The driver's error reports from now on."""
+    """Collects the driver's error reports (Xids) from the moment that it is made."""
 
     def __init__(self, gpus: Sequence[Device]) -> None:
         self._devices = [device for gpu in gpus if gpu.handle for device in gpu.instances or (gpu,)]
@@ -224,6 +224,7 @@ def _means_unavailable(error: Exception) -> bool:
 
 
 def _optional(call: Callable[..., Any], *arguments: Any) -> Any:
+    """Call NVML, and return None if the call fails."""
     try:
         return call(*arguments)
     except Error:

@@ -24,7 +24,10 @@ for ordinal in range(count.value):
 
 
 def in_cuda_order(gpus: Sequence[Device], environ: Mapping[str, str]) -> Sequence[Device]:
-    """CUDA puts the fastest first by a rule of its own, so among unlike GPUs only CUDA can tell the order."""
+    """Put the GPUs in CUDA's order.
+
+    It puts the fastest first by a rule of its own, so among unlike GPUs it is asked.
+    """
     if environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or len({gpu.model for gpu in gpus if gpu.model}) < 2:
         return gpus
     unmasked = {name: value for name, value in environ.items() if name != "CUDA_VISIBLE_DEVICES"}

@@ -38,7 +38,7 @@ _DRAIN_P2P = 3  # passes once no process uses the GPU. If it stays, the GPU need
 
 
 class NvidiaWatch(GpuWatch):
-    """It watches the GPUs that ranks get by local rank, or are seen on. NVML must have been started."""
+    """Watches the GPUs that the ranks get by local rank, and any that they are seen on. NVML must have been started."""
 
     def __init__(self, environ: Mapping[str, str], nproc: int) -> None:
         gpus = nvml.list_gpus()
@@ -117,6 +117,7 @@ class NvidiaWatch(GpuWatch):
         return {f"NVLink {link} of GPU {device.label}": Link(is_up) for (device, link), is_up in self._links.items()}
 
     def _examine(self, device: Device, errors: int | None) -> str | None:
+        """What is wrong with this GPU, if anything. `errors` is its count of uncorrectable errors."""
         xids = self._reported.get(device, [])
         if _CONTAINED in xids:  # only the process that used that memory is harmed
             self._errors_at_start[device] = nvml.uncorrectable_errors(device)
