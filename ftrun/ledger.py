@@ -188,7 +188,7 @@ def shortfall(save: Save, ledger: Sequence[Save]) -> str:
 
 
 def peers_of(save: Save, ledger: Sequence[Save]) -> list[Save]:
-    """The earlier saves to compare this one with: the last few complete ones of its kind, or of any that holds as much."""
+    """The saves to compare this one with: the last few complete ones of its kind, or of any that holds as much."""
     earlier = ledger[: next((place for place, other in enumerate(ledger) if other.key == save.key), len(ledger))]
     sound = [it for it in earlier if it.work and not it.flaw and it.world_size == save.world_size]
     # In a script that shows no steps, one rank may begin a save before the others have shown that the last is over.

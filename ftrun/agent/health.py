@@ -23,7 +23,7 @@ _POLL_S = 0.05
 
 
 class NodeHealth:
-    """The agent's questions to the GPU driver, each under a deadline because the driver can hang, and --health-check."""
+    """Asks the GPU driver, always under a deadline because it can hang, and runs --health-check."""
 
     _gpus: GpuWatch
 

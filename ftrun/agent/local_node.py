@@ -291,7 +291,7 @@ class LocalNode:
         self._me.report(events.SnapshotsHeld(me.snapshots, "", me.late_snapshot))
 
     async def _write_own_error_file(self, verdict: Plan) -> None:
-        """Write the job's failure to the agent's own TORCHELASTIC_ERROR_FILE, as torchrun does for whoever started it."""
+        """Write the job's failure to the agent's own TORCHELASTIC_ERROR_FILE, as torchrun does."""
         if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
             cause = verdict.cause or Cause(kind="setup", summary=verdict.note, at=time.time())
             fields = cause.exception or cause.summary, cause.detail, cause.at, cause.status or 1

@@ -57,6 +57,8 @@ class Failed(_Event, tag="failure", frozen=True, kw_only=True):
 
 
 class RanksEnded(_Event, tag="ended", frozen=True, kw_only=True):
+    """The teardown of this node's ranks is over."""
+
     generation: int
     statuses: dict[int, int | None]  # by rank: its exit code, minus its signal, or None if it would not die
 
@@ -126,6 +128,8 @@ class Exited(_Event, tag="exit", frozen=True, kw_only=True):
 
 
 class StandbyChanged(_Event, tag="standby", frozen=True, kw_only=True):
+    """Something has happened to a standby. Which fields are set depends on `state`."""
+
     state: str  # parked, woken, cold, dismissed, died, left_out or no_memory
     local_rank: int | UnsetType = UNSET
     generation: int | UnsetType = UNSET

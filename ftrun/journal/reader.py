@@ -18,6 +18,8 @@ MAX_LINE_BYTES = 1 << 20
 
 
 class _Any(msgspec.Struct):
+    """The two fields that every line has, for telling why a line cannot be read."""
+
     format: int
     event: str
 

@@ -92,7 +92,7 @@ class StoreClient:
         return address
 
     async def close(self) -> None:
-        """Leave the store. The job's keys may be erased only if no lost agent could still come looking for the verdict."""
+        """Leave the store. The job's keys are erased only if no lost agent could still come for the verdict."""
         for task in (self._writer, self._reader):
             if task:
                 task.cancel()

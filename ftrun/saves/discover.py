@@ -66,7 +66,7 @@ def discover(root: str, naming: Naming, inspect: Inspect) -> Found:
 
 
 def likeliest(series: Sequence[list[Entries]], inspect: Inspect) -> list[list[Entries]]:
-    """The series that a script is likeliest to resume from: those with an optimizer, and then those named for resuming."""
+    """The series that a script is likeliest to resume from: those with an optimizer, and named for resuming."""
     tests: tuple[Callable[[list[Entries]], bool], ...] = (
         lambda one: any(inspect(entries).has_optimizer for entries in one[:_COMPARED]),
         lambda one: names.parse(one[0][0]).says_resumable,

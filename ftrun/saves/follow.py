@@ -140,7 +140,7 @@ class Follower:
         self._share()
 
     def _settle(self, windows: Sequence[Window]) -> None:
-        """Close these windows, which training has moved on from, and drop the old versions that are no longer needed."""
+        """Close these windows, which training has moved on from, and drop old versions that are now needless."""
         for window in windows:
             self._examine(window)
             self._changed_at.pop((window.tick, window.number), None)

@@ -17,6 +17,8 @@ _MAX_TEXT_BYTES = 4096
 
 @dataclass(frozen=True)
 class Pointer:
+    """A link or a text file that names a checkpoint, by its name or by its number."""
+
     path: str
     target: str  # as it is written there
     is_link: bool

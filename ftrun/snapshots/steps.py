@@ -16,7 +16,7 @@ RATES, RANDOM, LOSS, UPDATE = "the learning rate", "the random numbers", "the lo
 
 
 class Step(msgspec.Struct, frozen=True, array_like=True):
-    """A few digests and numbers from one step of an optimizer, enough to tell whether a second run of it was the same."""
+    """A few digests and numbers from one optimizer step, enough to tell whether a second run was the same."""
 
     samples: int
     rates: int

@@ -183,7 +183,7 @@ class Snapshots:
         return None
 
     async def _adopt(self, folder: Path) -> None:
-        """Make this the job's folder if it is the first that a Checkpointer writes to, and note what is there already."""
+        """Make this the job's folder if it is the first that a Checkpointer writes to, and note what it holds."""
         if not self._folder_is_final:  # an earlier Checkpointer may only have read, as of a teacher's weights
             self.folder, self._folder_is_final = folder, True
         if folder == self.folder and self._found_ids is None:

@@ -89,7 +89,7 @@ class LocalRanks:
         return plan is not None and plan.world_size > 1
 
     def _steps_before(self, told: int | None) -> int:
-        """How many steps were trained before this generation: as the rank tells, or else the step that it resumed from."""
+        """The steps trained before this generation: as the rank tells, or else the step that it resumed from."""
         plan = self._context.current_plan()
         if told is not None or plan is None or plan.resumed == "no":
             return told or 0

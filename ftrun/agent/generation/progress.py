@@ -148,11 +148,11 @@ class Progress:
 
     @property
     def visible(self) -> bool:
-        """Whether the ranks have shown anything to tell progress by: a process group, a heartbeat, or joining a group."""
+        """Whether the ranks have shown anything to tell progress by, such as a process group or a heartbeat."""
         return any(pulse.groups or pulse.beats or pulse.joining for pulse in self.pulses)
 
     def world_advancing(self, at_least_s: float) -> bool:
-        """Whether collectives of the whole world have lately been entered, which shows that all nodes' ranks are alive."""
+        """Whether the whole world's collectives still go on, which shows that every node's ranks are alive."""
         if not self._world_gaps_s or all(track.rank.status is not None for track in self._tracks):
             return False
         return self._now() - self._world_moved_at < max(at_least_s, 3 * statistics.median(self._world_gaps_s))

@@ -173,7 +173,7 @@ class ResumeWatch:
         self.check()
 
     def judge(self, completed: Completed) -> None:
-        """Check that the script's first save lies beyond the checkpoint that it resumed from, and warn if it does not."""
+        """Warn if the script's first save does not lie beyond the checkpoint that it was to resume from."""
         save, start, plan = completed.checkpoint, self._plan.checkpoint, self._current()
         if self._is_judged or start is None or plan.resumed == "no" or completed.is_late:
             return

@@ -29,6 +29,8 @@ _DATA_ROW = re.compile(rb'^(\{".*\}|\[.*\]|[^\t]*\t.*|[^, ]+,[^ ].*)$')
 
 
 class Results:
+    """Collects the files that the ranks append to and what they print, and judges which of that is results."""
+
     def __init__(self) -> None:
         self.places: set[str] = set()  # files in which the program may keep its place
         self.row = ""  # the pattern of a printed result

@@ -43,7 +43,7 @@ REQUESTED = ("signal", "grow", "restart", "drain", "stop")  # causes that are no
 
 
 class Record(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
-    pass
+    """The base of all records. A field that has its default is left out of the stored form."""
 
 
 class Cause(Record, frozen=True, kw_only=True):
@@ -53,7 +53,7 @@ class Cause(Record, frozen=True, kw_only=True):
     summary: Line
     exception: Line = ""  # its type and first line, if the rank raised one
     detail: Detail = ""  # a traceback, or the last output
-    why: Line = ""  # this cause was blamed, and no other
+    why: Line = ""  # why this cause was blamed, and no other
     diagnosis: Detail = ""  # who waited for whom, and where
     member: Word = ""  # whose node it began on, if that is known
     node: Word = ""
@@ -62,14 +62,12 @@ class Cause(Record, frozen=True, kw_only=True):
     status: int | None = None  # the rank's exit code, or minus its signal
     secondary: bool = False  # it looks like the effect of a peer's failure
     permanent: bool = False  # no retry can mend it
-    failed_import: bool = False  # which is permanent only if it fails on every rank
+    failed_import: bool = False  # an import failed, which is permanent only if it fails on every rank
     undecodable: bool = False  # the loader could not decode the agreed checkpoint
     out_of_space: bool = False  # a disk or a quota was full
     not_finite: bool = False  # the weights or the loss have turned to NaN or infinity
-    step: int | None = None  # in which the script failed, since the very start of the training
-    collective: Count | None = (
-        None  # the same for a script that shows no steps: how many it had entered since its start
-    )
+    step: int | None = None  # the step in which the script failed, counted from the start of the training
+    collective: Count | None = None  # for a script that shows no steps: how many it had entered since its start
     raised_by: Word = ""  # the line of the script's own `raise` or `assert`
     rehearsal: bool = False  # ftrun killed the rank itself, under --rehearse
     followers: Count = 0  # ranks that failed only because of it
@@ -83,21 +81,23 @@ class JobConfig(Record, frozen=True, kw_only=True):
     node_multiple: Positive = 1
     max_restarts: Count | None = None
     max_restarts_without_progress: Count | None = 3
-    checkpoints: bool = False
+    checkpoints: bool = False  # --checkpoint-dir was given
     static: bool = False  # every node has a --node-rank of its own
     autosave: bool = False
     restart_on_nan: bool = False
     node_check: bool = False
     user: Word = ""
-    has_default_id: bool = False  # so another job may well have the same one
+    has_default_id: bool = False  # no --rdzv-id was given, so another job may well have the same id
 
 
 class Checkpoint(Record, frozen=True, kw_only=True):
-    name: Line
-    order: tuple[int, ...] = ()
+    """One checkpoint, in the terms in which nodes compare what they see."""
+
+    name: Line  # relative to its folder
+    order: tuple[int, ...] = ()  # its place in its series; the greater is the newer
     stamp: Word = ""  # tells one content from the next under a name that is overwritten
-    series: int = 0  # orders compare only within one
-    folder: Line = ""  # unless it is --checkpoint-dir
+    series: int = 0  # identifies its series; orders compare only within one
+    folder: Line = ""  # empty for --checkpoint-dir
     step: int | None = None
     mark: int | None = None  # a digest of the script's own counters, where `order` is ftrun's count of steps
     is_remote: bool = False  # it went to a bucket or the like, so it counts only as progress
@@ -107,28 +107,28 @@ class Listing(Record, frozen=True, kw_only=True):
     """One node's look at its checkpoint folder."""
 
     whole: Annotated[tuple[Checkpoint, ...], Meta(max_length=MAX_LISTED)] = ()  # newest first
-    late: Count = 0  # how many of the first were begun only after the failure
-    ours: Count = 0  # how many of the first this job wrote
+    late: Count = 0  # how many at the head of `whole` were begun only after the failure
+    ours: Count = 0  # how many at the head of `whole` this job wrote
     saved: Checkpoint | None = None  # the last that the generation completed in time, whether it is still there or not
     foreign: bool = False  # another live job owns the folder
     emptied: bool = False  # the folder is the one that held checkpoints, so none there means that they were taken
     writer: Word = ""  # another member of this job that owns the folder, and seems to be alive
     ledger_serial: int = 0  # the digest of the plan's ledger when the node looked
-    torn: Line = ""  # the first torn one, and why
-    is_provisional: bool = False  # what is whole shows only once that has been undone
+    torn: Line = ""  # the first thing that must be set aside, and why
+    is_provisional: bool = False  # `whole` may change once `torn` has been undone
     refusal: Line = ""  # why no generation may start from what is there
-    unrecognised: bool = False
-    error: Line = ""  # the node could not look
+    unrecognised: bool = False  # the folder holds what sounds like checkpoints, but none was recognised
+    error: Line = ""  # why the node could not look
     settled: Count = 0  # the last Settlement.number that it carried out
 
 
 class Loads(Record, frozen=True, kw_only=True):
     """What a node's ranks have loaded, in a generation that has a checkpoint to resume from."""
 
-    read: Line = ""  # that checkpoint, or another name for it
-    other: Line = ""  # some other state
-    blind: bool = False  # they may have loaded some unseen
-    training: bool = False
+    read: Line = ""  # that checkpoint or another name for it, once a rank has read it
+    other: Line = ""  # some other state that a rank has loaded
+    blind: bool = False  # they may have loaded something that ftrun could not see
+    training: bool = False  # they have begun to train or to save
     held: Line = ""  # a save of this job that a rank waits to overwrite or delete
 
 
@@ -156,6 +156,8 @@ class Position(Record, frozen=True, kw_only=True):
 
 
 class RankState(Record, frozen=True, kw_only=True):
+    """Where one rank stands, in a Stall."""
+
     rank: Count
     condition: Literal["running", "stopped", "debugged", "left", "failed"] = "running"
     stopped_long: bool = False
@@ -167,13 +169,13 @@ class RankState(Record, frozen=True, kw_only=True):
 
 
 class Stall(Record, frozen=True, kw_only=True):
-    """A node whose ranks have all stood still for a while."""
+    """The report of a node whose ranks have all stood still for a while. `hangs.py` judges these."""
 
     ranks: tuple[RankState, ...]
-    long: bool = False  # for long enough to count as proof
-    overdue: bool = False  # for longer than --hang-timeout
-    blank: bool = False  # that long has passed, but its ranks have never shown anything to tell progress by
-    quiet_s: Seconds = 0.0  # when this was written
+    long: bool = False  # they have stood still for long enough to count as proof
+    overdue: bool = False  # they have stood still for longer than --hang-timeout
+    blank: bool = False  # --hang-timeout has passed, but they have never shown anything to tell progress by
+    quiet_s: Seconds = 0.0  # for how long they had stood still when this was written
     stacks: tuple[Detail, ...] = ()
 
 
@@ -211,7 +213,7 @@ class Seat(Record, frozen=True, kw_only=True):
 
 
 class TesterOffer(Record, frozen=True, kw_only=True):
-    """A node can take part in --node-check."""
+    """A node's word that it can take part in --node-check."""
 
     gpus: Count
     port: Port  # free for its next trial
@@ -278,6 +280,7 @@ class Member(Record, frozen=True, kw_only=True):
 
     @property
     def kind(self) -> str:
+        """The member's script and checkpoint folder as one value, by which `strangers.py` tells members apart."""
         return f"{self.script[:200]} {self.folder[:50]}"
 
     @property
@@ -288,7 +291,10 @@ class Member(Record, frozen=True, kw_only=True):
         return any((trial.generation, trial.round) == (generation, number) for trial in self.trials)
 
     def is_in_another_pod_than(self, member_id: str) -> bool:
-        """False outside Kubernetes. Nobody starts an agent again whose pod lives on."""
+        """Whether this member and that one are in different Kubernetes pods. It is always False outside Kubernetes.
+
+        That matters because a pod that goes away is started again, while an agent whose pod lives on is not.
+        """
         return self.returns and not is_one_machine(self.id, member_id)
 
 
@@ -306,15 +312,15 @@ class Budget(Record, frozen=True, kw_only=True):
     without_progress: Count = 0  # of those, since the last progress
     machine_restarts: Count = 0  # after lost nodes and resizes, since the last progress
     churn: Count = 0  # nodes that went away lately
-    best: Checkpoint | None = None
-    best_is_ours: bool = False
-    best_snapshot: int | None = None
+    best: Checkpoint | None = None  # the furthest so far, which a save must pass to count as progress
+    best_is_ours: bool = False  # this job has written it
+    best_snapshot: int | None = None  # the furthest step that was held in memory
     overwrite_credit: float = 0.0  # restarts lately earned by overwriting one file; drains with time
-    has_trained: bool = False
+    has_trained: bool = False  # some generation has made a step
     false_starts: Count = 0  # restarted generations in a row that died before their first step
-    decode_failures: Count = 0
+    decode_failures: Count = 0  # how often a checkpoint could not be decoded, since the last progress
     rejected: Checkpoint | None = None  # looks whole, but cannot be decoded
-    went_back: bool = False
+    went_back: bool = False  # a checkpoint has been rejected since the last progress, and no second one may be
     last_fault: Fault | None = None
     own_raises: tuple[Word, ...] = ()  # the lines at which the script has raised an exception itself
     longest_pause_s: Seconds = 0.0
@@ -329,10 +335,12 @@ class Benched(Record, frozen=True, kw_only=True):
 
 
 class Blame(Record, frozen=True, kw_only=True):
+    """What `blame.py` remembers from one failure to the next."""
+
     suspect: Word = ""  # the member that the last failure began on
     benched: Annotated[tuple[Benched, ...], Meta(max_length=MAX_LISTED)] = ()
-    moved_rank: Count | None = None  # the rank that failed on the last benched node; on trial elsewhere
-    script_at_fault: bool = False
+    moved_rank: Count | None = None  # the rank that failed on the last benched node, and now runs elsewhere
+    script_at_fault: bool = False  # the fault followed that rank, so no more nodes are benched until there is progress
 
 
 class SuspectNode(Record, frozen=True, kw_only=True):
@@ -345,6 +353,8 @@ class SuspectNode(Record, frozen=True, kw_only=True):
 
 
 class TrialGroup(Record, frozen=True, kw_only=True):
+    """The nodes that run one trial together, and where they meet."""
+
     members: tuple[Word, ...]
     ranks: tuple[Nproc, ...]  # of each
     address: Word  # of the first
@@ -356,6 +366,8 @@ class TrialGroup(Record, frozen=True, kw_only=True):
 
 
 class TrialRound(Record, frozen=True, kw_only=True):
+    """The leader's order for one round of --node-check, whose groups run at the same time."""
+
     number: Positive
     groups: tuple[TrialGroup, ...]
     on_gpus: bool
@@ -363,6 +375,8 @@ class TrialRound(Record, frozen=True, kw_only=True):
 
 
 class Request(Record, frozen=True, kw_only=True):
+    """A wish to end the running generation, from ftctl or, to grow, from the leader."""
+
     kind: Literal["grow", "restart", "drain", "stop"]
     node: Word = ""
     after_checkpoint: bool = False
@@ -370,12 +384,12 @@ class Request(Record, frozen=True, kw_only=True):
 
 
 class Settlement(Record, frozen=True, kw_only=True):
-    """An order to set aside whatever is torn, or newer than `keep`."""
+    """The leader's order to set aside whatever is torn or newer than `keep`, or else to write snapshots to disk."""
 
     number: Positive
     keep: Line | None
     newest: Line | None = None  # a node that sees beyond this knows more than the order did, and moves nothing
-    rejection: bool = False  # what is newer could not be decoded
+    rejection: bool = False  # the checkpoint after `keep` could not be decoded
     persist: bool = False  # instead, write the snapshots in memory to disk
     absent: Annotated[tuple[Word, ...], Meta(max_length=MAX_LISTED)] = ()  # and the copies of these members' too
 
@@ -436,6 +450,7 @@ class Plan(Record, frozen=True, kw_only=True):
 
     @property
     def follows_saves(self) -> bool:
+        """Whether the job has checkpoints to agree on: it has a --checkpoint-dir, or has been seen to save."""
         return self.config.checkpoints or self.ledger is not None
 
     @property
@@ -451,7 +466,7 @@ class Plan(Record, frozen=True, kw_only=True):
         return {it.member for it in self.blame.benched} | {it.member for it in self.suspects}
 
     def has_let_in(self, member: Member) -> bool:
-        """Whether it agrees with the job, so that it may join."""
+        """Whether the member may join: it has the job's options and, under the default id, a script that was let in."""
         is_known = (member.role, member.script) in self.scripts or not self.config.has_default_id
         return member.config == self.config and is_known
 
@@ -460,7 +475,7 @@ class Plan(Record, frozen=True, kw_only=True):
 
 
 class BadRecord(Exception):
-    pass
+    """The bytes in the store are too many, malformed, or of another format."""
 
 
 class _Envelope(msgspec.Struct):
@@ -492,7 +507,10 @@ def decode(data: bytes, kind: type[R]) -> R:
 
 
 def is_one_machine(member_id: str, other_id: str) -> bool:
-    """A container that is started again counts as another, unless it gets its old pid namespace's number."""
+    """Whether two member ids are of one machine.
+
+    A container that is started again counts as another, unless it gets its old pid namespace's number.
+    """
     return member_id.partition("-")[0] == other_id.partition("-")[0]
 
 

@@ -58,6 +58,8 @@ class MemoryHub:
 
 
 class MemoryStore(Store):
+    """The Store that lives in this process."""
+
     def __init__(self, member_id: str, hub: MemoryHub | None = None) -> None:
         self._id = member_id
         self._hub = hub or MemoryHub()

@@ -18,6 +18,8 @@ from ftrun.saves.verify.contents import files_in, version_of
 
 
 class FirstAlarm:
+    """Remembers which files those saves had, and where each is kept once the script has destroyed it."""
+
     def __init__(self) -> None:
         self._versions: dict[str, Version | None] = {}
         self._kept: dict[str, Path] = {}  # by the path that it had

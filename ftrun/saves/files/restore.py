@@ -13,6 +13,8 @@ from ftrun.saves.verify.contents import scan_dir
 
 @dataclass(frozen=True)
 class SetAside:
+    """A file or folder that ftrun has moved away. `batch` names the folder of the moves that were made with it."""
+
     name: str  # where it was
     path: Path  # where it is
     batch: str

@@ -18,7 +18,7 @@ def addresses_of(nodes: Sequence[str]) -> list[str]:
 
 
 def address_of(node: str) -> str:
-    """The address of one node. Every node asks this, so Slurm's controller is asked only if the name does not resolve."""
+    """The address of one node. To spare Slurm's controller, it is asked only if the name does not resolve."""
     try:
         socket.getaddrinfo(node, None)
     except (OSError, UnicodeError):

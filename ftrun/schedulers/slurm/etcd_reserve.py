@@ -19,6 +19,8 @@ _TURN_KEY = encoded(_PREFIX + b"turn")
 
 
 class Reserve:
+    """Watches the members of the job's etcd, and adds this node to them when one is lost."""
+
     def __init__(self, record: StepRecord, index: int, calls: EtcdCalls) -> None:
         self._record, self._index, self._calls = record, index, calls
         self._peer_urls = [f"https://{peer}" for peer in record.peers]

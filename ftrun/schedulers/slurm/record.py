@@ -22,6 +22,8 @@ T = TypeVar("T")
 
 
 class Versioned(msgspec.Struct, frozen=True, kw_only=True):
+    """The base of each file that Slurm's tasks leave for each other."""
+
     format: int = FORMAT_VERSION
 
 

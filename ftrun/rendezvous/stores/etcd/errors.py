@@ -28,23 +28,23 @@ class HungUp(StoreUnavailable):
 
 
 class TokenExpired(StoreUnavailable):
-    pass
+    """etcd no longer takes our token, so we must log in again."""
 
 
 class LoginNotNeeded(StoreUnavailable):
-    pass
+    """We tried to log in to an etcd that has no login."""
 
 
 class LeaseLost(StoreUnavailable):
-    pass
+    """Our lease has run out, and etcd has deleted this agent's keys."""
 
 
 class HistoryLost(StoreUnavailable):
-    """The revision was compacted away."""
+    """etcd has compacted away the revision that we asked for."""
 
 
 class FutureRevision(StoreUnavailable):
-    pass
+    """etcd has not reached a revision that we have seen before, so it has lost its data."""
 
 
 class ReplyTooLarge(StoreUnavailable):

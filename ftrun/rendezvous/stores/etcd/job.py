@@ -32,6 +32,8 @@ def members_prefix(prefix: str, job_id: str) -> bytes:
 
 
 class EtcdJob:
+    """Reads and writes one job's keys. It keeps no state, so both EtcdStore and ftctl use it."""
+
     def __init__(self, gateway: Gateway, prefix: str, job_id: str) -> None:
         self._gateway = gateway
         self._root = _root_of(prefix, job_id)

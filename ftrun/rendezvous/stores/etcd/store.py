@@ -28,6 +28,8 @@ _RETRY_S = (0.05, 1.0)  # the pause after every member has failed: the first, an
 
 
 class EtcdStore(Store):
+    """The Store on etcd. A background task keeps a session going, and tells the observer what it sees."""
+
     _observer: Observer
 
     def __init__(

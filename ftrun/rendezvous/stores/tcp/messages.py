@@ -23,6 +23,8 @@ class _Message(msgspec.Struct, tag=True, frozen=True):
 
 
 class Hello(_Message, frozen=True):
+    """An agent's first message. The host answers with Welcome or TurnedAway."""
+
     job_id: str | None  # None only asks whose port this is
     member_id: str
     ttl_s: float
@@ -68,6 +70,8 @@ class ReadSeats(_Message, frozen=True):
 
 
 class Answer(_Message, frozen=True):
+    """The host's reply to the ReplacePlan or ReadSeats with the same number in `call`."""
+
     call: int
     written: bool = False
     seats: dict[str, bytes] = {}

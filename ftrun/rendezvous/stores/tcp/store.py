@@ -25,6 +25,8 @@ _GOODBYE_S = 1.0
 
 
 class TcpStore(Store):
+    """The Store that one of the agents serves. Every agent is its client, and the host also runs the Server."""
+
     _observer: Observer
 
     def __init__(
