@@ -22,7 +22,7 @@ async def serve_control_files(
     context: AgentContext,
     folder: Path,
     last_progress: LastProgress,
-    spent: Callable[[], control_files.Spent],
+    spent: Callable[[], control_files.TimeSpent],
     submit: Callable[[Request], None],
 ) -> None:
     """Write this agent's state to its log folder again and again, and pass any request from ftctl to `submit`."""
@@ -32,7 +32,7 @@ async def serve_control_files(
         first = me.seat is not None and me.seat.group_rank == 0
         period_s = 1.0 if first else max(1.0, me.config.max_nodes / _VISITS_PER_S)
         moved_at, step = last_progress()
-        state = control_files.State(
+        state = control_files.AgentState(
             at=time.time(), period_s=period_s, generation=me.generation, moved_at=moved_at, step=step, spent=spent()
         )
         with suppress(OSError):  # the journal says so if the folder is in trouble
@@ -44,7 +44,7 @@ async def serve_control_files(
         await asyncio.sleep(period_s)
 
 
-def _visit(folder: Path, state: control_files.State) -> bytes | None:
+def _visit(folder: Path, state: control_files.AgentState) -> bytes | None:
     with suppress(OSError):  # a job on a full disk must still hear that it is to stop
         control_files.write_state(folder, state)
     return control_files.take_request(folder)

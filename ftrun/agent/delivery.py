@@ -28,7 +28,7 @@ class Delivery:
     def follow(self, relays: Iterable[Relay]) -> None:
         self._relays = [relay for relay in (*self._relays, *relays) if not relay.ended]
 
-    def allow(self, timeout_s: float) -> None:
+    def limit_wait(self, timeout_s: float) -> None:
         """Limit how long `complete` waits.
 
         Whoever has told ftrun to stop will not wait for a reader that never reads.

@@ -27,7 +27,7 @@ from ftrun.agent.self_check import SelfCheck
 from ftrun.agent.standbys import Standbys
 from ftrun.agent.stopwatch import Stopwatch
 from ftrun.errors import EXIT_MACHINES_FAILED, FtrunError, MachineError
-from ftrun.journal.control_files import Spent
+from ftrun.journal.control_files import TimeSpent
 from ftrun.node.processes import error_files
 from ftrun.node.processes.identity import known_dead
 from ftrun.node.processes.teardown import RankStopper, StopMode
@@ -126,8 +126,8 @@ class LocalNode:
         plan = self._context.current_plan()
         return None if plan and plan.resumed == "no" else self._saves.last_save
 
-    def time_spent(self) -> Spent:
-        return self._generation.time_spent() if self._generation else Spent()
+    def time_spent(self) -> TimeSpent:
+        return self._generation.time_spent() if self._generation else TimeSpent()
 
     async def launch(self, plan: Plan, seat: Seat) -> None:
         self._lap("rendezvous")

@@ -172,7 +172,7 @@ class AgentProcess:
             return
         at_once = number == signal.SIGKILL or (self._me.member.departure is not None and number == signal.SIGINT)
         self._stopped_by = self._stopped_by or number
-        self._context.delivery.allow(0 if at_once else self._settings.shutdown_timeout_s)
+        self._context.delivery.limit_wait(0 if at_once else self._settings.shutdown_timeout_s)
         if not self._setting_up.cancel():
             self._node.stop(number, delivered, at_once)
             was_killed, name = number == signal.SIGKILL, signal.Signals(number).name

@@ -17,14 +17,14 @@ from ftrun.launcher.options.cli import option_layers
 from ftrun.launcher.options.sources import OptionValues
 from ftrun.saves.choose import Chooser, Survey
 from ftrun.saves.files.restore import list_set_aside, restore
-from ftrun.saves.folder import RECORD_FILE, Folder, Record
+from ftrun.saves.folder import RECORD_FILE, Folder, FolderRecord
 from ftrun.saves.judge import Candidate, Witnessed
 from ftrun.saves.names import Naming
 from ftrun.text import printable
 from ftrun.words import duration, some_of
 
 
-class Found(Struct):
+class FoundCheckpoint(Struct):
     """One checkpoint in the folder."""
 
     name: str
@@ -56,7 +56,7 @@ class Account(Struct, kw_only=True):
     owner: str | None
     resume_from: str | None
     reason: str
-    checkpoints: list[Found]
+    checkpoints: list[FoundCheckpoint]
     repairs: list[Move]
     set_aside: list[Moved]
     restored: list[str]
@@ -116,14 +116,19 @@ def _restore(folder: Folder, wanted: str) -> list[str]:
     # The user has brought these back, so from now on only their own formats may speak against them.
     folder.fold_parts(())
     if folder.notes.find(RECORD_FILE):
-        folder.write_record(Record(resume_from=folder.record().resume_from))
+        folder.write_record(FolderRecord(resume_from=folder.record().resume_from))
     return said
 
 
 def _account(folder: Folder, restored: list[str]) -> Account:
     survey = Chooser(folder, Witnessed()).survey()
-    torn = [Found(it.name, False, f"its job was not seen to finish it, and {it.reason}", 0.0) for it in survey.torn]
-    judged = [Found(it.name, not it.defect, _standing(it), it.contents.modified_ns / 1e9) for it in survey.judged]
+    torn = [
+        FoundCheckpoint(it.name, False, f"its job was not seen to finish it, and {it.reason}", 0.0)
+        for it in survey.torn
+    ]
+    judged = [
+        FoundCheckpoint(it.name, not it.defect, _standing(it), it.contents.modified_ns / 1e9) for it in survey.judged
+    ]
     undoings = [
         Move("put back" if it.save.is_reused else "set aside", it.name, f"torn: {it.reason}") for it in survey.torn
     ]

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ftrun.ctl.summary import Failure, Generation, JobSummary, Node, Place, SavedCheckpoint
+from ftrun.ctl.summary import Failure, GenerationSummary, JobSummary, NodeRanks, NodeSummary, SavedCheckpoint
 from ftrun.journal import control_files, events
 from ftrun.journal.reader import read_journal
 from ftrun.node.processes.identity import known_dead
@@ -45,7 +45,7 @@ class _Agent:
 class _Generation:
     """What has been read of one generation. `told` is the part that goes into the summary."""
 
-    told: Generation
+    told: GenerationSummary
     nodes: int
     resumes_work_of: float | None = None
     cause: tuple[tuple[int, int], float, Cause] | None = None  # with the place of its plan, and when that came
@@ -53,7 +53,7 @@ class _Generation:
     recovery_s: dict[str, float] = field(default_factory=dict)  # of the recovery that led to it
     node_wait_s: float = 0.0
     restored: events.Restored | None = None
-    spent: list[control_files.Spent] = field(default_factory=list)
+    spent: list[control_files.TimeSpent] = field(default_factory=list)
     waiting_percent: dict[int, int] = field(default_factory=dict)
     warm: set[tuple[str, object]] = field(default_factory=set)  # members, each with a local rank
 
@@ -81,7 +81,7 @@ class _History:
         self._agents: dict[str, _Agent] = {}
         self._generations: dict[int, _Generation] = {}
         self._plan: tuple[tuple[int, int], float, Plan] | None = None
-        self._saved: events.Saved | None = None
+        self._saved: events.CheckpointSeen | None = None
 
     def read(self, folder: Path) -> None:
         summary, member, agent = self._summary, str(folder), _Agent(folder.name, folder)
@@ -122,7 +122,7 @@ class _History:
         match event:
             case events.Planned():
                 self._hear_plan(event.plan, event.at)
-            case events.Saved() if self._saved is None or event.at >= self._saved.at:
+            case events.CheckpointSeen() if self._saved is None or event.at >= self._saved.at:
                 self._saved = event
             case events.Progressed():
                 self._progress(event.generation, event.moved_at, event.step, event.spent)
@@ -152,7 +152,9 @@ class _History:
         generation = self._generations.get(plan.generation)
         if generation is None:
             source = plan.source or None
-            told = Generation(number=plan.generation, started_at=at, world_size=plan.world_size, resumed_from=source)
+            told = GenerationSummary(
+                number=plan.generation, started_at=at, world_size=plan.world_size, resumed_from=source
+            )
             generation = self._generations[plan.generation] = _Generation(told, plan.nodes)
         told = generation.told
         told.started_at = min(told.started_at, at)
@@ -167,9 +169,9 @@ class _History:
     def _seat(self, number: int, seat: Seat) -> None:
         places = self._generations[number].told.places if number in self._generations else []
         if all(place.member != seat.member for place in places):
-            places.append(Place(member=seat.member, node=seat.node, first_rank=seat.first_rank, ranks=seat.nproc))
+            places.append(NodeRanks(member=seat.member, node=seat.node, first_rank=seat.first_rank, ranks=seat.nproc))
 
-    def _progress(self, number: int, moved_at: float | None, step: int | None, spent: control_files.Spent) -> None:
+    def _progress(self, number: int, moved_at: float | None, step: int | None, spent: control_files.TimeSpent) -> None:
         summary = self._summary
         if number in self._generations and (spent.saving_s or spent.loading_s or spent.skipping_s):
             self._generations[number].spent.append(spent)
@@ -305,7 +307,7 @@ class _History:
             node_wait_s=recovered.node_wait_s if recovered else 0.0,
         )
 
-    def _nodes(self, generations: Sequence[_Generation]) -> list[Node]:
+    def _nodes(self, generations: Sequence[_Generation]) -> list[NodeSummary]:
         plan = self._plan[2] if self._plan else None
         causes = {generation.told.number: generation.cause[2] for generation in generations if generation.cause}
         blamed = Counter(cause.member for cause in causes.values() if cause.kind not in REQUESTED)
@@ -323,7 +325,7 @@ class _History:
             self._agents.setdefault(named.member, _Agent(named.node))
         nodes = []
         for member, agent in self._agents.items():
-            node = Node(member=member, name=agent.name, state="spare", failures=blamed[member])
+            node = NodeSummary(member=member, name=agent.name, state="spare", failures=blamed[member])
             node.log_folder = str(agent.folder) if agent.folder else None
             if place := places.get(member):
                 node.state, node.first_rank, node.ranks = "active", place.first_rank, place.ranks

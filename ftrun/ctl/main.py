@@ -146,7 +146,7 @@ def print_json(value: object) -> None:
 def _etcd_options(args: argparse.Namespace) -> Rendezvous:
     from ftrun.launcher.options import table
     from ftrun.launcher.options.rendezvous import read_rendezvous
-    from ftrun.launcher.options.sources import Entry, OptionValues
+    from ftrun.launcher.options.sources import OptionEntry, OptionValues
 
     typed = (
         (table.RDZV_BACKEND, "etcd"),
@@ -154,7 +154,7 @@ def _etcd_options(args: argparse.Namespace) -> Rendezvous:
         (table.RDZV_ID, args.rdzv_id),
         (table.RDZV_CONF, args.rdzv_conf),
     )
-    entries = {option.name: Entry(text, option.flag) for option, text in typed if text}
+    entries = {option.name: OptionEntry(text, option.flag) for option, text in typed if text}
     return read_rendezvous(OptionValues(entries), os.environ, [])
 
 

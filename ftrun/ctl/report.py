@@ -20,7 +20,7 @@ from markupsafe import Markup
 from ftrun import __version__
 from ftrun.ctl import timeline
 from ftrun.ctl.status import moment
-from ftrun.ctl.summary import Failure, JobSummary, Node
+from ftrun.ctl.summary import Failure, JobSummary, NodeSummary
 from ftrun.errors import UsageError
 from ftrun.rendezvous.protocol.records import REQUESTED
 from ftrun.text import printable
@@ -60,7 +60,7 @@ class _Host:
     """All agents that ran under one node name."""
 
     name: str
-    agents: list[Node] = field(default_factory=list)
+    agents: list[NodeSummary] = field(default_factory=list)
     kinds: Counter[str] = field(default_factory=Counter)
     work_lost_s: float = 0.0
 
@@ -133,7 +133,7 @@ def _kind(kind: str) -> str:
     return _KINDS.get(kind, kind)
 
 
-def _ranks(node: Node) -> str:
+def _ranks(node: NodeSummary) -> str:
     return rank_ranges(range(node.first_rank, node.first_rank + node.ranks)) if node.first_rank is not None else ""
 
 

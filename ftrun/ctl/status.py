@@ -6,7 +6,7 @@ import shlex
 import time
 from collections import Counter
 
-from ftrun.ctl.summary import JobSummary, Node
+from ftrun.ctl.summary import JobSummary, NodeSummary
 from ftrun.rendezvous.protocol.records import REQUESTED
 from ftrun.text import printable
 from ftrun.words import duration, plural, rank_ranges, some_of
@@ -94,7 +94,7 @@ def _labelled(label: str, rows: list[str]) -> list[tuple[str, str]]:
     return [("" if index else label, row) for index, row in enumerate(rows)]
 
 
-def _node_rows(nodes: list[Node]) -> list[str]:
+def _node_rows(nodes: list[NodeSummary]) -> list[str]:
     """A line for each node. In a large job, the nodes with nothing to tell share one line."""
     plain = [node for node in nodes if node.ranks and not node.reason and not node.failures]
     folded = plain if len(nodes) > NODES_LISTED else []

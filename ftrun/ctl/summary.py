@@ -23,7 +23,7 @@ class Failure(Struct, kw_only=True):
     node_wait_s: float = 0.0  # the part of its "rendezvous" spent waiting for a dead or slow node
 
 
-class Place(Struct, kw_only=True):
+class NodeRanks(Struct, kw_only=True):
     """The ranks that one node ran in a generation."""
 
     member: str
@@ -32,7 +32,7 @@ class Place(Struct, kw_only=True):
     ranks: int
 
 
-class Generation(Struct, kw_only=True):
+class GenerationSummary(Struct, kw_only=True):
     """One launch of the job's ranks."""
 
     number: int
@@ -40,7 +40,7 @@ class Generation(Struct, kw_only=True):
     world_size: int
     resumed_from: str | None = None
     resumed: str = ""  # "read", "no", "unsure", or empty if its ranks never came that far
-    places: list[Place] = field(default_factory=list)
+    places: list[NodeRanks] = field(default_factory=list)
     warm_ranks: int = 0  # that had been standbys
     first_step_at: float | None = None
     last_progress_at: float | None = None
@@ -49,7 +49,7 @@ class Generation(Struct, kw_only=True):
     step: int | None = None  # its last
 
 
-class Node(Struct, kw_only=True):
+class NodeSummary(Struct, kw_only=True):
     """One agent of the job, and what has become of it."""
 
     member: str
@@ -86,7 +86,7 @@ class JobSummary(Struct, kw_only=True):
     world_size: int = 0
     min_nodes: int = 1
     max_nodes: int = 1
-    nodes: list[Node] = field(default_factory=list)
+    nodes: list[NodeSummary] = field(default_factory=list)
     watches_checkpoints: bool = False  # it has a --checkpoint-dir, or has been seen to save
     checkpoint: SavedCheckpoint | None = None
     last_progress_at: float | None = None
@@ -104,5 +104,5 @@ class JobSummary(Struct, kw_only=True):
     step_times: list[tuple[float, float]] = field(default_factory=list)  # moments, each with the seconds for a step
     waiting_percent: dict[int, int] = field(default_factory=dict)  # by rank, of its time in the last generation
     failures: list[Failure] = field(default_factory=list)
-    generations: list[Generation] = field(default_factory=list)
+    generations: list[GenerationSummary] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)  # what is missing from this account

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from ftrun.ctl.summary import Failure, Generation, JobSummary
+from ftrun.ctl.summary import Failure, GenerationSummary, JobSummary
 
 MAX_ROWS = 24
 COLUMNS = 250  # with more spans than this, a row shows what took up most of each column
@@ -73,7 +73,7 @@ def draw(summary: JobSummary) -> Timeline | None:
     )
 
 
-def _stretches(generation: Generation, until: float) -> Iterator[tuple[str, float, float]]:
+def _stretches(generation: GenerationSummary, until: float) -> Iterator[tuple[str, float, float]]:
     ended, first, last = min(generation.ended_at or until, until), generation.first_step_at, generation.last_progress_at
     if first and last:
         edges = [("starting", first), ("kept", first + (generation.kept_s or 0)), ("lost", last), ("stalled", ended)]

@@ -19,7 +19,7 @@ _MAX_BYTES = 64 * 1024
 Time = Annotated[float, msgspec.Meta(ge=0, le=1e11)]  # what a calendar can show
 
 
-class Spent(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+class TimeSpent(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What a node's ranks have done with their time in one generation. The first three are the slowest rank's."""
 
     saving_s: Time = 0
@@ -29,7 +29,7 @@ class Spent(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     waiting_percent: dict[int, int] = {}  # by rank, in collectives
 
 
-class State(msgspec.Struct, frozen=True, kw_only=True):
+class AgentState(msgspec.Struct, frozen=True, kw_only=True):
     """What an agent writes again and again, so that ftctl can see that it lives and how far its ranks have come."""
 
     format: int = 1
@@ -38,16 +38,16 @@ class State(msgspec.Struct, frozen=True, kw_only=True):
     generation: int
     moved_at: Time | None = None  # the ranks' last progress
     step: int | None = None
-    spent: Spent = Spent()
+    spent: TimeSpent = TimeSpent()
 
 
-def write_state(folder: Path, state: State) -> None:
+def write_state(folder: Path, state: AgentState) -> None:
     _put(folder, msgspec.json.encode(state)).replace(folder / STATE_FILE)
 
 
-def read_state(folder: Path) -> State | None:
+def read_state(folder: Path) -> AgentState | None:
     with suppress(OSError, *MALFORMED), open(folder / STATE_FILE, "rb") as file:
-        return msgspec.json.decode(file.read(_MAX_BYTES), type=State)
+        return msgspec.json.decode(file.read(_MAX_BYTES), type=AgentState)
     return None
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import msgspec
 from msgspec import UNSET, UnsetType
 
-from ftrun.journal.control_files import Spent, Time
+from ftrun.journal.control_files import Time, TimeSpent
 from ftrun.rendezvous.protocol.records import Cause, Plan, Seat
 
 FORMAT_VERSION = 1
@@ -76,7 +76,7 @@ class Progressed(_Event, tag="progress", frozen=True, kw_only=True):
     generation: int
     moved_at: Time | None = None
     step: int | None = None
-    spent: Spent = Spent()
+    spent: TimeSpent = TimeSpent()
 
 
 class Restored(_Event, tag="restored", frozen=True, kw_only=True):
@@ -87,7 +87,7 @@ class Restored(_Event, tag="restored", frozen=True, kw_only=True):
     saved_at: Time
 
 
-class Saved(_Event, tag="checkpoint", frozen=True, kw_only=True):
+class CheckpointSeen(_Event, tag="checkpoint", frozen=True, kw_only=True):
     """This node has seen a new newest checkpoint."""
 
     name: str
@@ -152,7 +152,7 @@ Event = (
     | FirstStep
     | Progressed
     | Restored
-    | Saved
+    | CheckpointSeen
     | Recovered
     | Said
     | Exited

@@ -15,7 +15,7 @@ from torch.distributed.launcher.api import LaunchConfig
 
 from ftrun.errors import EXIT_SIGNAL_BASE, EXIT_USAGE
 from ftrun.journal import events
-from ftrun.launcher.library import Outcome, run_job
+from ftrun.launcher.library import JobResult, run_job
 from ftrun.node.processes import error_files
 from ftrun.rendezvous.protocol.records import Cause
 
@@ -100,7 +100,7 @@ def _stopped(number: int) -> SignalException:
     return SignalException(f"Process {os.getpid()} got signal: {number}", signal.Signals(number))
 
 
-def _failures(outcome: Outcome, first: Cause) -> dict[int, ProcessFailure]:
+def _failures(outcome: JobResult, first: Cause) -> dict[int, ProcessFailure]:
     """The job's first failure, on whichever node, and then this node's others."""
     generation = outcome.launched.generation if outcome.launched else None
     own = [it.cause for it in outcome.journal if isinstance(it, events.Failed) and it.generation == generation]
@@ -113,7 +113,7 @@ def _failures(outcome: Outcome, first: Cause) -> dict[int, ProcessFailure]:
     return failures
 
 
-def _failure(outcome: Outcome, cause: Cause, rank: int) -> ProcessFailure:
+def _failure(outcome: JobResult, cause: Cause, rank: int) -> ProcessFailure:
     launched, started = outcome.launched, outcome.last(events.Started)
     local_rank, pid, file = -1, -1, ""
     if launched and started and 0 <= rank - launched.seat.first_rank < len(launched.pids):

@@ -49,7 +49,7 @@ def launch(
 
 
 @dataclass
-class Outcome:
+class JobResult:
     """What the caller learns of a job: ftrun's exit code, this node's journal, and the ranks' return values."""
 
     code: int
@@ -82,7 +82,7 @@ def run_job(
     args: Sequence[Any],
     options: Mapping[str, object],
     templates: bool = False,
-) -> Outcome:
+) -> JobResult:
     """Run the job in a child process, and wait for it.
 
     With `templates`, `${local_rank}` is replaced in a function's arguments, as it is in a script's.
@@ -96,7 +96,7 @@ def run_job(
             words = ["--run-path", "--", call.__file__, folder.replace("$", "$$"), "${local_rank}"]
         else:
             words = ["--", os.fspath(target), *map(str, args)]
-        outcome = Outcome(_run_ftrun([folder, *flags, *words]), list(read_journal(Path(folder), gaps=[])))
+        outcome = JobResult(_run_ftrun([folder, *flags, *words]), list(read_journal(Path(folder), gaps=[])))
         if outcome.code == 0 and (launched := outcome.launched):
             first = launched.seat.first_rank
             for rank in range(first, first + launched.seat.nproc):

@@ -15,7 +15,7 @@ T = TypeVar("T")
 _MAX_MESSAGE_BYTES = 4 << 20
 
 
-class Line:
+class JsonConnection:
     """A connection to another process. If a message is late or not what was expected, `receive` closes it."""
 
     def __init__(self, connection: socket.socket) -> None:

@@ -84,7 +84,7 @@ class Chooser:
             self._clear_the_way(survey)
         return survey
 
-    def start_of_the_user(self, found: discover.Found) -> Candidate:
+    def resume_from_candidate(self, found: discover.Found) -> Candidate:
         """The checkpoint that --resume-from names, however the path is spelt. A pointer is followed."""
         root, wanted = self._folder.root, self._folder.resume_from
         real = os.path.join(os.path.realpath(os.path.dirname(wanted)), os.path.basename(wanted))
@@ -115,9 +115,9 @@ class Chooser:
             floor_ns = self._judge.record.floor_ns
         series = [one for one in series if self._newest_ns(one) > floor_ns or not self.inspect(one[0]).files]
         earlier = [it for it in recorded if it.job != self._job and it.modified_ns > floor_ns and folder.is_named]
-        yield from self._found(survey, series, earlier)
+        yield from self._found_by_name(survey, series, earlier)
         if is_rolled_back and folder.resume_from != AFRESH and os.path.exists(folder.resume_from):
-            yield self.start_of_the_user(survey.found)
+            yield self.resume_from_candidate(survey.found)
 
     def _recorded(self, torn: set[Key]) -> list[Save]:
         """The complete checkpoints in the ledger: those with the fullest state first, and of those the newest."""
@@ -149,7 +149,7 @@ class Chooser:
                     candidate = self._judge.by_name(entries, one[place + 1 :])
                     yield replace(candidate, is_ours=True, is_torn=bool(candidate.defect))
 
-    def _found(self, survey: Survey, series: list[Series], earlier: Sequence[Save]) -> Iterator[Candidate]:
+    def _found_by_name(self, survey: Survey, series: list[Series], earlier: Sequence[Save]) -> Iterator[Candidate]:
         """Yield the checkpoints that this job was not seen to write. `earlier` are those that earlier jobs recorded.
 
         If the names suggest several kinds of checkpoint, this yields none of them and sets `survey.refusal`.

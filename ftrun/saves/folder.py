@@ -18,17 +18,17 @@ from ftrun.ledger import Key, Save, merged, shortfall
 from ftrun.saves import checkpointers, format_1
 from ftrun.saves.files import kept
 from ftrun.saves.files.aside import NUMBERED_HOME, Aside
-from ftrun.saves.files.notes import Note, Notes
-from ftrun.saves.log import File
+from ftrun.saves.files.notes import FolderNote, Notes
+from ftrun.saves.log import FileHistory
 from ftrun.saves.names import ACCELERATES_FOLDER, HOME, Naming
 from ftrun.saves.owner import Ownership
 from ftrun.saves.verify.formats import Reader
 
 RECORD_FILE, PART_PREFIX = "record.json", "part-"
-Undo = dict[Key, dict[str, File]]  # by a save's key, what happened to each of its paths
+Undo = dict[Key, dict[str, FileHistory]]  # by a save's key, what happened to each of its paths
 
 
-class Record(Note, kw_only=True):
+class FolderRecord(FolderNote, kw_only=True):
     """The stored note of a folder's latest whole saves, from which a later job learns of them."""
 
     saves: tuple[Save, ...] = ()
@@ -36,17 +36,17 @@ class Record(Note, kw_only=True):
     floor_ns: int = 0  # what is no newer than this was there then, and counts only if it is that checkpoint
 
 
-class Part(Note, kw_only=True):
+class StoredPart(FolderNote, kw_only=True):
     """One node's stored note of its share of the latest saves, and of how to undo them.
 
     On disk its paths are relative to the folder, which other nodes may have mounted elsewhere.
     """
 
     saves: list[Save]
-    undo: list[tuple[Key, dict[str, File]]]
+    undo: list[tuple[Key, dict[str, FileHistory]]]
 
 
-class _LastFolder(Note, kw_only=True):
+class _LastFolder(FolderNote, kw_only=True):
     root: str
 
 
@@ -81,18 +81,18 @@ class Folder:
         self.naming = naming if self.is_named else Naming()
         # Accelerate sorts everything in its checkpoints/ by number, and fails on a name without one.
         self.notes = Notes(Path(root), in_folder=self.is_named and os.path.basename(root) != ACCELERATES_FOLDER)
-        self.ownership, self.keeper = Ownership(self.notes, command), kept.Keeper(root, self.notes)
+        self.ownership, self.keeper = Ownership(self.notes, command), kept.VersionKeeper(root, self.notes)
         self.reader = Reader()
         self.is_claimed = False  # by ftrun's own saving code, whose writes no hook reports
         self.first_ns: int | None = None  # what is newer than this has been written since the job began
 
-    def record(self) -> Record:
-        record = self.notes.read(RECORD_FILE, Record)
+    def record(self) -> FolderRecord:
+        record = self.notes.read(RECORD_FILE, FolderRecord)
         if record is None and (old := format_1.read(self.notes)):
-            record = Record(resume_from=old.resume_from)
-        return replace(record, saves=self.located(record.saves)) if record else Record()
+            record = FolderRecord(resume_from=old.resume_from)
+        return replace(record, saves=self.located(record.saves)) if record else FolderRecord()
 
-    def write_record(self, record: Record) -> None:
+    def write_record(self, record: FolderRecord) -> None:
         """Store the record.
 
         If it notes a --resume-from, it goes into the folder's own .ftrun/ if there is one. A job that is requeued on a
@@ -102,13 +102,13 @@ class Folder:
         notes = Notes(Path(self.root), in_folder=True) if is_inside else self.notes
         notes.write(RECORD_FILE, replace(record, saves=self.unlocated(record.saves)))
 
-    def parts(self) -> dict[str, Part]:
-        stored = {name: self.notes.read(name, Part) for name in self.notes.names(PART_PREFIX)}
+    def parts(self) -> dict[str, StoredPart]:
+        stored = {name: self.notes.read(name, StoredPart) for name in self.notes.names(PART_PREFIX)}
         if (old := format_1.read(self.notes)) and (undone := format_1.under_way(old, self.root, self.notes)):
-            stored[format_1.FILE] = Part(saves=[undone[0]], undo=[(undone[0].key, undone[1])])
+            stored[format_1.FILE] = StoredPart(saves=[undone[0]], undo=[(undone[0].key, undone[1])])
         return {name: self._respelt(part, os.path.join, self.located) for name, part in stored.items() if part}
 
-    def write_part(self, name: str, part: Part) -> None:
+    def write_part(self, name: str, part: StoredPart) -> None:
         with suppress(OSError):  # a full disk or home must not end the job, and this node remembers it all
             relative = self._respelt(part, lambda root, path: os.path.relpath(path, root), self.unlocated)
             self.notes.write(PART_PREFIX + name, relative)
@@ -153,8 +153,8 @@ class Folder:
         return tuple(replace(save, folder="") if save.folder == self.root else save for save in saves)
 
     def _respelt(
-        self, part: Part, spell: Callable[[str, str], str], place: Callable[[list[Save]], tuple[Save, ...]]
-    ) -> Part:
+        self, part: StoredPart, spell: Callable[[str, str], str], place: Callable[[list[Save]], tuple[Save, ...]]
+    ) -> StoredPart:
         """Return the part with `spell` applied to each path and `place` to its saves, for storing or loading it."""
 
         def respelt(path: str) -> str:
@@ -164,4 +164,4 @@ class Folder:
             (key, {respelt(path): replace(it, kept=respelt(it.kept)) for path, it in files.items()})
             for key, files in part.undo
         ]
-        return Part(saves=list(place(part.saves)), undo=undo)
+        return StoredPart(saves=list(place(part.saves)), undo=undo)

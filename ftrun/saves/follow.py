@@ -18,8 +18,8 @@ from ftrun.saves import names
 from ftrun.saves.files import kept
 from ftrun.saves.files.aside import Aside
 from ftrun.saves.files.first_alarm import FirstAlarm
-from ftrun.saves.folder import Folder, Part, Undo
-from ftrun.saves.log import MISSING, File, SaveLog, Window
+from ftrun.saves.folder import Folder, StoredPart, Undo
+from ftrun.saves.log import MISSING, FileHistory, SaveLog, Window
 from ftrun.saves.names import Naming
 from ftrun.saves.verify.contents import defect_of, files_in, version_of
 from ftrun.saves.verify.formats import Reader
@@ -194,7 +194,9 @@ class Follower:
                 self._claim(folder)
             if self._is_ours[root]:
                 files = [(save.key, undo[save.key]) for save in saves if save.key in undo and not save.is_settled]
-                folder.write_part(self.part_prefix + identity.member_id() + ".json", Part(saves=saves, undo=files))
+                folder.write_part(
+                    self.part_prefix + identity.member_id() + ".json", StoredPart(saves=saves, undo=files)
+                )
 
     def _is_worth_a_part(self, save: Save, undo: Undo) -> bool:
         """Whether to store a part for this save in its folder.
@@ -230,7 +232,7 @@ class Follower:
         needs_room = change.action in ("write", "update") or not any(file.writers for file in window.files.values())
         total_bytes = 0
         for path in self._at_risk(change):
-            file = window.files.get(path, File())
+            file = window.files.get(path, FileHistory())
             if file.writers or file.before or not (version := version_of(path)):
                 continue  # only what was there before this save is an old version
             window.files[path], file.before = file, version
@@ -264,7 +266,7 @@ class Follower:
             change.exists and is_overwrite and (is_state or log.is_like_a_save(change.path))
         )
 
-    def _keep(self, path: str, file: File, action: Action, is_finite: bool) -> int | None:
+    def _keep(self, path: str, file: FileHistory, action: Action, is_finite: bool) -> int | None:
         """Keep the old version of one file, by a link or else by a copy.
 
         Returns its inode if the rank must replace it.

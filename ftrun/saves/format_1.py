@@ -8,8 +8,8 @@ import msgspec
 
 from ftrun.ledger import Save
 from ftrun.saves.files.kept import kept_name
-from ftrun.saves.files.notes import Note, Notes
-from ftrun.saves.log import File, Version
+from ftrun.saves.files.notes import FolderNote, Notes
+from ftrun.saves.log import FileHistory, Version
 from ftrun.saves.verify.contents import version_of
 
 FILE = "saves.json"
@@ -31,26 +31,26 @@ class _FileSet(msgspec.Struct):
     files: dict[str, Version]
 
 
-class Record(Note, kw_only=True):
+class Format1Record(FolderNote, kw_only=True):
     ledger: _Ledger = msgspec.field(default_factory=_Ledger)
     sets: tuple[_FileSet, ...] = ()
     resume_from: str = ""
 
 
-def read(notes: Notes) -> Record | None:
-    return notes.read(FILE, Record)
+def read(notes: Notes) -> Format1Record | None:
+    return notes.read(FILE, Format1Record)
 
 
-def under_way(record: Record, root: str, notes: Notes) -> tuple[Save, dict[str, File]] | None:
+def under_way(record: Format1Record, root: str, notes: Notes) -> tuple[Save, dict[str, FileHistory]] | None:
     """The save in which that job died, with what it had replaced. Paths are relative to the folder."""
     last = record.ledger.saves[-1:]
     if not (last and last[0].under_way):
         return None
-    files: dict[str, File] = {}
+    files: dict[str, FileHistory] = {}
     for name, version in (item for saved in record.sets for item in saved.files.items()):
         places = (home / "kept" / kept_name(name, version) for home in (notes.inside, notes.outside))
         if (kept := next(filter(os.path.exists, places), None)) and version_of(os.path.join(root, name)) != version:
-            files[name] = File(writers={0}, before=version, kept=str(kept))
+            files[name] = FileHistory(writers={0}, before=version, kept=str(kept))
     entries, flaw = (last[0].name,), "an earlier job died while writing it"
     save = Save(job=FILE, generation=0, tick=0, entries=entries, is_reused=last[0].rewritten, flaw=flaw, work=1)
     # With nothing to put back, its files speak for themselves.

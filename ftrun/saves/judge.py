@@ -12,7 +12,7 @@ from ftrun.saves import format_1, names
 from ftrun.saves.discover import Entries, Found
 from ftrun.saves.files.repairs import Torn
 from ftrun.saves.folder import PART_PREFIX, Folder, Undo
-from ftrun.saves.log import MISSING, File
+from ftrun.saves.log import MISSING, FileHistory
 from ftrun.saves.owner import OWNER_FILE
 from ftrun.saves.verify.contents import Contents, inspect, scan_dir, version_of
 from ftrun.words import some_of
@@ -61,7 +61,7 @@ class Judge:
         self.record, parts = folder.record(), folder.parts().values()
         stored = merged(self.record.saves, (save for part in parts for save in part.saves))
         self.ledger = merged(sorted((*seen.saves, *stored), key=lambda save: save.job == seen.job))
-        self._undo: dict[Key, dict[str, File]] = {}
+        self._undo: dict[Key, dict[str, FileHistory]] = {}
         for key, files in (*(item for part in parts for item in part.undo), *(seen.undo or {}).items()):
             for path, file in files.items():  # where several nodes have written one file, the first has its old version
                 both = self._undo.setdefault(key, {}).get(path, file), file
@@ -140,7 +140,7 @@ class Judge:
             return "it had replaced only some of the last save's files"
         return now.damage or now.missing_commit or now.missing_end
 
-    def _has_been_saved_over(self, save: Save, files: dict[str, File]) -> bool:
+    def _has_been_saved_over(self, save: Save, files: dict[str, FileHistory]) -> bool:
         """Whether these files were written again after the job that died in this save, as by a run without ftrun."""
         notes = self._folder.notes
         signs = filter(None, map(notes.find, (OWNER_FILE, format_1.FILE, *notes.names(PART_PREFIX))))

@@ -17,7 +17,7 @@ MISSING: Version = (0, 0)
 _MAX_FILES, _MAX_WINDOWS = 8192, 8
 
 
-class File(msgspec.Struct, omit_defaults=True):
+class FileHistory(msgspec.Struct, omit_defaults=True):
     """What has happened to one path in the course of a save."""
 
     writers: set[int] = set()  # none if it was deleted, or if an older file was renamed to it
@@ -53,7 +53,7 @@ class Window(msgspec.Struct, eq=False):
     number: int
     telling: Change  # the one that says most about the step
     is_late: bool
-    files: dict[str, File] = {}
+    files: dict[str, FileHistory] = {}
     buffered: set[Content] = set()
     renames: int = 0
     busy_ranks: set[int] = set()  # that have not moved on yet
@@ -129,7 +129,7 @@ class SaveLog:
         self.windows = [it for it in self.windows[:-_MAX_WINDOWS] if it.is_needed] + self.windows[-_MAX_WINDOWS:]
         return save
 
-    def on_disk(self, window: Window) -> dict[str, File]:
+    def on_disk(self, window: Window) -> dict[str, FileHistory]:
         """The files that were written in this window, except those that a faster rank has since replaced in a later
         one.
         """
@@ -148,7 +148,7 @@ class SaveLog:
         is_side_file = (os.path.dirname(path), kind_of(path)) in self._earlier_kinds
         return is_side_file or any(shape_of(place) in self._shapes for place in (path, *names.parents(path)))
 
-    def belonging_to(self, window: Window) -> dict[str, File]:
+    def belonging_to(self, window: Window) -> dict[str, FileHistory]:
         """The files to undo if the save is torn. A log or a score that is written once is not among them."""
         folders = tuple(f"{entry}/" for entry in self._entries(window))
         has_destroyed = any(file.kept for file in window.files.values())
@@ -225,7 +225,7 @@ class SaveLog:
         elif not change.path:
             window.buffered.update(change.holds or ())
         elif len(window.files) < _MAX_FILES:
-            file = window.files.setdefault(change.path, File())
+            file = window.files.setdefault(change.path, FileHistory())
             file.writers.add(rank)
             file.holds, file.after = None if change.holds is None else frozenset(change.holds), None
 
@@ -296,7 +296,7 @@ class SaveLog:
         if change.source in self._made:
             self._made.add(change.path)
         for path, file in moved.items():
-            target = window.files.setdefault(change.path + path[len(change.source) :], File())
+            target = window.files.setdefault(change.path + path[len(change.source) :], FileHistory())
             target.writers, target.holds, target.after = target.writers | file.writers, file.holds, None
         if change.is_folder and any(self._may_be_state(change.path + path[len(change.source) :]) for path in moved):
             self._shapes.add(shape_of(change.path))  # a folder that is put in place as a whole is one save
@@ -306,25 +306,25 @@ class SaveLog:
         elif change.is_folder:
             old = [file for path, file in window.files.items() if lies_in(path, change.source)]
             if old and all(file.kept for file in old):  # an undo puts those back, and then this name must be free again
-                window.files[change.path] = File(writers={rank}, is_moved_save=True)
+                window.files[change.path] = FileHistory(writers={rank}, is_moved_save=True)
         else:
             # A draft that another writer or an earlier step has filled becomes a save now. Anything else is an older
             # save that makes way, as last.pt does for previous.pt.
-            window.files.setdefault(change.path, File()).writers.update([rank] * is_draft)
+            window.files.setdefault(change.path, FileHistory()).writers.update([rank] * is_draft)
 
-    def _may_be_state(self, path: str, file: File | None = None) -> bool:
+    def _may_be_state(self, path: str, file: FileHistory | None = None) -> bool:
         """Whether this file may hold training state, even if nobody has looked inside it yet."""
         has_the_suffix = path.endswith(names.SURE_SUFFIXES) and not self.is_draft(path)
         return has_the_suffix or self._is_state(path, file)
 
-    def _is_state(self, path: str, file: File | None) -> bool:
+    def _is_state(self, path: str, file: FileHistory | None) -> bool:
         """Whether this file holds training state, by its contents or its name. Drafts and downloads do not count."""
         holds = (file and file.holds) or frozenset()
         is_own_state = "optimizer" in holds and self.windows[-1].tick
         is_download = "/.cache/" in path and not is_own_state and not self._naming.is_inside(path)
         return not (is_download or self.is_draft(path)) and (bool(holds) or self._naming.names_state(path))
 
-    def _state(self, window: Window) -> dict[str, File]:
+    def _state(self, window: Window) -> dict[str, FileHistory]:
         """The window's files that hold training state and have arrived."""
         arrived = ((path, file) for path, file in window.files.items() if file.has_arrived)
         return {path: file for path, file in arrived if self._is_state(path, file) and not self._is_dump(window, path)}
@@ -335,7 +335,7 @@ class SaveLog:
             return False
         return not (self.is_like_a_save(path) or names.parse(self._naming.entry_of(path)).is_last)
 
-    def _written(self, window: Window, folder: str) -> dict[str, File]:
+    def _written(self, window: Window, folder: str) -> dict[str, FileHistory]:
         """The files that count towards a save's size. The best weights do not, as they are saved only now and then."""
         state = self._state(window)
         paths = list(window.files)
@@ -349,7 +349,7 @@ class SaveLog:
         company = Counter(map(os.path.dirname, state))
         for path in sorted(state, key=lambda path: min(state[path].writers)):
             folder = os.path.dirname(path)
-            is_one_save = shape_of(folder) in self._shapes or self._has_moved(path, company[folder])
+            is_one_save = shape_of(folder) in self._shapes or self._has_folder_per_save(path, company[folder])
             holds.setdefault(self._naming.entry_of(path, is_one_save, company[folder]), set()).update(
                 state[path].holds or ()
             )
@@ -357,7 +357,7 @@ class SaveLog:
         new_folders = [it for it in begun if it in self._made and "checkpoint" in os.path.basename(it)]
         return sorted(holds, key=lambda entry: self._naming.precedence(entry, holds[entry])) or new_folders[:1]
 
-    def _has_moved(self, path: str, company: int) -> bool:
+    def _has_folder_per_save(self, path: str, company: int) -> bool:
         """Whether the last save had a file of this name in a sibling folder, which shows that each save has its own
         folder.
 
@@ -373,14 +373,14 @@ class SaveLog:
         )
 
 
-def _take(window: Window, place: str) -> dict[str, File]:
+def _take(window: Window, place: str) -> dict[str, FileHistory]:
     """Remove and return the files written at or under `place`, which is deleted or renamed.
 
     What they replaced stays noted.
     """
     taken = {path: file for path, file in window.files.items() if file.writers and lies_in(path, place)}
     for path, file in taken.items():
-        window.files[path] = File(before=file.before, kept=file.kept)
+        window.files[path] = FileHistory(before=file.before, kept=file.kept)
         if not file.before:
             del window.files[path]
     return taken

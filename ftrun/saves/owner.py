@@ -15,14 +15,14 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from ftrun.node.processes import identity
-from ftrun.saves.files.notes import Note, Notes
+from ftrun.saves.files.notes import FolderNote, Notes
 
 OWNER_FILE = "owner.json"
 BEAT_S, LAPSE_S = 1.0, 6.0
 _POLL_S = 0.1
 
 
-class Owner(Note, kw_only=True):
+class Owner(FolderNote, kw_only=True):
     """The stored note that says which job owns a folder. `beat` goes up for as long as that job lives."""
 
     job: str

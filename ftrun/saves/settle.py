@@ -15,7 +15,7 @@ from ftrun.saves.choose import AFRESH, Chooser, Survey
 from ftrun.saves.files import repairs
 from ftrun.saves.files.aside import Aside
 from ftrun.saves.files.repairs import Repair, Torn
-from ftrun.saves.folder import Folder, Record
+from ftrun.saves.folder import Folder, FolderRecord
 from ftrun.saves.judge import Candidate, paths_of
 from ftrun.saves.verify.contents import Contents
 
@@ -96,7 +96,7 @@ class Settler:
         left = self._look().survey().found.series
         floor_ns = max((chooser.inspect(series[0]).modified_ns for series in left), default=0)
         saves = (start.save,) if start and start.save else ()
-        self._folder.write_record(Record(saves=saves, resume_from=self._folder.resume_from, floor_ns=floor_ns))
+        self._folder.write_record(FolderRecord(saves=saves, resume_from=self._folder.resume_from, floor_ns=floor_ns))
 
 
 def is_rolling_back(folder: Folder) -> bool:
@@ -108,7 +108,7 @@ def start_of(folder: Folder, chooser: Chooser, survey: Survey) -> Candidate | No
     """What --resume-from names. Raises UsageError if a script could not start from that."""
     if folder.resume_from == AFRESH:
         return None
-    start = chooser.start_of_the_user(survey.found)
+    start = chooser.resume_from_candidate(survey.found)
     if start.defect or not os.path.exists(start.path):
         problem = f"is not a complete checkpoint ({start.defect})" if os.path.exists(start.path) else "does not exist"
         raise UsageError(

@@ -50,7 +50,7 @@ class Identity:
         return hmac.digest(shared, purpose, "sha256")
 
 
-class Link:
+class CopyConnection:
     """One authenticated connection. The sender calls `greet` and `send`, and the receiver `admit` and `receive`.
 
     Any method may raise OSError, after which the connection is of no use.

@@ -36,7 +36,7 @@ Content = bytes | Callable[[int], object]  # of a file, or what writes it to a d
 
 
 @dataclass(frozen=True, order=True)
-class Saved:
+class Committed:
     """A checkpoint that a Checkpointer has committed. These sort from the oldest to the newest."""
 
     step: int
@@ -58,17 +58,17 @@ def shard_name(rank: int) -> str:
     return f"__{rank}_0.distcp"
 
 
-def own_checkpoints(root: Path) -> list[Saved]:
+def own_checkpoints(root: Path) -> list[Committed]:
     """The checkpoints that a Checkpointer wrote and that still have the name it gave them, the newest first."""
     return sorted(filter(None, map(read_saved, _step_folders(root))), reverse=True)
 
 
-def read_saved(path: Path) -> Saved | None:
+def read_saved(path: Path) -> Committed | None:
     if name := NAME.fullmatch(path.name):
         with suppress(FileNotFoundError, NotADirectoryError, ValueError):
             step, id_, *occasion = (path / MARKER).read_text(errors="replace").split()
             if step == name[1] and (path / METADATA).exists():
-                return Saved(int(step), int(name[2] or 0), id_, path, is_regular=not occasion)
+                return Committed(int(step), int(name[2] or 0), id_, path, is_regular=not occasion)
     return None
 
 
@@ -302,7 +302,7 @@ class Staging:
         return [(home / name[0], name[1], int(name[2])) for name in names if name[0] != self._path.name]
 
 
-def _outdated(checkpoints: list[Saved], new: Header) -> list[Saved]:
+def _outdated(checkpoints: list[Committed], new: Header) -> list[Committed]:
     """The checkpoints that a new one makes needless. `checkpoints` has the newest first."""
     older = [saved for saved in checkpoints if saved.step <= new.step]
     if new.occasion == "failure":

@@ -10,7 +10,7 @@ from ftrun.ctl.main import main as ftctl
 from ftrun.launcher.options import cli
 from ftrun.outcome import LastSave, Outcome
 from ftrun.schedulers.slurm import control, job_files
-from ftrun.schedulers.slurm.job_files import Exit, JobFiles
+from ftrun.schedulers.slurm.job_files import ExitNote, JobFiles
 from ftrun.schedulers.slurm.requeue import Requeuer, runs_without_progress
 from ftrun.schedulers.slurm.scheduler import Slurm
 
@@ -85,13 +85,13 @@ def test_the_verdict_is_that_of_the_last_step_whoever_left_when(slurm_job, capfd
     files = JobFiles.of_job(os.environ)
     assert verdict()[0] == 2
     files.note_start(0)
-    files.note_exit(0, "a", Exit(exit_code=75))
-    files.note_exit(0, "b", Exit(exit_code=0, is_verdict=True))
-    files.note_exit(0, "c", Exit(exit_code=143))
+    files.note_exit(0, "a", ExitNote(exit_code=75))
+    files.note_exit(0, "b", ExitNote(exit_code=0, is_verdict=True))
+    files.note_exit(0, "c", ExitNote(exit_code=143))
     assert verdict() == (0, "job 7 succeeded\n")
     files.note_start(1)
     assert verdict() == (75, "job 7 ended with exit code 75: no agent lived to tell how the job ended\n")
-    files.note_exit(1, "a", Exit(exit_code=1, reason="it failed\nTraceback", is_verdict=True, may_requeue=True))
+    files.note_exit(1, "a", ExitNote(exit_code=1, reason="it failed\nTraceback", is_verdict=True, may_requeue=True))
     assert verdict() == (1, "job 7 ended with exit code 1: it failed\n")
     assert ftctl(["verdict", "--json"]) == json.loads(capfd.readouterr().out)["exit_code"] == 1
     assert slurm_job["Restarts"] == "0"
@@ -102,14 +102,14 @@ def test_the_verdict_requeues_only_if_so_many_nodes_left_that_the_job_could_not_
     files = JobFiles.of_job(os.environ)
     files.note_start(0)
     for node in left:
-        files.note_exit(0, node, Exit(exit_code=75, may_requeue=True, dispensable=1))
+        files.note_exit(0, node, ExitNote(exit_code=75, may_requeue=True, dispensable=1))
     assert (ftctl(["verdict"]), slurm_job["Restarts"]) == (75, requeues)
 
 
 def test_the_verdict_requeues_a_job_whose_last_agent_was_killed(slurm_job):
     files = JobFiles.of_job(os.environ)
     files.note_start(0)
-    files.note_exit(0, "a", Exit(exit_code=137, may_requeue=True, was_killed=True))
+    files.note_exit(0, "a", ExitNote(exit_code=137, may_requeue=True, was_killed=True))
     assert (ftctl(["verdict"]), slurm_job["Restarts"]) == (137, "1")
 
 

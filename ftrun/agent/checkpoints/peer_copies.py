@@ -12,7 +12,7 @@ from ftrun.agent.reporting.reporter import Reporter
 from ftrun.node.memory import available_bytes
 from ftrun.rendezvous.addresses import is_loopback
 from ftrun.rendezvous.protocol.records import Peer, Plan, Seat
-from ftrun.snapshots.peers import Identity, Link, NoRoom
+from ftrun.snapshots.peers import CopyConnection, Identity, NoRoom
 from ftrun.snapshots.slot import HEADER_BYTES, SLOTS_PER_RANK, Header, Slot
 from ftrun.snapshots.store import Part, SlotStore
 
@@ -75,7 +75,7 @@ class PeerCopies:
         is_large, began_at = part.size_bytes >= _LARGE_BYTES, time.monotonic()
         try:
             with socket.socket(socket.AF_INET6 if ":" in peer.address else socket.AF_INET) as connection:
-                link = Link(connection)
+                link = CopyConnection(connection)
                 await link.greet(peer, self._identity.secret_with(peer, self._purpose))
                 for slot, _ in part if is_large else ():
                     slot.mark_busy(True)
@@ -119,7 +119,7 @@ class PeerCopies:
 
     async def _receive(self, connection: socket.socket, peer: Peer) -> None:
         with connection, suppress(OSError):  # the sender says what is wrong
-            link = Link(connection)
+            link = CopyConnection(connection)
             await link.admit(self._identity.secret_with(peer, self._purpose))
             async with self._receiving:
                 while True:

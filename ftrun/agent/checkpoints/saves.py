@@ -19,7 +19,7 @@ from ftrun.agent.checkpoints.describing import Completed, completed_by, describe
 from ftrun.agent.checkpoints.folders import Folders
 from ftrun.agent.reporting.reporter import Reporter
 from ftrun.errors import UsageError
-from ftrun.journal.events import Saved
+from ftrun.journal.events import CheckpointSeen
 from ftrun.ledger import Change
 from ftrun.node.offloop import OffLoop
 from ftrun.node.processes import identity
@@ -68,7 +68,7 @@ class Saves:
         return any(save.tick or save.is_checkpoint for save in shares)
 
     @property
-    def holds_room(self) -> bool:
+    def has_kept_any(self) -> bool:
         """Whether ftrun has kept any old version of a file in this generation, and so may have filled the disk."""
         return bool(self.folders.follower and self.folders.follower.has_kept_any)
 
@@ -320,7 +320,7 @@ class Saves:
         self.last_save = LastSave(checkpoint.series, () if is_date(checkpoint.order) else checkpoint.order)
         if (checkpoint.name, saved_at) != self._journalled:
             self._journalled = checkpoint.name, saved_at
-            self._reporter.record(Saved(name=checkpoint.name, saved_at=saved_at, folder=line(folder)))
+            self._reporter.record(CheckpointSeen(name=checkpoint.name, saved_at=saved_at, folder=line(folder)))
 
 
 def _leading(flags: list[bool]) -> int:

@@ -54,7 +54,7 @@ _MEANINGS = {
 
 
 @dataclass(frozen=True)
-class Suspect:
+class FailedRank:
     """The rank that a cause is about, with where it ran and when it failed."""
 
     rank: int
@@ -88,7 +88,7 @@ class Evidence:
     memory_bytes: int = 0  # when it was last seen
 
 
-def describe(evidence: Evidence, who: Suspect, oom: OomWatch) -> Cause:
+def describe(evidence: Evidence, who: FailedRank, oom: OomWatch) -> Cause:
     """Turn the evidence into a Cause: word it, and tell a crash from a timeout and from the loss of a peer."""
     above_frames = _CPP_FRAME.sub("", evidence.output)
     output = _last_lines(above_frames)

@@ -29,7 +29,7 @@ from ftrun.agent.standbys import Standbys
 from ftrun.agent.stopwatch import Stopwatch
 from ftrun.errors import EXIT_MACHINES_FAILED, FtrunError
 from ftrun.journal import events as journal
-from ftrun.journal.control_files import Spent
+from ftrun.journal.control_files import TimeSpent
 from ftrun.node.processes import channel, tree
 from ftrun.node.processes.rank import Rank, RankSpec
 from ftrun.node.processes.teardown import RankStopper, StopMode
@@ -131,7 +131,7 @@ class Generation:
     def last_progress(self) -> tuple[float | None, int | None]:
         return self._progress.moved_at_wall, self._progress.step
 
-    def time_spent(self) -> Spent:
+    def time_spent(self) -> TimeSpent:
         return self._progress.spent
 
     def time_of(self, cause: Cause) -> float:
@@ -211,14 +211,14 @@ class Generation:
                 for feature in message.cannot:
                     self._context.reporter.say_once(f"WARNING: with this version of torch, ftrun cannot {feature}")
                 if message.under_way:
-                    self._context.me.report(events.Stepped())
+                    self._context.me.report(events.RankStepped())
             case channel.Stepped():
-                self._context.me.report(events.Stepped())
+                self._context.me.report(events.RankStepped())
                 self._services.reruns.note_step()
             case channel.Trained():
                 self._services.rehearsal.hear(rank.spec.rank, message.packed, self._plan.rehearsed is not None)
             case channel.Diverged():
-                self._context.me.report(events.Diverged(self._local.divergence(rank, message)))
+                self._context.me.report(events.RankDiverged(self._local.divergence(rank, message)))
             case channel.Exiting():
                 self._local.await_exit(rank, message)
             case channel.Changing():

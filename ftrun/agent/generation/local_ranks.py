@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from ftrun.agent.checkpoints.saves import Saves
 from ftrun.agent.context import AgentContext
-from ftrun.agent.generation.failures import Evidence, Suspect, describe
+from ftrun.agent.generation.failures import Evidence, FailedRank, describe
 from ftrun.agent.standbys import Standbys
 from ftrun.journal.events import Failed
 from ftrun.node.memory import OomWatch
@@ -63,7 +63,7 @@ class LocalRanks:
                 else:
                     rank.start(self._context.children)
             except (OSError, ValueError) as error:
-                cause = self._suspect(rank).cause("crash", f"could not be started: {error}")
+                cause = self._identify(rank).cause("crash", f"could not be started: {error}")
                 self._fail(rank, replace(cause, permanent=not isinstance(error, BlockingIOError | MemoryError)))
                 return
             self.ranks.append(rank)
@@ -71,7 +71,7 @@ class LocalRanks:
 
     def divergence(self, rank: Rank, told: Diverged) -> Cause:
         """The Cause for a rank's report that its weights or loss are no longer finite."""
-        who, step = self._suspect(rank), self._steps_before(told.steps_before) + (told.loss_step or told.step)
+        who, step = self._identify(rank), self._steps_before(told.steps_before) + (told.loss_step or told.step)
         if told.what == "loss":
             what = (
                 f"the loss of {who.name} has been NaN or infinite since step {step}, so its GradScaler skips each step"
@@ -97,12 +97,12 @@ class LocalRanks:
 
     def restart_for(self, rank: Rank, what: str) -> None:
         """End the generation because of what this rank did, without spending the restart budget."""
-        self._fail(rank, self._suspect(rank).cause("restart", what))
+        self._fail(rank, self._identify(rank).cause("restart", what))
 
     def rehearse(self, after: str) -> None:
         """Kill the last rank for --rehearse, and report that as a failure that spends no budget."""
         if not self.failed and self._spared is None and all(rank.status is None for rank in self.ranks):
-            who = self._suspect(rank := self.ranks[-1])
+            who = self._identify(rank := self.ranks[-1])
             summary = line(f"rehearsal: killed {who.name} after {after} was saved")
             self._fail(rank, replace(who.cause("restart", ""), summary=summary, rehearsal=True))
             self._inquests[rank.spec.rank] = asyncio.create_task(asyncio.sleep(0))
@@ -121,7 +121,7 @@ class LocalRanks:
                 rank.lingers_with = exiting.code
                 self._on_news(rank)
             elif tree.PROC_IS_OURS and exiting.pid in tree.with_descendants([rank.child.pid]):
-                who = self._suspect(rank).name
+                who = self._identify(rank).name
                 self._context.reporter.say(f"killing the Python of {who}, which failed but does not exit")
                 with suppress(ProcessLookupError):
                     os.kill(exiting.pid, signal.SIGKILL)
@@ -189,7 +189,7 @@ class LocalRanks:
                 await asyncio.sleep(_STOP_SIGNAL_WAIT_S)
         while self._context.stop_is_coming():
             await asyncio.sleep(0.02)
-        who = self._suspect(rank, at)
+        who = self._identify(rank, at)
         try:
             cause = describe(await self._evidence(rank), who, self._oom)
         except Exception as error:  # a failure that goes unreported would hang the job
@@ -199,7 +199,7 @@ class LocalRanks:
             cause = replace(cause, step=step, collective=raised.collectives or None, raised_by=raised.raised_by[:200])
         if cause.out_of_space and (room := await self._saves.lack_of_room()):
             cause = replace(cause, summary=line(f"{who.name} could not write: {room}"))
-        if cause.out_of_space and self._saves.holds_room:  # so it may be ftrun's own fault
+        if cause.out_of_space and self._saves.has_kept_any:  # so it may be ftrun's own fault
             why = "ftrun had kept the last save meanwhile, and will not do so again"
             cause = replace(cause, kind="restart", summary=line(f"{cause.summary}; {why}"))
         self._context.reporter.record(Failed(generation=self._me.member.generation, cause=cause))
@@ -263,9 +263,9 @@ class LocalRanks:
             memory_bytes=self._memory_bytes.get(rank.spec.rank, 0),
         )
 
-    def _suspect(self, rank: Rank, at: float | None = None) -> Suspect:
+    def _identify(self, rank: Rank, at: float | None = None) -> FailedRank:
         me = self._me.member
-        return Suspect(rank.spec.rank, me.id, me.node, self._gpu_label(rank.spec.local_rank), at or time.time())
+        return FailedRank(rank.spec.rank, me.id, me.node, self._gpu_label(rank.spec.local_rank), at or time.time())
 
     def _fail(self, rank: Rank, cause: Cause) -> None:
         if rank.spec.rank not in self.failed:

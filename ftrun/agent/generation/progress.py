@@ -12,7 +12,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from ftrun.agent.context import AgentContext
-from ftrun.journal.control_files import Spent
+from ftrun.journal.control_files import TimeSpent
 from ftrun.node.processes import tree
 from ftrun.node.processes.channel import Blocked, Group, Pulse, Question, Saving
 from ftrun.node.processes.rank import Rank
@@ -132,9 +132,9 @@ class Progress:
         return max((pulse.step for pulse in self.pulses if pulse.step is not None), default=None)
 
     @property
-    def spent(self) -> Spent:
+    def spent(self) -> TimeSpent:
         seen = [Saving(), *(pulse.saving for pulse in self.pulses)]
-        return Spent(
+        return TimeSpent(
             saving_s=max(saving.saving_s for saving in seen),
             loading_s=max(saving.loading_s for saving in seen),
             skipping_s=max(saving.skipping_s for saving in seen),

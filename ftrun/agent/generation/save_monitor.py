@@ -65,7 +65,7 @@ class SaveMonitor:
         saves, seat, plan = self._saves, self._context.me.member.seat, self._context.current_plan()
         request = plan.request if plan and plan.request and plan.request.after_checkpoint else None
         for save in await saves.follow(seat is not None and seat.group_rank == 0, self._resume.has_hook):
-            self._context.me.report(events.Saved())
+            self._context.me.report(events.SaveCompleted())
             self._resume.judge(save)
             if self._owes_rehearsal:
                 self._owes_rehearsal = False

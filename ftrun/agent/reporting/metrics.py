@@ -63,7 +63,7 @@ class Metrics:
         self._current_plan = current_plan
 
     def hear(self, event: events.Event) -> None:
-        if isinstance(event, events.Saved):
+        if isinstance(event, events.CheckpointSeen):
             self._checkpoint.set(event.saved_at)
             self._show_budget(event.name)
         elif isinstance(event, events.Recovered):
@@ -117,7 +117,7 @@ def serve(address: Endpoint, metrics: Metrics, is_healthy: Callable[[], bool]) -
         def log_message(self, *_: object) -> None:
             """Log nothing, because stderr belongs to the job."""
 
-    class Server(socketserver.ThreadingTCPServer):
+    class MetricsServer(socketserver.ThreadingTCPServer):
         address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
         allow_reuse_address = daemon_threads = True
 
@@ -125,7 +125,7 @@ def serve(address: Endpoint, metrics: Metrics, is_healthy: Callable[[], bool]) -
             """Ignore errors, such as a client that hangs up."""
 
     try:
-        server = Server((address.host, address.port), Handler)
+        server = MetricsServer((address.host, address.port), Handler)
     except OSError as error:
         raise UsageError(f"cannot listen on {address} ({error.strerror}); choose another --metrics-addr") from None
     threading.Thread(target=server.serve_forever, args=[3600], name="metrics", daemon=True).start()

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 
 from ftrun.agent.context import AgentContext
-from ftrun.agent.reruns.experiment import Changes, Experiment
+from ftrun.agent.reruns.experiment import EditedFiles, Experiment
 from ftrun.agent.reruns.script import describe_script, named_files
 from ftrun.node.offloop import OffLoop
 from ftrun.node.processes.channel import Libraries, Rewrites, Used
@@ -34,7 +34,7 @@ class EditWatch:
         self._begin(edition=0)
 
     def _begin(self, edition: int) -> None:
-        self._edition, self._experiment, self._changes = edition, Experiment(), Changes()
+        self._edition, self._experiment, self._changes = edition, Experiment(), EditedFiles()
         self._first_uses: dict[str, Used] = {}
         self._script, self._looked_at = "", float("-inf")
         self.has_run = self.has_trained = self.spawns = False

@@ -28,7 +28,7 @@ class _File:
 
 
 @dataclass(frozen=True)
-class Changes:
+class EditedFiles:
     """The files that differ from their first versions, sorted by what can be done about it."""
 
     pinned: dict[str, bytes] = field(default_factory=dict)  # edited code, with the text to run in its place
@@ -55,8 +55,8 @@ class Experiment:
     def keep_libraries(self, paths: Iterable[str]) -> None:
         self._libraries.update((path, _stamp(path)) for path in paths)
 
-    def changes(self, with_libraries: bool) -> Changes:
-        found = Changes()
+    def changes(self, with_libraries: bool) -> EditedFiles:
+        found = EditedFiles()
         for path, file in self._files.items():
             if not _has_changed(file):
                 continue

@@ -17,7 +17,7 @@ from ftrun.errors import EXIT_DONE, UsageError
 from ftrun.launcher.options import values
 from ftrun.launcher.options.cli import option_layers
 from ftrun.launcher.options.rendezvous import read_rendezvous
-from ftrun.launcher.options.sources import Entry, OptionValues
+from ftrun.launcher.options.sources import OptionEntry, OptionValues
 from ftrun.schedulers.slurm.step import number, read_step
 from ftrun.settings import Rendezvous
 from ftrun.text import wants_colour
@@ -49,12 +49,14 @@ def read_wishes(args: argparse.Namespace) -> Wishes:
 
     Those not typed come from where ftrun takes them, so it checks what the job will use.
     """
-    typed = {name: Entry(text, f"--{name}") for name in _OPTIONS if (text := getattr(args, name.replace("-", "_")))}
+    typed = {
+        name: OptionEntry(text, f"--{name}") for name in _OPTIONS if (text := getattr(args, name.replace("-", "_")))
+    }
     layers = option_layers(typed, os.environ)
     options = OptionValues(*layers)
     uses_etcd = "rdzv-endpoint" in typed or options.read("rdzv-backend", str, "").startswith("etcd")
     etcd = _etcd(layers) if uses_etcd else None
-    step, nodes = read_step(os.environ), Entry(args.nnodes, "--nnodes").read(values.node_range)[1]
+    step, nodes = read_step(os.environ), OptionEntry(args.nnodes, "--nnodes").read(values.node_range)[1]
     if nodes > 1 and not step and not (etcd and "rdzv-id" in options):
         raise UsageError("outside srun, the nodes of --nnodes meet in etcd; give --rdzv-endpoint and --rdzv-id")
     folder = options.read("checkpoint-dir", values.path, None)
@@ -77,9 +79,11 @@ def read_wishes(args: argparse.Namespace) -> Wishes:
     )
 
 
-def _etcd(layers: Sequence[Mapping[str, Entry]]) -> Rendezvous:
+def _etcd(layers: Sequence[Mapping[str, OptionEntry]]) -> Rendezvous:
     wanted = ({name: layer[name] for name in _ETCD_OPTIONS if name in layer} for layer in layers)
-    return read_rendezvous(OptionValues({"rdzv-backend": Entry("etcd", "--rdzv-backend")}, *wanted), os.environ, [])
+    return read_rendezvous(
+        OptionValues({"rdzv-backend": OptionEntry("etcd", "--rdzv-backend")}, *wanted), os.environ, []
+    )
 
 
 def _checks(text: str) -> tuple[str, ...]:

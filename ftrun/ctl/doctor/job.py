@@ -11,12 +11,12 @@ from dataclasses import replace
 
 from ftrun.ctl.doctor.findings import Finding
 from ftrun.ctl.doctor.peers import PeerGroup, connect_ranks
-from ftrun.ctl.doctor.run import NODES_FIX, DoctorRun, Result, Wishes, examine_etcd
+from ftrun.ctl.doctor.run import NODES_FIX, DoctorResult, DoctorRun, Wishes, examine_etcd
 from ftrun.errors import EXIT_SIGNAL_BASE, LaunchError
 from ftrun.launcher.library import launch
 from ftrun.rendezvous.stores.contract import Endpoint
 from ftrun.schedulers.slurm import control
-from ftrun.schedulers.slurm.step import Step
+from ftrun.schedulers.slurm.step import SlurmStep
 from ftrun.settings import ETCD_PASSWORD_VARIABLE, ETCD_USER_VARIABLE, Rendezvous
 
 _PORTS = range(19000, 20000)  # below those of training jobs
@@ -26,7 +26,7 @@ _JOB_VARIABLES = {
 }
 
 
-def examine(wishes: Wishes) -> Result:
+def examine(wishes: Wishes) -> DoctorResult:
     """Run the checks, on this node alone or as a job on all nodes."""
     known = examine_etcd(wishes)  # here, since ranks are not given etcd's password
     if wishes.nodes > 1 and wishes.step:
@@ -39,9 +39,9 @@ def examine(wishes: Wishes) -> Result:
     options = {"nnodes": (1, wishes.nodes), "rdzv_conf": conf, "log_dir": os.devnull, "max_restarts": 0, **meeting}
     cwd = os.getcwd()
     try:
-        with _without_the_user_s_options() as hidden:
+        with _without_user_options() as hidden:
             args = replace(wishes, etcd=None), known, cwd, hidden
-            results: list[Result] = list(launch(_as_rank, args, no_hook=True, **options).values())
+            results: list[DoctorResult] = list(launch(_as_rank, args, no_hook=True, **options).values())
         why = "the others went on without it"
     except LaunchError as error:
         if error.exit_code > EXIT_SIGNAL_BASE:
@@ -52,11 +52,11 @@ def examine(wishes: Wishes) -> Result:
     return results[0] if results else _alone(wishes, known, Finding("nodes", "fail", why, NODES_FIX, (wishes.node,)))
 
 
-def _alone(wishes: Wishes, known: list[Finding], why: Finding) -> Result:
+def _alone(wishes: Wishes, known: list[Finding], why: Finding) -> DoctorResult:
     return DoctorRun(wishes, PeerGroup(wishes.node), known).run([why])
 
 
-def _in_step(step: Step) -> tuple[dict[str, object], dict[str, object]]:
+def _in_step(step: SlurmStep) -> tuple[dict[str, object], dict[str, object]]:
     """The options and the --rdzv-conf with which the doctor's job meets in a Slurm step."""
     name = f"doctor.{step.cluster}.{step.job}.{step.requeues}.{step.number}"
     first = Endpoint(control.address_of(step.nodes[0]), _PORTS[zlib.crc32(name.encode()) % len(_PORTS)])
@@ -73,7 +73,7 @@ def _on_etcd(etcd: Rendezvous) -> tuple[dict[str, object], dict[str, object]]:
 
 
 @contextmanager
-def _without_the_user_s_options() -> Iterator[dict[str, str | None]]:
+def _without_user_options() -> Iterator[dict[str, str | None]]:
     """Hide the user's pyproject.toml and FTRUN_ variables from the doctor's job, and give the variables as they were.
 
     Those options are for training, and may name checkpoints to repair or commands to run. ftrun's own lines are hidden
@@ -104,7 +104,7 @@ def _set_variables(values: Mapping[str, str | None]) -> None:
             os.environ[name] = value
 
 
-def _as_rank(wishes: Wishes, known: list[Finding], cwd: str, variables: Mapping[str, str | None]) -> Result:
+def _as_rank(wishes: Wishes, known: list[Finding], cwd: str, variables: Mapping[str, str | None]) -> DoctorResult:
     """What each rank of the doctor's job runs: connect to the others, note who is missing, and do the checks."""
     os.chdir(cwd)
     _set_variables(variables)

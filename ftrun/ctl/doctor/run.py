@@ -18,11 +18,11 @@ from msgspec.structs import replace
 from ftrun.ctl.doctor import all_reduce, machine, storage
 from ftrun.ctl.doctor.all_reduce import Readiness, Reducer
 from ftrun.ctl.doctor.findings import Check, Finding, merge, run_checks
-from ftrun.ctl.doctor.peers import Peer, PeerGroup
+from ftrun.ctl.doctor.peers import DoctorPeer, PeerGroup
 from ftrun.node.trials import messages
 from ftrun.node.trials.messages import Order
 from ftrun.schedulers.slurm.record import ETCD_MEMBERS
-from ftrun.schedulers.slurm.step import Step
+from ftrun.schedulers.slurm.step import SlurmStep
 from ftrun.settings import Rendezvous
 
 NODES_FIX = "see whether the node is up, has ftrun, and may open TCP connections to the others"
@@ -39,14 +39,14 @@ class Wishes:
     checkpoint_dir: Path | None
     checkpoint_pattern: str | None
     etcd: Rendezvous | None
-    step: Step | None
+    step: SlurmStep | None
     nodes: int
     node: str  # this one's name
     python: str  # the ranks'
 
 
 @dataclass(frozen=True)
-class Result:
+class DoctorResult:
     findings: list[Finding]
     told_by_another: bool = False  # the first node has the same findings
 
@@ -82,13 +82,13 @@ class DoctorRun:
         self._sound_gpus: int | None = None
         self._cleanup = ExitStack()
 
-    def run(self, attendance: list[Finding]) -> Result:
+    def run(self, attendance: list[Finding]) -> DoctorResult:
         with self._cleanup:
             if "all-reduce" in self._wishes.checks:
                 self._reducer = Reducer(self._wishes.python)
                 self._cleanup.callback(self._reducer.close)
             first = self._group.first
-            return self._follow(first) if first else Result(self._lead(attendance))
+            return self._follow(first) if first else DoctorResult(self._lead(attendance))
 
     def _lead(self, findings: list[Finding]) -> list[Finding]:
         begin, deadline = _Begin(os.urandom(8).hex()), time.monotonic() + self._report_s
@@ -98,7 +98,11 @@ class DoctorRun:
         names = [self._group.name, *(peer.name for peer in self._group.others)]
         usual = _with_usual_gpu_count(reports)
         for name, report in zip(names, reports, strict=True):
-            found = _beside(report, usual) if report else [Finding("nodes", "fail", "fell silent", NODES_FIX)]
+            found = (
+                _with_gpu_count_compared(report, usual)
+                if report
+                else [Finding("nodes", "fail", "fell silent", NODES_FIX)]
+            )
             findings += [replace(finding, nodes=(name,)) for finding in found]
         ready = {node: report.reducer for node, report in enumerate(reports) if report and report.reducer}
         on_gpus = all(readiness.gpus for readiness in ready.values() if not readiness.error)
@@ -130,7 +134,7 @@ class DoctorRun:
             results[node] = result or messages.Result("it fell silent")
         return results
 
-    def _follow(self, first: Peer) -> Result:
+    def _follow(self, first: DoctorPeer) -> DoctorResult:
         line, own = first.line, list[Finding]()
         if begin := line.receive(_Begin, time.monotonic() + self._timeout_s + _SLACK_S):
             report = self._examine(begin)
@@ -138,11 +142,11 @@ class DoctorRun:
             own = report.findings
             while message := line.receive(_Next, time.monotonic() + self._report_s + _SLACK_S):
                 if message.findings is not None:
-                    return Result(message.findings, told_by_another=True)
+                    return DoctorResult(message.findings, told_by_another=True)
                 if (order := message.order) and self._reducer:
                     line.send(self._reducer.carry_out(replace(order, host=order.host or first.address)))
         lost = Finding("nodes", "fail", f"{self._group.name} lost touch with {first.name}", NODES_FIX)
-        return Result([replace(finding, nodes=(self._group.name,)) for finding in (lost, *own)])
+        return DoctorResult([replace(finding, nodes=(self._group.name,)) for finding in (lost, *own)])
 
     def _examine(self, begin: _Begin) -> _Report:
         timeout_s, wanted = self._timeout_s, self._wishes.checks
@@ -199,7 +203,7 @@ def _with_usual_gpu_count(reports: Sequence[_Report | None]) -> _Report | None:
     return max(counted, key=lambda report: nodes_by_count[report.sound_gpus], default=None)
 
 
-def _beside(report: _Report, usual: _Report | None) -> list[Finding]:
+def _with_gpu_count_compared(report: _Report, usual: _Report | None) -> list[Finding]:
     """A node's findings, with a warning if it has another number of GPUs than most nodes.
 
     A GPU that has vanished leaves no trace on its own node.

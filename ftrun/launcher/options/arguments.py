@@ -10,16 +10,16 @@ from collections.abc import Sequence
 
 from ftrun.errors import UsageError
 from ftrun.launcher.options.option import Option, nearest
-from ftrun.launcher.options.sources import Entry
+from ftrun.launcher.options.sources import OptionEntry
 from ftrun.launcher.options.table import OPTIONS, RESUME_ARG, WRAP
 from ftrun.launcher.options.values import quoted
 
 _BY_LETTER = {option.short: option for option in OPTIONS.values() if option.short}
 
 
-def split(argv: Sequence[str]) -> tuple[dict[str, Entry], list[str]]:
+def split(argv: Sequence[str]) -> tuple[dict[str, OptionEntry], list[str]]:
     """Return ftrun's options by name, and the script with its arguments."""
-    entries: dict[str, Entry] = {}
+    entries: dict[str, OptionEntry] = {}
     rest = deque(argv)
     while rest and rest[0].startswith("-") and rest[0] != "-":
         word = rest.popleft()
@@ -29,7 +29,7 @@ def split(argv: Sequence[str]) -> tuple[dict[str, Entry], list[str]]:
             text = _value(option, attached, rest)
             if option.is_repeatable and option.name in entries:
                 text = f"{entries[option.name].text},{text}"
-            entries[option.name] = Entry(text, option.flag)
+            entries[option.name] = OptionEntry(text, option.flag)
     if len(rest) > 1 and rest[1] == "--" and WRAP.name not in entries:
         del rest[1]  # as torchrun does
     return entries, list(rest)

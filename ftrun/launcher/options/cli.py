@@ -13,7 +13,7 @@ from ftrun.launcher.options.command import read_command
 from ftrun.launcher.options.help import completion_scripts, help_text
 from ftrun.launcher.options.option import Option
 from ftrun.launcher.options.rendezvous import read_rendezvous
-from ftrun.launcher.options.sources import Entry, OptionValues, from_environment
+from ftrun.launcher.options.sources import OptionEntry, OptionValues, from_environment
 from ftrun.launcher.options.values import quoted
 from ftrun.schedulers.detect import detect_scheduler
 from ftrun.settings import Logs, Settings
@@ -27,7 +27,7 @@ def parse(argv: Sequence[str], environ: Mapping[str, str]) -> Settings:
     return settle(*arguments.split(argv), environ)
 
 
-def settle(flags: Mapping[str, Entry], command_words: Sequence[str], environ: Mapping[str, str]) -> Settings:
+def settle(flags: Mapping[str, OptionEntry], command_words: Sequence[str], environ: Mapping[str, str]) -> Settings:
     """The same as `parse`, for a command line that has been split already."""
     if answer := _answer_at_once(flags):
         print(answer)
@@ -72,17 +72,17 @@ def settle(flags: Mapping[str, Entry], command_words: Sequence[str], environ: Ma
     )
 
 
-def option_layers(flags: Mapping[str, Entry], environ: Mapping[str, str]) -> list[Mapping[str, Entry]]:
+def option_layers(flags: Mapping[str, OptionEntry], environ: Mapping[str, str]) -> list[Mapping[str, OptionEntry]]:
     """Every source of options, the strongest first."""
     layers = [flags, from_environment(environ)]
     if config := OptionValues(*layers)[table.CONFIG]:
         layers.append(config_file.from_config(config))
     layers.append(config_file.from_pyproject(Path("pyproject.toml")))
     variable = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
-    return [*layers, {table.SHUTDOWN_TIMEOUT.name: Entry(environ.get(variable, ""), variable)}]
+    return [*layers, {table.SHUTDOWN_TIMEOUT.name: OptionEntry(environ.get(variable, ""), variable)}]
 
 
-def _answer_at_once(flags: Mapping[str, Entry]) -> str | None:
+def _answer_at_once(flags: Mapping[str, OptionEntry]) -> str | None:
     if table.HELP.name in flags:
         return help_text().rstrip()
     if table.VERSION.name in flags:

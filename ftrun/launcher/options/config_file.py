@@ -9,7 +9,7 @@ from typing import Any
 
 from ftrun.errors import UsageError
 from ftrun.launcher.options.option import Option, nearest
-from ftrun.launcher.options.sources import Entry
+from ftrun.launcher.options.sources import OptionEntry
 from ftrun.launcher.options.table import CONFIG, OPTIONS
 from ftrun.launcher.options.values import quoted
 
@@ -17,7 +17,7 @@ MAX_FILE_BYTES = 1 << 20
 _KEYS = [name for name, option in OPTIONS.items() if not option.is_for_command_line and option is not CONFIG]
 
 
-def from_config(path: Path) -> dict[str, Entry]:
+def from_config(path: Path) -> dict[str, OptionEntry]:
     """Read a --config file. The options are at its top, or under [tool.ftrun] or [ftrun]."""
     try:
         document = _parse(_read(path), path)
@@ -33,7 +33,7 @@ def from_config(path: Path) -> dict[str, Entry]:
     return _entries(section, path)
 
 
-def from_pyproject(path: Path) -> dict[str, Entry]:
+def from_pyproject(path: Path) -> dict[str, OptionEntry]:
     """Read [tool.ftrun]. A pyproject.toml that does not mention ftrun is not parsed, so it may be broken."""
     try:
         text = _read(path) if path.is_file() else ""
@@ -71,7 +71,7 @@ def _tool_section(document: dict[str, Any]) -> object:
     return tool.get("ftrun") if isinstance(tool, dict) else None
 
 
-def _entries(section: object, path: Path) -> dict[str, Entry]:
+def _entries(section: object, path: Path) -> dict[str, OptionEntry]:
     if not isinstance(section, dict):
         raise UsageError(f"ftrun in {path} must be a table: write [tool.ftrun], and the options below it")
     entries = {}
@@ -83,7 +83,7 @@ def _entries(section: object, path: Path) -> dict[str, Entry]:
             raise UsageError(f"{name} is set twice in {path}, with - and with _; keep one")
         origin = f"{key} in {path}"
         _check_form(OPTIONS[name], value, origin)
-        entries[name] = Entry(OPTIONS[name].form.as_typed(value), origin)
+        entries[name] = OptionEntry(OPTIONS[name].form.as_typed(value), origin)
     return entries
 
 

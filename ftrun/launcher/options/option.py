@@ -69,7 +69,7 @@ class Option(Generic[T_co]):
         return (f"FTRUN_{stem}", f"PET_{stem}") if self.from_torchrun and self.has_pet_variable else (f"FTRUN_{stem}",)
 
 
-class Group:
+class OptionGroup:
     """The options under one heading of the help."""
 
     def __init__(self, title: str) -> None:

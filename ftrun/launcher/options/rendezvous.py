@@ -10,7 +10,7 @@ from dataclasses import replace
 from ftrun.errors import UsageError
 from ftrun.launcher.options import table, values
 from ftrun.launcher.options.option import nearest
-from ftrun.launcher.options.sources import Entry, OptionValues
+from ftrun.launcher.options.sources import OptionEntry, OptionValues
 from ftrun.launcher.options.values import quoted
 from ftrun.rendezvous.addresses import is_loopback
 from ftrun.rendezvous.stores.contract import Credentials, Endpoint
@@ -77,7 +77,7 @@ def _from_placement(placement: Placement, options: OptionValues, notices: list[s
     """The settings for nodes that a scheduler has placed. It chooses the store later, just before the agent starts."""
     nodes = len(placement.nodes)
     conf = _read_conf(options, "static", notices)
-    base = _shaped(options, options.get(table.NNODES, (nodes, nodes)))
+    base = _sized(options, options.get(table.NNODES, (nodes, nodes)))
     if base.max_nodes <= nodes:
         base = replace(base, last_call_s=_PLACED_LAST_CALL_S)
     return replace(
@@ -99,7 +99,7 @@ def _from_options(options: OptionValues, environ: Mapping[str, str], notices: li
     standalone = options[table.STANDALONE]
     backend = "c10d" if standalone else options[table.RDZV_BACKEND].removesuffix("-v2")
     conf = _read_conf(options, backend, notices)
-    base = _timed(_shaped(options, options[table.NNODES]), options, conf)
+    base = _timed(_sized(options, options[table.NNODES]), options, conf)
     if standalone:
         return _one_node(base, options, f"{options.origin(table.STANDALONE)} means one node")
     if backend == "static":
@@ -111,7 +111,7 @@ def _from_options(options: OptionValues, environ: Mapping[str, str], notices: li
     return _etcd(base, options, conf, environ)
 
 
-def _shaped(options: OptionValues, node_range: tuple[int, int]) -> Rendezvous:
+def _sized(options: OptionValues, node_range: tuple[int, int]) -> Rendezvous:
     """A Rendezvous with the job's id and size, and as yet no store."""
     least, most = node_range
     if least > MAX_NODES:
@@ -275,7 +275,7 @@ def _read_conf(options: OptionValues, backend: str, notices: list[str]) -> Optio
         elif oddity := _oddity(key, value):
             why = oddity
         else:
-            entries[key] = Entry(value, f"{typed} in {origin}")
+            entries[key] = OptionEntry(value, f"{typed} in {origin}")
             continue
         notices.append(f"ignoring {quoted(typed)} in {origin}: {why}")
     return OptionValues(entries)

@@ -17,7 +17,7 @@ Key = Option[object] | str  # a plain name, as of an entry in --rdzv-conf
 
 
 @dataclass(frozen=True)
-class Entry:
+class OptionEntry:
     """The text that the user gave for one option, and where they gave it."""
 
     text: str
@@ -35,7 +35,7 @@ class Entry:
 class OptionValues:
     """Layers of entries by option name, the strongest first. An empty value stands for the default."""
 
-    def __init__(self, *layers: Mapping[str, Entry]) -> None:
+    def __init__(self, *layers: Mapping[str, OptionEntry]) -> None:
         merged = {name: entry for layer in reversed(layers) for name, entry in layer.items()}
         self._entries = {name: entry for name, entry in merged.items() if entry.text}
 
@@ -64,9 +64,9 @@ def _name(key: Key) -> str:
     return key if isinstance(key, str) else key.name
 
 
-def from_environment(environ: Mapping[str, str]) -> dict[str, Entry]:
+def from_environment(environ: Mapping[str, str]) -> dict[str, OptionEntry]:
     return {
-        option.name: Entry(environ[variable], variable)
+        option.name: OptionEntry(environ[variable], variable)
         for option in OPTIONS.values()
         for variable in reversed(option.variables)
         if environ.get(variable)

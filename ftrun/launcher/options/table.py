@@ -18,8 +18,8 @@ from ftrun.launcher.options.option import (
     RANGE,
     SHELL_WORDS,
     TEXT_LIST,
-    Group,
     Option,
+    OptionGroup,
 )
 from ftrun.rendezvous.stores.contract import Endpoint
 from ftrun.settings import DEFAULT_JOB_ID, Logs, Rendezvous, Settings
@@ -27,7 +27,7 @@ from ftrun.settings import DEFAULT_JOB_ID, Logs, Rendezvous, Settings
 # Name, value, reader, default; then the help; then the rest. The formatter would give each a line of its own.
 # fmt: off
 
-_RUN = Group("What to run")
+_RUN = OptionGroup("What to run")
 NPROC_PER_NODE: Option[str] = _RUN.add(Option(
     "nproc-per-node", "N", str, "1",
     "ranks on this node: a number, gpu, cpu, xpu or auto (default 1)",
@@ -69,7 +69,7 @@ NUMA_BINDING: Option[str | None] = _RUN.add(Option(
     field="numa_binding", has_pet_variable=False, from_torchrun=True,
 ))
 
-_CHECKPOINTS = Group("Checkpoints")
+_CHECKPOINTS = OptionGroup("Checkpoints")
 AUTOSAVE: Option[bool] = _CHECKPOINTS.add(Option(
     "autosave", None, values.boolean, Settings.autosave,
     "save and resume the training on the script's behalf",
@@ -101,7 +101,7 @@ REHEARSE: Option[bool] = _CHECKPOINTS.add(Option(
     field="rehearse",
 ))
 
-_RECOVERY = Group("Recovery")
+_RECOVERY = OptionGroup("Recovery")
 MAX_RESTARTS: Option[int | None] = _RECOVERY.add(Option(
     "max-restarts", "N", values.cap, Settings.max_restarts,
     "a cap on restarts for the whole job (default: no cap)",
@@ -179,7 +179,7 @@ NO_HOOK: Option[bool] = _RECOVERY.add(Option(
     "run nothing of ftrun's inside the ranks",
 ))
 
-_NODES = Group("Several nodes")
+_NODES = OptionGroup("Several nodes")
 NNODES: Option[tuple[int, int]] = _NODES.add(Option(
     "nnodes", "N|MIN:MAX", values.node_range, (1, 1),
     "how many nodes train (default 1)",
@@ -235,7 +235,7 @@ LOCAL_ADDR: Option[str | None] = _NODES.add(Option(
     from_torchrun=True,
 ))
 
-_OUTPUT = Group("Output and monitoring")
+_OUTPUT = OptionGroup("Output and monitoring")
 LOG_DIR: Option[Path | None] = _OUTPUT.add(Option(
     "log-dir", "DIR", values.log_dir, Logs.directory,
     "where logs are kept",
@@ -292,7 +292,7 @@ METRICS_ADDR: Option[Endpoint | None] = _OUTPUT.add(Option(
     field="metrics_addr",
 ))
 
-WITHOUT_EFFECT = Group("Accepted for torchrun's sake, with no effect")
+WITHOUT_EFFECT = OptionGroup("Accepted for torchrun's sake, with no effect")
 MONITOR_INTERVAL: Option[float | None] = WITHOUT_EFFECT.add(Option(
     "monitor-interval", "T", values.positive_duration_s, None,
     "ftrun hears of a rank's exit at once",
@@ -314,7 +314,7 @@ EVENT_LOG_HANDLER: Option[str | None] = WITHOUT_EFFECT.add(Option(
     from_torchrun=True,
 ))
 
-_GENERAL = Group("General")
+_GENERAL = OptionGroup("General")
 CONFIG: Option[Path | None] = _GENERAL.add(Option(
     "config", "FILE", values.path, None,
     "read options from this TOML file",

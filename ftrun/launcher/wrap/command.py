@@ -13,7 +13,7 @@ from pathlib import Path
 
 from ftrun.errors import EXIT_SIGNAL_BASE, UsageError
 from ftrun.launcher.options import table
-from ftrun.launcher.options.sources import Entry, OptionValues
+from ftrun.launcher.options.sources import OptionEntry, OptionValues
 from ftrun.launcher.options.values import quoted
 from ftrun.launcher.wrap.folder import WrapFolder
 from ftrun.settings import WARNINGS
@@ -26,7 +26,7 @@ _POLL_S = 0.1
 _WHY_NOT = "many tools start it only for several GPUs, or when told to"
 
 
-def run(flags: Mapping[str, Entry], words: Sequence[str]) -> int:
+def run(flags: Mapping[str, OptionEntry], words: Sequence[str]) -> int:
     options = _for_the_jobs(flags)
     if not words:
         raise UsageError("--wrap needs a command, as in: ftrun --wrap accelerate launch train.py")
@@ -52,7 +52,7 @@ def run(flags: Mapping[str, Entry], words: Sequence[str]) -> int:
     return codes[-1] if (code or was_stopped) and codes and codes[-1] else code
 
 
-def _for_the_jobs(flags: Mapping[str, Entry]) -> list[str]:
+def _for_the_jobs(flags: Mapping[str, OptionEntry]) -> list[str]:
     """ftrun's options as words for each job. Paths are made absolute, in case the command changes its folder.
 
     The values are checked now, before the command has done anything.

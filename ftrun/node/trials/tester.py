@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from ftrun.node.json_line import Line
+from ftrun.node.json_line import JsonConnection
 from ftrun.node.trials.messages import Order, Result
 
 SLACK_S = 5.0
@@ -19,7 +19,7 @@ class Tester:
 
     def __init__(self, python: str, environ: Mapping[str, str], spawn: Spawn) -> None:
         ours, theirs = socket.socketpair()
-        self._line = Line(ours)
+        self._line = JsonConnection(ours)
         with theirs:
             argv = [python, "-c", Path(__file__).with_name("program.py").read_text(), str(theirs.fileno())]
             spawn(argv, {**environ, "OMP_NUM_THREADS": "1"}, theirs.fileno())

@@ -16,7 +16,7 @@ from ftrun.rendezvous.protocol.timers import Timer
 from ftrun.words import some_of
 
 
-def found(known: DecisionInput, members: Mapping[str, Member]) -> PlanAction:
+def found_job(known: DecisionInput, members: Mapping[str, Member]) -> PlanAction:
     """Found a new job, or say what must happen first.
 
     The leader calls this when the store holds no plan, a plan that is over, or a plan that no live member belongs to.

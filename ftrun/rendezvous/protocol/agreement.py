@@ -40,7 +40,7 @@ def compare(chosen: Sequence[Member], witnesses: Sequence[Member], plan: Plan) -
     agree: a difference then moves no file and sends no node away.
     """
     unknown = Listing(error="it has not looked") if plan.config.checkpoints else Listing()
-    listings = _in_the_same_words({member.id: member.listing or unknown for member in (*witnesses, *chosen)})
+    listings = _described_alike({member.id: member.listing or unknown for member in (*witnesses, *chosen)})
     have_a_say = {member.id for member in witnesses}
     views = [listings[member.id] for member in chosen if member.id in have_a_say]
     is_foreign = any(view.foreign for view in views)
@@ -83,7 +83,7 @@ def compare(chosen: Sequence[Member], witnesses: Sequence[Member], plan: Plan) -
     return Comparison(newest, agreed, lagging, stale, untidy=torn or newer, is_rejection=is_rejection, news=news)
 
 
-def _in_the_same_words(listings: dict[str, Listing]) -> dict[str, Listing]:
+def _described_alike(listings: dict[str, Listing]) -> dict[str, Listing]:
     """Return the listings with each checkpoint described alike in all of them, so that they can be compared.
 
     A node that has the record of a checkpoint knows its step, while another node may know only its name.

@@ -58,7 +58,7 @@ def _exit(known: DecisionInput) -> Exit | None:
     """The action that ends this agent, if its time has come."""
     me, view = known.me, known.view
     if (verdict := view.remembered) and verdict.over:
-        return Exit(verdict.note, verdict.exit_code, verdict, lost_peer=_was_ended_by_a_peer_s_eviction(verdict, me))
+        return Exit(verdict.note, verdict.exit_code, verdict, lost_peer=_was_ended_by_eviction(verdict, me))
     is_free_to_go = not (me.serves_store and me.job)  # otherwise the leader turns its departure into a verdict
     if is_free_to_go and view.plan and (sent_away := view.plan.departure_of(me.id)):
         return Exit(sent_away.reason, sent_away.exit_code)
@@ -76,7 +76,7 @@ def _exit(known: DecisionInput) -> Exit | None:
     return _exit_without_store(known)
 
 
-def _was_ended_by_a_peer_s_eviction(verdict: Plan, me: Member) -> bool:
+def _was_ended_by_eviction(verdict: Plan, me: Member) -> bool:
     """Whether the job stopped only because another pod got SIGTERM or SIGKILL."""
     cause = verdict.cause
     if verdict.phase != "stopped" or cause is None or cause.kind != "signal" or me.departure:

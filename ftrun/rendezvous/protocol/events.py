@@ -44,12 +44,12 @@ class RanksFinished:
 
 
 @dataclass(frozen=True)
-class Stepped:
+class RankStepped:
     """A rank has made its first step or heartbeat."""
 
 
 @dataclass(frozen=True)
-class Saved:
+class SaveCompleted:
     """A rank has completed a save."""
 
 
@@ -86,7 +86,7 @@ class PaceMeasured:
 
 
 @dataclass(frozen=True)
-class Diverged:
+class RankDiverged:
     """A rank's weights or loss have turned to NaN or infinity."""
 
     cause: Cause
@@ -184,13 +184,13 @@ NodeEvent = (
     | Ready
     | RankFailed
     | RanksFinished
-    | Stepped
-    | Saved
+    | RankStepped
+    | SaveCompleted
     | RanksEnding
     | Leaving
     | StallChanged
     | PaceMeasured
-    | Diverged
+    | RankDiverged
     | LoadsSeen
     | EditsSeen
     | ScriptChanged

@@ -45,7 +45,7 @@ def lead(known: DecisionInput) -> PlanAction:
     if members is None or known.me.id not in members:
         return Idle("another agent leads")
     if plan is None or plan.over or not any(member.job == plan.job for member in members.values()):
-        return admission.found(known, members)
+        return admission.found_job(known, members)
     if known.view.roster is None:
         return Idle("the seats have not been read yet")
     cluster = ClusterView(known, plan, members, known.view.roster)
@@ -56,7 +56,7 @@ def lead(known: DecisionInput) -> PlanAction:
         or reruns.write_will(cluster)
         or _let_go(cluster)
         or _honour_request(cluster)
-        or suspects.name(cluster)
+        or suspects.update(cluster)
         or step(cluster)
     )
 

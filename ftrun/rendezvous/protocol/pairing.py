@@ -90,13 +90,16 @@ def _problems(trials: Mapping[str, Sequence[Trial]], noise_s: float) -> Iterator
         peers = [group for group in timed if group[0].round == number]
         peers = peers if len(peers) > 1 else timed
         exchanges_s = [max(trial.exchange_s for trial in group) for group in peers]
-        usual[number] = _low([trial.compute_s for group in peers for trial in group]), _low(exchanges_s)
+        usual[number] = (
+            _lower_quartile([trial.compute_s for group in peers for trial in group]),
+            _lower_quartile(exchanges_s),
+        )
     for group in done:
         error = next((trial.error for trial in group if trial.error), "")
         yield group[0].group, error or _slowness(group, *usual[group[0].round], noise_s)
 
 
-def _low(times_s: Sequence[float]) -> float:
+def _lower_quartile(times_s: Sequence[float]) -> float:
     """The lower quartile, which stands for the time of a healthy node."""
     return sorted(times_s)[(len(times_s) - 1) // 4]
 

@@ -98,9 +98,9 @@ def _record(member: Member, event: MemberEvent) -> Member:
         case events.RankFailed():
             failure = root_cause.on_one_node(member.failure, event.cause)
             return replace(member, failure=failure, failed_imports=member.failed_imports + event.cause.failed_import)
-        case events.Stepped():
+        case events.RankStepped():
             return replace(member, has_stepped=True)
-        case events.Saved():
+        case events.SaveCompleted():
             return replace(member, has_saved=True)
         case events.RanksEnding():
             return replace(member, ran_s=event.ran_s, longest_pause_s=event.longest_pause_s)
@@ -113,7 +113,7 @@ def _record(member: Member, event: MemberEvent) -> Member:
             return replace(member, stall=event.stall)
         case events.PaceMeasured():
             return replace(member, waiting_percent=event.waiting_percent, waiting_samples=event.samples)
-        case events.Diverged():
+        case events.RankDiverged():
             return replace(member, divergence=divergence.earliest([event.cause, member.divergence]))
         case events.LoadsSeen():
             return replace(member, loads=event.loads)

@@ -17,7 +17,7 @@ _GPU_START_UP = 4.5  # times as long as on CPUs, for CUDA's contexts and NCCL's 
 _REPORT_S = 20.0
 
 
-def name(cluster: ClusterView) -> WritePlan | None:
+def update(cluster: ClusterView) -> WritePlan | None:
     """Bring the plan's suspects up to date with the trouble that the nodes report of themselves.
 
     Trouble that most nodes have is ignored: it is no one node's fault, and leaving them out would not help.

@@ -48,7 +48,7 @@ def _tidy(home: Path) -> None:
         home.parent.rmdir()
 
 
-class Keeper:
+class VersionKeeper:
     """Keeps old versions for one checkpoint folder.
 
     They stay on its file system, so they never fill the user's home.

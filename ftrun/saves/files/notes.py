@@ -22,13 +22,13 @@ _MAX_BYTES = 16 << 20
 _MOUNT_FAILED = errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.ESHUTDOWN
 
 
-class Note(msgspec.Struct, kw_only=True):
+class FolderNote(msgspec.Struct, kw_only=True):
     """The base of each small JSON file that ftrun stores about a folder."""
 
     format: int = FORMAT_VERSION
 
 
-N = TypeVar("N", bound=Note)
+N = TypeVar("N", bound=FolderNote)
 
 
 def outside_home(subject: str) -> Path:
@@ -84,7 +84,7 @@ class Notes:
                 return note
         return None
 
-    def write(self, name: str, note: Note) -> None:
+    def write(self, name: str, note: FolderNote) -> None:
         """Write a note. This never creates the user's folder.
 
         It writes in place, because some mounts cannot rename and NFS shows a replaced file late.

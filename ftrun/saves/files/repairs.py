@@ -23,7 +23,7 @@ from ftrun.saves.discover import MEGATRONS_STATE, Found
 from ftrun.saves.files.aside import Aside, copy_durably, identity
 from ftrun.saves.files.kept import is_in_keeping
 from ftrun.saves.files.restore import list_set_aside
-from ftrun.saves.log import File
+from ftrun.saves.log import FileHistory
 from ftrun.saves.verify.contents import Contents, files_in, scan_dir, unfinished_mark, version_of
 from ftrun.words import duration
 
@@ -34,7 +34,7 @@ class Torn:
 
     save: Save
     reason: str
-    files: dict[str, File]
+    files: dict[str, FileHistory]
     earlier: Sequence[Save]
 
     @property
@@ -52,7 +52,7 @@ class Torn:
         ticks = [0, *(it.tick for it in self.earlier if it.key[:2] == self.save.key[:2])]
         is_due = len(ticks) > 1 and 0 < ticks[-1] - ticks[-2] == self.save.tick - ticks[-1]
         has_begun = self.save.work > 0 or any(it.writers or os.path.lexists(path) for path, it in self.files.items())
-        return is_due or has_begun or any(map(_has_company, self.files))
+        return is_due or has_begun or any(map(_is_partly_deleted, self.files))
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,7 @@ def _to_set_aside(torn: Torn) -> Iterator[str]:
         reused = [path for path, file in torn.files.items() if file.before]
         yield from (it for it in entries[1:] if os.path.isdir(it) and not any(names.lies_in(old, it) for old in reused))
     # Of a lost node's files, the ledger may be all that is known.
-    files = {path: File() for path in entries if not save.is_reused and os.path.isfile(path)} | torn.files
+    files = {path: FileHistory() for path in entries if not save.is_reused and os.path.isfile(path)} | torn.files
     for path, file in files.items():
         is_added = not (file.before or names.is_draft(path)) and names.lies_in(path, save.folder)
         goes_with_the_folder = save.is_new_folder and names.lies_in(path, entries[0])
@@ -133,7 +133,7 @@ def _to_set_aside(torn: Torn) -> Iterator[str]:
             yield path
 
 
-def _to_put_back(torn: Torn) -> Iterator[tuple[str, File]]:
+def _to_put_back(torn: Torn) -> Iterator[tuple[str, FileHistory]]:
     """Yield the files whose old version is kept, and is no longer the one in place."""
     for path, file in torn.files.items():
         if file.kept and version_of(file.kept) == file.before != version_of(path):
@@ -141,7 +141,7 @@ def _to_put_back(torn: Torn) -> Iterator[tuple[str, File]]:
                 yield path, file
 
 
-def _has_company(path: str) -> bool:
+def _is_partly_deleted(path: str) -> bool:
     """Whether another file with the same number is still there. If so, the script died while deleting a save."""
     order, beside = names.parse(path).order, scan_dir(os.path.dirname(path))
     return bool(order) and any(

@@ -15,7 +15,7 @@ from functools import cached_property
 
 from ftrun.saves import names
 from ftrun.saves.verify import layouts
-from ftrun.saves.verify.formats import Content, File, Kind, Reader
+from ftrun.saves.verify.formats import ExaminedFile, FileContent, Kind, Reader
 
 _SLOW_OPEN_S, _READERS = 0.002, 32
 _SHARD = re.compile(r"[^/]*(__\d+_\d+\.distcp)$")
@@ -28,12 +28,12 @@ class Contents:
 
     entries: tuple[str, ...]  # files and folders, the main one first
     paths: Sequence[str]  # of all files in those
-    files: Mapping[str, File]  # the ones that hold state, which were read
+    files: Mapping[str, ExaminedFile]  # the ones that hold state, which were read
     is_marked_unfinished: bool = False
     any_format: bool = False  # a file in a format that we do not know counts as whole, unless it is empty
 
     @cached_property
-    def layout(self) -> layouts.Layout | None:
+    def layout(self) -> layouts.FrameworkLayout | None:
         return layouts.recognise(os.path.basename(self.entries[0]), self._inner_paths)
 
     @property
@@ -118,7 +118,7 @@ class Contents:
         yield from (f"the file of rank {rank} is missing" for rank in range(max(ranks, default=0)) if rank not in ranks)
 
 
-def defect_of(path: str, file: File) -> str:
+def defect_of(path: str, file: ExaminedFile) -> str:
     """What is wrong with this file, or "".
 
     A blank file can be sound: a rank with nothing to save writes an empty shard, and raw numbers may begin with zeros.
@@ -169,8 +169,8 @@ def unfinished_mark(entry: str) -> str:
     return f"{entry.removesuffix('.ckpt')}-unfinished"
 
 
-def _read_all(reader: Reader, paths: list[str], fresh: bool) -> dict[str, File]:
-    files: dict[str, File] = {}
+def _read_all(reader: Reader, paths: list[str], fresh: bool) -> dict[str, ExaminedFile]:
+    files: dict[str, ExaminedFile] = {}
     errors: list[OSError] = []
     waiting = list(paths)
 
@@ -182,7 +182,9 @@ def _read_all(reader: Reader, paths: list[str], fresh: bool) -> dict[str, File]:
         try:
             files[path] = reader.read(path, fresh)
         except FileNotFoundError:
-            files[path] = File(Content(Kind.BLANK, "is a dangling link" if os.path.islink(path) else "is gone"), 0, 0)
+            files[path] = ExaminedFile(
+                FileContent(Kind.BLANK, "is a dangling link" if os.path.islink(path) else "is gone"), 0, 0
+            )
         except OSError as error:
             errors.append(error)
         return not errors

@@ -35,7 +35,7 @@ class Kind(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Content:
+class FileContent:
     """What the bytes of one file show."""
 
     kind: Kind
@@ -47,10 +47,10 @@ class Content:
 
 
 @dataclass(frozen=True)
-class File:
+class ExaminedFile:
     """One version of a file, as the Reader found it."""
 
-    content: Content
+    content: FileContent
     size_bytes: int
     modified_ns: int
 
@@ -64,9 +64,9 @@ class Reader:
 
     def __init__(self) -> None:
         self.reads = 0  # shows that a slow mount still answers
-        self._files: dict[tuple[str, int, int, int], File] = {}
+        self._files: dict[tuple[str, int, int, int], ExaminedFile] = {}
 
-    def read(self, path: str, fresh: bool = True) -> File:
+    def read(self, path: str, fresh: bool = True) -> ExaminedFile:
         """Examine a file. Without `fresh`, a file that stat shows unchanged is not opened.
 
         Opening a file, unlike stat, makes NFS fetch fresh attributes.
@@ -79,14 +79,14 @@ class Reader:
             status = os.fstat(descriptor)
             if known := self._files.get(_key(path, status)):
                 return known
-            content = Content(Kind.OTHER)
+            content = FileContent(Kind.OTHER)
             if stat.S_ISREG(status.st_mode):
                 with open(descriptor, "rb", closefd=False) as file:
                     content = _examine(file, os.path.basename(path), status.st_size)
                     content = content if content.digest else replace(content, digest=_sampled(file, status.st_size))
         finally:
             os.close(descriptor)
-        found = File(content, status.st_size, status.st_mtime_ns)
+        found = ExaminedFile(content, status.st_size, status.st_mtime_ns)
         # A writer may finish within one tick of the file system's clock.
         if not content.defect and (content.kind is Kind.TENSORS or time.time() - status.st_mtime > _AT_REST_S):
             if len(self._files) >= _MAX_CACHED_FILES:
@@ -106,15 +106,15 @@ def _sampled(file: BinaryIO, size_bytes: int) -> str:
     return hashlib.sha256(b"%d" % size_bytes + b"".join(blocks)).hexdigest()
 
 
-def _examine(file: BinaryIO, name: str, size_bytes: int) -> Content:
+def _examine(file: BinaryIO, name: str, size_bytes: int) -> FileContent:
     head = file.read(64)
     file.seek(max(size_bytes - 22, 0))
     tail = file.read(22)
     file.seek(0)
     if not head.strip(b"\0"):
-        return Content(Kind.BLANK, "holds no data" if head else "is empty")
+        return FileContent(Kind.BLANK, "holds no data" if head else "is empty")
     if name.endswith(".distcp"):  # many zips end to end, unless it is compressed
-        return _unless(head.startswith(b"PK") and not tail.startswith(b"PK\5\6"))
+        return _tensors(cut=head.startswith(b"PK") and not tail.startswith(b"PK\5\6"))
     if name.endswith(".json"):
         return _json(file, name, size_bytes)
     if name.endswith(".metadata"):
@@ -128,23 +128,23 @@ def _examine(file: BinaryIO, name: str, size_bytes: int) -> Content:
     elif head[0] == 0x80 and _LEGACY_MAGIC in head[:32]:
         content = _legacy(file, size_bytes)
     elif head[0] == 0x80 and head[1:2] in b"\2\3\4\5":
-        content = _unless(not tail.endswith(b"."))
+        content = _tensors(cut=not tail.endswith(b"."))
     else:
-        return Content(Kind.OTHER)
+        return FileContent(Kind.OTHER)
     file.seek(0)  # the state's pickle comes first, so even a file that is cut tells what it was to be
-    return _telling_of(file.read(_HEAD_BYTES), content)
+    return _with_signs_in(file.read(_HEAD_BYTES), content)
 
 
-def _unless(cut: bool) -> Content:
+def _tensors(cut: bool) -> FileContent:
     """The content of a file of tensors, which is whole unless `cut`."""
-    return Content(Kind.TENSORS, "is cut short" if cut else None)
+    return FileContent(Kind.TENSORS, "is cut short" if cut else None)
 
 
-def _cut_if_unparsable(parse: Callable[..., Content]) -> Callable[..., Content]:
+def _cut_if_unparsable(parse: Callable[..., FileContent]) -> Callable[..., FileContent]:
     """A decorator that reports a file as cut short if its parser fails. Errors in reading are still raised."""
 
     @functools.wraps(parse)
-    def guarded(*arguments: object) -> Content:
+    def guarded(*arguments: object) -> FileContent:
         try:
             return parse(*arguments)
         except zipfile.BadZipFile as error:
@@ -152,17 +152,17 @@ def _cut_if_unparsable(parse: Callable[..., Content]) -> Callable[..., Content]:
                 raise error.__context__ from None
         except (ValueError, LookupError, TypeError, EOFError, RuntimeError, OverflowError, struct.error, zlib.error):
             pass
-        return _unless(cut=True)
+        return _tensors(cut=True)
 
     return guarded
 
 
 @_cut_if_unparsable
-def _zip(file: BinaryIO) -> Content:
+def _zip(file: BinaryIO) -> FileContent:
     with zipfile.ZipFile(file) as archive:
         entries = archive.infolist()
         if min(entry.header_offset for entry in entries) != 0:  # the directory of a zip inside the cut one
-            return _unless(cut=True)
+            return _tensors(cut=True)
         records = {entry.filename.partition("/")[2]: entry for entry in entries}
         index = records.get("data.pkl")
         pickled = archive.read(index) if index and _is_quick_to_read(index) else b""
@@ -170,13 +170,13 @@ def _zip(file: BinaryIO) -> Content:
     storages = sum(name.startswith("data/") for name in records)
     only_bookkeeping = "version" in records and records.keys() <= {"version", "byteorder", ".data/serialization_id"}
     if only_bookkeeping or pickles.refers_to_storage(pickled, storages):
-        return Content(Kind.TENSORS, "was closed before all of its tensors were written")
+        return FileContent(Kind.TENSORS, "was closed before all of its tensors were written")
     checksums = [(entry.CRC, entry.file_size) for entry in entries if not entry.filename.endswith("serialization_id")]
     digest = hashlib.sha256(repr(checksums).encode()).hexdigest() if entries[0].CRC else ""
-    return _telling_of(pickled, Content(Kind.TENSORS, None, digest))
+    return _with_signs_in(pickled, FileContent(Kind.TENSORS, None, digest))
 
 
-def _telling_of(pickled: bytes, content: Content) -> Content:
+def _with_signs_in(pickled: bytes, content: FileContent) -> FileContent:
     """Return the content with what these bytes show of weights and an optimizer."""
     return replace(
         content,
@@ -191,34 +191,34 @@ def _is_quick_to_read(entry: zipfile.ZipInfo) -> bool:
 
 
 @_cut_if_unparsable
-def _legacy(file: BinaryIO, size_bytes: int) -> Content:
-    return _unless(size_bytes < pickles.legacy_size_bytes(file, size_bytes))
+def _legacy(file: BinaryIO, size_bytes: int) -> FileContent:
+    return _tensors(cut=size_bytes < pickles.legacy_size_bytes(file, size_bytes))
 
 
 @_cut_if_unparsable
-def _safetensors(file: BinaryIO, size_bytes: int) -> Content:
+def _safetensors(file: BinaryIO, size_bytes: int) -> FileContent:
     header_bytes = int.from_bytes(file.read(8), "little")
     if header_bytes > _MAX_JSON_BYTES:
-        return Content(Kind.OTHER)
+        return FileContent(Kind.OTHER)
     header = dict(json.loads(file.read(header_bytes)))
     ends = (tensor["data_offsets"][1] for name, tensor in header.items() if name != "__metadata__")
-    content = _unless(size_bytes != 8 + header_bytes + max(ends, default=0))
-    return _telling_of(" ".join(header).encode(errors="replace"), content)
+    content = _tensors(cut=size_bytes != 8 + header_bytes + max(ends, default=0))
+    return _with_signs_in(" ".join(header).encode(errors="replace"), content)
 
 
 @_cut_if_unparsable
-def _json(file: BinaryIO, name: str, size_bytes: int) -> Content:
+def _json(file: BinaryIO, name: str, size_bytes: int) -> FileContent:
     if size_bytes > _MAX_JSON_BYTES:
-        return Content(Kind.OTHER)
+        return FileContent(Kind.OTHER)
     parsed, _end = json.JSONDecoder().raw_decode(file.read().decode("utf-8-sig").lstrip())  # JSON lines pass too
     shards = dict(dict(parsed).get("weight_map", {})).values() if name.endswith(".index.json") else ()
-    return Content(Kind.TENSORS, refers_to=frozenset(map(str, shards)))
+    return FileContent(Kind.TENSORS, refers_to=frozenset(map(str, shards)))
 
 
-def _dcp_metadata(file: BinaryIO, tail: bytes) -> Content:
+def _dcp_metadata(file: BinaryIO, tail: bytes) -> FileContent:
     if not tail.endswith(b"."):
-        return _unless(cut=True)
+        return _tensors(cut=True)
     pickled = file.read(_MAX_JSON_BYTES)
     shards = re.findall(rb"__\d+_\d+\.distcp", pickled)  # without any prefix that their names have
     referred = frozenset(shard.decode() for shard in shards)
-    return Content(Kind.TENSORS, refers_to=referred, has_weights=True, has_optimizer=pickles.has_optimizer(pickled))
+    return FileContent(Kind.TENSORS, refers_to=referred, has_weights=True, has_optimizer=pickles.has_optimizer(pickled))

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Layout:
+class FrameworkLayout:
     """How one framework lays out a checkpoint. Each pattern must match the whole of a file's path inside it."""
 
     name: str
@@ -30,38 +30,38 @@ _RANDOM_STATES = (r"random_states_\d+\.pkl", "random_states_0.pkl")
 _DCP_FILES = r"[^/]*__\d+_\d+\.distcp|(__\d+)?\.metadata(\.tmp)?"
 
 LAYOUTS = (
-    Layout(
+    FrameworkLayout(
         "Hugging Face Trainer",
         recognised_by=r"trainer_state\.json|checkpoint-is-incomplete\.txt",
         unfinished_if=r"checkpoint-is-incomplete\.txt",
     ),
-    Layout("Accelerate", recognised_by=_RANDOM_STATES[0]),
-    Layout(
+    FrameworkLayout("Accelerate", recognised_by=_RANDOM_STATES[0]),
+    FrameworkLayout(
         "Accelerate",
         folder=r"checkpoint_\d+",
         recognised_by=r"(optimizer|scheduler|sampler)(_\d+)?\.bin|model(_\d+)?\.safetensors",
         ends_with=_RANDOM_STATES,
     ),
-    Layout("Lightning", folder=r".*\.ckpt", recognised_by=_DCP_FILES, commit_marker=(r"meta\.pt", "meta.pt")),
-    Layout(
+    FrameworkLayout("Lightning", folder=r".*\.ckpt", recognised_by=_DCP_FILES, commit_marker=(r"meta\.pt", "meta.pt")),
+    FrameworkLayout(
         "OLMo-core",
         folder=r"step\d+",
         recognised_by=r"model_and_optim/.*",
         commit_marker=(r"\.metadata\.json", ".metadata.json"),
     ),
-    Layout("NeMo", recognised_by=r"weights/(common\.pt|metadata\.json|.*\.distcp)"),
-    Layout(
+    FrameworkLayout("NeMo", recognised_by=r"weights/(common\.pt|metadata\.json|.*\.distcp)"),
+    FrameworkLayout(
         "Megatron",
         recognised_by=r"mp_rank_[\d_]+(/.*)?|common\.pt",
         ends_with=(r"mp_rank_[\d_]+/model_(optim_)?rng\.pt|\.metadata", "model"),
     ),
-    Layout(
+    FrameworkLayout(
         "DeepSpeed",
         recognised_by=r"(checkpoint/)?[^/]*[_-](model|optim)_states\.pt",
         ends_with=(r".*_model_states\.pt", "model states"),
     ),
-    Layout("torch.distributed.checkpoint", recognised_by=_DCP_FILES, unfinished_if=r"(__\d+)?\.metadata\.tmp"),
-    Layout(
+    FrameworkLayout("torch.distributed.checkpoint", recognised_by=_DCP_FILES, unfinished_if=r"(__\d+)?\.metadata\.tmp"),
+    FrameworkLayout(
         "Hugging Face Trainer",
         folder=r"checkpoint-\d+",
         recognised_by=r"training_args\.bin|(adapter_)?config\.json|rng_state(_\d+)?\.pth",
@@ -69,10 +69,10 @@ LAYOUTS = (
     ),
 )
 # A save that has come as far as its optimizer is no export.
-_TRAINER_IN_FULL = Layout("Hugging Face Trainer", recognised_by=r"optimizer\.pt", commit_marker=_TRAINER_STATE)
+_TRAINER_IN_FULL = FrameworkLayout("Hugging Face Trainer", recognised_by=r"optimizer\.pt", commit_marker=_TRAINER_STATE)
 
 
-def recognise(folder: str, files: Collection[str]) -> Layout | None:
+def recognise(folder: str, files: Collection[str]) -> FrameworkLayout | None:
     layout = next((layout for layout in LAYOUTS if layout.matches(folder, files)), None)
     if layout is LAYOUTS[-1] and "training_args.bin" in files and _TRAINER_IN_FULL.matches(folder, files):
         return _TRAINER_IN_FULL

@@ -25,7 +25,7 @@ ANSWER_S = 5.0
 IN_BATCH_SHELL = -1  # in place of a step's number
 
 
-class Exit(records.Versioned, frozen=True, kw_only=True):
+class ExitNote(records.Versioned, frozen=True, kw_only=True):
     """A stored note of how ftrun ended on one node, which `ftctl verdict` reads."""
 
     exit_code: int
@@ -59,7 +59,7 @@ class JobFiles:
 
         It asks for no requeue, as that may be a cancel.
         """
-        unheard = Exit(exit_code=EXIT_MACHINES_FAILED, reason="no agent lived to tell how the job ended")
+        unheard = ExitNote(exit_code=EXIT_MACHINES_FAILED, reason="no agent lived to tell how the job ended")
 
         def work() -> None:
             if step == IN_BATCH_SHELL:  # each run there stands for a step, so a retry's verdict replaces the first
@@ -73,17 +73,17 @@ class JobFiles:
 
         _unless_it_hangs(work)
 
-    def note_exit(self, step: int, node: str, end: Exit) -> None:
+    def note_exit(self, step: int, node: str, end: ExitNote) -> None:
         """Note how this node has ended. Nodes that know the same verdict write the same file."""
         name = f"verdict.{end.exit_code}" if end.is_verdict else f"exit.{node}"
         _unless_it_hangs(lambda: self._write(f"step.{step}.{name}", end))
 
-    def verdict(self) -> Exit | None:
+    def verdict(self) -> ExitNote | None:
         """How the step that was heard of last has ended, or None if no ftrun has run. Raises OSError."""
         paths = sorted(self.folder.glob(f"{self.run}.step.*"), key=_order_of_writing)
         own = [path for path in paths if _step_of(path) == _step_of(paths[-1])]
         own.sort(key=lambda path: path.suffix != ".started")  # another node may end before the first has begun
-        exits = [end for path in own if (end := records.read(path, Exit))]
+        exits = [end for path in own if (end := records.read(path, ExitNote))]
         if verdicts := [end for end in exits if end.is_verdict]:
             return max(verdicts, key=lambda end: end.exit_code)  # there are several if the step ran several jobs
         left = sum(path.suffix != ".started" for path in own)

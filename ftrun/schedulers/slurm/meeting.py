@@ -29,7 +29,7 @@ from ftrun.rendezvous.stores.contract import Endpoint
 from ftrun.schedulers.slurm import control
 from ftrun.schedulers.slurm import record as records
 from ftrun.schedulers.slurm.record import ETCD_MEMBERS, RECORD_FILE, Offer, StepRecord
-from ftrun.schedulers.slurm.step import Step
+from ftrun.schedulers.slurm.step import SlurmStep
 from ftrun.settings import Settings
 
 _RESERVES = 3  # the nodes after the members, each of which may replace one
@@ -44,7 +44,9 @@ _ANNOUNCE_AFTER_S = 10.0
 class Meeting:
     """One node's part in agreeing on the store. The result is a StepRecord in a folder that all nodes share."""
 
-    def __init__(self, settings: Settings, step: Step, environ: Mapping[str, str], say: Callable[[str], None]) -> None:
+    def __init__(
+        self, settings: Settings, step: SlurmStep, environ: Mapping[str, str], say: Callable[[str], None]
+    ) -> None:
         assert settings.rendezvous.meeting
         self._rendezvous, self._wishes = settings.rendezvous, settings.rendezvous.meeting
         self._step, self._environ, self._say = step, environ, say
@@ -62,7 +64,7 @@ class Meeting:
             return self._follow()
         record = self._running_job()
         if record is None and self._rendezvous.max_nodes > 1:
-            record = self._found()
+            record = self._found_job()
         if record is None or (record.step != self._step.number and len(self._step.nodes) == 1):
             return record
         try:
@@ -98,7 +100,7 @@ class Meeting:
             )
         return None
 
-    def _found(self) -> StepRecord:
+    def _found_job(self) -> StepRecord:
         """Choose the store for a new job: etcd if that can be done, and otherwise a store on this node."""
         step = self._step
         hosts = control.addresses_of(step.nodes[: ETCD_MEMBERS + _RESERVES])
@@ -213,7 +215,7 @@ def etcd_version() -> tuple[int, int] | None:
     return version if found and (version := (int(found[1]), int(found[2]))) >= (3, 4) else None
 
 
-def _next_turn(step_name: str, step: Step) -> int:
+def _next_turn(step_name: str, step: SlurmStep) -> int:
     """How often ftrun has run on this node in this step, as under `srun sh -c 'ftrun a.py; ftrun b.py'`."""
     for turn in itertools.count():
         try:

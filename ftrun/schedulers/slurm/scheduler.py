@@ -13,9 +13,9 @@ from ftrun.rendezvous.addresses import is_loopback
 from ftrun.rendezvous.stores.contract import Endpoint
 from ftrun.schedulers.interface import GivenOptions, Placement, RunAgent, Scheduler
 from ftrun.schedulers.slurm import control, requeue, survival
-from ftrun.schedulers.slurm.job_files import IN_BATCH_SHELL, Exit, JobFiles
+from ftrun.schedulers.slurm.job_files import IN_BATCH_SHELL, ExitNote, JobFiles
 from ftrun.schedulers.slurm.record import StepRecord
-from ftrun.schedulers.slurm.step import Step, number, read_step
+from ftrun.schedulers.slurm.step import SlurmStep, number, read_step
 from ftrun.settings import Rendezvous, Settings
 from ftrun.text import say
 
@@ -131,7 +131,7 @@ class Slurm(Scheduler):
         if self._has_reported:
             return
         self._has_reported, step, rendezvous = True, self._step, self._rendezvous
-        end = Exit(
+        end = ExitNote(
             exit_code=outcome.exit_code,
             reason=outcome.reason,
             is_verdict=outcome.is_verdict or (rendezvous is not None and rendezvous.store == "memory"),
@@ -153,7 +153,7 @@ class Slurm(Scheduler):
         notices.append(problem)
 
 
-def _one_task_each(step: Step) -> str:
+def _one_task_each(step: SlurmStep) -> str:
     """The advice for starting one ftrun on each node.
 
     Alone, --ntasks-per-node loses against the job's --ntasks, and --gpus-per-task would hide the other GPUs.
@@ -162,7 +162,7 @@ def _one_task_each(step: Step) -> str:
     return f"ftrun starts the ranks, so give srun {flags}, and ask for GPUs by node, not by task"
 
 
-def _check_loopback(rendezvous: Rendezvous, step: Step, notices: list[str]) -> None:
+def _check_loopback(rendezvous: Rendezvous, step: SlurmStep, notices: list[str]) -> None:
     host = rendezvous.endpoints[0].host
     if not is_loopback(host):
         return

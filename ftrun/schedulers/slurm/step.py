@@ -18,7 +18,7 @@ _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # salloc's interactive shell is such a step
 
 
 @dataclass(frozen=True)
-class Step:
+class SlurmStep:
     """One srun, as this task's variables describe it."""
 
     cluster: str
@@ -39,7 +39,7 @@ class Step:
         return f"slurm-{self.job}-{self.requeues}"
 
 
-def read_step(environ: Mapping[str, str]) -> Step | None:
+def read_step(environ: Mapping[str, str]) -> SlurmStep | None:
     """The step that this process is a task of.
 
     That is None outside Slurm, and in a batch or interactive shell, where no other node runs the same command.
@@ -55,7 +55,7 @@ def read_step(environ: Mapping[str, str]) -> Step | None:
         index = nodes.index(environ["SLURMD_NODENAME"])
     if not 0 <= index < len(nodes):
         raise UsageError(f"SLURM_NODEID is {index}, but SLURM_STEP_NODELIST has {len(nodes)} nodes; do not set them")
-    return Step(
+    return SlurmStep(
         cluster=cluster_name(environ),
         job=job,
         requeues=number(environ, "SLURM_RESTART_COUNT"),

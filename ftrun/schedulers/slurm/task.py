@@ -17,7 +17,7 @@ from ftrun.schedulers.interface import RunAgent
 from ftrun.schedulers.slurm import survival
 from ftrun.schedulers.slurm.meeting import Meeting, etcd_version
 from ftrun.schedulers.slurm.record import ETCD_MEMBERS, StepRecord
-from ftrun.schedulers.slurm.step import Step
+from ftrun.schedulers.slurm.step import SlurmStep
 from ftrun.settings import Rendezvous, Settings
 from ftrun.text import say
 
@@ -28,7 +28,7 @@ _ETCD_START_S = 60.0
 _VERDICT_S = 5.0
 
 
-def run(settings: Settings, step: Step, run_agent: RunAgent, on_joining: Callable[[StepRecord], None]) -> Outcome:
+def run(settings: Settings, step: SlurmStep, run_agent: RunAgent, on_joining: Callable[[StepRecord], None]) -> Outcome:
     """Settle the store with the other tasks, and run the agent. `on_joining` is called if the job is another step's."""
     for number in (signal.SIGUSR1, signal.SIGUSR2):  # meant for ranks, and there are none yet
         signal.signal(number, lambda *_: None)
@@ -61,7 +61,7 @@ def run(settings: Settings, step: Step, run_agent: RunAgent, on_joining: Callabl
             shutil.rmtree(meeting.folder, ignore_errors=True)
 
 
-def _on_store(wanted: Rendezvous, record: StepRecord, step: Step) -> Rendezvous:
+def _on_store(wanted: Rendezvous, record: StepRecord, step: SlurmStep) -> Rendezvous:
     """The rendezvous settings for the store that the record describes."""
     founder, node_rank = record.step == step.number, wanted.node_rank
     if not founder:
@@ -82,7 +82,7 @@ def _on_store(wanted: Rendezvous, record: StepRecord, step: Step) -> Rendezvous:
     )
 
 
-def _start_member(record: StepRecord, step: Step) -> EtcdMember | None:
+def _start_member(record: StepRecord, step: SlurmStep) -> EtcdMember | None:
     """Start this node's member of etcd. Returns None if it cannot serve and the job can do without it."""
     from ftrun.schedulers.slurm.etcd_member import EtcdMember
 
@@ -102,7 +102,7 @@ def _without_etcd(record: StepRecord) -> str:
     return f"--rdzv-backend=c10d --nnodes={':'.join(sizes)} does without it"
 
 
-def _linger(member: EtcdMember, settings: Settings, record: StepRecord, step: Step, code: int) -> None:
+def _linger(member: EtcdMember, settings: Settings, record: StepRecord, step: SlurmStep, code: int) -> None:
     """Keep this node's member of etcd running while other agents have yet to see the verdict, or train on."""
     from ftrun.rendezvous.stores.etcd.job import members_prefix
 

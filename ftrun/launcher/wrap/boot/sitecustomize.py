@@ -48,7 +48,7 @@ def _run(args: Any) -> None:
         raise SystemExit(code if code > 0 else 128 - code)
 
 
-class _Finder:
+class _TorchrunFinder:
     """Replaces `run` as soon as torchrun's module has been imported."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
@@ -71,7 +71,7 @@ def _boot() -> None:
         command = _ftrun(sys.argv[1:])
         os.execv(command[0], command)
     if _START:
-        sys.meta_path.insert(0, _Finder())
+        sys.meta_path.insert(0, _TorchrunFinder())
     sys.path[:] = [entry for entry in sys.path if entry != _HERE]
     ourselves = sys.modules.pop("sitecustomize")
     try:

@@ -32,11 +32,11 @@ class AmdGpus(Accelerators):
 class AmdWatch(GpuWatch):
     """Waits for a rank's GPU only once something has computed there, because a desktop's memory comes and goes."""
 
-    def __init__(self, gpus: Sequence[kfd.Device], nproc: int) -> None:
+    def __init__(self, gpus: Sequence[kfd.AmdDevice], nproc: int) -> None:
         self._given = gpus[:nproc]
         self._gpus, self.visible = gpus, len(gpus)
         self._baselines = {gpu: gpu.usage() for gpu in gpus}
-        self._ledgers: dict[kfd.Device, MemoryLedger] = {}
+        self._ledgers: dict[kfd.AmdDevice, MemoryLedger] = {}
         self._job: dict[int, int | None] = {}
 
     def label(self, local_rank: int) -> str | None:

@@ -14,7 +14,7 @@ DRIVER_FOLDER = "sys/class/kfd/kfd"
 
 
 @dataclass(frozen=True)
-class Device:
+class AmdDevice:
     """One AMD GPU, with the files in which the driver tells of its memory."""
 
     label: str
@@ -41,15 +41,15 @@ class Device:
             return Usage(sum(size or 0 for size in sizes.values()), sizes)
 
 
-def list_gpus(root: Path) -> list[Device]:
+def list_gpus(root: Path) -> list[AmdDevice]:
     """The GPUs in ROCm's order, without those that this process may not open. ROCm does not count those either."""
-    gpus: list[Device] = []
+    gpus: list[AmdDevice] = []
     for node in sorted((root / DRIVER_FOLDER).glob("topology/nodes/[0-9]*"), key=lambda node: int(node.name)):
         with suppress(OSError, ValueError, KeyError):
             facts = {name: int(value) for name, value in map(str.split, (node / "properties").read_text().splitlines())}
             render, place = f"renderD{facts['drm_render_minor']}", facts["location_id"]
             if facts["simd_count"] and os.access(root / "dev/dri" / render, os.R_OK | os.W_OK):
-                device = Device(
+                device = AmdDevice(
                     label=str(len(gpus)),
                     uuid=f"GPU-{facts.get('unique_id', 0):016x}",
                     pci_address=f"{facts.get('domain', 0):04x}:{place >> 8:02x}:{place >> 3 & 31:02x}.0",
@@ -61,18 +61,18 @@ def list_gpus(root: Path) -> list[Device]:
     return gpus
 
 
-def select_visible(gpus: Sequence[Device], environ: Mapping[str, str]) -> list[Device]:
+def select_visible(gpus: Sequence[AmdDevice], environ: Mapping[str, str]) -> list[AmdDevice]:
     """The GPUs that a rank sees. ROCR_VISIBLE_DEVICES applies first, and then HIP's variable, or else CUDA's."""
     for_hip = environ.get("HIP_VISIBLE_DEVICES", environ.get("CUDA_VISIBLE_DEVICES"))
     return _chosen(_chosen(gpus, environ.get("ROCR_VISIBLE_DEVICES")), for_hip)
 
 
-def _chosen(gpus: Sequence[Device], setting: str | None) -> list[Device]:
+def _chosen(gpus: Sequence[AmdDevice], setting: str | None) -> list[AmdDevice]:
     """The GPUs that one such variable names. Its list ends at the first invalid entry."""
     if setting is None:
         return list(gpus)
     by_name = {name.lower(): gpu for index, gpu in enumerate(gpus) for name in (str(index), gpu.uuid)}
-    chosen: list[Device] = []
+    chosen: list[AmdDevice] = []
     for entry in setting.split(","):
         if (gpu := by_name.get(entry.strip().lower())) is None or gpu in chosen:
             break

@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 
 # The gateway leaves out every field that is zero, hence the defaults.
-class Header(msgspec.Struct):
+class ResponseHeader(msgspec.Struct):
     revision: int = 0
 
 
@@ -40,19 +40,19 @@ class KeyValue(msgspec.Struct):
 
 
 class Range(msgspec.Struct):
-    header: Header
+    header: ResponseHeader
     kvs: list[KeyValue] = []
     more: bool = False
 
 
-class Outcome(msgspec.Struct):
+class Response(msgspec.Struct):
     response_range: Range | None = None
 
 
 class Transaction(msgspec.Struct):
-    header: Header
+    header: ResponseHeader
     succeeded: bool = False
-    responses: list[Outcome] = []
+    responses: list[Response] = []
 
 
 class Lease(msgspec.Struct, rename={"id": "ID", "ttl_s": "TTL"}):
@@ -183,7 +183,7 @@ class Gateway:
 
     async def revoke(self, lease_id: int, timeout_s: float) -> None:
         with suppress(LeaseLost):
-            await self._call("lease/revoke", {"ID": str(lease_id)}, Header, timeout_s)
+            await self._call("lease/revoke", {"ID": str(lease_id)}, ResponseHeader, timeout_s)
 
     @asynccontextmanager
     async def watch(self, keys: Request, after_revision: int) -> AsyncIterator[AsyncIterator[list[Event]]]:
@@ -265,7 +265,7 @@ class Gateway:
             if self._token is None:
                 # A frozen member must not get the long wait that a login needs.
                 with suppress(Refused):
-                    await self._exchange("maintenance/status", {}, Header, "", self._timeout_s)
+                    await self._exchange("maintenance/status", {}, ResponseHeader, "", self._timeout_s)
                 login = {"name": self._credentials.user, "password": self._credentials.password}
                 try:
                     self._token = (await self._exchange("auth/authenticate", login, _Login, "", _LOGIN_TIMEOUT_S)).token

@@ -14,7 +14,7 @@ from ftrun.errors import MachineError, UsageError
 from ftrun.node.offloop import NoAnswer, OffLoop
 from ftrun.rendezvous.stores.contract import Endpoint
 from ftrun.rendezvous.stores.tcp import messages, sockets
-from ftrun.rendezvous.stores.tcp.messages import PREAMBLE, Connection, Hello, TurnedAway, Welcome
+from ftrun.rendezvous.stores.tcp.messages import PREAMBLE, AgentHello, Connection, HostWelcome, TurnedAway
 from ftrun.rendezvous.stores.tcp.server import Server
 
 _RETRY_S = (0.05, 0.5)  # at first, and after a long wait: each try may be a DNS query
@@ -40,13 +40,13 @@ class Admission:
     """A connection on which the host has welcomed this agent."""
 
     connection: Connection
-    welcome: Welcome
+    welcome: HostWelcome
     local_address: str
     server: Server | None = None  # if this agent is the host
 
 
-async def greet(connection: Connection, hello: Hello, timeout_s: float | None) -> Welcome | TurnedAway:
-    """Send our Hello, and return the host's answer. The connection stays open only after a Welcome.
+async def greet(connection: Connection, hello: AgentHello, timeout_s: float | None) -> HostWelcome | TurnedAway:
+    """Greet the host, and return its answer. The connection stays open only after a HostWelcome.
 
     Raises Stranger or OtherVersion.
     """
@@ -64,7 +64,7 @@ async def greet(connection: Connection, hello: Hello, timeout_s: float | None) -
     finally:
         if overdue:
             overdue.cancel()
-        if not isinstance(greeting, Welcome):
+        if not isinstance(greeting, HostWelcome):
             connection.close()
 
 
@@ -79,7 +79,7 @@ class HostSearch:
     timeout_s: float
 
     async def run(self, job_id: str, member_id: str, ttl_s: float) -> Admission:
-        hello, dns = Hello(job_id, member_id, ttl_s, None), OffLoop("DNS")
+        hello, dns = AgentHello(job_id, member_id, ttl_s, None), OffLoop("DNS")
         started = time.monotonic()
         deadline = started + self.timeout_s
         stranger_since: float | None = None
@@ -112,7 +112,7 @@ class HostSearch:
             raise NotYet(_in_words(error)) from None
 
     async def _host_or_join(
-        self, job_id: str, hello: Hello, addresses: list[str], own_address: str | None, patience_s: float
+        self, job_id: str, hello: AgentHello, addresses: list[str], own_address: str | None, patience_s: float
     ) -> Admission:
         should_host = own_address is not None and self.is_host is not False
         if own_address and should_host and (admission := await self._host(job_id, hello, own_address)):
@@ -130,7 +130,7 @@ class HostSearch:
             raise UsageError(
                 f"the host at {self.endpoint} runs another version of ftrun; install one on all nodes"
             ) from None
-        if isinstance(greeting, Welcome):
+        if isinstance(greeting, HostWelcome):
             return Admission(connection, greeting, connection.writer.get_extra_info("sockname")[0])
         if greeting.ending:
             raise NotYet("an earlier job is still ending there")
@@ -141,7 +141,7 @@ class HostSearch:
             f"give each node its own --node-rank, and each job its own port with {self.option}"
         )
 
-    async def _host(self, job_id: str, hello: Hello, local_address: str) -> Admission | None:
+    async def _host(self, job_id: str, hello: AgentHello, local_address: str) -> Admission | None:
         """Start the server in this agent, and join it. Returns None if the port is in use."""
         address = "" if self.everywhere else sockets.listening_address(self.endpoint)
         try:
@@ -157,7 +157,7 @@ class HostSearch:
         except BaseException:
             await server.close()
             raise
-        assert isinstance(welcome, Welcome)
+        assert isinstance(welcome, HostWelcome)
         return Admission(connection, welcome, local_address, server)
 
     def _taken(self, by_what: str) -> UsageError:

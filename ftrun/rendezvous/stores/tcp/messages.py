@@ -22,8 +22,8 @@ class _Message(msgspec.Struct, tag=True, frozen=True):
     pass
 
 
-class Hello(_Message, frozen=True):
-    """An agent's first message. The host answers with Welcome or TurnedAway."""
+class AgentHello(_Message, tag="Hello", frozen=True):
+    """An agent's first message. The host answers with HostWelcome or TurnedAway."""
 
     job_id: str | None  # None only asks whose port this is
     member_id: str
@@ -31,7 +31,7 @@ class Hello(_Message, frozen=True):
     host_id: str | None  # of the host that has admitted this agent before
 
 
-class Welcome(_Message, frozen=True):
+class HostWelcome(_Message, tag="Welcome", frozen=True):
     host_id: str  # tells this host from a later one on the same port
     version: int
     plan: bytes | None
@@ -69,7 +69,7 @@ class ReadSeats(_Message, frozen=True):
     only_own: bool
 
 
-class Answer(_Message, frozen=True):
+class CallResult(_Message, tag="Answer", frozen=True):
     """The host's reply to the ReplacePlan or ReadSeats with the same number in `call`."""
 
     call: int
@@ -96,10 +96,10 @@ class Expired(_Message, frozen=True):
 
 
 Request = Beat | Publish | Goodbye | ReplacePlan | ReadSeats
-News = Beat | Answer | PlanChanged | LeadChanged | MemberChanged | Expired
+News = Beat | CallResult | PlanChanged | LeadChanged | MemberChanged | Expired
 
-HELLO = msgspec.msgpack.Decoder(Hello)
-GREETING: msgspec.msgpack.Decoder[Welcome | TurnedAway] = msgspec.msgpack.Decoder(Welcome | TurnedAway)
+HELLO = msgspec.msgpack.Decoder(AgentHello)
+GREETING: msgspec.msgpack.Decoder[HostWelcome | TurnedAway] = msgspec.msgpack.Decoder(HostWelcome | TurnedAway)
 REQUEST: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request)
 NEWS: msgspec.msgpack.Decoder[News] = msgspec.msgpack.Decoder(News)
 

@@ -128,7 +128,7 @@ class Server:
             earlier.connection.close()  # its member stays
         session = _Session(hello.member_id, math.inf if is_own else hello.ttl_s, connection)
         self._sessions[hello.member_id] = self._hub.observers[hello.member_id] = session
-        connection.send(messages.Welcome(self._host_id, self._hub.version, self._hub.plan))
+        connection.send(messages.HostWelcome(self._host_id, self._hub.version, self._hub.plan))
         return session
 
     def _answer(self, session: _Session, request: messages.Request) -> None:
@@ -143,12 +143,12 @@ class Server:
             case messages.ReplacePlan(call, version, plan, roster, seats, expire_s):
                 if written := self._hub.replace_plan(version, plan, roster, seats, is_over=expire_s is not None):
                     self._verdict_left_s = expire_s
-                session.connection.send(messages.Answer(call, written=written))
+                session.connection.send(messages.CallResult(call, written=written))
             case messages.ReadSeats(call, roster, only_own):
                 found, own = self._hub.rosters.get(roster, {}), session.member_id
                 if only_own:
                     found = {own: found[own]} if own in found else {}
-                session.connection.send(messages.Answer(call, seats=found))
+                session.connection.send(messages.CallResult(call, seats=found))
 
     def _drop(self, session: _Session) -> None:
         del self._sessions[session.member_id], self._hub.observers[session.member_id]

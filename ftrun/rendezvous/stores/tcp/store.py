@@ -52,7 +52,7 @@ class TcpStore(Store):
         self._version: int | None = None
         self._member: bytes | None = None
         self._calls = itertools.count()
-        self._answers: dict[int, messages.Answer | None] = {}
+        self._answers: dict[int, messages.CallResult | None] = {}
 
     async def open(self, observer: Observer) -> str:
         self._observer = observer
@@ -107,7 +107,7 @@ class TcpStore(Store):
         if server:
             await server.close()
 
-    def _adopt(self, connection: Connection, welcome: messages.Welcome) -> None:
+    def _adopt(self, connection: Connection, welcome: messages.HostWelcome) -> None:
         self._connection, self._unanswered_beats = connection, 0
         self._hear_plan(welcome.version, welcome.plan)
         if self._member is not None:
@@ -153,7 +153,7 @@ class TcpStore(Store):
 
         There is no time limit here, because the agent decides when to give up.
         """
-        hello = messages.Hello(self._job_id, self._member_id, self._ttl_s, host_id)
+        hello = messages.AgentHello(self._job_id, self._member_id, self._ttl_s, host_id)
         addresses = [host.host]
         lookups = asyncio.create_task(self._follow_name(host.host, addresses))  # apart, since DNS may hang
         try:
@@ -184,7 +184,7 @@ class TcpStore(Store):
                 found = await self._dns.call(lambda: sockets.resolve(self._endpoint), _CALL_TIMEOUT_S)
                 addresses[:] = [old] if old in found else [*found, old]
 
-    async def _ask(self, request: messages.ReplacePlan | messages.ReadSeats) -> messages.Answer:
+    async def _ask(self, request: messages.ReplacePlan | messages.ReadSeats) -> messages.CallResult:
         connection, call, answer = self._connection, request.call, None
         if connection:
             self._answers[call] = None
@@ -208,7 +208,7 @@ class TcpStore(Store):
                 self._observer.lead_changed(news.members)
             case messages.MemberChanged():
                 self._observer.member_changed(news.member_id, news.member)
-            case messages.Answer() if news.call in self._answers:
+            case messages.CallResult() if news.call in self._answers:
                 self._answers[news.call] = news
                 self._changes.notify()
 
