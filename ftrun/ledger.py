@@ -176,6 +176,8 @@ def shortfall(save: Save, ledger: Sequence[Save]) -> str:
         return "its .metadata was not written"
     if not peers:
         return _doubt_about_the_first(save)
+    # Some scripts write best.pt as part of a save whenever their best score has changed. Here the score has changed,
+    # and that file is missing.
     has_new_best = None not in (save.best, peers[-1].best) and save.best != peers[-1].best
     keeps_the_best = [it.state_files > it.parts for it in (save, *ledger)]
     if has_new_best and any(keeps_the_best) and not (keeps_the_best[0] or save.is_irreversible):

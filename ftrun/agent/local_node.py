@@ -90,6 +90,7 @@ class LocalNode:
         observed, plan = Observations(), view.remembered
         if self._running and plan and self._me.member.stage != "clearing":
             observed = self._running.observe(plan, view.hopeless)
+        # The leader sees no seated member at all. If one of them ran on this machine, we can tell whether it is dead.
         if view.roster and view.members is not None and view.members.keys().isdisjoint(view.roster):
             observed = dataclasses.replace(observed, known_dead=frozenset(filter(known_dead, view.roster)))
         return observed

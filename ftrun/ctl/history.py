@@ -333,6 +333,7 @@ class _History:
                 voluntary = isinstance(left_out, Departure) and left_out.kind in REQUESTED
                 node.state, node.reason = "left" if voluntary else "excluded", left_out.reason
             elif member in lost and not place and not agent.exit and (not agent.alive or self._went_quiet(agent)):
+                # It was blamed as lost, and has not been heard from since.
                 node.state, node.reason = "lost", f"in generation {lost[member]}"
             elif agent.exit:
                 node.state, node.reason = "exited", "" if plan and plan.over else agent.exit.reason

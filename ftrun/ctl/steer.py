@@ -23,6 +23,7 @@ def steer(job: Job, kind: Literal["restart", "drain", "stop"], node: str, after_
             "the job has no --checkpoint-dir and has not saved yet, so it may wait for ever; drop --after-checkpoint"
         )
     pending = summary.pending_request, summary.pending_node or ""
+    # A stop may replace any request, and any request may replace a grow or repeat itself.
     if kind != "stop" and summary.pending_request not in (None, "grow") and pending != (kind, node):
         raise UsageError(
             f"`{' '.join(filter(None, pending))}` is still pending, and a job holds one request at a time; "

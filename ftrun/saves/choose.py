@@ -164,6 +164,7 @@ class Chooser:
         chosen.sort(key=self._newest_ns, reverse=True)
         aliases = [one for one in chosen if discover.is_alias(one[0][0])]
         numbered = [one for one in chosen if one not in aliases]
+        # There are two numbered series, or two names such as last.pt, and nothing shows which the script uses.
         if not growing and (len(numbered) > 1 or sum(not names.parse(one[0][0]).order for one in aliases) > 1):
             kinds = some_of(sorted(os.path.relpath(one[0][0], self._folder.root) for one in chosen))
             survey.refusal = f"{self._folder.root} holds several kinds of checkpoint ({kinds}); {_ADVICE}"
@@ -199,6 +200,8 @@ class Chooser:
             survey.whole = []
             survey.refusal = f"the newest checkpoint, {doubtful.path}, may be incomplete: {doubtful.defect}; {_ADVICE}"
         elif ahead and not first and (has_saved or self._folder.first_ns or len(ahead) > 1):
+            # Every save is defective. Starting from zero is right only if this was the job's very first, in an empty
+            # folder.
             survey.refusal = (
                 f"no whole checkpoint is left, though there was one ({ahead[0].name}: {ahead[0].defect}); "
                 "restore one, or train from the start with --checkpoint-dir and --resume-from=none"

@@ -179,6 +179,7 @@ def _are_checkpoints(newest: Sequence[Contents]) -> bool:
     if not any(found.has_tensors for found in newest):
         return False
     inner = (path[len(found.entries[0]) :] for found in newest if not found.layout for path in found.paths)
+    # A folder that holds logs, settings or checkpoints of its own is a whole run's, unless it is named as one save.
     if any(map(_OF_A_RUN.search, inner)) and not (names.is_one_save(main) and name.order):
         return False
     return (

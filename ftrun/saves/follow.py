@@ -109,6 +109,7 @@ class Follower:
             if save is None or not (save.flaw and window.is_finite):
                 del self._changed_at[window.tick, window.number]
                 self._is_stale = True
+            # No step will show that this save is over, so it counts as complete once it is quiet and lacks nothing.
             if save and (window.in_background or not window.tick) and not shortfall(save, ledger):
                 self._tell(save)
                 if peers_of(save, ledger) and not self.has_peers:
@@ -287,6 +288,7 @@ class Follower:
         inode = status.st_ino if file.kept and is_in_place else None
         is_earlier_work, is_from_the_alarm = self.earlier_work(path), self.first_alarm.covers(path)
         is_for_good = is_earlier_work or is_from_the_alarm or not is_finite
+        # There is no link, so copy the file. For a mere deletion that is worth it only if the file is kept for good.
         if not file.kept and (is_in_place or action == "rename" or is_for_good):
             began = time.monotonic()
             file.kept = folder.keeper.copy(path, file.before, deadline=began + _COPY_S - self._copy_s)

@@ -74,6 +74,7 @@ class Judge:
             reason, files = shortfall(save, ledger) or self._doubt_on_disk(save, found), self._undo.get(save.key, {})
             if not reason and save.is_checkpoint:
                 return
+            # An earlier job's torn save is left alone if somebody has written to its files since.
             if reason and (save.job == self._seen.job or not self._has_been_saved_over(save, files)):
                 yield Torn(save, reason, files, [it for it in ledger[: ledger.index(save)] if it.is_checkpoint])
 
@@ -101,6 +102,8 @@ class Judge:
         is_ours = bool(self._seen.job) and now.modified_ns > (self._folder.first_ns or 0)
         is_usual = now.has_tensors and before and all(it.missing_commit == now.missing_commit for it in before)
         proof, doubt = now.damage or ("" if is_usual else now.missing_commit), ""
+        # With no proof, it is still in doubt if it has no weights, or lacks the optimizer that the saves before it
+        # have.
         lacks_optimizer = before and all(it.optimizer_shown > now.optimizer_shown for it in before)
         if not (proof or now.any_format) and (lacks_optimizer or not now.has_weights):
             file_names = [{os.path.basename(path) for path in it.files} for it in (now, *before[:1])]

@@ -248,6 +248,7 @@ class Folders:
         if not (folder and follower) or (any(it.is_checkpoint for it in follower.shares) and not folder.is_claimed):
             return None
         survey = self.chooser(folder, fresh=False).survey(wait=False)
+        # Without a hook no write is reported, so the first save that shows up is our only cue to claim the folder.
         if not has_hook and not survey.rival and any(it.is_ours for it in survey.whole):
             folder.ownership.claim(self._job, follower.log.generation)
         return survey
@@ -277,6 +278,7 @@ class Folders:
                 if not succeeded and (folder := self.main)
                 else None
             )
+            # The kept files and the parts can go only if nothing is left to undo, and no rank can still tear a save.
             if succeeded or (are_all_ranks_gone and survey and not survey.torn):
                 if self.follower:
                     self.follower.give_way()

@@ -301,6 +301,8 @@ class Saves:
         if survey.whole:
             top, last_save = survey.whole[0], self.last_save
             self._note_newest(describe(top, self.folders.named), top.contents.modified_ns / 1e9, top.folder)
+            # Another job's saves are no progress of ours. One from before this job counts only if its name shows a
+            # step.
             if survey.rival or not (top.is_ours or (self.last_save and self.last_save.position)):
                 self.last_save = last_save
         self.saved_at = {line(it.name): it.contents.modified_ns / 1e9 for it in survey.whole}

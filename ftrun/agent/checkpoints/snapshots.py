@@ -166,6 +166,8 @@ class Snapshots:
                 return rival, False
             await self._adopt(folder)
         self.folder = self.folder or folder
+        # A rank's slots go to one saver only: not to a Checkpointer of another folder, to a second one in the same
+        # rank, or to any while --autosave has them.
         if folder != self.folder or hello.rank in self._writers or self._autosave.folders:
             return None, False
         if hello.claim:

@@ -257,6 +257,7 @@ class Progress:
         if failed or rank.raised or rank.status:
             condition = "failed"
         elif rank.status == 0 or (is_on_its_way_out and self.quiet_s >= self._deadlines.proof_s):
+            # It has exited, or its script has ended and it has been stuck on its way out for long.
             condition = "left"
         elif status.get("TracerPid", "0") != "0" or (rank.pulse and rank.pulse.debugged):
             condition = "debugged"

@@ -44,6 +44,7 @@ class ProgressMonitor:
         self._warn_if_blind()
         self._name_stragglers()
         await self._fail_deadlocked_exits()
+        # A node that has finished reports too, since ranks elsewhere may be waiting for its ranks.
         if self._me.member.stage == "finished" or progress.overdue() or progress.blank() or progress.suspicious():
             await self._report_stall()
         else:
@@ -107,6 +108,7 @@ class ProgressMonitor:
             return
         usual_s = max(self._context.settings.deadlines.proof_s, 2 * progress.longest_pause_s)
         needs_stacks = progress.quiet_s >= usual_s and not stall.overdue
+        # The leader already has this same stall, with stacks if those are due.
         if reported and _essence(reported) == _essence(stall) and (reported.stacks or not needs_stacks):
             return
         if needs_stacks:

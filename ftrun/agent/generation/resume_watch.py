@@ -159,6 +159,7 @@ class ResumeWatch:
     async def _hold(self, change: Changing) -> None:
         """Delay a change that would destroy an earlier generation's save, until the leader has judged the resume."""
         name = await self._saves.earlier_work_at(change)
+        # Before it trains, a script may clear older files away and still resume. Only the newest save is then guarded.
         if name is None or not (self._loads.training or name in map(os.path.basename, self._newest)):
             return
         self._note(replace(self._loads, held=line(name)))
@@ -182,6 +183,7 @@ class ResumeWatch:
         if not is_alike or (is_same_name and completed.steps_before < TRAINING_STEPS):
             return  # some scripts save again at once
         is_rehearsal, is_comparable = plan.rehearsed == plan.generation, bool(save.order and start.order)
+        # It has saved the same numbered name again, or a save with the same counters in it.
         is_stuck = (is_same_name and not save.stamp) or (save.mark is not None and save.mark == start.mark)
         self._is_judged = True
         if (is_stuck or (is_comparable and save.order < start.order)) and self._plan.snapshot is None:

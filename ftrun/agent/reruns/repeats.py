@@ -54,6 +54,7 @@ class RepeatWatch:
         if self.has_run_tests and any((rank.status or 0) > 0 and not rank.raised for rank in ranks):
             self.refuse(REASONS["tests"])
         reporter = self._context.reporter
+        # Output that goes to a terminal, or is mixed with stderr, is taken for a log.
         if not self.guards_results or reporter.stdout is reporter.stderr or reporter.stdout.is_terminal:
             return
         for rank in ranks:

@@ -75,6 +75,7 @@ class MemoryLedger:
 
     def _is_stranger(self, pid: int, job: Mapping[int, int | None]) -> bool:
         started = start_time(pid)
+        # It is one of the job's own processes, and its pid has not been reused since.
         if pid in job and pid not in self._baseline.bytes_by_pid and started in (None, job[pid]):
             return False
         return started is not None or pid in self._strangers

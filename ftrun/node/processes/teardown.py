@@ -146,6 +146,7 @@ class RankStopper:
             if not (spared.pids or is_working):
                 break
             await _kill_blocked([rank for rank in alive if rank not in spared.failing], blocked)
+        # The time is up, and what the script left behind was still sending only a moment ago.
         if pids and spared.follows_a_success and spared.work.transferred_at > deadline - self._timeout_s / 2:
             self.cut_short = f"what {tree.describe(pids)} was sending"
         return deadline

@@ -33,6 +33,7 @@ def _saving(link: str, folder: str | None) -> str | None:
     path = os.readlink(link)
     inside = folder is not None and path.startswith(folder.rstrip("/") + "/")
     by_name = _CHECKPOINT.search(path) or (inside and _IN_FOLDER.search(path))
+    # Only a file in the checkpoint folder or with a checkpoint's suffix counts, and never a log or our own scratch.
     if not (inside or by_name) or "/.ftrun-scratch-" in path or _LOG.search(os.path.basename(path)):
         return None
     if not os.lstat(link).st_mode & 0o200:  # the link's own mode tells how the file was opened

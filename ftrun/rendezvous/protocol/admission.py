@@ -44,6 +44,7 @@ def _await_earlier_job(known: DecisionInput, plan: Plan, members: Mapping[str, M
     if plan.over:
         has_ranks = any(it.job == plan.job and it.stage in ("working", "clearing") for it in members.values())
         return Wait("waiting for the ranks of the last job under this id to end") if has_ranks else None
+    # This agent belongs to the job or is about to join it, and its member record does not show that yet.
     if plan.job == known.me.job or (plan.generation < 0 and plan.has_let_in(known.me)):
         return Idle("our own joining is on its way")
     if plan.generation < 0:

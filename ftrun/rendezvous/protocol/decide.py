@@ -71,6 +71,7 @@ def _exit(known: DecisionInput) -> Exit | None:
             Timer.FAREWELL, FAREWELL_S if is_hurried else known.timing.join_timeout_s
         ):
             return Exit(me.departure.reason, me.departure.exit_code)
+    # The store holds another job's plan, so the job in which this node had its seat is over.
     if me.seat and view.plan and view.plan.job != me.job:
         return Exit("the job ended while this node was cut off, and its id is in use again", EXIT_MACHINES_FAILED)
     return _exit_without_store(known)
@@ -92,6 +93,7 @@ def _exit_without_store(known: DecisionInput) -> Exit | None:
     has_lost_host_pod = view.hopeless and me.is_in_another_pod_than(me.job)  # a job is named after its host
     # A pod's ranks go with it, so ours would only wait for them.
     have_lost_their_peers = has_lost_host_pod and not known.observed.world_advancing
+    # A teardown must finish first, and ranks that are working need no store.
     if not trouble or me.stage == "clearing" or (me.stage == "working" and not have_lost_their_peers):
         return None
     # Peers of a finished node may train on for days, and an outage must not turn their success into failure.
@@ -215,6 +217,7 @@ def _report_from_seat(known: DecisionInput, plan: Plan) -> WritePlan | None:
         return None
     if cause:
         return known.write(plans.stopping(plan, cause), "this node cannot go on")
+    # The leader has marked a node as silent, and our own collectives have stopped too, so that node is really gone.
     if plan.silent and is_current and not known.observed.world_advancing:
         return known.write(plans.stopping(plan, plan.silent), "a node is silent, and our ranks stand still")
     if plan.request and plan.request.after_checkpoint and _is_due(known, plan.request):

@@ -65,6 +65,7 @@ def gather(cluster: ClusterView) -> PlanAction:
     if wait := suspects.check(cluster) or _await_better_nodes(cluster, chosen):
         return wait
     has_news = any(member.listing and (member.listing.error or member.listing.torn) for member in chosen)
+    # With no saves, no snapshots and no trouble in any folder, there is nothing to agree on.
     if not (plan.follows_saves or has_news or _has_snapshots(ready) or plan.settlement):
         return _start(cluster, chosen, Comparison())
     return (
@@ -213,6 +214,7 @@ def _agree(cluster: ClusterView, chosen: Sequence[Member], ready: Sequence[Membe
     if order and any(listing.settled < order.number for listing in listings):
         return cluster.waiting("waiting for torn checkpoints to be set aside")
     number = order.number + 1 if order else 1
+    # In a folder that the user never named, a repair that keeps failing is no reason to end the job.
     if not found.untidy or (number > MAX_SETTLEMENTS and not plan.config.checkpoints):
         return _start(cluster, chosen, found)
     if number > MAX_SETTLEMENTS:
@@ -255,6 +257,7 @@ def _leave_out_stale(cluster: ClusterView, stale: Mapping[str, str]) -> PlanActi
 def _snapshot_to_resume(plan: Plan, chosen: Sequence[Member], checkpoint: Checkpoint | None) -> int | None:
     """The step in memory to resume from, or None to use the disk. Only for a world with the same seats as the last."""
     step = agreement.common_snapshot(chosen)
+    # Memory is not used after a checkpoint was rejected, nor if the snapshots were taken by other seats.
     if step is None or plan.budget.rejected or chosen[0].snapshots_roster != plan.roster:
         return None
     is_behind_the_disk = checkpoint is not None and checkpoint.order > (step,) and not chosen[0].autosaved

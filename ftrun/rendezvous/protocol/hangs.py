@@ -138,6 +138,7 @@ def judge(members: Sequence[Member]) -> Cause | str | None:
         return Cause(kind="hang", summary=f"no rank has made progress for {quiet_s:.0f} s (--hang-timeout)")
     if not still.is_ambiguous and (cause := _proof(still)):
         return cause
+    # With no proof, the user is shown a diagnosis, once every node has had the time to read its ranks' stacks.
     looked = all(rank.stack or rank.state.condition != "running" or rank.stall.stacks for rank in still.ranks)
     if still.everywhere and looked and (still.waiting or any(stall.stacks for stall in still.stalls)):
         advice = "this may be healthy, so ftrun waits; --hang-timeout would restart the job instead"
@@ -168,6 +169,7 @@ def _proof(still: Standstill) -> Cause | None:
     leavers = [rank for rank in still.ranks if rank.state.condition == "left"]
     others = [rank for rank in still.ranks if rank.state.condition != "left"]
     all_join = others and all(rank.state.joining and not rank.state.positions and rank.stall.long for rank in others)
+    # A rank has left without ever joining a group, and all others have waited for it in init_process_group for long.
     if leavers and all_join and still.everywhere and not leavers[0].state.positions:
         return _blaming(leavers[0], "has left while the others wait for it in init_process_group")
     if (odd := still.mismatch()) and all(rank.stall.long for rank in still.ranks if rank.waits):
@@ -227,6 +229,7 @@ def _diagnosis(still: Standstill) -> list[str]:
         lines.append(f"other ranks wait in {len(waits) - MAX_WAITS_SHOWN} more collectives")
     absent = still.absent()
     waiting_on_gpus = [position.on_gpu for rank in still.ranks for position in rank.waits if position.on_gpu]
+    # All ranks have queued the same collective, and no GPU is known to have started it.
     if waiting_on_gpus and "started" not in waiting_on_gpus and not absent and not still.mismatch():
         lines.append("no rank is missing, so a GPU or a link may be stuck; TORCH_NCCL_ENABLE_TIMING=1 shows which GPU")
     alike: dict[tuple[str, str], list[_Rank]] = defaultdict(list)

@@ -102,6 +102,7 @@ def _stops_the_job(cluster: ClusterView, member: Member, departure: Departure) -
 def _honour_request(cluster: ClusterView) -> WritePlan | None:
     """Act on the plan's request to grow, restart, drain or stop, if its time has come."""
     plan, request = cluster.plan, cluster.plan.request
+    # A request that waits for a checkpoint is released by a seated node, in decide.py.
     if request is None or plan.phase == "stopping" or (request.after_checkpoint and plan.phase == "running"):
         return None
     cause = request_cause(request)
@@ -158,6 +159,7 @@ def _watch_divergence(cluster: ClusterView, has_finished: bool) -> WritePlan | N
     """Act on a report of NaN: stop the world under --restart-on-nan, and otherwise warn once."""
     plan = cluster.plan
     cause = divergence.earliest(it.divergence for it in cluster.last_records if it.generation == plan.generation)
+    # Without --restart-on-nan, one warning for each generation is enough.
     if cause is None or (plan.diverged_in == plan.generation and not plan.config.restart_on_nan):
         return None
     if not (has_finished or cluster.timers.expired(Timer.DIVERGENCE, _OTHER_RANKS_S, plan.generation)):

@@ -54,6 +54,7 @@ def progress_of(plan: Plan, members: Sequence[Member]) -> Gain:
     stuck_at = budget.best.mark if budget.best else None
     newer = [it for it, is_ours in timely if it.order and _surpasses(it, is_ours, budget)]
     newer = [it for it in newer if it.mark is None or it.mark != stuck_at]
+    # A higher number proves progress. If that number is only a date, the ranks must also have been seen to step.
     if (newer and any(member.has_stepped for member in members)) or any(not is_date(it.order) for it in newer):
         return "newer"
     snapshot = common_snapshot(members) if len(members) == plan.nodes else None

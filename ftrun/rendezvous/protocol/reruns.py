@@ -57,6 +57,7 @@ def write_will(cluster: ClusterView) -> WritePlan | None:
     me, plan = cluster.known.me, cluster.plan
     edits = _edits(plan, me)
     has_findings = me.refusal or me.results or edits.changed or edits.pinned_module or edits.pinned_script
+    # With no findings, there is something to write only if this leader's earlier will must be withdrawn.
     if me.id not in cluster.roster or not (has_findings or (plan.will and plan.will.id == me.id)):
         return None
     will = Member(id=me.id, node=me.node, address="", config=me.config, role=me.role, script=me.script)

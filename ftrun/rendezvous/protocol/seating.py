@@ -35,6 +35,7 @@ def choose(
     if len(places) < len(veterans):
         return veterans + newcomers  # the world has shrunk, so some ranks must move; keep their order at least
     for member in list(newcomers):
+        # A replacement takes the place that its --node-rank names, if that is free.
         if last and member.node_rank is not None and member.node_rank < count and member.node_rank not in places:
             places[member.node_rank] = member
             newcomers.remove(member)

@@ -159,6 +159,7 @@ def withdrawing(found: Contents, reason: str, keep: Contents | None) -> list[Rep
     A script may start from zero if last.ckpt is missing, so that file is replaced by a copy of `keep` where possible.
     """
     main = found.entries[0]
+    # Both are single files, so one can stand in for the other if their formats are the same.
     if keep and names.parse(main).is_last and [*found.paths] == [main] and [*keep.paths] == [*keep.entries[:1]]:
         if os.path.splitext(main)[1] == os.path.splitext(keep.entries[0])[1]:
             return [Repair("copy", main, reason, keep.entries[0])]

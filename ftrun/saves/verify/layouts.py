@@ -74,6 +74,7 @@ _TRAINER_IN_FULL = FrameworkLayout("Hugging Face Trainer", recognised_by=r"optim
 
 def recognise(folder: str, files: Collection[str]) -> FrameworkLayout | None:
     layout = next((layout for layout in LAYOUTS if layout.matches(folder, files)), None)
+    # A Trainer's folder without trainer_state.json may be an export. With optimizer.pt in it, it is a torn save.
     if layout is LAYOUTS[-1] and "training_args.bin" in files and _TRAINER_IN_FULL.matches(folder, files):
         return _TRAINER_IN_FULL
     return layout

@@ -65,6 +65,7 @@ class Meeting:
         record = self._running_job()
         if record is None and self._rendezvous.max_nodes > 1:
             record = self._found_job()
+        # The record is written only for the other nodes of this step, or for later steps that may join its job.
         if record is None or (record.step != self._step.number and len(self._step.nodes) == 1):
             return record
         try:

@@ -68,6 +68,7 @@ class Requeuer:
         elif was_stopped:
             _tell_once(self._files, "early", "not requeueing the job for a signal so long before its time limit")
         elif outcome.is_verdict or outcome.lost_peer or is_last_node or self._has_too_few_nodes(job):
+            # The whole job is over, and not just this node's part in it.
             _requeue_unless_stuck(job, self._files, "its machines failed")
 
     def _acts(self, outcome: Outcome) -> bool:

@@ -63,6 +63,7 @@ class Slurm(Scheduler):
             notices.append(f"{problem}; {_one_task_each(step)}")
         elif nodes > 1 and rendezvous.store == "memory":
             notices.append(f"these options mean one node, so each of the step's {nodes} nodes runs a job of its own")
+        # The host of a static rendezvous may well be given `localhost`. No other node can use that.
         if nodes > 1 and rendezvous.store != "memory" and not (rendezvous.static and rendezvous.is_host):
             _check_loopback(rendezvous, step, notices)
         if rendezvous.store == "etcd" and not given.job_id:

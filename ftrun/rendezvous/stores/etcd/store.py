@@ -311,6 +311,7 @@ class EtcdStore(Store):
         If our own lease ran out too, or we were suspended, their absence says nothing about them. This then raises.
         """
         lost = {member_id_of(event.kv.key) for event in events if event.value is None}
+        # The renewal raises LeaseLost if our lease is gone too.
         if self._member_id in lost or (lost and time.monotonic() > self._lease_good_until):
             await self._renew_lease()
         if self._member_id in lost:

@@ -120,6 +120,7 @@ class Server:
         ending = self._is_closing or self._verdict_left_s is not None
         # A newcomer after the verdict belongs to the next job on this port, whatever its id.
         belongs = hello.host_id == self._host_id if hello.host_id else not ending
+        # Only the hosting agent may use its id, and it connects only once.
         is_own = hello.member_id == self._own_id
         if hello.job_id != self._job_id or not belongs or (is_own and self._own_id in self._sessions):
             connection.send(messages.TurnedAway(self._job_id, ending))
