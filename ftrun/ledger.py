@@ -164,9 +164,8 @@ def shortfall(save: Save, ledger: Sequence[Save]) -> str:
         return save.flaw
     # A rank that has moved on says nothing for the others, where each must write a file of its own.
     is_shared_work = save.ranked_writers or "DCP shards" in save.holds
-    if (is_shared_work or not save.is_settled) and save.writers < (
-        usual := min((it.writers for it in peers), default=0)
-    ):
+    usual = min((it.writers for it in peers), default=0)
+    if (is_shared_work or not save.is_settled) and save.writers < usual:
         return f"only {save.writers} of {usual} ranks had written their files"
     if save.is_settled or save.is_remote:
         return ""

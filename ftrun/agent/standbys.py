@@ -180,7 +180,7 @@ class Standbys:
     async def _fill(self, specs: Sequence[RankSpec], at_once: int) -> None:
         """Warm a standby for each of these ranks that has none, if there is enough memory."""
         missing = [spec for spec in specs if spec.local_rank not in self._slots]
-        sizes = [_own_bytes(pid) for pid in self._children.job_pids()]
+        sizes = [tree.memory_bytes(pid, "RssAnon") for pid in self._children.job_pids()]
         need_bytes = len(missing) * min(max(sizes, default=_USUAL_BYTES // 2), _USUAL_BYTES)
         if missing and (free_bytes := memory.available_bytes()) < need_bytes + _RESERVE_BYTES + sum(sizes) // 4:
             self._reporter.say_once("memory is too short for standbys, so ranks will restart cold")
@@ -252,7 +252,3 @@ class Standbys:
             self._reporter.record(StandbyChanged(state="died", local_rank=spec.local_rank))
         if dead or self._no_room_for:
             await self._fill(dead + self._no_room_for, 1)
-
-
-def _own_bytes(pid: int) -> int:
-    return 1024 * int(tree.status_of(pid).get("RssAnon", "0").split()[0])

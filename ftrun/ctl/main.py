@@ -72,8 +72,12 @@ def parser() -> argparse.ArgumentParser:
     top.add_argument("--version", action="version", version=f"ftctl {__version__}")
     commands = top.add_subparsers(required=True, dest="command", metavar="COMMAND")
 
+    def add(name: str, meaning: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=meaning, description=meaning, allow_abbrev=False)
+
     def command(name: str, meaning: str, *, node: bool = False, job: bool = True) -> argparse.ArgumentParser:
-        made = commands.add_parser(name, help=meaning, description=meaning, allow_abbrev=False)
+        """Add a command that has --json, and the options by which to reach a job's etcd."""
+        made = add(name, meaning)
         made.add_argument("--json", action="store_true", help="print JSON")
         if node:
             made.add_argument("node", metavar="NODE", help="as `ftctl status` names it")
@@ -107,19 +111,16 @@ def parser() -> argparse.ArgumentParser:
         steering = command(name, meaning, node=name == "drain")
         steering.add_argument("--after-checkpoint", action="store_true", help="wait for the next checkpoint first")
         steering.set_defaults(run=_steer)
-    meaning = "show what a checkpoint folder holds, and what a launch would choose and move"
-    checkpoints = commands.add_parser("checkpoints", help=meaning, description=meaning, allow_abbrev=False)
+    checkpoints = add("checkpoints", "show what a checkpoint folder holds, and what a launch would choose and move")
     checkpoints.add_argument("folder", nargs="?", metavar="DIR", help="default: as for ftrun, or the newest job's")
     checkpoints.add_argument("--checkpoint-pattern", metavar="GLOB", help="as for ftrun")
     checkpoints.add_argument("--restore", nargs="?", const="", metavar="NAME", help="undo the last move, or NAME's")
     checkpoints.add_argument("--json", action="store_true", help="print JSON")
     checkpoints.set_defaults(run=_checkpoints)
-    meaning = "in a Slurm batch script, after srun: say how the job ended, and exit with its code"
-    verdict = commands.add_parser("verdict", help=meaning, description=meaning, allow_abbrev=False)
+    verdict = add("verdict", "in a Slurm batch script, after srun: say how the job ended, and exit with its code")
     verdict.add_argument("--json", action="store_true", help="print JSON")
     verdict.set_defaults(run=_verdict)
-    meaning = "print the nodes that were at fault lately, as a list for sbatch --exclude"
-    bad_nodes = commands.add_parser("bad-nodes", help=meaning, description=meaning, allow_abbrev=False)
+    bad_nodes = add("bad-nodes", "print the nodes that were at fault lately, as a list for sbatch --exclude")
     bad_nodes.add_argument("--forget", metavar="NODE", help="take one off the list")
     bad_nodes.add_argument("--json", action="store_true", help="print JSON")
     bad_nodes.set_defaults(run=_bad_nodes)

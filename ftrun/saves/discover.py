@@ -28,9 +28,8 @@ _OF_A_RUN = re.compile(r"\.(ya?ml|log|out|err)$|tfevents|/checkpoints/|(best|las
 _HINT = re.compile(
     r"(?i)ckpt|checkpoint|snapshot|lightning_logs|\.(distcp|npz|h5|keras|msgpack|joblib|pt|pth|safetensors)$"
 )
-_MODEL = re.compile(
-    r"(model|state|weights|train(ing|er)?_state)([-_]rank[-_=]?\*)?\.(pt|pth)"
-)  # of a script that has no other
+# Plain names, which a script may give to its only checkpoint.
+_MODEL = re.compile(r"(model|state|weights|train(ing|er)?_state)([-_]rank[-_=]?\*)?\.(pt|pth)")
 _COMPARED, _MAX_SERIES, _MAX_HINTS = 3, 16, 3
 MEGATRONS_STATE = "latest_train_state.pt"  # it goes with the tracker, and is no checkpoint
 

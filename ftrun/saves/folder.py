@@ -54,10 +54,8 @@ class LastFolder:
     """Remembers where this same command saved when it last ran, so that a save in which it was killed can be undone."""
 
     def __init__(self, *command: str) -> None:
-        self._notes, self.root = (
-            Notes(Path(os.getcwd(), f"command-{zlib.crc32(os.fsencode(repr(command)))}"), in_folder=False),
-            "",
-        )
+        self._notes = Notes(Path(os.getcwd(), f"command-{zlib.crc32(os.fsencode(repr(command)))}"), in_folder=False)
+        self.root = ""
 
     def read(self) -> None:
         note = self._notes.read("folder.json", _LastFolder)

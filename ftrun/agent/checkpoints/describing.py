@@ -75,7 +75,8 @@ def _checkpoint(name: str, folder: str, save: Save | None, digest: str, named: F
     parsed = names.parse("" if save and save.is_remote else name)
     order, series = parsed.order, zlib.crc32(os.fsencode(parsed.series))
     step, mark = (save.step, save.mark) if save else (None, None)
-    if save and step is not None and (save.is_reused if order else mark is not None):
+    goes_by_step = save and (save.is_reused if order else mark is not None)
+    if goes_by_step and step is not None:
         order, series = (step,), _BY_STEPS
     return Checkpoint(
         name=line(name),

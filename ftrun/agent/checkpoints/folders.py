@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -87,8 +87,7 @@ class Folders:
         """
         if self.named or self._claimed:
             return self.named or self._claimed
-        saves = [save for save in self.known() if save.folder]
-        best = max(reversed(saves), key=lambda it: (it.is_checkpoint, "optimizer" in it.holds), default=None)
+        best = _fullest([save for save in self.known() if save.folder])
         root = best.folder if best else self._last_folder.root
         return self._folder_at(root) if root else None
 
@@ -134,12 +133,8 @@ class Folders:
         log.first_step = plan.checkpoint.step if plan.checkpoint else uploaded[-1].step if uploaded else 0
         log.expect(agreed)
         follower = self.follower = Follower(log, self._naming, earlier, self._folder_at, self._say)
-        follower.has_peers, follower.may_keep, follower.earlier_work = (
-            plan.nodes > 1,
-            self._may_keep,
-            self.is_earlier_work,
-        )
-        follower.first_alarm = self.first_alarm
+        follower.has_peers, follower.may_keep = plan.nodes > 1, self._may_keep
+        follower.earlier_work, follower.first_alarm = self.is_earlier_work, self.first_alarm
         self._has_resumed, self._is_alone, self._being_written = False, plan.nodes == 1, ""
         if self._settings.autosave and plan.budget.own_raises:
             self.first_alarm.sound(path for save in known if save.entries for path in paths_of(save, all_entries=True))
@@ -163,10 +158,8 @@ class Folders:
             return Answer()
         if change.action == "no room" and any([self._drop_torn_files(), follower.give_way(change.size_bytes)]):
             self._made_room_at = time.monotonic()
-        if change.action in (
-            "no room",
-            "failed",
-        ):  # ranks hit a quota together, and the first has had room made for all
+        if change.action in ("no room", "failed"):
+            # Ranks hit a quota together, so the room that was made for the first serves the others too.
             return Answer(has_made_room=time.monotonic() < self._made_room_at + _ROOM_IS_NEW_S)
         folders = [folder for folder in self._folders.values() if lies_in(change.path, folder.root)]
         if any(folder.ownership.has_passed_on(log.job, log.generation) for folder in folders):
@@ -295,9 +288,7 @@ class Folders:
             return []
         completed, self.follower.completed = self.follower.completed, []
         if not self.named:
-            best = max(
-                reversed(self.follower.shares), key=lambda it: (it.is_checkpoint, "optimizer" in it.holds), default=None
-            )
+            best = _fullest(self.follower.shares)
             if best and best.is_checkpoint and completed:
                 self._last_folder.write(best.folder)
             return completed
@@ -329,3 +320,8 @@ class Folders:
             with suppress(OSError):
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
         return self.first_alarm.drop() or bool(paths)
+
+
+def _fullest(saves: Sequence[Save]) -> Save | None:
+    """The latest of the saves that hold the most: a checkpoint goes first, and then one with an optimizer."""
+    return max(reversed(saves), key=lambda it: (it.is_checkpoint, "optimizer" in it.holds), default=None)

@@ -274,9 +274,7 @@ class Snapshots:
         parts = merged(self._complete(), self._copies.held.parts() if self._copies and with_copies else [])
         if parts and not hurry():
             await self._write(parts, "unproven" if planned else "failure", hurry)
-        self._slots.release()
-        if self._copies and with_copies:
-            self._copies.held.release()
+        self.release(with_copies)
         if self.failure and self.folder and not hurry():
             self._has_committed |= bool(await self._ids_in(self.folder) - (self._found_ids or set()))
         if self._has_committed or self.are_autosaves:
@@ -324,7 +322,8 @@ class Snapshots:
             self.failure = f"cannot save the snapshot in memory to {folder}: {error.strerror or error}"
             (self._reporter.say_once if occasion == "regular" else self._reporter.say)(self.failure)
 
-    def release(self) -> None:
+    def release(self, with_copies: bool = True) -> None:
+        """Free the memory of this node's snapshots and, with `with_copies`, that of its peer's too."""
         self._slots.release()
-        if self._copies:
+        if self._copies and with_copies:
             self._copies.held.release()

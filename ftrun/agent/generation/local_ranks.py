@@ -52,7 +52,7 @@ class LocalRanks:
         self._memory_bytes: dict[int, int] = {}  # by rank
         self._oom = OomWatch()
         self._inquests: dict[int, asyncio.Task[None]] = {}
-        self._spared: set[int] | None = None  # once the teardown has begun: the ranks that had ended by themselves
+        self._failed_before_teardown: set[int] | None = None  # None until the teardown has begun
 
     def start(self, specs: Sequence[RankSpec], standbys: Standbys) -> None:
         for spec in specs:
@@ -101,7 +101,7 @@ class LocalRanks:
 
     def rehearse(self, after: str) -> None:
         """Kill the last rank for --rehearse, and report that as a failure that spends no budget."""
-        if not self.failed and self._spared is None and all(rank.status is None for rank in self.ranks):
+        if not self.failed and self._failed_before_teardown is None and all(rank.status is None for rank in self.ranks):
             who = self._identify(rank := self.ranks[-1])
             summary = line(f"rehearsal: killed {who.name} after {after} was saved")
             self._fail(rank, replace(who.cause("restart", ""), summary=summary, rehearsal=True))
@@ -115,7 +115,7 @@ class LocalRanks:
         """
 
         def give_up() -> None:
-            if rank.status is not None or self._spared is not None:
+            if rank.status is not None or self._failed_before_teardown is not None:
                 return
             if exiting.pid == rank.child.pid:
                 rank.lingers_with = exiting.code
@@ -150,7 +150,7 @@ class LocalRanks:
         for rank in self.ranks:
             rank.channel.receive()
             self._on_news(rank)
-        self._spared = set(self._inquests)
+        self._failed_before_teardown = set(self._inquests)
 
     async def conclude(self) -> None:
         """Finish the inquests and close the ranks' pipes, once the ranks have been ended."""
@@ -162,13 +162,11 @@ class LocalRanks:
         """React to a change in a rank: start an inquest if it has failed, or report that all ranks have finished."""
         if rank.spec.rank in self._inquests:
             return
-        if self._spared is not None:
-            # Ranks that lose their peers now are counted. What our own signal sets off is no failure.
-            if rank.raised:
-                self._inquests[rank.spec.rank] = asyncio.create_task(self._inquest(rank))
-        elif rank.raised or rank.status or rank.watchdog or rank.lingers_with:
+        # During a teardown only an exception counts, as from a rank that has lost its peers. An exit may be our doing.
+        is_running = self._failed_before_teardown is None
+        if rank.raised or (is_running and (rank.status or rank.watchdog or rank.lingers_with)):
             self._inquests[rank.spec.rank] = asyncio.create_task(self._inquest(rank))
-        elif len(self.ranks) == self._me.member.nproc and all(other.status == 0 for other in self.ranks):
+        elif is_running and len(self.ranks) == self._me.member.nproc and all(it.status == 0 for it in self.ranks):
             if not self._inquests and self._me.member.stage == "working" and not self._context.stop_is_coming():
                 self._me.report(events.RanksFinished())
 
@@ -185,7 +183,7 @@ class LocalRanks:
             self._on_news(rank)
             return
         if rank.status in _STOP_STATUSES or (rank.raised and rank.raised.interrupted):
-            if self._spared is None:
+            if self._failed_before_teardown is None:
                 await asyncio.sleep(_STOP_SIGNAL_WAIT_S)
         while self._context.stop_is_coming():
             await asyncio.sleep(0.02)
@@ -203,7 +201,7 @@ class LocalRanks:
             why = "ftrun had kept the last save meanwhile, and will not do so again"
             cause = replace(cause, kind="restart", summary=line(f"{cause.summary}; {why}"))
         self._context.reporter.record(Failed(generation=self._me.member.generation, cause=cause))
-        by_itself = self._spared is None or rank.spec.rank in self._spared
+        by_itself = self._failed_before_teardown is None or rank.spec.rank in self._failed_before_teardown
         if cause.secondary or (by_itself and not self._me.member.departure):
             self._fail(rank, cause)
 
@@ -229,7 +227,7 @@ class LocalRanks:
             await asyncio.wait([rank.child.exited], timeout=_WATCHDOG_CHECK_S)
             if (await rank.ask(_WATCHDOG_CHECK_S) or before).place != before.place:
                 return False
-            if rank.status is not None or rank.raised or self._spared is not None:
+            if rank.status is not None or rank.raised or self._failed_before_teardown is not None:
                 return rank.status != 0 and (not patience_s or rank.status == -signal.SIGABRT)
             if clock.now() >= deadline:
                 return True

@@ -60,9 +60,8 @@ def read_wishes(args: argparse.Namespace) -> Wishes:
     if nodes > 1 and not step and not (etcd and "rdzv-id" in options):
         raise UsageError("outside srun, the nodes of --nnodes meet in etcd; give --rdzv-endpoint and --rdzv-id")
     folder = options.read("checkpoint-dir", values.path, None)
-    is_step_used = step is not None and (
-        len(step.nodes) > 1 or not etcd or nodes == 1
-    )  # else several sruns meet in etcd
+    # Several sruns of one node each meet in etcd, and not through their steps.
+    is_step_used = step is not None and (len(step.nodes) > 1 or not etcd or nodes == 1)
     python = shutil.which(os.environ.get("PYTHON_EXEC") or sys.executable)
     if not python:
         raise UsageError("PYTHON_EXEC names no program; check it, or unset it")

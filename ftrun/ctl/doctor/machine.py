@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import json
 import os
 import shutil
@@ -15,7 +14,7 @@ import psutil
 
 import ftrun
 from ftrun.ctl.doctor.findings import Finding
-from ftrun.node.accelerators.detect import detect_accelerators
+from ftrun.node.accelerators.detect import detect_accelerators, has_nvidia_driver
 from ftrun.node.accelerators.gpu_memory import TOLERANCE_BYTES
 from ftrun.node.accelerators.nvidia.visible_gpus import in_cuda_order, select_visible
 from ftrun.node.processes.stacks import find_py_spy
@@ -43,9 +42,7 @@ waiting_for_the_doctor()
 
 def check_gpus(note_count: Callable[[int], None]) -> Iterator[Finding]:
     """Check that the GPUs are sound and free. If they are, `note_count` is told how many there are."""
-    try:
-        ctypes.CDLL("libnvidia-ml.so.1")
-    except OSError:
+    if not has_nvidia_driver():
         note_count(0)
         yield Finding("gpus", "skip", "there is no NVIDIA driver")
         return

@@ -13,7 +13,7 @@ from ftrun.node.accelerators.interface import Accelerators
 
 def detect_accelerators(environ: Mapping[str, str], root: Path = Path("/")) -> Accelerators:
     """The interface for this node's GPUs. A maker's binding is imported only where its driver is installed."""
-    if _has_library("libnvidia-ml.so.1"):
+    if has_nvidia_driver():
         try:
             from ftrun.node.accelerators.nvidia.gpus import NvidiaGpus
         except ImportError as error:
@@ -24,9 +24,9 @@ def detect_accelerators(environ: Mapping[str, str], root: Path = Path("/")) -> A
     return AmdGpus(environ, root) if (root / DRIVER_FOLDER).exists() else Accelerators(environ)
 
 
-def _has_library(name: str) -> bool:
+def has_nvidia_driver() -> bool:
     try:
-        ctypes.CDLL(name)
+        ctypes.CDLL("libnvidia-ml.so.1")
     except OSError:
         return False
     return True

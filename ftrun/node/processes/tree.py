@@ -113,8 +113,9 @@ def has_terminal(pid: int) -> bool | None:
     return fields[4] != b"0" if fields else None
 
 
-def memory_bytes(pid: int) -> int:
-    return 1024 * int(status_of(pid).get("VmRSS", "0").split()[0])
+def memory_bytes(pid: int, field: str = "VmRSS") -> int:
+    """One of the sizes in /proc/PID/status, or 0 if the process is gone."""
+    return 1024 * int(status_of(pid).get(field, "0").split()[0])
 
 
 def cpu_s(pid: int) -> float:

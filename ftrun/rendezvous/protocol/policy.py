@@ -63,8 +63,9 @@ def progress_of(plan: Plan, members: Sequence[Member]) -> Gain:
     best = budget.best
     # A save whose name has no number may hold new work or the same step again, so it earns only a few restarts an hour.
     # It earns none if this job's best checkpoint is a numbered one.
-    is_level = best is None or not budget.best_is_ours or best.stamp
-    if newer or (is_level and any(it.stamp and (best is None or it.order >= best.order) for it, _ in timely)):
+    has_numbered_best = best is not None and budget.best_is_ours and not best.stamp
+    has_overwritten = any(it.stamp and (best is None or it.order >= best.order) for it, _ in timely)
+    if newer or (has_overwritten and not has_numbered_best):
         credit = _drained_credit(budget, members)
         return "overwritten" if credit + 1 <= MAX_OVERWRITE_RESTARTS_PER_HOUR else "none"
     return "none"
@@ -220,8 +221,8 @@ def sees_checkpoints(member: Member, budget: Budget) -> bool:
 
 
 def _with_best(budget: Budget, checkpoint: Checkpoint, is_ours: bool) -> Budget:
-    is_level = budget.best and budget.best.order == checkpoint.order
-    if is_level or _surpasses(checkpoint, is_ours, budget):
+    has_same_order = budget.best and budget.best.order == checkpoint.order
+    if has_same_order or _surpasses(checkpoint, is_ours, budget):
         return replace(budget, best=checkpoint, best_is_ours=is_ours or budget.best_is_ours)
     return budget
 

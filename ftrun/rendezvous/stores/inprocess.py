@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from ftrun.rendezvous.stores.contract import NO_PLAN, Observer, Store
 
@@ -49,12 +49,10 @@ class MemoryHub:
         if self.leader in self.members:
             self.observers[self.leader].member_changed(member_id, member)
         else:
-            self.leader = next((member_id for member_id in self._candidates() if member_id in self.members), None)
+            candidates = [self._only_leader] if self._only_leader else self.members
+            self.leader = next((member_id for member_id in candidates if member_id in self.members), None)
             if self.leader:
                 self.observers[self.leader].lead_changed(dict(self.members))
-
-    def _candidates(self) -> Iterable[str]:
-        return [self._only_leader] if self._only_leader else self.members
 
 
 class MemoryStore(Store):
