@@ -17,8 +17,9 @@ _CACHE_S = 10.0
 
 
 def is_remote(path: str | os.PathLike[str]) -> bool:
-    """Whether the path is on a network file system, where other nodes may see a replaced file's old version for a
-    while.
+    """Whether the path is on a network file system.
+
+    On those, another node may go on seeing the old version of a replaced file for a while.
     """
     device = os.stat(path).st_dev
     with open("/proc/self/mountinfo", errors="replace") as mounts:

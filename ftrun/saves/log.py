@@ -130,9 +130,7 @@ class SaveLog:
         return save
 
     def on_disk(self, window: Window) -> dict[str, FileHistory]:
-        """The files that were written in this window, except those that a faster rank has since replaced in a later
-        one.
-        """
+        """The files written in this window, except those that a faster rank has since replaced in a later one."""
         later = self.windows[self.windows.index(window) + 1 :]
         return {
             path: file
@@ -358,8 +356,7 @@ class SaveLog:
         return sorted(holds, key=lambda entry: self._naming.precedence(entry, holds[entry])) or new_folders[:1]
 
     def _has_folder_per_save(self, path: str, company: int) -> bool:
-        """Whether the last save had a file of this name in a sibling folder, which shows that each save has its own
-        folder.
+        """Whether the last save had a file of this name in a sibling folder, so each save has a folder of its own.
 
         `company` is how many state files this folder has. One file alone may as well be best/model.pt, so it counts
         only if the last save was known to be a folder.

@@ -78,9 +78,7 @@ class Name:
 
 @functools.lru_cache(maxsize=1 << 15)
 def parse(path: str) -> Name:
-    """Read a name such as epoch=3-step=400.ckpt: which series it is in, its place there, and what it says that it
-    holds.
-    """
+    """Read a name such as epoch=3-step=400.ckpt for its series, its place in that, and what it says it holds."""
     folder, name = os.path.split(path.lower())
     # Lightning's file name with a metric called val/loss in it is a folder, epoch=3-val, and a file.
     text = f"{os.path.basename(folder)}_{name}" if is_split_name(path) else name

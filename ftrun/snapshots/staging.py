@@ -108,10 +108,10 @@ class Staging:
                         path.rename(self._path)
 
     def open(self) -> bool:
-        """Make the folder, and clear away what earlier writers left unfinished. Returns whether saves are made in
-        place.
+        """Make the folder, and clear away what earlier writers left unfinished.
 
-        One rank of the job that owns the folder calls this, before anything is written.
+        One rank of the job that owns the folder calls this, before anything is written. It returns whether checkpoints
+        are written in place.
         """
         home = self.root / HOME
         self.root.mkdir(parents=True, exist_ok=True)
@@ -270,8 +270,9 @@ class Staging:
         return self.root / (f"step-{step}-v{version}" if version else f"step-{step}")
 
     def _discard(self, path: Path) -> None:
-        """Delete a checkpoint. It first stops being one in a single step, so a death halfway leaves none that looks
-        whole.
+        """Delete a checkpoint.
+
+        It first stops being one in a single step, so that a death halfway leaves nothing that looks whole.
         """
         if self._in_place:
             with suppress(OSError):  # a bucket may forbid deleting, or another writer was first

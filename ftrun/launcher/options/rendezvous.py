@@ -67,7 +67,10 @@ def _given(options: OptionValues) -> GivenOptions:
 
 
 def _leaves_meeting_open(options: OptionValues, given: GivenOptions) -> bool:
-    """Whether the options leave it to the scheduler where the agents meet. One that works under torchrun does not."""
+    """Whether the options leave it to the scheduler where the agents meet.
+
+    A command line that works under torchrun keeps its meaning, whatever started it.
+    """
     if given.address or given.standalone or (table.NNODES in options and options[table.NNODES][1] == 1):
         return False
     return table.RDZV_BACKEND not in options or (options[table.RDZV_BACKEND] == "c10d" and table.NNODES in options)

@@ -18,8 +18,9 @@ _PASSING_ON_S = 5.0
 
 
 def main() -> None:
-    """Run one job. The arguments are ftrun's options as one word, the Python that would have run torchrun, and its
-    words.
+    """Run one job.
+
+    The arguments are ftrun's own options as one word, the Python that would have run torchrun, and torchrun's own.
     """
     folder, (options, python, *words) = WrapFolder(Path(os.environ[VARIABLE])), sys.argv[1:]
     environ = folder.without_ours(os.environ)

@@ -62,11 +62,11 @@ def compare(chosen: Sequence[Member], witnesses: Sequence[Member], plan: Plan) -
     agreed = known[0]
     if not must_agree:  # a node that sees none at all has a disk of its own
         lagging = [member for member in lagging if listings[member.id].whole and not is_foreign]
-    # A node with no say, such as one that runs another script, must not make the others go back.
     elif outsiders := [member for member in lagging if member.id not in have_a_say]:
+        # A node with no say, such as one that runs another script, must not make the others go back.
         stale = {member.id: _lack(listings[member.id], known[0]) for member in outsiders} | stale
-    # Every node sees the second newest, so the job can go back by one.
     elif lagging and len(known) > 1 and all(known[1] in view.whole for view in views):
+        # Every node sees the second newest, so the job can go back by one.
         agreed = known[1]
         news = f"{some_of(member.node for member in lagging)} cannot see {known[0].name}, so all get {agreed.name}"
     elif lagging:
