@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from ftrun.ctl.summary import Failure, Generation, JobSummary
+from ftrun.ctl.summary import Failure, GenerationSummary, JobSummary
 
 MAX_ROWS = 24
 COLUMNS = 250  # with more spans than this, a row shows what took up most of each column
@@ -19,6 +19,8 @@ _DAY_S = 86400
 
 @dataclass(frozen=True)
 class Span:
+    """A stretch of one row, in which the job did one kind of thing."""
+
     kind: str  # starting, kept, lost, stalled, running or recovering
     left: float  # in percent, like the width
     width: float
@@ -27,6 +29,8 @@ class Span:
 
 @dataclass(frozen=True)
 class Row:
+    """The whole job's line on the timeline, or one node's. `marks` are its failures, each at a percentage."""
+
     name: str
     spans: list[Span]
     marks: list[tuple[float, Failure]]
@@ -69,7 +73,7 @@ def draw(summary: JobSummary) -> Timeline | None:
     )
 
 
-def _stretches(generation: Generation, until: float) -> Iterator[tuple[str, float, float]]:
+def _stretches(generation: GenerationSummary, until: float) -> Iterator[tuple[str, float, float]]:
     ended, first, last = min(generation.ended_at or until, until), generation.first_step_at, generation.last_progress_at
     if first and last:
         edges = [("starting", first), ("kept", first + (generation.kept_s or 0)), ("lost", last), ("stalled", ended)]
@@ -117,7 +121,7 @@ def _condense(spans: Sequence[Span]) -> list[Span]:
 
 
 def _thin(marks: Sequence[tuple[float, Failure]]) -> list[tuple[float, Failure]]:
-    """Of marks that would cover each other, the last."""
+    """Keep only the last of any marks that would cover each other."""
     return list({round(left / 1.25): (left, failure) for left, failure in marks}.values())
 
 

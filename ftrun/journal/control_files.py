@@ -19,7 +19,7 @@ _MAX_BYTES = 64 * 1024
 Time = Annotated[float, msgspec.Meta(ge=0, le=1e11)]  # what a calendar can show
 
 
-class Spent(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+class TimeSpent(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What a node's ranks have done with their time in one generation. The first three are the slowest rank's."""
 
     saving_s: Time = 0
@@ -29,23 +29,25 @@ class Spent(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     waiting_percent: dict[int, int] = {}  # by rank, in collectives
 
 
-class State(msgspec.Struct, frozen=True, kw_only=True):
+class AgentState(msgspec.Struct, frozen=True, kw_only=True):
+    """What an agent writes again and again, so that ftctl can see that it lives and how far its ranks have come."""
+
     format: int = 1
     at: Time
     period_s: Time  # the next one is due after this long
     generation: int
     moved_at: Time | None = None  # the ranks' last progress
     step: int | None = None
-    spent: Spent = Spent()
+    spent: TimeSpent = TimeSpent()
 
 
-def write_state(folder: Path, state: State) -> None:
+def write_state(folder: Path, state: AgentState) -> None:
     _put(folder, msgspec.json.encode(state)).replace(folder / STATE_FILE)
 
 
-def read_state(folder: Path) -> State | None:
+def read_state(folder: Path) -> AgentState | None:
     with suppress(OSError, *MALFORMED), open(folder / STATE_FILE, "rb") as file:
-        return msgspec.json.decode(file.read(_MAX_BYTES), type=State)
+        return msgspec.json.decode(file.read(_MAX_BYTES), type=AgentState)
     return None
 
 
@@ -54,7 +56,7 @@ def leave_request(folder: Path, request: bytes) -> None:
 
 
 def take_request(folder: Path) -> bytes | None:
-    """Whoever removes the file has the request: the agent to act on it, or ftctl to withdraw it."""
+    """Remove the waiting request, and return it. The agent does so to act on it, and ftctl to withdraw it."""
     if REQUEST_FILE not in os.listdir(folder):  # listing makes NFS forget that the file was missing
         return None
     with suppress(FileNotFoundError), open(os.open(folder / REQUEST_FILE, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:

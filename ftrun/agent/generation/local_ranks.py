@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from ftrun.agent.checkpoints.saves import Saves
 from ftrun.agent.context import AgentContext
-from ftrun.agent.generation.failures import Evidence, Suspect, describe
+from ftrun.agent.generation.failures import Evidence, FailedRank, describe
 from ftrun.agent.standbys import Standbys
 from ftrun.journal.events import Failed
 from ftrun.node.memory import OomWatch
@@ -31,6 +31,11 @@ _WATCHDOG_CHECK_S = 0.5
 
 
 class LocalRanks:
+    """Starts this node's ranks, and reports to the protocol when one fails or all have finished.
+
+    Each sign of a failure starts an "inquest": a task that gathers the evidence on that rank and makes a Cause of it.
+    """
+
     def __init__(
         self,
         context: AgentContext,
@@ -47,7 +52,7 @@ class LocalRanks:
         self._memory_bytes: dict[int, int] = {}  # by rank
         self._oom = OomWatch()
         self._inquests: dict[int, asyncio.Task[None]] = {}
-        self._spared: set[int] | None = None  # once the teardown has begun: the ranks that had ended by themselves
+        self._failed_before_teardown: set[int] | None = None  # None until the teardown has begun
 
     def start(self, specs: Sequence[RankSpec], standbys: Standbys) -> None:
         for spec in specs:
@@ -58,14 +63,15 @@ class LocalRanks:
                 else:
                     rank.start(self._context.children)
             except (OSError, ValueError) as error:
-                cause = self._suspect(rank).cause("crash", f"could not be started: {error}")
+                cause = self._identify(rank).cause("crash", f"could not be started: {error}")
                 self._fail(rank, replace(cause, permanent=not isinstance(error, BlockingIOError | MemoryError)))
                 return
             self.ranks.append(rank)
             self._context.delivery.follow(rank.relays)
 
     def divergence(self, rank: Rank, told: Diverged) -> Cause:
-        who, step = self._suspect(rank), self._steps_before(told.steps_before) + (told.loss_step or told.step)
+        """The Cause for a rank's report that its weights or loss are no longer finite."""
+        who, step = self._identify(rank), self._steps_before(told.steps_before) + (told.loss_step or told.step)
         if told.what == "loss":
             what = (
                 f"the loss of {who.name} has been NaN or infinite since step {step}, so its GradScaler skips each step"
@@ -83,36 +89,39 @@ class LocalRanks:
         return plan is not None and plan.world_size > 1
 
     def _steps_before(self, told: int | None) -> int:
-        """Where the rank cannot tell, it has begun with what it has resumed from."""
+        """The steps trained before this generation: as the rank tells, or else the step that it resumed from."""
         plan = self._context.current_plan()
         if told is not None or plan is None or plan.resumed == "no":
             return told or 0
         return plan.snapshot or (plan.checkpoint and plan.checkpoint.step) or 0
 
     def restart_for(self, rank: Rank, what: str) -> None:
-        """End the generation, as nobody's fault."""
-        self._fail(rank, self._suspect(rank).cause("restart", what))
+        """End the generation because of what this rank did, without spending the restart budget."""
+        self._fail(rank, self._identify(rank).cause("restart", what))
 
     def rehearse(self, after: str) -> None:
-        """Kill a rank, as a failure that is nobody's fault."""
-        if not self.failed and self._spared is None and all(rank.status is None for rank in self.ranks):
-            who = self._suspect(rank := self.ranks[-1])
+        """Kill the last rank for --rehearse, and report that as a failure that spends no budget."""
+        if not self.failed and self._failed_before_teardown is None and all(rank.status is None for rank in self.ranks):
+            who = self._identify(rank := self.ranks[-1])
             summary = line(f"rehearsal: killed {who.name} after {after} was saved")
             self._fail(rank, replace(who.cause("restart", ""), summary=summary, rehearsal=True))
             self._inquests[rank.spec.rank] = asyncio.create_task(asyncio.sleep(0))
             rank.child.send(signal.SIGKILL)
 
     def await_exit(self, rank: Rank, exiting: Exiting) -> None:
-        """Exit handlers get some time. Under a wrapper script only its Python is ended, and the wrapper decides."""
+        """Give a rank whose main thread has failed some time for its exit handlers, and then stop waiting for it.
+
+        If the rank is a wrapper script, only its Python is killed, and the wrapper decides on the exit code.
+        """
 
         def give_up() -> None:
-            if rank.status is not None or self._spared is not None:
+            if rank.status is not None or self._failed_before_teardown is not None:
                 return
             if exiting.pid == rank.child.pid:
                 rank.lingers_with = exiting.code
                 self._on_news(rank)
             elif tree.PROC_IS_OURS and exiting.pid in tree.with_descendants([rank.child.pid]):
-                who = self._suspect(rank).name
+                who = self._identify(rank).name
                 self._context.reporter.say(f"killing the Python of {who}, which failed but does not exit")
                 with suppress(ProcessLookupError):
                     os.kill(exiting.pid, signal.SIGKILL)
@@ -120,46 +129,52 @@ class LocalRanks:
         asyncio.get_running_loop().call_later(self._context.settings.deadlines.lingering_s, give_up)
 
     def note_memory(self) -> None:
-        """A rank that is killed leaves no figure behind."""
+        """Note how much memory each rank uses, because that cannot be read once a rank has been killed."""
         for rank in self.ranks:
             if rank.status is None and (size_bytes := tree.memory_bytes(rank.child.pid)):
                 self._memory_bytes[rank.spec.rank] = size_bytes
 
     def send(self, number: int) -> None:
-        """To each rank's own process: its DataLoader workers would die of a warning that is meant for the script."""
+        """Send a signal to each rank's own process.
+
+        Its DataLoader workers would die of a warning meant for the script.
+        """
         for rank in self.ranks:
             if rank.status is None:
                 with suppress(ProcessLookupError):
                     os.kill(rank.child.pid, number)
 
     def begin_teardown(self) -> None:
-        """From here on, a rank's death may be our own doing."""
+        """Note which ranks have failed by themselves. From here on, a rank's death may be our own doing."""
         self._context.children.reap()
         for rank in self.ranks:
             rank.channel.receive()
             self._on_news(rank)
-        self._spared = set(self._inquests)
+        self._failed_before_teardown = set(self._inquests)
 
     async def conclude(self) -> None:
-        """After the teardown: finish the evidence, and let go of everything."""
+        """Finish the inquests and close the ranks' pipes, once the ranks have been ended."""
         await asyncio.gather(*(rank.drain(2, to_the_end=True) for rank in self.ranks), *self._inquests.values())
         for rank in self.ranks:
             rank.close()
 
     def _on_news(self, rank: Rank) -> None:
+        """React to a change in a rank: start an inquest if it has failed, or report that all ranks have finished."""
         if rank.spec.rank in self._inquests:
             return
-        if self._spared is not None:
-            # Ranks that lose their peers now are counted. What our own signal sets off is no failure.
-            if rank.raised:
-                self._inquests[rank.spec.rank] = asyncio.create_task(self._inquest(rank))
-        elif rank.raised or rank.status or rank.watchdog or rank.lingers_with:
+        # During a teardown only an exception counts, as from a rank that has lost its peers. An exit may be our doing.
+        is_running = self._failed_before_teardown is None
+        if rank.raised or (is_running and (rank.status or rank.watchdog or rank.lingers_with)):
             self._inquests[rank.spec.rank] = asyncio.create_task(self._inquest(rank))
-        elif len(self.ranks) == self._me.member.nproc and all(other.status == 0 for other in self.ranks):
+        elif is_running and len(self.ranks) == self._me.member.nproc and all(it.status == 0 for it in self.ranks):
             if not self._inquests and self._me.member.stage == "working" and not self._context.stop_is_coming():
                 self._me.report(events.RanksFinished())
 
     async def _inquest(self, rank: Rank) -> None:
+        """Find out why this rank failed, and write that to the journal.
+
+        Report it too, unless the teardown caused it.
+        """
         at = rank.raised.at if rank.raised else time.time()
         is_only_a_line = rank.watchdog and not (rank.raised or rank.status or rank.lingers_with)
         if rank.watchdog and is_only_a_line and not await self._watchdog_is_fatal(rank, rank.watchdog):
@@ -168,11 +183,11 @@ class LocalRanks:
             self._on_news(rank)
             return
         if rank.status in _STOP_STATUSES or (rank.raised and rank.raised.interrupted):
-            if self._spared is None:
+            if self._failed_before_teardown is None:
                 await asyncio.sleep(_STOP_SIGNAL_WAIT_S)
         while self._context.stop_is_coming():
             await asyncio.sleep(0.02)
-        who = self._suspect(rank, at)
+        who = self._identify(rank, at)
         try:
             cause = describe(await self._evidence(rank), who, self._oom)
         except Exception as error:  # a failure that goes unreported would hang the job
@@ -182,19 +197,20 @@ class LocalRanks:
             cause = replace(cause, step=step, collective=raised.collectives or None, raised_by=raised.raised_by[:200])
         if cause.out_of_space and (room := await self._saves.lack_of_room()):
             cause = replace(cause, summary=line(f"{who.name} could not write: {room}"))
-        if cause.out_of_space and self._saves.holds_room:  # so it may be ftrun's own fault
+        if cause.out_of_space and self._saves.has_kept_any:  # so it may be ftrun's own fault
             why = "ftrun had kept the last save meanwhile, and will not do so again"
             cause = replace(cause, kind="restart", summary=line(f"{cause.summary}; {why}"))
         self._context.reporter.record(Failed(generation=self._me.member.generation, cause=cause))
-        by_itself = self._spared is None or rank.spec.rank in self._spared
+        by_itself = self._failed_before_teardown is None or rank.spec.rank in self._failed_before_teardown
         if cause.secondary or (by_itself and not self._me.member.departure):
             self._fail(rank, cause)
 
     async def _watchdog_is_fatal(self, rank: Rank, watchdog: WatchdogLine) -> bool:
-        """Not for a line from an old log, nor if the script has told NCCL to live on, nor if it goes on regardless.
+        """Whether a line from NCCL's watchdog in the rank's output means that the rank has failed.
 
-        Unless the rank is seen to wait for NCCL, it must stand still for a while in the middle of training. Without
-        the hook there is no telling. The real watchdog ends the process by itself in the end.
+        It does not if the line is from an old log, if the script has told NCCL to live on, or if the rank keeps
+        training. Unless the rank is seen to wait for NCCL, it must stand still for a while in the middle of training.
+        Without the hook the answer is no, and the real watchdog ends the process by itself in the end.
         """
         had_been_waiting = rank.waiting_for_nccl_s > 2 * _WATCHDOG_CHECK_S
         before = await rank.ask(_WATCHDOG_CHECK_S)
@@ -211,7 +227,7 @@ class LocalRanks:
             await asyncio.wait([rank.child.exited], timeout=_WATCHDOG_CHECK_S)
             if (await rank.ask(_WATCHDOG_CHECK_S) or before).place != before.place:
                 return False
-            if rank.status is not None or rank.raised or self._spared is not None:
+            if rank.status is not None or rank.raised or self._failed_before_teardown is not None:
                 return rank.status != 0 and (not patience_s or rank.status == -signal.SIGABRT)
             if clock.now() >= deadline:
                 return True
@@ -245,9 +261,9 @@ class LocalRanks:
             memory_bytes=self._memory_bytes.get(rank.spec.rank, 0),
         )
 
-    def _suspect(self, rank: Rank, at: float | None = None) -> Suspect:
+    def _identify(self, rank: Rank, at: float | None = None) -> FailedRank:
         me = self._me.member
-        return Suspect(rank.spec.rank, me.id, me.node, self._gpu_label(rank.spec.local_rank), at or time.time())
+        return FailedRank(rank.spec.rank, me.id, me.node, self._gpu_label(rank.spec.local_rank), at or time.time())
 
     def _fail(self, rank: Rank, cause: Cause) -> None:
         if rank.spec.rank not in self.failed:

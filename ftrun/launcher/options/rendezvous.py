@@ -10,7 +10,7 @@ from dataclasses import replace
 from ftrun.errors import UsageError
 from ftrun.launcher.options import table, values
 from ftrun.launcher.options.option import nearest
-from ftrun.launcher.options.sources import Entry, OptionValues
+from ftrun.launcher.options.sources import OptionEntry, OptionValues
 from ftrun.launcher.options.values import quoted
 from ftrun.rendezvous.addresses import is_loopback
 from ftrun.rendezvous.stores.contract import Credentials, Endpoint
@@ -41,6 +41,7 @@ _IDLE_CONF = ("close_timeout", "heartbeat_timeout", "rank")
 
 
 def read_rendezvous(options: OptionValues, environ: Mapping[str, str], notices: list[str]) -> Rendezvous:
+    """Work out from the options and the scheduler where the agents meet. Lines for the user are added to `notices`."""
     if "@" in options[table.RDZV_ENDPOINT]:  # before any other message can quote it
         raise UsageError(f"the endpoint must hold no login; set {ETCD_USER_VARIABLE} and {ETCD_PASSWORD_VARIABLE}")
     scheduler, given = detect_scheduler(environ), _given(options)
@@ -66,17 +67,20 @@ def _given(options: OptionValues) -> GivenOptions:
 
 
 def _leaves_meeting_open(options: OptionValues, given: GivenOptions) -> bool:
-    """A command line that works under torchrun keeps its meaning, whatever started it."""
+    """Whether the options leave it to the scheduler where the agents meet.
+
+    A command line that works under torchrun keeps its meaning, whatever started it.
+    """
     if given.address or given.standalone or (table.NNODES in options and options[table.NNODES][1] == 1):
         return False
     return table.RDZV_BACKEND not in options or (options[table.RDZV_BACKEND] == "c10d" and table.NNODES in options)
 
 
 def _from_placement(placement: Placement, options: OptionValues, notices: list[str]) -> Rendezvous:
-    """The store stays open: the scheduler settles it with the other nodes, just before the agent starts."""
+    """The settings for nodes that a scheduler has placed. It chooses the store later, just before the agent starts."""
     nodes = len(placement.nodes)
     conf = _read_conf(options, "static", notices)
-    base = _shaped(options, options.get(table.NNODES, (nodes, nodes)))
+    base = _sized(options, options.get(table.NNODES, (nodes, nodes)))
     if base.max_nodes <= nodes:
         base = replace(base, last_call_s=_PLACED_LAST_CALL_S)
     return replace(
@@ -98,7 +102,7 @@ def _from_options(options: OptionValues, environ: Mapping[str, str], notices: li
     standalone = options[table.STANDALONE]
     backend = "c10d" if standalone else options[table.RDZV_BACKEND].removesuffix("-v2")
     conf = _read_conf(options, backend, notices)
-    base = _timed(_shaped(options, options[table.NNODES]), options, conf)
+    base = _timed(_sized(options, options[table.NNODES]), options, conf)
     if standalone:
         return _one_node(base, options, f"{options.origin(table.STANDALONE)} means one node")
     if backend == "static":
@@ -110,7 +114,8 @@ def _from_options(options: OptionValues, environ: Mapping[str, str], notices: li
     return _etcd(base, options, conf, environ)
 
 
-def _shaped(options: OptionValues, node_range: tuple[int, int]) -> Rendezvous:
+def _sized(options: OptionValues, node_range: tuple[int, int]) -> Rendezvous:
+    """A Rendezvous with the job's id and size, and as yet no store."""
     least, most = node_range
     if least > MAX_NODES:
         raise UsageError(f"{options.origin(table.NNODES)} asks for {least} nodes, and ftrun's limit is {MAX_NODES}")
@@ -132,6 +137,7 @@ def _shaped(options: OptionValues, node_range: tuple[int, int]) -> Rendezvous:
 
 
 def _timed(base: Rendezvous, options: OptionValues, conf: OptionValues) -> Rendezvous:
+    """Return `base` with the timeouts from --rdzv-conf and --node-timeout."""
     node_timeout_s = table.NODE_TIMEOUT.default
     if "keep_alive_interval" in conf or "keep_alive_max_attempt" in conf:
         interval_s = conf.read("keep_alive_interval", values.positive_duration_s, 5.0)
@@ -226,7 +232,7 @@ def _etcd(base: Rendezvous, options: OptionValues, conf: OptionValues, environ: 
 
 
 def _etcd_endpoints(text: str) -> tuple[str | None, tuple[Endpoint, ...]]:
-    """etcd's own tools write URLs, so those are taken too."""
+    """Read a list of etcd's endpoints, and return its scheme too. URLs are accepted, as etcd's own tools write them."""
     parts = [item.strip().removesuffix("/").rpartition("://") for item in text.split(",") if item.strip()]
     schemes = {scheme for scheme, _, _ in parts if scheme}
     if not parts or schemes not in (set(), {"http"}, {"https"}):
@@ -255,7 +261,7 @@ def _readable_file(text: str) -> str:
 
 
 def _read_conf(options: OptionValues, backend: str, notices: list[str]) -> OptionValues:
-    """Odd entries are skipped with a notice. Their values are never shown: one may be a secret."""
+    """Read --rdzv-conf. An odd entry is skipped with a notice, which never shows its value: that may be a secret."""
     origin = options.origin(table.RDZV_CONF)
     known = [*dict.fromkeys(key for keys in CONF_KEYS.values() for key in keys), *_CONF_ALIASES, *_IDLE_CONF]
     entries = {}
@@ -272,7 +278,7 @@ def _read_conf(options: OptionValues, backend: str, notices: list[str]) -> Optio
         elif oddity := _oddity(key, value):
             why = oddity
         else:
-            entries[key] = Entry(value, f"{typed} in {origin}")
+            entries[key] = OptionEntry(value, f"{typed} in {origin}")
             continue
         notices.append(f"ignoring {quoted(typed)} in {origin}: {why}")
     return OptionValues(entries)

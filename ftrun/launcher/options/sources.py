@@ -17,7 +17,9 @@ Key = Option[object] | str  # a plain name, as of an entry in --rdzv-conf
 
 
 @dataclass(frozen=True)
-class Entry:
+class OptionEntry:
+    """The text that the user gave for one option, and where they gave it."""
+
     text: str
     origin: str  # `--nnodes`, `PET_NNODES`, `nnodes in job.toml`
 
@@ -33,7 +35,7 @@ class Entry:
 class OptionValues:
     """Layers of entries by option name, the strongest first. An empty value stands for the default."""
 
-    def __init__(self, *layers: Mapping[str, Entry]) -> None:
+    def __init__(self, *layers: Mapping[str, OptionEntry]) -> None:
         merged = {name: entry for layer in reversed(layers) for name, entry in layer.items()}
         self._entries = {name: entry for name, entry in merged.items() if entry.text}
 
@@ -44,11 +46,14 @@ class OptionValues:
         return self.get(option, option.default)
 
     def get(self, option: Option[T], default: D) -> T | D:
-        """For a default that depends on something else."""
+        """The option's value, with a default that depends on something else."""
         return self.read(option, option.reader, default)
 
     def read(self, key: Key, reader: Callable[[str], T], default: D) -> T | D:
-        """For a meaning that depends on something else, and for keys that are not in the table."""
+        """A value as `reader` reads it.
+
+        This is for a meaning that depends on other things, and for keys not in the table.
+        """
         return self._entries[_name(key)].read(reader) if key in self else default
 
     def origin(self, key: Key) -> str:
@@ -59,9 +64,9 @@ def _name(key: Key) -> str:
     return key if isinstance(key, str) else key.name
 
 
-def from_environment(environ: Mapping[str, str]) -> dict[str, Entry]:
+def from_environment(environ: Mapping[str, str]) -> dict[str, OptionEntry]:
     return {
-        option.name: Entry(environ[variable], variable)
+        option.name: OptionEntry(environ[variable], variable)
         for option in OPTIONS.values()
         for variable in reversed(option.variables)
         if environ.get(variable)

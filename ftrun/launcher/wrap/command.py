@@ -13,7 +13,7 @@ from pathlib import Path
 
 from ftrun.errors import EXIT_SIGNAL_BASE, UsageError
 from ftrun.launcher.options import table
-from ftrun.launcher.options.sources import Entry, OptionValues
+from ftrun.launcher.options.sources import OptionEntry, OptionValues
 from ftrun.launcher.options.values import quoted
 from ftrun.launcher.wrap.folder import WrapFolder
 from ftrun.settings import WARNINGS
@@ -26,7 +26,7 @@ _POLL_S = 0.1
 _WHY_NOT = "many tools start it only for several GPUs, or when told to"
 
 
-def run(flags: Mapping[str, Entry], words: Sequence[str]) -> int:
+def run(flags: Mapping[str, OptionEntry], words: Sequence[str]) -> int:
     options = _for_the_jobs(flags)
     if not words:
         raise UsageError("--wrap needs a command, as in: ftrun --wrap accelerate launch train.py")
@@ -52,11 +52,15 @@ def run(flags: Mapping[str, Entry], words: Sequence[str]) -> int:
     return codes[-1] if (code or was_stopped) and codes and codes[-1] else code
 
 
-def _for_the_jobs(flags: Mapping[str, Entry]) -> list[str]:
-    """Checked now, before the command has done anything. Paths keep their meaning if it changes its folder."""
+def _for_the_jobs(flags: Mapping[str, OptionEntry]) -> list[str]:
+    """ftrun's options as words for each job. Paths are made absolute, in case the command changes its folder.
+
+    The values are checked now, before the command has done anything.
+    """
     values, words = OptionValues(flags), []
     for name, entry in flags.items():
         option = table.OPTIONS[name]
+        # Reading the value raises UsageError if it is wrong.
         values[option]
         is_path = option in _PATHS and entry.text not in ("", "none")
         words.append(f"--{name}={os.path.abspath(os.path.expanduser(entry.text)) if is_path else entry.text}")
@@ -64,7 +68,10 @@ def _for_the_jobs(flags: Mapping[str, Entry]) -> list[str]:
 
 
 def _wait(command: subprocess.Popen[bytes], folder: WrapFolder, heard: set[signal.Signals]) -> None:
-    """The jobs get a signal first. A tool that got it at once might kill them before they have saved."""
+    """Wait for the command and its jobs, and pass signals on.
+
+    The jobs get a signal first, and the command only once they have ended. It might kill them before they have saved.
+    """
     owed: set[int] = set()
     while command.poll() is None or folder.running_jobs():
         if (arrived := signal.sigtimedwait({*heard, signal.SIGCHLD}, _POLL_S)) and arrived.si_signo in heard:

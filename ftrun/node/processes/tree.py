@@ -34,7 +34,7 @@ def die_with_parent(number: int = signal.SIGKILL) -> None:
 
 
 def children_of(pid: int) -> list[int]:
-    """Zombies included."""
+    """The children of this process, zombies included."""
     if not PROC_IS_OURS:
         return []
     if not _KERNEL_LISTS_CHILDREN:
@@ -113,8 +113,9 @@ def has_terminal(pid: int) -> bool | None:
     return fields[4] != b"0" if fields else None
 
 
-def memory_bytes(pid: int) -> int:
-    return 1024 * int(status_of(pid).get("VmRSS", "0").split()[0])
+def memory_bytes(pid: int, field: str = "VmRSS") -> int:
+    """One of the sizes in /proc/PID/status, or 0 if the process is gone."""
+    return 1024 * int(status_of(pid).get(field, "0").split()[0])
 
 
 def cpu_s(pid: int) -> float:
@@ -131,7 +132,10 @@ def _stat(pid: int) -> list[bytes]:
 
 
 def is_dying(pid: int) -> bool:
-    """The kernel frees a process's memory first, and may then take seconds over its devices."""
+    """Whether the process has begun to exit.
+
+    The kernel frees its memory first, and may take seconds over its devices.
+    """
     return PROC_IS_OURS and "VmRSS" not in status_of(pid)
 
 

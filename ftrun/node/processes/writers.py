@@ -18,7 +18,7 @@ _RECENT_S = 2.0
 
 
 def checkpoint_being_written(pids: Iterable[int], checkpoint_dir: Path | None) -> str | None:
-    """The path of one, if any."""
+    """The path of a checkpoint file that one of these processes has open for writing, if there is one."""
     folder = os.path.realpath(checkpoint_dir) if checkpoint_dir else None
     for pid in pids if PROC_IS_OURS else ():
         with suppress(OSError):
@@ -33,6 +33,7 @@ def _saving(link: str, folder: str | None) -> str | None:
     path = os.readlink(link)
     inside = folder is not None and path.startswith(folder.rstrip("/") + "/")
     by_name = _CHECKPOINT.search(path) or (inside and _IN_FOLDER.search(path))
+    # Only a file in the checkpoint folder or with a checkpoint's suffix counts, and never a log or our own scratch.
     if not (inside or by_name) or "/.ftrun-scratch-" in path or _LOG.search(os.path.basename(path)):
         return None
     if not os.lstat(link).st_mode & 0o200:  # the link's own mode tells how the file was opened
@@ -42,7 +43,7 @@ def _saving(link: str, folder: str | None) -> str | None:
 
 
 def bytes_written(pids: Iterable[int]) -> int:
-    """By these processes, and by all that they have waited for."""
+    """How many bytes these processes have written, including the children that they have waited for."""
     total = 0
     for pid in pids if PROC_IS_OURS else ():
         with suppress(OSError, IndexError), open(f"/proc/{pid}/io") as counts:

@@ -44,6 +44,7 @@ MIN_GROW_WAIT_S, MAX_GROW_WAIT_S = 10.0, 600.0  # for a checkpoint
 
 
 def decide(view: View, me: Member, observed: Observations, timing: Timing, now: float, timers: Running) -> Decision:
+    """Decide what this agent does next, for its own node and for the plan. `timers` come from the last decision."""
     known = DecisionInput(view, me, observed, timing, Timers(now, timers))
     for_node = _exit(known) or _for_node(known)
     for_plan: PlanAction = Idle("this agent is exiting, or cannot trust its view")
@@ -54,9 +55,10 @@ def decide(view: View, me: Member, observed: Observations, timing: Timing, now: 
 
 
 def _exit(known: DecisionInput) -> Exit | None:
+    """The action that ends this agent, if its time has come."""
     me, view = known.me, known.view
     if (verdict := view.remembered) and verdict.over:
-        return Exit(verdict.note, verdict.exit_code, verdict, lost_peer=_was_ended_by_a_peer_s_eviction(verdict, me))
+        return Exit(verdict.note, verdict.exit_code, verdict, lost_peer=_was_ended_by_eviction(verdict, me))
     is_free_to_go = not (me.serves_store and me.job)  # otherwise the leader turns its departure into a verdict
     if is_free_to_go and view.plan and (sent_away := view.plan.departure_of(me.id)):
         return Exit(sent_away.reason, sent_away.exit_code)
@@ -69,12 +71,14 @@ def _exit(known: DecisionInput) -> Exit | None:
             Timer.FAREWELL, FAREWELL_S if is_hurried else known.timing.join_timeout_s
         ):
             return Exit(me.departure.reason, me.departure.exit_code)
+    # The store holds another job's plan, so the job in which this node had its seat is over.
     if me.seat and view.plan and view.plan.job != me.job:
         return Exit("the job ended while this node was cut off, and its id is in use again", EXIT_MACHINES_FAILED)
     return _exit_without_store(known)
 
 
-def _was_ended_by_a_peer_s_eviction(verdict: Plan, me: Member) -> bool:
+def _was_ended_by_eviction(verdict: Plan, me: Member) -> bool:
+    """Whether the job stopped only because another pod got SIGTERM or SIGKILL."""
     cause = verdict.cause
     if verdict.phase != "stopped" or cause is None or cause.kind != "signal" or me.departure:
         return False
@@ -82,12 +86,14 @@ def _was_ended_by_a_peer_s_eviction(verdict: Plan, me: Member) -> bool:
 
 
 def _exit_without_store(known: DecisionInput) -> Exit | None:
+    """Give up on a store that is unreachable or has lost the job. Ranks that can still train are left to do so."""
     me, view = known.me, known.view
     has_lost_the_job = bool(me.job) and known.our_plan is None
     trouble = view.problem or ("the store no longer holds this job" if has_lost_the_job else None)
     has_lost_host_pod = view.hopeless and me.is_in_another_pod_than(me.job)  # a job is named after its host
     # A pod's ranks go with it, so ours would only wait for them.
     have_lost_their_peers = has_lost_host_pod and not known.observed.world_advancing
+    # A teardown must finish first, and ranks that are working need no store.
     if not trouble or me.stage == "clearing" or (me.stage == "working" and not have_lost_their_peers):
         return None
     # Peers of a finished node may train on for days, and an outage must not turn their success into failure.
@@ -117,11 +123,13 @@ def _for_node(known: DecisionInput) -> NodeAction:
 
 
 def _may_fail_everywhere(me: Member, cause: Cause) -> bool:
+    """Whether some ranks here have failed to import at the job's first start, and the others may be about to."""
     is_at_the_start = me.generation == 0 and me.stage == "working" and not me.has_stepped
     return cause.failed_import and is_at_the_start and me.failed_imports < me.nproc and me.config.max_restarts is None
 
 
 def _reason_to_end_ranks(me: Member, plan: Plan | None) -> Cause | None:
+    """Why this node's ranks must be ended, or None if they may go on."""
     if me.departure:
         return departure_cause(me.departure)
     if plan and (plan.generation > me.generation or plan.phase == "gathering"):
@@ -132,6 +140,7 @@ def _reason_to_end_ranks(me: Member, plan: Plan | None) -> Cause | None:
 
 
 def _between_generations(known: DecisionInput, plan: Plan) -> NodeAction:
+    """The next action of a node that belongs to the job and has no ranks."""
     me, view = known.me, known.view
     if view.problem:
         return Idle("the view cannot be trusted")
@@ -167,7 +176,11 @@ def _why_spare(plan: Plan, me: Member) -> str:
 
 
 def _join(known: DecisionInput) -> NodeAction:
-    """The store may still hold a killed job's plan. Only a live job's ever changes, so knock and wait for that."""
+    """The next step in joining the job in the store.
+
+    The store may still hold the plan of a job that was killed. Only a live job's plan ever changes, so the agent
+    knocks, and joins once the plan has changed.
+    """
     me, view, plan = known.me, known.view, known.view.plan
     if plan is None or plan.over or view.problem:
         return Idle("there is no job to join")
@@ -194,6 +207,7 @@ def _report(known: DecisionInput) -> WritePlan | None:
 
 
 def _report_from_seat(known: DecisionInput, plan: Plan) -> WritePlan | None:
+    """What a seated agent must write to the plan, because of what it has seen on its own node."""
     me = known.me
     is_current = me.generation == plan.generation
     cause = departure_cause(me.departure) if me.departure else me.failure if is_current else None
@@ -203,6 +217,7 @@ def _report_from_seat(known: DecisionInput, plan: Plan) -> WritePlan | None:
         return None
     if cause:
         return known.write(plans.stopping(plan, cause), "this node cannot go on")
+    # The leader has marked a node as silent, and our own collectives have stopped too, so that node is really gone.
     if plan.silent and is_current and not known.observed.world_advancing:
         return known.write(plans.stopping(plan, plan.silent), "a node is silent, and our ranks stand still")
     if plan.request and plan.request.after_checkpoint and _is_due(known, plan.request):
@@ -212,6 +227,7 @@ def _report_from_seat(known: DecisionInput, plan: Plan) -> WritePlan | None:
 
 
 def _is_due(known: DecisionInput, request: Request) -> bool:
+    """Whether a request that waits for the next checkpoint should be acted on now."""
     if request.kind == "grow" and known.observed.cannot_write:
         return False
     if known.observed.saved_since_request:

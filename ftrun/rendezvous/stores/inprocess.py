@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from ftrun.rendezvous.stores.contract import NO_PLAN, Observer, Store
 
 
 class MemoryHub:
-    """The state of one job, for the agents of one process or of one server. With `only_leader`, no other leads."""
+    """One job's records, held in memory. Both MemoryStore and the TCP server keep theirs in one.
+
+    With `only_leader`, no other member ever leads.
+    """
 
     def __init__(self, only_leader: str | None = None) -> None:
         self._only_leader = only_leader
@@ -46,15 +49,15 @@ class MemoryHub:
         if self.leader in self.members:
             self.observers[self.leader].member_changed(member_id, member)
         else:
-            self.leader = next((member_id for member_id in self._candidates() if member_id in self.members), None)
+            candidates = [self._only_leader] if self._only_leader else self.members
+            self.leader = next((member_id for member_id in candidates if member_id in self.members), None)
             if self.leader:
                 self.observers[self.leader].lead_changed(dict(self.members))
 
-    def _candidates(self) -> Iterable[str]:
-        return [self._only_leader] if self._only_leader else self.members
-
 
 class MemoryStore(Store):
+    """The Store that lives in this process."""
+
     def __init__(self, member_id: str, hub: MemoryHub | None = None) -> None:
         self._id = member_id
         self._hub = hub or MemoryHub()

@@ -13,9 +13,9 @@ from ftrun.rendezvous.addresses import is_loopback
 from ftrun.rendezvous.stores.contract import Endpoint
 from ftrun.schedulers.interface import GivenOptions, Placement, RunAgent, Scheduler
 from ftrun.schedulers.slurm import control, requeue, survival
-from ftrun.schedulers.slurm.job_files import IN_BATCH_SHELL, Exit, JobFiles
+from ftrun.schedulers.slurm.job_files import IN_BATCH_SHELL, ExitNote, JobFiles
 from ftrun.schedulers.slurm.record import StepRecord
-from ftrun.schedulers.slurm.step import Step, number, read_step
+from ftrun.schedulers.slurm.step import SlurmStep, number, read_step
 from ftrun.settings import Rendezvous, Settings
 from ftrun.text import say
 
@@ -63,6 +63,7 @@ class Slurm(Scheduler):
             notices.append(f"{problem}; {_one_task_each(step)}")
         elif nodes > 1 and rendezvous.store == "memory":
             notices.append(f"these options mean one node, so each of the step's {nodes} nodes runs a job of its own")
+        # The host of a static rendezvous may well be given `localhost`. No other node can use that.
         if nodes > 1 and rendezvous.store != "memory" and not (rendezvous.static and rendezvous.is_host):
             _check_loopback(rendezvous, step, notices)
         if rendezvous.store == "etcd" and not given.job_id:
@@ -77,7 +78,10 @@ class Slurm(Scheduler):
         return "other" if self._step.node_index else "first"
 
     def time_left_s(self) -> float | None:
-        """The variable comes second, as it misses a limit that was changed. It is all there is in a container."""
+        """Ask scontrol, or else go by SLURM_JOB_END_TIME.
+
+        That misses a changed limit, but is all that a container has.
+        """
         left_s = control.time_left_s(control.job(self.job or ""))
         ends_at = number(self._environ, "SLURM_JOB_END_TIME")
         return ends_at - time.time() if left_s is None and ends_at else left_s
@@ -109,7 +113,7 @@ class Slurm(Scheduler):
         return self._step is not None and self._files.have_left(self._step_number, self._step.nodes)
 
     def _join(self, record: StepRecord) -> None:
-        """A replacement counts as a node of the step that it joins, whenever it leaves."""
+        """Count this node as one of the step whose job it joins, in the notes that it leaves."""
         self._step_number = record.step
         if record.cluster:
             self._files = JobFiles(self._environ, record.cluster, record.requeues)
@@ -128,7 +132,7 @@ class Slurm(Scheduler):
         if self._has_reported:
             return
         self._has_reported, step, rendezvous = True, self._step, self._rendezvous
-        end = Exit(
+        end = ExitNote(
             exit_code=outcome.exit_code,
             reason=outcome.reason,
             is_verdict=outcome.is_verdict or (rendezvous is not None and rendezvous.store == "memory"),
@@ -139,6 +143,7 @@ class Slurm(Scheduler):
         self._files.note_exit(self._step_number, step.node if step else "batch", end)
 
     def _check_for_srun(self, rendezvous: Rendezvous, given: GivenOptions, notices: list[str]) -> None:
+        """Point out a batch script that has several nodes, but starts ftrun without srun."""
         nodes = number(self._environ, "SLURM_JOB_NUM_NODES")
         if nodes < 2 or given.standalone:
             return
@@ -149,13 +154,16 @@ class Slurm(Scheduler):
         notices.append(problem)
 
 
-def _one_task_each(step: Step) -> str:
-    """Alone, --ntasks-per-node loses against the job's --ntasks, and --gpus-per-task would hide the other GPUs."""
+def _one_task_each(step: SlurmStep) -> str:
+    """The advice for starting one ftrun on each node.
+
+    Alone, --ntasks-per-node loses against the job's --ntasks, and --gpus-per-task would hide the other GPUs.
+    """
     flags = f"--ntasks={len(step.nodes)} --ntasks-per-node=1"
     return f"ftrun starts the ranks, so give srun {flags}, and ask for GPUs by node, not by task"
 
 
-def _check_loopback(rendezvous: Rendezvous, step: Step, notices: list[str]) -> None:
+def _check_loopback(rendezvous: Rendezvous, step: SlurmStep, notices: list[str]) -> None:
     host = rendezvous.endpoints[0].host
     if not is_loopback(host):
         return

@@ -17,7 +17,7 @@ from ftrun.schedulers.interface import RunAgent
 from ftrun.schedulers.slurm import survival
 from ftrun.schedulers.slurm.meeting import Meeting, etcd_version
 from ftrun.schedulers.slurm.record import ETCD_MEMBERS, StepRecord
-from ftrun.schedulers.slurm.step import Step
+from ftrun.schedulers.slurm.step import SlurmStep
 from ftrun.settings import Rendezvous, Settings
 from ftrun.text import say
 
@@ -28,8 +28,8 @@ _ETCD_START_S = 60.0
 _VERDICT_S = 5.0
 
 
-def run(settings: Settings, step: Step, run_agent: RunAgent, on_joining: Callable[[StepRecord], None]) -> Outcome:
-    """`on_joining` is told if the job is that of another step."""
+def run(settings: Settings, step: SlurmStep, run_agent: RunAgent, on_joining: Callable[[StepRecord], None]) -> Outcome:
+    """Settle the store with the other tasks, and run the agent. `on_joining` is called if the job is another step's."""
     for number in (signal.SIGUSR1, signal.SIGUSR2):  # meant for ranks, and there are none yet
         signal.signal(number, lambda *_: None)
     meeting = Meeting(settings, step, os.environ, say)
@@ -61,7 +61,8 @@ def run(settings: Settings, step: Step, run_agent: RunAgent, on_joining: Callabl
             shutil.rmtree(meeting.folder, ignore_errors=True)
 
 
-def _on_store(wanted: Rendezvous, record: StepRecord, step: Step) -> Rendezvous:
+def _on_store(wanted: Rendezvous, record: StepRecord, step: SlurmStep) -> Rendezvous:
+    """The rendezvous settings for the store that the record describes."""
     founder, node_rank = record.step == step.number, wanted.node_rank
     if not founder:
         node_rank = record.nodes.index(step.node) if step.node in record.nodes else None
@@ -81,8 +82,8 @@ def _on_store(wanted: Rendezvous, record: StepRecord, step: Step) -> Rendezvous:
     )
 
 
-def _start_member(record: StepRecord, step: Step) -> EtcdMember | None:
-    """None for a reserve that cannot serve, which the job does without."""
+def _start_member(record: StepRecord, step: SlurmStep) -> EtcdMember | None:
+    """Start this node's member of etcd. Returns None if it cannot serve and the job can do without it."""
     from ftrun.schedulers.slurm.etcd_member import EtcdMember
 
     index = record.nodes.index(step.node)
@@ -96,13 +97,13 @@ def _start_member(record: StepRecord, step: Step) -> EtcdMember | None:
 
 
 def _without_etcd(record: StepRecord) -> str:
-    """Without --nnodes, that backend would mean one node, as under torchrun."""
+    """The options that avoid etcd. They include --nnodes, or c10d would mean one node, as under torchrun."""
     sizes = dict.fromkeys(map(str, (record.min_nodes, record.max_nodes)))
     return f"--rdzv-backend=c10d --nnodes={':'.join(sizes)} does without it"
 
 
-def _linger(member: EtcdMember, settings: Settings, record: StepRecord, step: Step, code: int) -> None:
-    """The other agents have yet to see the verdict, or train on without this node."""
+def _linger(member: EtcdMember, settings: Settings, record: StepRecord, step: SlurmStep, code: int) -> None:
+    """Keep this node's member of etcd running while other agents have yet to see the verdict, or train on."""
     from ftrun.rendezvous.stores.etcd.job import members_prefix
 
     if code == EXIT_MACHINES_FAILED and (words := member.last_words()) is not None:

@@ -1,4 +1,4 @@
-"""A client of etcd's JSON gateway. It talks to one member at a time."""
+"""A client of etcd's JSON gateway. It talks to one server of the etcd cluster (a "member") at a time."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 
 # The gateway leaves out every field that is zero, hence the defaults.
-class Header(msgspec.Struct):
+class ResponseHeader(msgspec.Struct):
     revision: int = 0
 
 
@@ -40,19 +40,19 @@ class KeyValue(msgspec.Struct):
 
 
 class Range(msgspec.Struct):
-    header: Header
+    header: ResponseHeader
     kvs: list[KeyValue] = []
     more: bool = False
 
 
-class Outcome(msgspec.Struct):
+class Response(msgspec.Struct):
     response_range: Range | None = None
 
 
 class Transaction(msgspec.Struct):
-    header: Header
+    header: ResponseHeader
     succeeded: bool = False
-    responses: list[Outcome] = []
+    responses: list[Response] = []
 
 
 class Lease(msgspec.Struct, rename={"id": "ID", "ttl_s": "TTL"}):
@@ -104,7 +104,7 @@ def under(prefix: bytes) -> Request:
 
 
 class Gateway:
-    """Every method raises StoreUnavailable, or one of its kinds in `etcd_errors`."""
+    """The calls that ftrun makes to etcd. They raise StoreUnavailable, or one of its subclasses in `errors.py`."""
 
     def __init__(self, endpoints: Sequence[Endpoint], credentials: Credentials, timeout_s: float) -> None:
         self.endpoints = tuple(endpoints)
@@ -134,7 +134,7 @@ class Gateway:
             await http.close()
 
     def is_refused(self) -> bool:
-        """Every member has been tried, and one has said that our settings are wrong."""
+        """Whether every member has been tried, and one of them has said that our settings are wrong."""
         tried_all = len(self._failures) == len(set(self.endpoints))
         return tried_all and any(isinstance(failure, Refused) for failure in self._failures.values())
 
@@ -161,7 +161,7 @@ class Gateway:
         return whole
 
     async def _read_page(self, request: Request, timeout_s: float | None) -> Range:
-        """It lowers the request's limit until the page fits."""
+        """Read one page, lowering the request's limit until the reply is small enough."""
         while request["limit"] > 1:
             with suppress(etcd_errors.ReplyTooLarge):
                 return await self._call("kv/range", request, Range, timeout_s)
@@ -183,11 +183,14 @@ class Gateway:
 
     async def revoke(self, lease_id: int, timeout_s: float) -> None:
         with suppress(LeaseLost):
-            await self._call("lease/revoke", {"ID": str(lease_id)}, Header, timeout_s)
+            await self._call("lease/revoke", {"ID": str(lease_id)}, ResponseHeader, timeout_s)
 
     @asynccontextmanager
     async def watch(self, keys: Request, after_revision: int) -> AsyncIterator[AsyncIterator[list[Event]]]:
-        """Enters once etcd has taken the watch. The events end only by an exception."""
+        """Watch these keys, and give an iterator over batches of events.
+
+        The context is entered once etcd has accepted the watch. The iterator ends only by raising.
+        """
         request = {"create_request": {**keys, "start_revision": after_revision + 1, "fragment": True}}
         for last_try in (False, True):
             token = await self._logged_in()
@@ -211,6 +214,7 @@ class Gateway:
                 response.close()
 
     def _adopt_socket(self, response: aiohttp.ClientResponse) -> None:
+        """Note our own address on a watch's connection, and turn on TCP keep-alive for it."""
         if response.connection is None or response.connection.transport is None:
             raise HungUp(f"etcd at {self.endpoint} closed the connection")
         connection = response.connection.transport.get_extra_info("socket")
@@ -250,17 +254,18 @@ class Gateway:
         return await self._exchange(path, request, reply, await self._logged_in(), timeout_s or self._timeout_s)
 
     def _forget(self, token: str) -> bool:
-        """Whether logging in again may help."""
+        """Drop a token that etcd has refused. Returns whether logging in again may help."""
         if self._credentials.user and self._token == token:
             self._token = None
         return self._credentials.user is not None
 
     async def _logged_in(self) -> str:
+        """Return the token for requests, logging in first if need be. It is "" where etcd needs no login."""
         async with self._logging_in:
             if self._token is None:
                 # A frozen member must not get the long wait that a login needs.
                 with suppress(Refused):
-                    await self._exchange("maintenance/status", {}, Header, "", self._timeout_s)
+                    await self._exchange("maintenance/status", {}, ResponseHeader, "", self._timeout_s)
                 login = {"name": self._credentials.user, "password": self._credentials.password}
                 try:
                     self._token = (await self._exchange("auth/authenticate", login, _Login, "", _LOGIN_TIMEOUT_S)).token
@@ -319,6 +324,7 @@ class Gateway:
 
     @contextmanager
     def _translated(self) -> Iterator[None]:
+        """Turn the errors of the network and of aiohttp into StoreUnavailable."""
         endpoint = self.endpoint
         try:
             yield

@@ -22,14 +22,16 @@ class _Message(msgspec.Struct, tag=True, frozen=True):
     pass
 
 
-class Hello(_Message, frozen=True):
+class AgentHello(_Message, tag="Hello", frozen=True):
+    """An agent's first message. The host answers with HostWelcome or TurnedAway."""
+
     job_id: str | None  # None only asks whose port this is
     member_id: str
     ttl_s: float
     host_id: str | None  # of the host that has admitted this agent before
 
 
-class Welcome(_Message, frozen=True):
+class HostWelcome(_Message, tag="Welcome", frozen=True):
     host_id: str  # tells this host from a later one on the same port
     version: int
     plan: bytes | None
@@ -41,7 +43,7 @@ class TurnedAway(_Message, frozen=True):
 
 
 class Beat(_Message, frozen=True):
-    """The host answers with one of its own."""
+    """An agent's sign of life, which renews its lease. The host sends it back."""
 
 
 class Publish(_Message, frozen=True):
@@ -67,7 +69,9 @@ class ReadSeats(_Message, frozen=True):
     only_own: bool
 
 
-class Answer(_Message, frozen=True):
+class CallResult(_Message, tag="Answer", frozen=True):
+    """The host's reply to the ReplacePlan or ReadSeats with the same number in `call`."""
+
     call: int
     written: bool = False
     seats: dict[str, bytes] = {}
@@ -88,20 +92,20 @@ class MemberChanged(_Message, frozen=True):
 
 
 class Expired(_Message, frozen=True):
-    pass
+    """The host has dropped this agent, because its lease ran out."""
 
 
 Request = Beat | Publish | Goodbye | ReplacePlan | ReadSeats
-News = Beat | Answer | PlanChanged | LeadChanged | MemberChanged | Expired
+News = Beat | CallResult | PlanChanged | LeadChanged | MemberChanged | Expired
 
-HELLO = msgspec.msgpack.Decoder(Hello)
-GREETING: msgspec.msgpack.Decoder[Welcome | TurnedAway] = msgspec.msgpack.Decoder(Welcome | TurnedAway)
+HELLO = msgspec.msgpack.Decoder(AgentHello)
+GREETING: msgspec.msgpack.Decoder[HostWelcome | TurnedAway] = msgspec.msgpack.Decoder(HostWelcome | TurnedAway)
 REQUEST: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request)
 NEWS: msgspec.msgpack.Decoder[News] = msgspec.msgpack.Decoder(News)
 
 
 class Connection:
-    """Whatever goes wrong with it, or with what it carries, is an OSError."""
+    """A stream of messages. Every failure, a malformed message included, is raised as an OSError."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self.reader, self.writer = reader, writer
@@ -127,5 +131,5 @@ class Connection:
             raise OSError(f"a message is malformed: {error}") from None
 
     def close(self) -> None:
-        """What the kernel has taken still goes out. A peer that does not read is not waited for."""
+        """Close at once. What the kernel has taken still goes out, but a peer that does not read is not waited for."""
         self.writer.transport.abort()

@@ -25,6 +25,8 @@ _GOODBYE_S = 1.0
 
 
 class TcpStore(Store):
+    """The Store that one of the agents serves. Every agent is its client, and the host also runs the Server."""
+
     _observer: Observer
 
     def __init__(
@@ -50,7 +52,7 @@ class TcpStore(Store):
         self._version: int | None = None
         self._member: bytes | None = None
         self._calls = itertools.count()
-        self._answers: dict[int, messages.Answer | None] = {}
+        self._answers: dict[int, messages.CallResult | None] = {}
 
     async def open(self, observer: Observer) -> str:
         self._observer = observer
@@ -87,7 +89,10 @@ class TcpStore(Store):
             self._server.ranks_port = ranks_port
 
     async def close(self, erase_version: int | None = None) -> None:
-        """There is nothing to erase: the records end with the host."""
+        """Say goodbye to the host, and stop the server if it runs here.
+
+        The records end with it, so none need erasing.
+        """
         keeper, self._keeper = self._keeper, None
         if keeper:
             await cancel(keeper)
@@ -102,13 +107,14 @@ class TcpStore(Store):
         if server:
             await server.close()
 
-    def _adopt(self, connection: Connection, welcome: messages.Welcome) -> None:
+    def _adopt(self, connection: Connection, welcome: messages.HostWelcome) -> None:
         self._connection, self._unanswered_beats = connection, 0
         self._hear_plan(welcome.version, welcome.plan)
         if self._member is not None:
             self.publish(self._member)
 
     async def _keep_link(self, connection: Connection, host_id: str) -> None:
+        """Follow the host's news, and reconnect whenever the connection breaks, until the host is gone for good."""
         host = connection.writer.get_extra_info("peername")
         while True:
             await race(self._listen(connection), *([] if self.serves else [self._beat(connection)]))
@@ -132,7 +138,10 @@ class TcpStore(Store):
             self._problem = f"the connection to the host at {self._endpoint} broke"
 
     async def _beat(self, connection: Connection) -> None:
-        """Silence is counted in beats, so being suspended is no outage."""
+        """Send beats, and return once the host has left too many unanswered.
+
+        Silence is counted in beats and not in seconds, so that a suspension of this agent is not taken for an outage.
+        """
         while self._unanswered_beats < _BEATS_PER_TTL:
             connection.send(messages.Beat())
             self._unanswered_beats += 1
@@ -140,8 +149,11 @@ class TcpStore(Store):
         self._problem = f"the host at {self._endpoint} does not answer"
 
     async def _reconnect(self, host: Endpoint, host_id: str) -> Connection | None:
-        """Tries for as long as the host may come back; the agent decides when to give up."""
-        hello = messages.Hello(self._job_id, self._member_id, self._ttl_s, host_id)
+        """Connect to the same host again. Returns None once it is certain that the host is gone.
+
+        There is no time limit here, because the agent decides when to give up.
+        """
+        hello = messages.AgentHello(self._job_id, self._member_id, self._ttl_s, host_id)
         addresses = [host.host]
         lookups = asyncio.create_task(self._follow_name(host.host, addresses))  # apart, since DNS may hang
         try:
@@ -172,7 +184,7 @@ class TcpStore(Store):
                 found = await self._dns.call(lambda: sockets.resolve(self._endpoint), _CALL_TIMEOUT_S)
                 addresses[:] = [old] if old in found else [*found, old]
 
-    async def _ask(self, request: messages.ReplacePlan | messages.ReadSeats) -> messages.Answer:
+    async def _ask(self, request: messages.ReplacePlan | messages.ReadSeats) -> messages.CallResult:
         connection, call, answer = self._connection, request.call, None
         if connection:
             self._answers[call] = None
@@ -196,7 +208,7 @@ class TcpStore(Store):
                 self._observer.lead_changed(news.members)
             case messages.MemberChanged():
                 self._observer.member_changed(news.member_id, news.member)
-            case messages.Answer() if news.call in self._answers:
+            case messages.CallResult() if news.call in self._answers:
                 self._answers[news.call] = news
                 self._changes.notify()
 
