@@ -17,6 +17,12 @@ from ftrun.agent.reporting.metrics import Metrics
 
 PAGES = [REPO / "README.md", *sorted(REPO.glob("docs/*.md"))]
 TUTORIAL = REPO / "docs/tutorial.md"
+# Where ftrun puts a message together: at a number with its noun, a name from the sample run, or between two clauses.
+FILLED_IN = (
+    r"(?:rank |step )?\S*\d\S*(?: (?:other )?ranks?| nodes?| steps)?"
+    r"|\(vm\)|SIGKILL|all_reduce|OSError: .*"
+    r"|[,;:()]| and |(?= are )"
+)
 
 
 def commands(page, program):
@@ -99,7 +105,10 @@ def test_the_tutorial(job):
 def test_every_message_in_the_manual_is_one_that_ftrun_prints():
     source = "".join(path.read_text() for path in REPO.glob("ftrun/**/*.py"))
     cells = re.findall(r"^\| (`.*?`) \|", (REPO / "docs/messages.md").read_text(), re.M)
-    parts = [part.strip() for cell in cells for text in re.findall("`(.*?)`", cell) for part in text.split("...")]
+    parts = [part for cell in cells for text in re.findall("`(.*?)`", cell) for part in text.split("...")]
+    samples = [line for page in PAGES for line in re.findall(r"^ftrun: (.*)", page.read_text(), re.M)]
+    parts += [part for line in samples for part in re.split(FILLED_IN, line)]
+    parts = [part.strip() for part in parts if part.strip()]
     assert len(parts) > 100 and [part for part in parts if part not in source] == []
 
 
@@ -115,3 +124,14 @@ def test_links_and_paths_lead_somewhere(page):
     paths = [page.parent / each for each in re.findall(r"\]\(([^)#:]+)[^):]*\)", text)]
     paths += [REPO / each for each in re.findall(r"`((?:scripts|examples|tests|ftrun)/[\w./-]*)", text)]
     assert [path for path in paths if not path.exists()] == []
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [*PAGES, REPO / "CONTRIBUTING.md"], ids=lambda page: page.name)
+def test_links_to_sections_lead_to_a_heading(page):
+    links = re.findall(r"\]\(([^)#:]*)#([^)]+)\)", page.read_text())
+    assert [(name, anchor) for name, anchor in links if anchor not in anchors(page.parent / (name or page.name))] == []

@@ -59,14 +59,14 @@ def test_an_explicit_cap_replaces_the_default_budget(options, budget):
 def test_the_deadlines_are_the_documented_ones():
     """Other tests shorten them, so nothing else would notice a change."""
     assert read().deadlines == Deadlines(
-        suspicious_s=10,  # docs/hangs.md
+        suspicious_s=10,  # docs/failures.md
         proof_s=60,
         start_up_s=5 * 60,
         auto_s=60,
         auto_until_first_save_s=10 * 60,
         lagging_mount_s=10,  # docs/checkpoints.md
         stale_mount_s=90,
-        kill_s=65,  # docs/failures.md
+        kill_s=65,  # docs/restarts.md
     )
 
 
