@@ -129,7 +129,7 @@ def parser() -> argparse.ArgumentParser:
         ("config", "FILE", "the job's options; FTRUN_* and ./pyproject.toml count too"),
         ("checkpoint-dir", "DIR", "as for ftrun"),
         ("checkpoint-pattern", "GLOB", "as for ftrun"),
-        ("only", "CHECK,...", "of etcd, gpus, folder, checkpoints, stacks, shm and all-reduce"),
+        ("only", "CHECK,...", "of torch, etcd, gpus, folder, checkpoints, stacks, shm and all-reduce"),
         ("timeout", "T", "for each check, and for the other nodes to arrive (default 30s)"),
     ):
         doctor.add_argument(f"--{option}", metavar=value, help=text)

@@ -8,8 +8,10 @@ import pytest
 from support.browser import browse
 from support.ftctl import ftctl, member_of, report, status
 from support.jobs import STEADY
+from support.torch_versions import needs_gloos_recorder
 
 
+@needs_gloos_recorder
 def test_status_and_report_give_a_crash_a_hang_and_a_lost_node_and_the_true_goodput(job, etcd):
     """Real gloo ranks, since only their collectives show which rank hangs."""
     script = job.script("""

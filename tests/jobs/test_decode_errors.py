@@ -24,7 +24,7 @@ def traceback_of(call, *arguments, **options):
 
 
 def load_dcp(path, state=STATE):
-    dcp.load({name: tensor.clone() for name, tensor in state.items()}, checkpoint_id=path, no_dist=True)
+    dcp.load({name: tensor.clone() for name, tensor in state.items()}, checkpoint_id=path)
 
 
 @pytest.mark.parametrize("weights_only", [True, False])
@@ -56,7 +56,7 @@ def test_a_cut_safetensors_file(tmp_path):
 
 @pytest.mark.parametrize("file", [".metadata", "__0_0.distcp"])
 def test_a_cut_dcp_file(tmp_path, file):
-    dcp.save(STATE, checkpoint_id=tmp_path, no_dist=True)
+    dcp.save(STATE, checkpoint_id=tmp_path)
     os.truncate(tmp_path / file, 300)
     text = traceback_of(load_dcp, tmp_path)
     if text.rstrip().endswith("AssertionError: metadata is None"):
@@ -89,7 +89,7 @@ def test_failures_that_are_not_the_checkpoints_fault(tmp_path):
     torch.save(STATE, tmp_path / "protocol4.pt", pickle_protocol=4)
     torch.save(argparse.Namespace(), tmp_path / "args.pt")
     (tmp_path / "moved.pt").write_bytes((tmp_path / "args.pt").read_bytes().replace(b"argparse", b"argparsx"))
-    dcp.save(STATE, checkpoint_id=tmp_path / "dcp", no_dist=True)
+    dcp.save(STATE, checkpoint_id=tmp_path / "dcp")
     safetensors.torch.save_file(STATE, tmp_path / "a.safetensors")
     for text in (
         traceback_of(torch.load, tmp_path / "a.pt", map_location=out_of_memory),

@@ -8,6 +8,7 @@ import torch
 from support.ftctl import ftctl, report, status
 from support.mounts import nearly_full
 from support.plain_scripts import set_aside
+from support.torch_versions import needs_gloos_recorder
 
 # Saves every fifth step, keeps two numbered saves and last.pt, and resumes from the newest by itself.
 TRAINING = """
@@ -128,7 +129,7 @@ OWN_LOOP = """
     optimizer = torch.optim.Adam(net.parameters())
     for step in range(1, 41):
         optimizer.zero_grad()
-        (net(torch.ones(4)).sum() * (torch.nan if str(step) == os.environ.get("NAN_AT") else 1)).backward()
+        (net(torch.ones(4)).sum() * (torch.nan if os.path.exists(f"nan-at-{step}") else 1)).backward()
         optimizer.step()
         note("step", step=step)
         if step % 5 == 0:
@@ -141,7 +142,9 @@ OWN_LOOP = """
 
 
 def test_autosave_leaves_its_last_finite_snapshot_on_disk_though_the_job_succeeds(job):
-    output = job.run("--autosave", job.script(OWN_LOOP), env={"NAN_AT": "18"}).output
+    job.touch("nan-at-18")
+    output = job.run("--autosave", job.script(OWN_LOOP)).output
+    (job.home / "nan-at-18").unlink()
     assert "writes its snapshot of step 17" in output
     assert "resuming from" in job.run("--autosave", job.script(OWN_LOOP)).output
     assert job.notes("step")[40]["step"] == 18
@@ -172,6 +175,7 @@ def test_a_full_disk_is_named_with_its_folder(job):
     assert f"could not write: the disk is full in {job.home}/out (0 MiB free" in output
 
 
+@needs_gloos_recorder
 def test_status_shows_the_step_time_and_how_much_each_rank_waits(job):
     script = """
         import torch, torch.distributed as dist
@@ -204,3 +208,15 @@ def test_a_save_in_the_background_with_nan_in_one_large_weight_does_not_cost_the
     """
     job.run(job.script(script))
     assert finite_steps(path for _, path in set_aside(job.home / "out")) == [5]
+
+
+def test_the_step_time_starts_afresh_with_each_python_of_a_wrapper(job):
+    job.script("""
+        import ftrun.worker
+        for _ in range(2):
+            for _ in range(int(sys.argv[1])):
+                ftrun.worker.heartbeat()
+            time.sleep(1.2)  # so that a pulse carries each count
+    """)
+    job.run("--no-python", "sh", "-c", f"{job.python} job.py 30; {job.python} job.py 15")
+    assert 0 < status(job)["generations"][0]["step_s"] < 1

@@ -6,6 +6,7 @@ import signal
 
 import pytest
 from support.short_deadlines import SHORT
+from support.torch_versions import needs_gloos_recorder
 
 # `before(step)` is the test's own; training ends when the file `finish` appears.
 TRAINING = """
@@ -57,6 +58,7 @@ def next_batch():
 
 
 @pytest.mark.parametrize("py_spy", ["works", "is denied"])
+@needs_gloos_recorder
 def test_the_diagnosis_shows_the_absent_rank_and_its_workers(job, py_spy):
     env = {}
     if py_spy == "is denied":  # as in a container without the right to read another process
@@ -84,6 +86,7 @@ def test_the_diagnosis_shows_the_absent_rank_and_its_workers(job, py_spy):
         ("dist.broadcast(torch.zeros(1), 0)", "is in broadcast while the others are in another collective"),
     ],
 )
+@needs_gloos_recorder
 def test_proof_of_a_hang_restarts_the_job_by_default(job, fault, told):
     job.start("--nproc-per-node=3", training(job, once(2, fault)), short_deadlines=True)
     cause = first_cause(job)
@@ -102,6 +105,7 @@ def test_a_rank_that_is_slow_to_exit_is_blamed_and_not_its_peer(job, etcd, linge
     assert first_cause(job)["rank"] == 1 and told in first_cause(job)["summary"]
 
 
+@needs_gloos_recorder
 def test_a_rank_that_has_timed_out_and_not_raised_yet_is_not_blamed(job):
     script = job.script("""
         import datetime, torch, torch.distributed as dist
@@ -151,6 +155,7 @@ def test_a_long_stall_without_proof_is_told_and_left_alone(job):
     assert node.exit_code() == 0 and "--hang-timeout would restart" in node.output
 
 
+@needs_gloos_recorder
 def test_odd_but_healthy_ranks_are_left_alone_by_default(job):
     """For longer than any proof takes: a long start, a C call that holds the GIL, and no collectives at all."""
     pause_s = int(SHORT.proof_s) + 10
@@ -214,6 +219,7 @@ def test_the_flight_recorder_is_turned_on_where_torch_has_it_off(job, version, v
     assert sizes == ([f"{variable}=2000"] if variable else [])
 
 
+@needs_gloos_recorder
 def test_a_slow_rank_is_named_and_left_alone(job):
     node = job.start("--nproc-per-node=3", training(job, "def before(step): time.sleep(0.23 * (RANK == 1))"))
     node.says(f"rank 1 ({os.uname().nodename}): steadily slower")
@@ -221,6 +227,7 @@ def test_a_slow_rank_is_named_and_left_alone(job):
     assert node.exit_code() == 0 and job.generations() == 1
 
 
+@needs_gloos_recorder
 def test_a_silent_agents_node_is_not_lost_while_its_ranks_train(job, etcd):
     nodes = [job.start(*job.on(etcd, 2), "--max-restarts=0", training(job)) for _ in range(2)]
     job.until(lambda: len(job.notes("training")) == 2)
@@ -247,6 +254,7 @@ FAULTS = {
 
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("first", [0, 10, 20])  # in parts, or the suite would end with one worker on this test
+@needs_gloos_recorder
 def test_every_fault_of_a_seeded_set_names_the_right_rank(job, etcd, first):
     chance = random.Random(5)
     faults = [(kind, chance.randrange(3)) for kind in chance.sample([*FAULTS] * 3, 30)][first : first + 10]

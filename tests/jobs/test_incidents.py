@@ -5,6 +5,7 @@ import os
 import pytest
 import torch
 from support.jobs import REPO, alive
+from support.torch_versions import needs_gloos_recorder
 
 # Runs the example unchanged, with a fault before one rank's optimizer step in the second epoch.
 SABOTAGED = """
@@ -87,6 +88,7 @@ def test_an_out_of_memory_error_that_hangs_at_exit(job):
     recovers(job, start(job, 1, fault, "--nproc-per-node=2"), 1, "CUDA out of memory")
 
 
+@needs_gloos_recorder
 def test_the_rank_that_reported_nothing_is_blamed_for_the_timeout(job, etcd):
     script = job.script("""
         import datetime, torch, torch.distributed as dist

@@ -3,6 +3,7 @@
 import sys
 
 import pytest
+from support.torch_versions import needs_gloos_recorder
 
 ONCE = "--max-restarts=0"
 WITH_GROUP = """
@@ -40,6 +41,7 @@ def test_only_a_timeout_line_that_can_be_this_ranks_own_ends_the_job(job):
     assert job.notes("survived") and "timed out: Watchdog caught" in node.output
 
 
+@needs_gloos_recorder
 def test_a_rank_that_the_newer_back_end_aborts_at_its_timeout_is_not_blamed(job):
     line = b"[rank0]:[E101 10:00:00.0 WorkNCCL.cpp:330] [TC][rank=0][name=0] Operation timed out after 3012 ms\n"
     script = f"""{WITH_GROUP}
@@ -77,6 +79,7 @@ def test_a_second_smaller_world_after_a_rank_has_left(job):
     assert node.exit_code() == 0
 
 
+@needs_gloos_recorder
 def test_a_rank_that_has_done_its_part_of_a_gather_may_leave(job):
     script = f"""{WITH_GROUP}
     time.sleep(1)
@@ -115,6 +118,7 @@ def test_a_main_thread_that_exits_with_an_error_has_failed(job, keeps_it_alive, 
     assert "exited with code 1, but a thread or an exit handler keeps its process alive" in node.output
 
 
+@needs_gloos_recorder
 def test_a_rank_that_raised_system_exit_by_hand_has_left_though_a_thread_keeps_it_alive(job):
     script = f"""{WITH_GROUP}
     {THREAD}

@@ -11,6 +11,7 @@ import pytest
 from support.etcd import free_ports
 from support.jobs import PATIENCE_S
 from support.slurm import Namespace, need_namespaces
+from support.torch_versions import needs_torch
 
 LAUNCHERS = ("torch.distributed.run", "ftrun")
 
@@ -97,6 +98,7 @@ ARGUMENTS = "--gpu=${local_rank}", "$local_rank.$$.$other", "", "--nnodes", "two
     ],
     ids=["script", "module", "program", "run-path"],
 )
+@needs_torch((2, 10), "an older torchrun lacks some of these options and variables")
 def test_a_rank_sees_the_same(job, how):
     env = {"PET_NPROC_PER_NODE": "2", "CUDA_VISIBLE_DEVICES": "5, GPU-ab,1", "RANK": "9"}
     torchs, ours = (run.views() for run in both(job, VIEW, one_node(*how, *ARGUMENTS), env=env))
@@ -108,6 +110,7 @@ def test_a_rank_sees_the_same(job, how):
 
 
 @pytest.mark.parametrize("backend", ["static", "c10d"])
+@needs_torch((2, 10), "an older torchrun lacks some of these options and variables")
 def test_nodes_of_different_sizes_and_roles_count_the_same(job, backend):
     def command_lines(port):
         common = "--nnodes=3", f"--rdzv-backend={backend}", f"--rdzv-endpoint=127.0.0.1:{port}", "--rdzv-id=id"
@@ -147,6 +150,7 @@ for stream in (sys.stdout, sys.stderr):
     ],
     ids=["by rank", "filters", "hidden ranks"],
 )
+@needs_torch((2, 10), "an older torchrun lacks some of these options and variables")
 def test_output_goes_to_the_same_places(job, options, env):
     torchs, ours = both(job, TALKS, one_node("--nproc-per-node=3", "--log-dir=logs", *options, "job.py"), env=env)
 

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 from support.slurm import need_namespaces
+from support.torch_versions import needs_torch
 
 from ftrun.node.accelerators.numa import CannotBind, cpus_by_gpu
 
@@ -45,6 +46,7 @@ def sysfs(tmp_path_factory):
 
 @pytest.mark.parametrize("allowed", [set(range(32)), set(range(32)) - {0, 16, 17, 13}], ids=["all", "some"])
 @pytest.mark.parametrize("mode", MODES)
+@needs_torch((2, 9), "an older one has no binding to compare with")
 def test_the_cpus_are_those_that_torch_would_choose(sysfs, monkeypatch, mode, allowed):
     from torch.numa import binding
 

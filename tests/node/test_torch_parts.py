@@ -1,12 +1,15 @@
 import importlib
 
 import pytest
+from support.torch_versions import torch_version
 
 from ftrun.worker.hook import torch_parts
 
 
 @pytest.mark.parametrize("part", torch_parts.PARTS)
 def test_the_installed_torch_has_each_private_part(part):
+    if torch_parts.PARTS[part] == torch_parts.RECORDS and torch_version() < (2, 8):
+        pytest.skip("this torch does not record gloo's collectives")
     torch_parts.lacks(torch_parts.PARTS[part])  # which imports its module
     assert torch_parts.find(part) is not None
 

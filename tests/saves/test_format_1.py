@@ -7,6 +7,7 @@ import shutil
 
 from support.jobs import REPO
 from support.plain_scripts import plain, resumed, step_in
+from support.torch_versions import torch_version
 
 
 def as_left(job, sample):
@@ -40,4 +41,5 @@ def test_a_stopped_lightning_job_goes_on_from_its_autosave_as_an_undisturbed_one
     os.utime(out / name, (json.loads(record.read_text())["files"][name][1],) * 2)
     resumed, undisturbed = (job.run("--no-standby", *it, "train.py").output for it in (["--autosave"], []))
     assert re.findall(r"^step (\d+)", resumed, re.M) == [str(step) for step in range(10, 21)]
-    assert re.findall("^weights .*", resumed, re.M) == re.findall("^weights .*", undisturbed, re.M) != []
+    if torch_version() == (2, 13):  # which made the sample; another trains on other random numbers from the start
+        assert re.findall("^weights .*", resumed, re.M) == re.findall("^weights .*", undisturbed, re.M) != []

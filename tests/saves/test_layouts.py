@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 from support.checkpoints import CheckpointFolder, Training, cut, save, settle, torn, visible, whole
+from support.torch_versions import needs_torch
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -88,7 +89,7 @@ def test_accelerate_meets_nothing_of_ours_among_its_checkpoints(tmp_path, given)
 
 
 def save_dcp(path, **options):
-    dcp.save({"a": torch.randn(99), "b": torch.randn(99)}, checkpoint_id=path, no_dist=True, **options)
+    dcp.save({"a": torch.randn(99), "b": torch.randn(99)}, checkpoint_id=path, **options)
 
 
 @pytest.mark.parametrize("file", [".metadata", "__0_0.distcp"])
@@ -100,6 +101,7 @@ def test_dcp_needs_its_metadata_and_shards(tmp_path, folder, file, damage):
     assert (whole(folder), torn(folder)) == (["step-1"], ["step-2"])
 
 
+@needs_torch((2, 9), "an older one cannot save so")
 def test_dcp_without_collectives(tmp_path, folder):
     save_dcp(tmp_path / "step-1", use_collectives=False)
     assert whole(folder) == ["step-1"]

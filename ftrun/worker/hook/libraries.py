@@ -22,6 +22,7 @@ TESTS_EVENT, QUIT_EVENT = "ftrun.tests", "ftrun.quit"
 
 around_torch_save: Callable[[Callable[[], Any], Any, Any], Any] = lambda save, _state, _file: save()  # noqa: E731
 steps = 0  # of any optimizer, and heartbeats
+began_at: float | None = None  # the time of the first
 _has_wrapped_save = False
 replays = 0  # of CUDA graphs
 captures: list[tuple[float, float]] = []  # of those: when each began and ended
@@ -103,9 +104,10 @@ _pending: list[tuple[str, Callable[[tuple[Any, ...], dict[str, Any]], None] | No
 
 
 def count_step() -> None:
-    global steps
+    global steps, began_at
     steps += 1
     if steps == 1:
+        began_at = time.time()
         sys.audit(FIRST_STEP_EVENT)
 
 

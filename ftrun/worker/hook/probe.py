@@ -197,7 +197,7 @@ class Probe:
             self._torch.blind = self._torch.blind or f"any collective in its flight recorder ({advice})"
         reductions = reduction_times(entries)
         self._joined_at = self._joined_at or min((entry["time_created_ns"] / 1e9 for entry in entries), default=None)
-        self._first_step_at = self._first_step_at or min(reductions, default=None)
+        self._first_step_at = self._first_step_at or min(reductions, default=None if entries else libraries.began_at)
         broadcasts = sum("broadcast" in entry["profiling_name"] for entry in entries)  # many, for a large model
         many = entered - broadcasts >= _UNDER_WAY_COLLECTIVES or entered >= _UNDER_WAY_BROADCASTS
         self._under_way |= many or len(reductions) >= _UNDER_WAY_REDUCTIONS

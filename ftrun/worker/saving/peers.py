@@ -56,7 +56,8 @@ class Peers:
         if self._group and (as_the_script or patience):
             options: Any = dist.AllreduceOptions()
             options.reduceOp, options.timeout = dist.ReduceOp.MAX, patience or scripts_timeout()
-            self._group.allreduce([numbers], options).wait()
+            # An older gloo ignores the timeout of a single collective, so the wait has one too.
+            self._group.allreduce([numbers], options).wait(options.timeout + timedelta(seconds=1))
         elif self._group:
             dist.all_reduce(numbers, dist.ReduceOp.MAX, self._group)
         return numbers.tolist()

@@ -115,6 +115,8 @@ def _is_ordinary(part: _Watched, name: str, old: Any, new: Any) -> bool:
         return old is _MISSING or not callable(new)
     if type(old) is ModuleType and getattr(namespace(new).get("__spec__"), "name", "") == f"{part.module}.{name}":
         return True  # an import has bound a submodule in place of its alias, as with torch.onnx.symbolic_helper
+    if type(new) is ModuleType and _is_in_package(new, part.module):
+        return True  # a submodule that was imported under another name, as an old pkg_resources does
     if old is _MISSING:
         is_bookkeeping = author is None and name.startswith("__")  # such as __warningregistry__
         is_submodule = new is sys.modules.get(f"{part.module}.{name}")
@@ -125,6 +127,11 @@ def _is_ordinary(part: _Watched, name: str, old: Any, new: Any) -> bool:
         return True  # a placeholder that compiled code has filled, as with torch's generators when the GPU starts
     wraps_the_old = author is not None and namespace(new).get("__wrapped__", None) is old  # as torch does to `step`
     return wraps_the_old or name in _assigned_in(part.module)
+
+
+def _is_in_package(module: ModuleType, package: str) -> bool:
+    folders = namespace(sys.modules.get(package)).get("__path__")
+    return type(folders) is list and str(namespace(module).get("__file__")).rpartition("/")[0] in folders
 
 
 def _author_of(value: Any) -> str | None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import mmap
 import os
 import pickle
-import warnings
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,6 @@ import torch
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
-from torch.distributed.checkpoint.state_dict_loader import load
 
 from ftrun.errors import UsageError
 from ftrun.snapshots.slot import HEADER_BYTES, Header, Slot
@@ -55,10 +53,12 @@ class Disk:
             return shard.read(place.length)
 
     def fill(self, targets: dict[str, torch.Tensor]) -> None:
-        planner = DefaultLoadPlanner(flatten_state_dict=False)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is")  # each rank reads by itself on purpose
-            load(targets, storage_reader=FileSystemReader(self._path), planner=planner, no_dist=True)
+        """Each rank reads by itself. In torch 2.6, `dcp.load` cannot be told to do without collectives."""
+        planner, storage_reader = DefaultLoadPlanner(flatten_state_dict=False), FileSystemReader(self._path)
+        metadata = storage_reader.read_metadata()
+        planner.set_up_planner(targets, metadata, True)
+        storage_reader.set_up_storage_reader(metadata, True)
+        storage_reader.read_data(planner.create_local_plan(), planner).wait()
 
 
 class Memory:
