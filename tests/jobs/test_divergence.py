@@ -2,6 +2,7 @@
 
 import json
 import re
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -9,6 +10,9 @@ from support.ftctl import ftctl, report, status
 from support.mounts import nearly_full
 from support.plain_scripts import set_aside
 from support.torch_versions import needs_gloos_recorder
+
+from ftrun.agent.generation.progress import Progress
+from ftrun.node.processes.channel import Pulse
 
 # Saves every fifth step, keeps two numbered saves and last.pt, and resumes from the newest by itself.
 TRAINING = """
@@ -210,13 +214,13 @@ def test_a_save_in_the_background_with_nan_in_one_large_weight_does_not_cost_the
     assert finite_steps(path for _, path in set_aside(job.home / "out")) == [5]
 
 
-def test_the_step_time_starts_afresh_with_each_python_of_a_wrapper(job):
-    job.script("""
-        import ftrun.worker
-        for _ in range(2):
-            for _ in range(int(sys.argv[1])):
-                ftrun.worker.heartbeat()
-            time.sleep(1.2)  # so that a pulse carries each count
-    """)
-    job.run("--no-python", "sh", "-c", f"{job.python} job.py 30; {job.python} job.py 15")
-    assert 0 < status(job)["generations"][0]["step_s"] < 1
+def test_the_step_time_starts_afresh_with_each_python_of_a_wrapper():
+    context, rank = MagicMock(), MagicMock()
+    context.settings.deadlines.suspicious_s, rank.spec.local_rank, rank.pulse = 60, 0, None
+    progress = Progress(context, MagicMock(world_size=1, checkpoint=None, budget=MagicMock(longest_pause_s=0)))
+    progress.follow([rank])
+    for now_s, steps in enumerate([30, 60, 20, 30]):
+        context.clock.now.return_value = now_s
+        progress.excuse()
+        progress.hear(rank, Pulse(steps=steps, under_way=True))
+    assert progress.spent.step_s == 0.1

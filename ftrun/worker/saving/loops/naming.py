@@ -138,6 +138,8 @@ def _is_idle(name: str) -> bool:
 
 def _is_users_module(module: Any) -> bool:
     path = vars(module).get("__file__") if type(module) is types.ModuleType else None
+    if type(path) is str and module.__name__.startswith("ftrun."):  # it may be another copy than the hook's
+        return False
     return type(path) is str and is_users(path) and path.endswith(".py") and "_remote_module_" not in path
 
 
