@@ -123,6 +123,7 @@ def test_a_rank_that_has_timed_out_and_not_raised_yet_is_not_blamed(job):
     assert first_cause(job)["rank"] == 2 and "ranks 0-1: waiting in broadcast" in node.output
 
 
+@needs_gloos_recorder
 def test_the_first_step_of_a_generation_that_ends_between_two_pulses_is_known(job):
     script = job.script("""
         import torch, torch.distributed as dist

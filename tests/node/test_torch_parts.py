@@ -29,3 +29,13 @@ def test_an_attribute_that_a_function_no_longer_speaks_of_counts_as_missing(monk
     assert not torch_parts.lacks(torch_parts.SNAPSHOTS)
     monkeypatch.setattr(loaders._BaseDataLoaderIter, "_next_index", lambda self: None)
     assert torch_parts.lacks(torch_parts.SNAPSHOTS)
+
+
+def test_no_part_counts_as_missing_once_torch_compile_has_patched_torch(job):
+    script = """
+    import torch
+    from ftrun.worker.hook import torch_parts
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+    assert not torch_parts.lacks(torch_parts.SNAPSHOTS)
+    """
+    job.run("--max-restarts=0", job.script(script))

@@ -130,8 +130,9 @@ def _is_ordinary(part: _Watched, name: str, old: Any, new: Any) -> bool:
 
 
 def _is_in_package(module: ModuleType, package: str) -> bool:
-    folders = namespace(sys.modules.get(package)).get("__path__")
-    return type(folders) is list and str(namespace(module).get("__file__")).rpartition("/")[0] in folders
+    folders = namespace(sys.modules.get(package)).get("__path__") or ()
+    path = str(namespace(module).get("__file__")).removesuffix("/__init__.py")
+    return path.rpartition("/")[0] in folders
 
 
 def _author_of(value: Any) -> str | None:
