@@ -157,3 +157,32 @@ def test_without_the_hook_it_cannot_tell_and_stops_nothing(job):
     job.touch("save")
     node = job.run("--checkpoint-dir=out", "--no-hook", plain(job, FORGETFUL))
     assert job.notes("overwrote") and "resuming from" not in node.output
+
+
+def test_the_last_generations_saves_are_no_sign_of_training_while_the_mount_keeps_the_agent_waiting(job):
+    slow_agent = """
+        import os, time
+        from ftrun.agent.checkpoints.folders import Folders
+        from ftrun.launcher.main import main
+        begin = Folders.begin
+        def begin_late(folders, plan, *rest):
+            while plan.generation and not os.path.exists("finish"):
+                time.sleep(0.01)
+            begin(folders, plan, *rest)
+        Folders.begin = begin_late
+        raise SystemExit(main())
+    """
+    script = """
+        if GENERATION == 0:
+            save_and_move_on("out/ckpt.pt", 100)
+            die()
+        heartbeat()
+        time.sleep(1.5)  # a set-up that lasts for several pulses
+        resume()
+        train_until_told("finish")
+    """
+    job.script(slow_agent, "slow_agent.py", prelude="")
+    node = job.start("--checkpoint-dir=out", plain(job, script), module="slow_agent")
+    node.says("resuming from ckpt.pt")
+    job.touch("finish")
+    assert node.exit_code() == 0 and "WARNING" not in node.output

@@ -52,7 +52,7 @@ class Saves:
         self._said: list[str] = []
         self.folders = Folders(settings, self._said.append)
         self._mount = OffLoop(str(settings.checkpoint_dir or "the checkpoint folder"))
-        self._settled = self._failed_tries = 0
+        self._generation = self._settled = self._failed_tries = 0
         self._survey: Survey | None = None  # the last
         self._survey_due, self._failed_at = 0.0, float("inf")
         self._device: int | None = None  # of the folder, when it held a checkpoint
@@ -64,7 +64,9 @@ class Saves:
 
     @property
     def has_begun_a_save(self) -> bool:
-        shares = self.folders.follower.shares if self.folders.follower else ()
+        """Whether this generation's ranks have. On a slow mount, the follower may still be the last generation's."""
+        follower = self.folders.follower
+        shares = follower.shares if follower and follower.log.generation == self._generation else ()
         return any(save.tick or save.is_checkpoint for save in shares)
 
     @property
@@ -104,7 +106,7 @@ class Saves:
             await self._call(work, LOOK_TIMEOUT_S if self.folders.named else 1)
 
     def begin(self, plan: Plan, is_first_node: bool) -> None:
-        self._failed_at = float("inf")
+        self._generation, self._failed_at = plan.generation, float("inf")
         agreed = self.path_of(plan.checkpoint) if plan.checkpoint else ""
         self._start(partial(self.folders.begin, plan, is_first_node, agreed))
 
