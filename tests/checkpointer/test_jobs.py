@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 from support.checkpoints import CheckpointFolder
 from support.jobs import REPO, Job, until
+from support.torch_versions import needs_torch
 
 TRAINEE = Path(__file__).with_name("trainee.py")
 KILLS, SEED = int(os.environ.get("CHECKPOINTER_KILLS", "4")), int(os.environ.get("CHECKPOINTER_SEED", "0"))
@@ -86,6 +87,7 @@ def test_sweep_of_kills_over_ranks_and_agents(job, etcd):
     assert not list(job.home.glob("run/.ftrun/set-aside-*"))
 
 
+@needs_torch((2, 7), "an older FSDP2 does not run on a CPU")
 def test_fsdp_resumes_from_memory_and_four_ranks_as_three(job, etcd):
     orders = {"steps": 12, "same_at_any_size": True}
     reference = undisturbed(job, 1, **orders)

@@ -8,6 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
+from support.torch_versions import needs_torch
 
 from ftrun.agent.generation.decode_errors import failed_to_decode
 
@@ -34,8 +35,8 @@ def test_a_cut_torch_file(tmp_path, legacy, size_bytes, weights_only):
     torch.save(STATE, tmp_path / "a.pt", _use_new_zipfile_serialization=not legacy)
     os.truncate(tmp_path / "a.pt", size_bytes)
     text = traceback_of(torch.load, tmp_path / "a.pt", weights_only=weights_only)
-    assert failed_to_decode(text), text
-    assert failed_to_decode(textwrap.indent(text, "[rank3]: ")), text
+    has_looked = "not in the zipfile format" not in text  # a newer torch refuses the old format without reading it
+    assert failed_to_decode(text) == failed_to_decode(textwrap.indent(text, "[rank3]: ")) == has_looked, text
 
 
 @pytest.mark.parametrize("weights_only", [True, False])
@@ -67,7 +68,7 @@ def test_a_cut_dcp_file(tmp_path, file):
 def test_a_failure_that_a_framework_wraps_counts_and_one_that_the_script_handled_does_not(tmp_path):
     def load(handled):
         try:
-            torch.load(tmp_path / "a.pt")
+            torch.load(tmp_path / "a.pt", weights_only=False)
         except EOFError as error:
             if handled:
                 raise ValueError("a bug in the fallback")  # noqa: B904
@@ -107,3 +108,9 @@ def test_failures_that_are_not_the_checkpoints_fault(tmp_path):
         "",
     ):
         assert not failed_to_decode(text), text
+
+
+@needs_torch((2, 16), "an older one loads such a file")
+def test_a_sound_file_in_the_old_format_is_not_taken_for_damaged(tmp_path):
+    torch.save(STATE, tmp_path / "a.pt", _use_new_zipfile_serialization=False)
+    assert not failed_to_decode(traceback_of(torch.load, tmp_path / "a.pt"))

@@ -181,7 +181,8 @@ def test_odd_but_healthy_ranks_are_left_alone_by_default(job):
     ],
 )
 def test_a_debugger_or_a_heartbeat_holds_the_hang_timeout_off(job, pause):
-    quick_exit = "import atexit; atexit.register(os._exit, 0)"  # on a busy machine torch takes over 4 s to unload
+    # On a busy machine torch takes over 4 s to unload, and torch 2.6 may deadlock in destroying a gloo group.
+    quick_exit = "dist.destroy_process_group = lambda: os._exit(0)"
     script = training(job, once(0, f"{pause}; touch('finish')", quick_exit))
     job.run("--nproc-per-node=2", "--hang-timeout=4", "--max-restarts=0", script)
 

@@ -15,7 +15,10 @@ _DECODING = re.compile(
     r"|Invalid magic number|unexpected EOF|storage has wrong (byte )?size|record size \(\d+ bytes\) does not match"
     r"|Expected hasRecord\(|OSError: \[Errno 22\]"
 )
-_REFUSAL = re.compile(r"Unsupported (global|class)|safe_globals|Trying to (load unsupported|call)|(?i:memory|alloc)")
+_REFUSAL = re.compile(
+    r"Unsupported (global|class)|safe_globals|Trying to (load unsupported|call)|(?i:memory|alloc)"
+    r"|not in the zipfile format"  # torch 2.16 says so of a sound file in the old format, too
+)
 _GARBLED_PICKLE = re.compile(r"Unsupported operand (\d+)")
 _REFUSED_OPCODES = {*b"01BC", *range(0x8B, 0x99)}  # a weights_only load may meet these in a sound file
 _DCP_METADATA = re.compile(  # DCP keeps only the text of the error

@@ -32,7 +32,7 @@ _USAGE = re.compile(
     r"^(\S+: error: |Error: (No such|Missing|Invalid|Got unexpected)|FATAL Flags parsing)", re.MULTILINE
 )
 _NO_MODULE = re.compile(r"^\S*python\S*: (No module named|Error while finding module|can't open file)", re.MULTILINE)
-_NO_SPACE = re.compile("No space left|quota exceeded|file write failed|unexpected pos")
+_NO_SPACE = re.compile("No space left|quota exceeded|file write failed|unexpected pos|basic_ios::clear")
 _TRACEBACK = "Traceback (most recent call last):"
 _CPP_FRAME = re.compile(
     r"^(\[rank\d+\]: ?)?(frame #\d+: .*|Exception raised from .* \(most recent call first\):)\s*\n", re.MULTILINE
