@@ -87,6 +87,7 @@ class NodeHealth:
                 return fault
             if now() - began >= timeout_s:
                 return f"{'; '.join(problems.values())} after {timeout_s:g} s (--gpu-release-timeout)"
+            # A short wait is normal and is not mentioned. After that, name each GPU once.
             for gpu in problems.keys() - told if now() - began >= _QUIET_WAIT_S else ():
                 self._reporter.say(f"waiting on {node} for {problems[gpu]}")
                 told.add(gpu)

@@ -153,7 +153,11 @@ class Folder:
     def _respelt(
         self, part: StoredPart, spell: Callable[[str, str], str], place: Callable[[list[Save]], tuple[Save, ...]]
     ) -> StoredPart:
-        """Return the part with `spell` applied to each path and `place` to its saves, for storing or loading it."""
+        """Return the part with `spell` applied to each path and `place` to its saves, for storing or loading it.
+
+        Nodes may mount this folder at different paths. So a part's paths are relative to the folder on disk, and
+        absolute in memory. `spell(root, path)` turns one form into the other, and `place` does so for the saves.
+        """
 
         def respelt(path: str) -> str:
             return os.path.normpath(spell(self.root, path)) if path else ""

@@ -93,6 +93,7 @@ def describe(evidence: Evidence, who: FailedRank, oom: OomWatch) -> Cause:
     above_frames = _CPP_FRAME.sub("", evidence.output)
     output = _last_lines(above_frames)
     exception, traceback = evidence.exception, evidence.traceback
+    # If no exception was reported, look for one in the output. Python exits with 1 for it, and C++ aborts.
     if not exception and evidence.status == 1:
         exception, traceback = _traceback_in(above_frames)
     if not exception and evidence.status == -signal.SIGABRT:
@@ -102,6 +103,7 @@ def describe(evidence: Evidence, who: FailedRank, oom: OomWatch) -> Cause:
     # A dying process's last words count only when there is nothing better.
     words = exception or output[-2000:]
     from_transport = bool(_TRANSPORT.search(words) or (exception and "torch/distributed/" in traceback))
+    # A mere log line that mentions NCCL or gloo proves nothing, unless the process then aborted.
     from_transport &= bool(exception) or evidence.status == -signal.SIGABRT
     timed_out = bool(
         (evidence.watchdog and evidence.watchdog.is_timeout) or (from_transport and _TIMED_OUT.search(words))
@@ -111,12 +113,14 @@ def describe(evidence: Evidence, who: FailedRank, oom: OomWatch) -> Cause:
         what = f"{'timed out' if timed_out else 'failed'}: {_first_line(exception)}"
     else:
         what = _exit_in_words(evidence, oom)
+    # The command line is wrong, or Python cannot find the script, so a restart would fail in the same way.
     unusable = (evidence.status == 2 and _USAGE.search(output)) or (evidence.status and _NO_MODULE.search(output))
     return replace(
         who.cause(kind, what),
         exception="" if timed_out else line(_first_line(exception)),
         detail=detail(traceback or output),
         status=evidence.status,
+        # This rank has only lost a peer, so the failure probably began on another rank.
         secondary=not timed_out and bool((from_transport and _PEER_GONE.search(words)) or _PEER_GPU.search(exception)),
         permanent=evidence.cannot_start or bool(unusable),
         out_of_space=bool(_NO_SPACE.search(f"{exception}\n{traceback or output}")),

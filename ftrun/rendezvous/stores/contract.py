@@ -85,9 +85,14 @@ class Store(ABC):
     ) -> bool:
         """Write the plan if it is still at `version`. The observer hears of it like of any other change.
 
-        `roster` names the seats that the plan uses. With `seats` (by member id) it is a new, unique name: they can
-        be read before the plan is seen, and once the plan is written older rosters are dropped. With `expire_s` the
-        job is over: its seats are dropped, and the plan disappears after that long unless it is replaced.
+        Returns whether it was written. A roster is a named set of seats that is stored beside the plan, and `roster`
+        is the name of the one that this plan uses.
+
+        To make a new roster, give `seats` (by member id) and a name that has never been used. The store writes those
+        seats first, so that whoever sees the plan can read them. It drops older rosters once the plan is written.
+
+        `expire_s` says that the job is over. The store drops its seats, and the plan disappears after that long unless
+        it is replaced.
         """
 
     @abstractmethod

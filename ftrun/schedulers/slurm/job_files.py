@@ -81,11 +81,14 @@ class JobFiles:
     def verdict(self) -> ExitNote | None:
         """How the step that was heard of last has ended, or None if no ftrun has run. Raises OSError."""
         paths = sorted(self.folder.glob(f"{self.run}.step.*"), key=_order_of_writing)
+        # Keep only the notes of the step that wrote last.
         own = [path for path in paths if _step_of(path) == _step_of(paths[-1])]
         own.sort(key=lambda path: path.suffix != ".started")  # another node may end before the first has begun
         exits = [end for path in own if (end := records.read(path, ExitNote))]
         if verdicts := [end for end in exits if end.is_verdict]:
             return max(verdicts, key=lambda end: end.exit_code)  # there are several if the step ran several jobs
+        # No node knew of a verdict. If no more nodes have left than the job can do without, their exits did not end it.
+        # The ".started" note, which is first in `exits` and makes it longer than `left`, then stands.
         left = sum(path.suffix != ".started" for path in own)
         if left < len(exits) and left <= exits[-1].dispensable:
             return exits[0]  # the job went on without those that left, and was then killed

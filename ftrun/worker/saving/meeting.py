@@ -10,7 +10,11 @@ _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.0002, 0.02
 
 
 def do_all_come(place: str, patience_s: float, is_willing: bool = True) -> bool:
-    """The first rank to know the answer stores it, so that one that comes late gets the same."""
+    """Whether every rank comes to `place` within `patience_s`, and is willing. All ranks get the same answer.
+
+    The last rank to come knows that the answer is yes. One that is unwilling, or has waited too long, knows that it is
+    no. The first rank to know stores the answer, and no other can change it, so one that comes late gets the same.
+    """
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return is_willing
     store, key = dist.distributed_c10d._get_default_store(), f"ftrun/{place}"

@@ -65,6 +65,11 @@ class _TorchrunFinder:
 
 
 def _boot() -> None:
+    """Put ftrun in torchrun's place in this process, and then run the `sitecustomize` that this file hides.
+
+    A process that is torchrun itself is replaced at once. Any other may yet import torchrun, so it gets the finder.
+    """
+    # Under `python -m`, sys.argv[0] is still "-m". The module's name is only in orig_argv, just before its arguments.
     typed = getattr(sys, "orig_argv", [])[: -len(sys.argv) + 1 or None]  # Python's own words, with the program's name
     is_module = sys.argv[:1] == ["-m"] and typed[-1:] in ([_TORCHRUN], [f"-m{_TORCHRUN}"])
     if _START and (is_module or os.path.basename(sys.argv[0]) == "torchrun"):

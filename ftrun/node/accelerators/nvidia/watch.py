@@ -79,8 +79,10 @@ class NvidiaWatch(GpuWatch):
         self._job = job_on_gpus(self._job, alive, on_a_gpu)
 
     def held(self) -> list[Held]:
+        """The job's GPUs that are not yet free for new ranks, each with the reason."""
         found = []
         for device, ledger in self._ledgers.items():
+            # A GPU that no rank was given counts only if one of the job's processes is on it.
             if device not in self._watched:
                 if self._job.keys().isdisjoint(nvml.processes(device)):
                     continue
@@ -91,6 +93,7 @@ class NvidiaWatch(GpuWatch):
                 elif nvml.recovery_action(device) == _DRAIN_P2P:
                     found.append(Held(device.label, "it needs a reset, as its driver still asks for a drain"))
             except nvml.Error as error:
+                # A lost GPU is not worth waiting for. `fault` reports it.
                 if not nvml.means_lost(error):
                     found.append(Held(device.label, f"its memory cannot be read ({error})"))
         if not found:

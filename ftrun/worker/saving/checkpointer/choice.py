@@ -20,9 +20,15 @@ def note_saving(folder: Path) -> None:
 
 
 def choose_checkpoint(folder: Path, *, is_addressed: bool, is_named: bool) -> Path | None:
-    """`is_addressed`: ftrun set the variable with this Checkpointer in mind. `is_named`: by --checkpoint-dir."""
+    """Return the checkpoint that restore() is to load, or None to start afresh.
+
+    `is_addressed` says that ftrun set FTRUN_RESUME_FROM with this Checkpointer in mind. `is_named` says that `folder`
+    is the --checkpoint-dir. If the variable names something that cannot be loaded, this raises UsageError where that
+    looks like the user's mistake, and otherwise falls back on the folder's newest checkpoint.
+    """
     newest = next((saved.path for saved in own_checkpoints(folder)), None)
     value, set_by_user = os.environ.get(_VARIABLE), "FTRUN_GENERATION" not in os.environ
+    # The variable is unset, is out of date because this process has saved since, or is meant for someone else.
     if value is None or folder.resolve() in _saved_in or not (is_addressed or set_by_user):
         return newest
     if not value:
@@ -38,6 +44,7 @@ def choose_checkpoint(folder: Path, *, is_addressed: bool, is_named: bool) -> Pa
             raise UsageError(problem)
     else:
         problem = f"{wanted} was not written by a Checkpointer"
+        # The folder has only saves of another kind, so starting afresh would silently pass over that training.
         holds_other_saves = is_named and not newest and wanted.resolve().is_relative_to(folder.resolve())
         if set_by_user or holds_other_saves:
             raise UsageError(f"{problem}; load it yourself, and use a new folder")

@@ -120,6 +120,11 @@ class _Turns:
 
 
 def _jump(level: Level, training: Training) -> None:
+    """Move a restarted loop's iterator to where it was at the snapshot, without running the loop's body.
+
+    `goal.stream` is the iterator's saved position, if ftrun could see it. Otherwise only the count of turns is known,
+    so this skips that many items, and raises LookupError if the last of them differs from the first run's.
+    """
     goal, item = level.goal, None
     assert goal
     if goal.stream and training.state.heap.knows(level.iterator):  # it may have been advanced since the loop began

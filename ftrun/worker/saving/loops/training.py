@@ -208,6 +208,11 @@ class Training:
                 )
 
     def leave(self, error: BaseException | None) -> None:
+        """Note that the innermost loop has ended, and reject the snapshot if a resume still had to go into that loop.
+
+        The loop is that one if it has the goal's depth, site and entry. A RuntimeError, as when a peer has died, or a
+        Ctrl-C does not show that the snapshot is at fault.
+        """
         level = self.levels.pop()
         if (
             not isinstance(error, RuntimeError | KeyboardInterrupt)
