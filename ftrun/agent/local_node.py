@@ -40,6 +40,8 @@ from ftrun.rendezvous.protocol.records import Cause, Plan, Seat, Settlement, lin
 T = TypeVar("T")
 _PLANNED = ("signal", "drain", "grow")
 
+_AUTOSAVES_SERIES = -1  # no series of a script's saves has this number
+
 
 class LocalNode:
     """Carries out the loop's actions on this machine. It is the real `loop.Node`; the simulator has another."""
@@ -125,7 +127,15 @@ class LocalNode:
         It is None if the script started over, as its saves are then no progress.
         """
         plan = self._context.current_plan()
-        return None if plan and plan.resumed == "no" else self._saves.last_save
+        if plan and plan.resumed == "no":
+            return None
+        scripts, step = self._saves.last_save, self._snapshots.own_loops_step
+        if step is None:
+            return scripts
+        # A loop's autosaves lie apart from the script's own saves, and show progress between two of those.
+        if scripts and scripts.position:
+            return LastSave(scripts.series, (*scripts.position, step))
+        return LastSave(_AUTOSAVES_SERIES, (step,))
 
     def time_spent(self) -> TimeSpent:
         return self._generation.time_spent() if self._generation else TimeSpent()

@@ -148,3 +148,17 @@ def test_a_date_in_a_saves_name_is_no_position(job, name, position):
     job.run("--requeue", "--max-restarts=0", "--checkpoint-dir=out", script, code=1, env={"SLURM_JOB_ID": "7"})
     (saved,) = JobFiles.of_job(job.env | {"SLURM_JOB_ID": "7"}).last_saves()
     assert saved.position == position
+
+
+def test_the_autosave_of_a_loop_that_never_saves_is_progress(job):
+    script = job.script("""
+        import torch
+        weight = torch.nn.Parameter(torch.ones(1))
+        optimizer = torch.optim.SGD([weight], lr=0.1)
+        for step in range(9):
+            step == 1 and os._exit(3)
+            weight.sum().backward(), optimizer.step()
+    """)
+    job.run("--requeue", "--autosave", "--max-restarts=0", script, code=1, env={"SLURM_JOB_ID": "7"})
+    (saved,) = JobFiles.of_job(job.env | {"SLURM_JOB_ID": "7"}).last_saves()
+    assert saved.position == (1,)

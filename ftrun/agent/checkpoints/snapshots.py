@@ -62,6 +62,7 @@ class Snapshots:
         self._slots, self._autosave = SlotStore(), AutosaveMemory(reporter)
         self._copies: PeerCopies | None = None
         self._own_folders: list[Path] = []  # that were made for a script's own loop
+        self.own_loops_step: int | None = None  # of the last autosave that was written there
         self._ranks = range(0)
         self._writer: tuple[str, int] | None = None  # the job and the generation
         self._found_ids: set[str] | None = None  # of the checkpoints that were there before this job wrote
@@ -306,6 +307,8 @@ class Snapshots:
             if is_cleared_away and not self.are_autosaves:
                 return None
             path = write_newest(allowed, staging, occasion)
+            if self._own_folders and allowed:
+                self.own_loops_step = allowed[0].header.step
             if occasion == "regular":
                 self._bytes_per_s = max(borrowed[0].size_bytes, 1) / (time.monotonic() - began_at)
             return path
