@@ -51,7 +51,7 @@ RESUMED = {
             train(adjacency @ model(points.draw(12)), step)
     """,
     "has compiled its optimizer's step": """
-        optimizer = torch.optim.Adam(model.parameters())
+        optimizer = torch.optim.Adam([torch.nn.Parameter(torch.ones(1)), *model.parameters()])  # one is unused
         update = torch.compile(optimizer.step, backend="aot_eager")
         for step in range(12):
             optimizer.zero_grad(), model(x).square().mean().backward(), update()
@@ -125,6 +125,17 @@ def test_an_optimizers_state_that_is_no_plain_tensor_is_declined_and_not_left_ou
     assert steps == list(range(12)) and "is a sparse tensor or of a subclass" in output
 
 
+def test_a_sparse_buffer_that_changes_in_the_first_step_is_declined(job):
+    loop = """
+        model.register_buffer("adjacency", torch.eye(12).to_sparse())
+        for step in range(12):
+            step or model.adjacency.mul_(0.5)
+            train(model.adjacency @ model(x), step)
+    """
+    steps, output = stopped_and_resumed(job, loop)
+    assert steps == list(range(12)) and "`adjacency` changes" in output
+
+
 def test_ranks_with_different_numbers_of_steps_between_their_collectives_finish(job):
     loop = """
         for epoch in range(3):
@@ -147,7 +158,9 @@ def test_another_value_of_a_variable_that_the_script_reads_makes_another_run(job
 
 def test_only_what_changes_by_itself_from_job_to_job_is_no_setting():
     settings = ["LR", "NUM_NODES", "KEY_DIM", "EOS_TOKEN", "TORCH_DTYPE", "JOB_KIND", "TEMP", "SLURM_ARRAY_TASK_ID"]
+    settings += ["K", "_LR", "LSB_JOBINDEX"]
     others = ["LOCAL_RANK", "SLURM_JOB_ID", "MASTER_PORT", "HF_TOKEN", "OPENAI_API_KEY", "CUDA_VISIBLE_DEVICES"]
+    others += ["_", "NODE_NAME", "HEAD_NODE_IP", "AWS_BATCH_JOB_ID"]
     variables = dict.fromkeys([*settings, *others, "UNNAMED"], "17") | {"DATA": "/scratch/17/data"}
     texts = [repr(settings[1:] + others).encode(), b"lr: ${oc.env:LR}\ndata: $DATA"]
     assert settings_among(variables, texts) == dict.fromkeys(settings, "17") | {"DATA": "/scratch//data"}

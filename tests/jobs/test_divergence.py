@@ -161,6 +161,21 @@ def test_a_script_that_raises_twice_has_decided_to_stop_and_gets_its_earlier_sav
     assert sorted(int(path.stem[-2:]) for path in job.home.glob("ckpt-*")) == left and not set_aside(job.home)
 
 
+def test_nan_is_noticed_under_a_compiled_optimizer(job):
+    script = """
+        import torch
+        net = torch.nn.Linear(4, 1)
+        optimizer = torch.optim.Adam(net.parameters())
+        update = torch.compile(optimizer.step, backend="aot_eager")
+        for step in range(1, 21):
+            (net(torch.ones(4)).sum() * (torch.nan if step == 13 else 1)).backward()
+            update(), optimizer.zero_grad()
+            step % 5 or torch.save({"step": step, "model": net.state_dict()}, "last.pt")
+    """
+    assert re.search(r"turned to NaN.* in step 13", job.run("--no-standby", job.script(script)).output)
+    assert finite_steps(path for _, path in set_aside(job.home)) == [10]
+
+
 def test_the_same_failure_at_the_same_step_is_said_first(job):
     script = """
         from ftrun.worker import heartbeat

@@ -25,6 +25,7 @@ _STUCK_LOSSES = 8  # in a row, under a GradScaler
 is_finite = True  # the weights of the optimizer that stepped last
 # It is told what is not finite, by which step that was seen, and the step of this rank's first loss that was not.
 on_alarm: Callable[[Any, int, int | None], None] = lambda *_: None  # noqa: E731
+catch_up: Callable[[], None] = lambda: None  # noqa: E731  (on steps that no hook has told of)
 _losses: deque[tuple[int, Any]] = deque(maxlen=_LOSSES_KEPT)  # each with the tick before it
 
 
@@ -85,7 +86,7 @@ class _Weights:
 
     def look_at_some(self, has_time: bool) -> None:
         if self.later is None:
-            in_turn = self.watched[self.steps // _STRIDE % len(self.watched)]
+            self.watched.append(in_turn := self.watched.pop(0))
             self.later = _Later(_norms(self.watched) if has_time else [_shard(in_turn).detach().sum()])
         if self.later.has_arrived:
             are_finite, self.later = self.later.are_finite(), None
@@ -125,6 +126,7 @@ def after_step(optimizer: Any) -> None:
 def look_now() -> None:
     """Before a save, and at the end. It waits for the GPU."""
     global is_finite, _looked_at_all
+    catch_up()
     if (steps.ticks != _looked_at_all or not is_finite) and not hasattr(sys, "last_value"):
         _looked_at_all = steps.ticks
         with suppress(Exception):

@@ -10,7 +10,9 @@ import os
 import sys
 import time
 import traceback
+import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from . import finite, torch_parts
@@ -24,6 +26,8 @@ around_torch_save: Callable[[Callable[[], Any], Any, Any], Any] = lambda save, _
 steps = 0  # of any optimizer, and heartbeats
 began_at: float | None = None  # the time of the first
 _has_wrapped_save = False
+_has_hooks = False  # an optimizer has been seen to call them
+_changes: weakref.WeakKeyDictionary[Any, int | None] = weakref.WeakKeyDictionary()  # of each optimizer, until then
 replays = 0  # of CUDA graphs
 captures: list[tuple[float, float]] = []  # of those: when each began and ended
 
@@ -61,6 +65,40 @@ def _is_for_a_snapshot() -> bool:
     return any(name.startswith("ftrun.worker.saving") for name in callers)
 
 
+def _makes_optimizer(arguments: tuple[Any, ...], _options: dict[str, Any]) -> None:
+    if not (_is_in_a_graph() or _has_hooks):
+        with suppress(TypeError):  # it cannot be hashed
+            _changes[arguments[0]] = None
+
+
+def _goes_backward(arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+    if not _is_in_a_graph():
+        _look_for_compiled_steps(is_training=True)
+        finite.note_loss(arguments, options)
+
+
+def _look_for_compiled_steps(is_training: bool = False) -> None:
+    """A compiled optimizer calls no hook. Its step shows in its weights, at the next backward pass or save."""
+    if _has_hooks:
+        return
+    with suppress(Exception):  # it may be any kind of optimizer
+        for optimizer, before in list(_changes.items()):
+            if before is None and not is_training:  # the set-up may still load or change the weights
+                continue
+            _changes[optimizer] = now = training.changes_of(optimizer)
+            if before is None:
+                finite.before_step(optimizer)
+            elif now != before:
+                _note_step(optimizer)
+
+
+def _note_step(optimizer: object) -> None:
+    count_step()
+    training.note_optimizer_step(optimizer, _is_capturing())
+    if not _is_capturing():
+        finite.after_step(optimizer)
+
+
 def _replays(_arguments: tuple[Any, ...], _options: dict[str, Any]) -> None:
     global replays
     replays += 1
@@ -82,7 +120,8 @@ _pending: list[tuple[str, Callable[[tuple[Any, ...], dict[str, Any]], None] | No
     ("torch.nn.modules.module:Module.load_state_dict", _loads),
     ("torch.optim.optimizer:register_optimizer_step_post_hook", None),
     ("torch.optim.optimizer:Optimizer.state_dict", _takes_state),
-    ("torch.autograd:backward", lambda *call: None if _is_in_a_graph() else finite.note_loss(*call)),
+    ("torch.autograd:backward", _goes_backward),
+    ("torch.optim.optimizer:Optimizer.add_param_group", _makes_optimizer),
     (
         "torch.amp.grad_scaler:GradScaler.scale",
         lambda *call: None if _is_in_a_graph() else finite.note_scaled_loss(*call),
@@ -128,7 +167,8 @@ def watch_libraries() -> None:
             holder = getattr(holder, owner) if owner else holder
             original = getattr(holder, name)
             if tell is None:
-                original(_step_counter(sys.modules["torch"]))
+                original(_after_step)
+                finite.catch_up = _look_for_compiled_steps
                 holder.register_optimizer_step_pre_hook(
                     lambda it, *_: None if _is_in_a_graph() else finite.before_step(it)
                 )
@@ -189,13 +229,8 @@ def _is_in_a_graph() -> bool:
     return _is_compiling() or _is_capturing()
 
 
-def _step_counter(torch: Any) -> Callable[..., None]:
-    def count(optimizer: object, *_: object) -> None:
-        # In a compiled step the count would become part of the graph. A torch that cannot tell gets no count.
-        if hasattr(torch, "compiler") and hasattr(torch.compiler, "is_compiling") and not torch.compiler.is_compiling():
-            count_step()
-            training.note_optimizer_step(optimizer, _is_capturing())
-            if not _is_capturing():
-                finite.after_step(optimizer)
-
-    return count
+def _after_step(optimizer: object, *_: object) -> None:
+    global _has_hooks
+    if not _is_compiling():  # or the count would become a part of the graph
+        _has_hooks = True
+        _note_step(optimizer)

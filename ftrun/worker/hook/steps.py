@@ -32,6 +32,12 @@ def note_optimizer_step(optimizer: Any, is_captured: bool) -> None:
         _since_the_leader.add(id(optimizer))
 
 
+def changes_of(optimizer: Any) -> int:
+    """How often its weights have been changed in place. That shows the steps of a compiled one, which calls no hook."""
+    groups = getattr(optimizer, "param_groups", ())
+    return sum(weight._version for group in groups for weight in group["params"] if weight.requires_grad)
+
+
 def note_replay() -> None:
     """A CUDA graph that holds the optimizer's step makes it without any call that Python would see."""
     global optimizer_steps

@@ -42,7 +42,11 @@ def gpu_generators() -> list[torch.Generator]:
 def has_hidden_generator(layer: torch.nn.Module) -> bool:
     """cuDNN draws the dropout between recurrent layers from a generator of its own, which torch does not hand out."""
     has_dropout = isinstance(layer, torch.nn.RNNBase) and layer.dropout > 0 and layer.num_layers > 1
-    return has_dropout and layer.training and torch.backends.cudnn.is_acceptable(next(layer.parameters()))  # type: ignore[no-untyped-call]
+    if not has_dropout:
+        return False
+    weight = next(layer.parameters())
+    may_draw = layer.training or weight.requires_grad  # a script may switch to eval() between its steps
+    return may_draw and bool(torch.backends.cudnn.is_acceptable(weight))  # type: ignore[no-untyped-call]
 
 
 def get_states(generators: Sequence[Any] = ()) -> RandomState:

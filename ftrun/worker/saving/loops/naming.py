@@ -57,7 +57,7 @@ class ScriptState(Kept):
         self.frame: types.FrameType | None = frame
         modules = {name: it for name, it in sorted(sys.modules.copy().items()) if _is_users_module(it)}
         super().__init__({**self.frames(), **{f"{name} module": it for name, it in modules.items()}}, steps=int)
-        self._odd: dict[tuple[int, str], tuple[int, int]] = {}  # of the models: each one's id and version
+        self._odd = _odd_tensors_of(self.models().values())
         loaded = resumed_names(frame)
         self.heap.always_save(lambda name, value: name in loaded and type(value) in (int, bool, type(None)))
 
@@ -93,12 +93,9 @@ class ScriptState(Kept):
 
     def refuse_odd_tensors(self, models: Iterable[torch.nn.Module], optimizers: Iterable[Any]) -> None:
         """Such as 8-bit moments. A framework's checkpoint would hold them, but a loop has only the snapshot."""
-        for model in models:
-            for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-                if is_odd(tensor):
-                    now = id(tensor), tensor._version
-                    if tensor.requires_grad or self._odd.setdefault((id(model), name), now) != now:
-                        raise Unsavable(f"`{name}` changes, and is {ODD}")
+        for key, now in _odd_tensors_of(models).items():
+            if now is None or now != self._odd.get(key):
+                raise Unsavable(f"`{key[1]}` changes, and is {ODD}")
         for state in (it for optimizer in optimizers for it in optimizer.state.values()):
             for name, value in state.items() if isinstance(state, dict) else ():
                 if torch.is_tensor(value) and is_odd(value):
@@ -129,6 +126,16 @@ class ScriptState(Kept):
         return {
             name: it for name, it in found.items() if type(name) is str and name not in hidden and not _is_idle(name)
         }
+
+
+def _odd_tensors_of(models: Iterable[torch.nn.Module]) -> dict[tuple[int, str], tuple[int, int] | None]:
+    """By model and name, the id and the version of each. One that is trained has None, as it is sure to change."""
+    named = ((id(it), name, tensor) for it in models for name, tensor in (*it.named_parameters(), *it.named_buffers()))
+    return {
+        (model, name): None if tensor.requires_grad else (id(tensor), tensor._version)
+        for model, name, tensor in named
+        if is_odd(tensor)
+    }
 
 
 def _is_idle(name: str) -> bool:

@@ -19,6 +19,7 @@ from typing import Any
 
 import torch
 
+from ftrun.worker.hook.steps import changes_of
 from ftrun.worker.saving import loaders, randomness, streams
 from ftrun.worker.saving.check import Subject, settings_digest
 from ftrun.worker.saving.loops import made_data
@@ -99,8 +100,7 @@ class Training:
         self._said: set[tuple[str, int]] = set()
         self._models = state.models()
         self._optimizers = optimizers = state.optimizers()
-        weights = (it for optimizer in optimizers for group in optimizer.param_groups for it in group["params"])
-        self._watched_weight = next((weight for weight in weights if weight.requires_grad), None)
+        self._has_hooks = False  # the optimizer has been seen to call them
         self._weights_version: int | None = None  # at the last head
         self._outputs.is_ours = True
         session.resume({"loop": frame.f_code.co_name}, list(self._models.values()), None)
@@ -224,13 +224,13 @@ class Training:
         self.state.frame = self.levels[-1].frame if self.levels else None
 
     def note_step(self) -> None:
-        self._watched_weight = None  # the optimizer's hooks work, so there is no need to watch a weight
+        self._has_hooks = True
         self._count_step()
 
     def _look_for_compiled_step(self) -> None:
         """A compiled optimizer calls no hook, but torch still counts the changes of each weight."""
-        if self._watched_weight is not None:
-            version = self._watched_weight._version
+        if not self._has_hooks:
+            version = sum(map(changes_of, self._optimizers))
             if self._weights_version not in (None, version):
                 self._count_step()
             self._weights_version = None if self._goals else version  # a restore changes it too
