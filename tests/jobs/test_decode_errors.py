@@ -60,7 +60,7 @@ def test_a_cut_dcp_file(tmp_path, file):
     dcp.save(STATE, checkpoint_id=tmp_path)
     os.truncate(tmp_path / file, 300)
     text = traceback_of(load_dcp, tmp_path)
-    if text.rstrip().endswith("AssertionError: metadata is None"):
+    if text.rstrip().endswith(("AssertionError", "AssertionError: metadata is None")):
         pytest.skip("this torch does not say why it could not read the metadata")
     assert failed_to_decode(text), text
 
