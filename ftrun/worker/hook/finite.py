@@ -19,7 +19,7 @@ from typing import Any
 from . import steps
 
 _WATCHED, _LOSSES_KEPT = 4, 64
-_STRIDE, _SLOW_STEP_S = 4, 0.01  # after quicker steps than that, it looks only every so often, and at one weight
+_STRIDE, _SLOW_STEP_S = 4, 0.05  # after quicker steps than that, it looks only every so often, and at one weight
 _STUCK_LOSSES = 8  # in a row, under a GradScaler
 
 is_finite = True  # the weights of the optimizer that stepped last

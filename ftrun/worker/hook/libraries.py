@@ -29,6 +29,7 @@ _has_wrapped_save = False
 _has_hooks = False  # an optimizer has been seen to call them
 _changes: weakref.WeakKeyDictionary[Any, int | None] = weakref.WeakKeyDictionary()  # of each optimizer, until then
 replays = 0  # of CUDA graphs
+_is_capturing = False
 captures: list[tuple[float, float]] = []  # of those: when each began and ended
 
 
@@ -72,8 +73,9 @@ def _makes_optimizer(arguments: tuple[Any, ...], _options: dict[str, Any]) -> No
 
 
 def _goes_backward(arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
-    if not _is_in_a_graph():
-        _look_for_compiled_steps(is_training=True)
+    if not (_is_compiling() or _is_capturing):
+        if not _has_hooks:
+            _look_for_compiled_steps(is_training=True)
         finite.note_loss(arguments, options)
 
 
@@ -94,8 +96,8 @@ def _look_for_compiled_steps(is_training: bool = False) -> None:
 
 def _note_step(optimizer: object) -> None:
     count_step()
-    training.note_optimizer_step(optimizer, _is_capturing())
-    if not _is_capturing():
+    training.note_optimizer_step(optimizer, _is_capturing)
+    if not _is_capturing:
         finite.after_step(optimizer)
 
 
@@ -106,10 +108,14 @@ def _replays(_arguments: tuple[Any, ...], _options: dict[str, Any]) -> None:
 
 
 def _begins_capture(_arguments: tuple[Any, ...], _options: dict[str, Any]) -> None:
+    global _is_capturing
+    _is_capturing = True
     captures[:] = [*captures[-1000:], (time.time(), float("inf"))]
 
 
 def _ends_capture(_arguments: tuple[Any, ...], _options: dict[str, Any]) -> None:
+    global _is_capturing
+    _is_capturing = False
     captures[:] = [(began, min(ended, time.time())) for began, ended in captures]
 
 
@@ -169,9 +175,7 @@ def watch_libraries() -> None:
             if tell is None:
                 original(_after_step)
                 finite.catch_up = _look_for_compiled_steps
-                holder.register_optimizer_step_pre_hook(
-                    lambda it, *_: None if _is_in_a_graph() else finite.before_step(it)
-                )
+                holder.register_optimizer_step_pre_hook(_before_step)
             elif not hasattr(original, "_tells_ftrun"):
                 setattr(holder, name, _telling(original, tell))
         except (AttributeError, TypeError, ValueError):
@@ -220,13 +224,14 @@ def _is_compiling() -> bool:
     return is_compiling is not None and bool(is_compiling())
 
 
-def _is_capturing() -> bool:
-    return bool(captures) and captures[-1][1] == float("inf")
-
-
 def _is_in_a_graph() -> bool:
     """Whatever ran now would become a part of it."""
-    return _is_compiling() or _is_capturing()
+    return _is_compiling() or _is_capturing
+
+
+def _before_step(optimizer: object, *_: object) -> None:
+    if not (_is_compiling() or _is_capturing):
+        finite.before_step(optimizer)
 
 
 def _after_step(optimizer: object, *_: object) -> None:
