@@ -15,10 +15,7 @@ _DECODING = re.compile(
     r"|Invalid magic number|unexpected EOF|storage has wrong (byte )?size|record size \(\d+ bytes\) does not match"
     r"|Expected hasRecord\(|OSError: \[Errno 22\]"
 )
-_REFUSAL = re.compile(
-    r"Unsupported (global|class)|safe_globals|Trying to (load unsupported|call)|(?i:memory|alloc)"
-    r"|not in the zipfile format"  # torch 2.16 says so of a sound file in the old format, too
-)
+_REFUSAL = re.compile(r"Unsupported (global|class)|safe_globals|Trying to (load unsupported|call)|(?i:memory|alloc)")
 _GARBLED_PICKLE = re.compile(r"Unsupported operand (\d+)")
 _REFUSED_OPCODES = {*b"01BC", *range(0x8B, 0x99)}  # a weights_only load may meet these in a sound file
 _DCP_METADATA = re.compile(  # DCP keeps only the text of the error
@@ -37,6 +34,9 @@ def failed_to_decode(traceback_text: str) -> bool:
         frames, message = _split(block)
         if _SAFETENSORS.match(message) or _DCP_METADATA.match(message):
             return True
+        # torch 2.16 says this of a sound file in the old format too, but DCP never writes that format.
+        if "not in the zipfile format" in message:
+            return any(map(_DCP_READ.search, frames))
         if any(_TORCH_LOAD.search(frame) or _DCP_READ.search(frame) for frame in frames):
             return _is_decoding(message, frames[-1])
         if frames and not _may_wrap(traceback_text):
