@@ -58,6 +58,8 @@ dist.destroy_process_group()
 
 @pytest.mark.parametrize("way", WAYS)
 def test_all_ranks_resume_from_one_step_after_an_illegal_memory_access(job, way):
+    # The stand-in's kernels write nothing, so a tensor in reused memory may hold NaN, of which no snapshot is taken.
+    job.env["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
     node = job.run(TWO, "--checkpoint-dir=out", on_nccl(job, MODEL + WAYS[way] + TRAINING))
     [(step, done)] = {(note["step"], note["done"]) for note in job.notes("restored", generation=1)}
     assert step == done >= 10 and job.generations() == 2
