@@ -163,7 +163,24 @@ def test_only_what_changes_by_itself_from_job_to_job_is_no_setting():
     others += ["_", "NODE_NAME", "HEAD_NODE_IP", "AWS_BATCH_JOB_ID"]
     variables = dict.fromkeys([*settings, *others, "UNNAMED"], "17") | {"DATA": "/scratch/17/data"}
     texts = [repr(settings[1:] + others).encode(), b"lr: ${oc.env:LR}\ndata: $DATA"]
-    assert settings_among(variables, texts) == dict.fromkeys(settings, "17") | {"DATA": "/scratch//data"}
+    found = settings_among(variables, texts)
+    assert found.keys() == {*settings, "DATA"}
+    assert (found["LR"], found["DATA"]) == ("17", "/scratch//data")
+
+
+def test_a_renewed_credential_makes_no_other_run_and_nothing_of_it_is_stored():
+    def settings_with(**variables):
+        return settings_among(variables, [repr(list(variables)).encode()])
+
+    tokens = {"SLACK_TOKEN": "xoxb-12-aB3dE6gH9jK2mN5pQ8sT", "OPENAI_KEY": "sk-abCDefGhijKLmnoPqrSTuvwx"}
+    assert settings_with(**tokens, DATABASE_URL="postgres://me:old@db/runs") == {"DATABASE_URL": "postgres://db/runs"}
+    for name, one, other in (
+        ("EOS_TOKEN", "</s>", "<|endoftext|>"),
+        ("LABEL_KEY", "annotationCategoryIdentifier", "annotation_category_id2"),
+        ("DB_PASS", "hunter2", "hunter3"),
+    ):
+        assert settings_with(**{name: one}) == settings_with(**{name: one}) != settings_with(**{name: other})
+        assert one not in settings_with(**{name: one})[name]
 
 
 def test_a_script_that_seeds_nothing_keeps_its_split_through_a_restart_but_not_in_the_next_job(job):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import os
 import re
 from collections.abc import Iterable, Mapping
 
@@ -20,11 +22,26 @@ _NOT_SETTINGS = (
     # Credentials are renewed now and then.
     r"(.*_)?(API_KEY|ACCESS_KEY(_ID)?|SECRET(_KEY)?|PASSWORD|(HF|HUB|API|ACCESS|AUTH|SESSION|GITHUB)_TOKEN)",
 )
+# The name alone does not tell SLACK_TOKEN from EOS_TOKEN, or DB_PASS from SECOND_PASS.
+_MAY_BE_SECRET = re.compile(r"(?i)TOKEN|KEY|SECRET|PASS|PWD|CREDENTIAL|AUTH|WEBHOOK")
+# A token that a machine has made has a long run of letters and digits, with a digit or with both cases in it.
+_RANDOM_RUN = re.compile(r"(?=[a-zA-Z]*\d|[A-Z]*[a-z]+[A-Z]+[a-z]+[A-Z]+[a-z]+[A-Z])[a-zA-Z\d]{16}")
+_PASSWORD_IN_URL = re.compile(r"(?<=://)[^/@\s]*@")
 
 
 def settings_among(variables: Mapping[str, str], texts: Iterable[bytes]) -> dict[str, str]:
-    """Those that the user's own files name. A path may hold the job's number, which the next job does not share."""
+    """Those that the user's own files name, with values that two jobs of one run share and that hold no secret."""
     named = {name.decode() for text in texts for name in _NAMED.findall(text)} & variables.keys()
-    settings = {name: variables[name] for name in sorted(named) if not re.fullmatch("|".join(_NOT_SETTINGS), name)}
-    job = variables.get("SLURM_JOB_ID", "")
-    return {name: value.replace(job, "") if "/" in value else value for name, value in settings.items()}
+    job, settings = variables.get("SLURM_JOB_ID", ""), {}
+    for name in sorted(named):
+        value = _PASSWORD_IN_URL.sub("", variables[name])
+        value = value.replace(job, "") if "/" in value else value  # a path may hold the job's number
+        may_be_secret = _MAY_BE_SECRET.search(name)
+        if not (re.fullmatch("|".join(_NOT_SETTINGS), name) or (may_be_secret and _RANDOM_RUN.search(value))):
+            settings[name] = _slow_to_guess(name, value) if may_be_secret else value
+    return settings
+
+
+def _slow_to_guess(name: str, value: str) -> str:
+    """For what may be a short password, since a digest of each setting is stored with the autosaves."""
+    return hashlib.scrypt(os.fsencode(value), salt=f"ftrun {name}".encode(), n=1 << 14, r=8, p=1).hex()
