@@ -15,7 +15,7 @@ def checksum(tensor):
     return read({"it": tensor}).sums["it"]
 
 
-@pytest.mark.parametrize("count", [1, 7, 502, 3000, 600_000])
+@pytest.mark.parametrize("count", [1, 7, 502, 3000, 90_000, 1_200_000])
 def test_any_changed_bit_and_any_swap_shows(count):
     torch.manual_seed(count)
     tensor = torch.randn(count)

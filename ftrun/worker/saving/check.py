@@ -104,6 +104,7 @@ class LiveState:
         self._order = GradientOrder([*subject.models.values(), *subject.wrappers])
         self._first: dict[str, int] = {}  # the checksums of tensors that the set-up would make again, as it made them
         self._layers: set[str] = set()
+        self._find_parts()
         self.excused: set[str] = set()  # they were not finite from the start, as a mask may be
 
     def note_start(self, saved: Saved | None) -> None:
@@ -120,45 +121,46 @@ class LiveState:
 
     def _names_of_weights(self) -> set[str]:
         weights = {
-            f"{path}/{name}": it for path, module in self._modules().items() for name, it in module._parameters.items()
+            f"{path}/{name}": it for path, module in self._modules.items() for name, it in module._parameters.items()
         }
         hooked = (key for key, it in weights.items() if getattr(it, "_backward_hooks", None))
         return {f"the weight {key}" for key in weights} | {f"a hook on {key}" for key in hooked}
 
-    def _modules(self) -> dict[str, torch.nn.Module]:
-        return {f"{name}/{path}": it for name, top in self.subject.models.items() for path, it in top.named_modules()}
-
-    def _weights(self) -> dict[str, torch.nn.Parameter]:
+    def _find_parts(self) -> None:
+        """Walks the models. That is slow, so the other methods go by what it found last."""
+        models = self.subject.models.items()
+        self._modules = {f"{name}/{path}": it for name, top in models for path, it in top.named_modules()}
         unique: dict[int, tuple[str, torch.nn.Parameter]] = {}
-        for path, module in self._modules().items():
+        for path, module in self._modules.items():
             for name, weight in module._parameters.items():
                 if weight is not None and not torch.nn.parameter.is_lazy(weight):
                     unique.setdefault(id(weight), (f"{WEIGHT}/{path}/{name}", weight))
-        return dict(unique.values())
+        self._weights = dict(unique.values())
 
     def _moments(self) -> dict[tuple[int, int, str], Any]:
         found = {}
         for number, optimizer in enumerate(self.subject.optimizers):
+            states = getattr(optimizer, "state", {})
             for index, weight in enumerate(_parameters_of(optimizer)):
-                state = getattr(optimizer, "state", {}).get(weight)
-                found.update({(number, index, name): it for name, it in state.items()} if type(state) is dict else {})
+                if type(state := states.get(weight)) is dict:
+                    found.update({(number, index, name): it for name, it in state.items()})
         return found
 
     def tensors(self) -> dict[str, torch.Tensor]:
         """All plain tensors of the state, by key. Of a sharded one, it gives the part that this rank holds."""
-        weights = self._weights()
-        found: dict[str, Any] = dict(weights)
-        for path, module in self._modules().items():
+        self._find_parts()
+        found: dict[str, Any] = dict(self._weights)
+        for path, module in self._modules.items():
             found.update({f"{BUFFER}/{path}/{name}": it for name, it in module._buffers.items()})
         found.update({f"{MOMENT}/{number}/{index}/{name}": it for (number, index, name), it in self._moments().items()})
         if not self.subject.is_sharded:
-            found.update({f"{GRADIENT}/{key}": weight.grad for key, weight in weights.items()})
+            found.update({f"{GRADIENT}/{key}": weight.grad for key, weight in self._weights.items()})
         found.update({f"{OTHER}/{key}": tensor for key, tensor in self.subject.objects.tensors().items()})
         shards = ((key, local(it)) for key, it in found.items() if isinstance(it, torch.Tensor))
         return {key: shard for key, shard in shards if has_plain_numbers(shard)}
 
     def read(self, tensors: Mapping[str, torch.Tensor]) -> Reading:
-        trained = {key for key, weight in self._weights().items() if weight.requires_grad}
+        trained = {key for key, weight in self._weights.items() if weight.requires_grad}
         return read(tensors, (trained | {key for key in tensors if kind_of(key) == MOMENT}) - self.excused)
 
     def must_hold(self, key: str, total: int) -> bool:
@@ -173,7 +175,7 @@ class LiveState:
         """Everything but the tensors' numbers. Raises Unsavable if no resume could bring the model back."""
         if new := self._names_of_weights() - self._layers:  # as by pruning
             raise Unsavable(f"the model has gained {min(new)}, which its set-up would not make")
-        if hidden := next(filter(randomness.has_hidden_generator, self._modules().values()), None):
+        if hidden := next(filter(randomness.has_hidden_generator, self._modules.values()), None):
             raise Unsavable(
                 f"cuDNN keeps the random state of the dropout in {hidden} to itself, so no resume could repeat it "
                 "(torch.nn.Dropout between single layers can be saved)"
@@ -189,8 +191,8 @@ class LiveState:
             groups=[list(map(_settings_of, _groups_of(optimizer))) for optimizer in self.subject.optimizers],
             plain_moments={key: it for key, it in self._moments().items() if not isinstance(it, torch.Tensor)},
             schedules=[schedule.state_dict() for schedule in self.subject.schedules()],
-            frozen=[key for key, weight in self._weights().items() if not weight.requires_grad],
-            evaluating=[path for path, module in self._modules().items() if not module.training],
+            frozen=[key for key, weight in self._weights.items() if not weight.requires_grad],
+            evaluating=[path for path, module in self._modules.items() if not module.training],
             gradient_orders=self._order.orders,
             objects=self.subject.objects.capture(),
         )
@@ -217,33 +219,27 @@ class LiveState:
         Returns the checksums of all tensors, as they are afterwards.
         """
         self._order.repeat(saved.gradient_orders)
-        described, weights, frozen = _described(saved), self._weights(), set(saved.frozen)
-        for key, weight in weights.items():
+        self._find_parts()
+        described, frozen = _described(saved), set(saved.frozen)
+        for key, weight in self._weights.items():
             weight.requires_grad_(key not in frozen)
             weight.grad = weight.grad if f"{GRADIENT}/{key}" in described or self.subject.is_sharded else None
         tensors = self.tensors()
         sums = read(tensors).sums
         wrong = [key for key, it in described.items() if it.blob and not _is_like(tensors.get(key), sums.get(key), it)]
-        modules, others = self._modules(), (key for key in described.keys() & sums.keys() if kind_of(key) == OTHER)
+        others = (key for key in described.keys() & sums.keys() if kind_of(key) == OTHER)
         # A script that has loaded a checkpoint may keep its tensors, and has then loaded another one this time.
         changed = [] if hook().loaded_at else [key for key in others if sums[key] != described[key].sum]
         if left_out := set(changed) - set(wrong):
             raise LookupError(f"{min(left_out).partition('/')[2]} has other numbers")
         for key in wrong:
             numbers = _load(described[key], *find(described[key].blob))
-            self._put(key, numbers, described[key].is_on_cpu, tensors.get(key), modules, weights)
+            self._put(key, numbers, described[key].is_on_cpu, tensors.get(key))
         tensors = self.tensors()
         return {key: sums.get(key, 0) for key in tensors} | read({key: tensors[key] for key in wrong}).sums
 
-    def _put(
-        self,
-        key: str,
-        saved: torch.Tensor,
-        is_on_cpu: bool,
-        live: Any,
-        modules: dict[str, Any],
-        weights: dict[str, Any],
-    ) -> None:
+    def _put(self, key: str, saved: torch.Tensor, is_on_cpu: bool, live: Any) -> None:
+        modules, weights = self._modules, self._weights
         kind, _, rest = key.partition("/")
         is_alike = live is not None and (live.dtype, live.shape) == (saved.dtype, saved.shape)
         if is_alike and (kind != MOMENT or live.stride() == saved.stride()):
@@ -266,9 +262,9 @@ class LiveState:
 
     def restore_the_rest(self, saved: Saved) -> None:
         """Restores all but the tensors. It comes last, since the way to the place in the data draws random numbers."""
-        subject, evaluating = self.subject, set(saved.evaluating)
+        subject, evaluating, tensors = self.subject, set(saved.evaluating), self.tensors()
         if saved.tensors:
-            for path, module in self._modules().items():
+            for path, module in self._modules.items():
                 module.training = path not in evaluating
         for schedule, state in zip(subject.schedules(), saved.schedules, strict=False):
             if _numbers_in(schedule.state_dict()) != _numbers_in(state):
@@ -281,7 +277,7 @@ class LiveState:
         for (number, index, name), value in () if subject.is_sharded else saved.plain_moments.items():
             optimizer = subject.optimizers[number]
             optimizer.state[_parameters_of(optimizer)[index]][name] = value
-        randomness.set_states(saved.random, gpu_generators_of(self.tensors()))
+        randomness.set_states(saved.random, gpu_generators_of(tensors))
 
 
 def settings_digest(optimizers: Sequence[Any]) -> str:

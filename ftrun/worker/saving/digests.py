@@ -18,7 +18,8 @@ import torch
 ODD = "a sparse tensor or of a subclass"  # for a message
 _COLUMNS = 251  # a prime, so that swapping two rows of a matrix moves numbers to other columns
 _ROW_BYTES = 8 * _COLUMNS
-_CACHED_BYTES = 512 * _ROW_BYTES  # a CPU reads so much a second time from its cache
+_WIDE_ROWS, _FEW_ROWS = 32, 4
+_CACHED_BYTES = 2048 * _ROW_BYTES  # a CPU reads so much a second time from its cache
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _SAMPLED_NUMBERS, _SAMPLED_PARTS = 32, 8
 
@@ -62,16 +63,24 @@ def read(tensors: Mapping[str, torch.Tensor], must_be_finite: Collection[str] = 
 
 
 def _read_on_one_device(tensors: Mapping[str, torch.Tensor], must_be_finite: Collection[str], reading: Reading) -> None:
-    # A tensor's bytes are added up as rows of whole numbers, which no order of adding changes.
+    """A checksum is a weighted sum of a tensor's bytes, taken as rows of whole numbers. No order of adding changes it.
+
+    Each call of torch's takes time, so all tensors are first folded to a few rows, and these are weighted together.
+    """
     device = next(iter(tensors.values())).device
-    columns = torch.zeros(len(tensors), _COLUMNS, dtype=torch.int64, device=device)
+    pieces, owners = [_zeros(0, device)], list[str]()  # and the key of each row
     totals: list[tuple[str, torch.Tensor]] = []
-    for (key, tensor), row in zip(tensors.items(), columns.unbind(), strict=True):
+    for key, tensor in tensors.items():
         for block in _blocks(tensor):
             if key in must_be_finite and block.dtype in _FLOATS:
                 totals.append((key, block.sum()))
-            _add_to(row, block.view(torch.uint8))
-    reading.sums.update(zip(tensors, (columns * _weights(device)).sum(1).tolist(), strict=True))
+            folded = _folded(block.view(torch.uint8))
+            pieces += folded
+            owners += [key] * (sum(map(torch.numel, folded)) // _ROW_BYTES)
+    rows = torch.cat(pieces).view(torch.int64).view(-1, _COLUMNS)
+    reading.sums.update(dict.fromkeys(tensors, 0))
+    for key, total in zip(owners, rows.mul_(_weights(device)).sum(1).tolist(), strict=True):
+        reading.sums[key] = (reading.sums[key] + total) % 2**64
     values = torch.stack([total for _, total in totals]).tolist() if totals else []
     # A sum of finite numbers may overflow, so it only says where to look.
     suspects = {key for (key, _), value in zip(totals, values, strict=True) if not math.isfinite(value)}
@@ -104,14 +113,22 @@ def _block_sizes(numbers: torch.Tensor) -> list[int]:
     return [size] * count + [rest] * bool(rest)
 
 
-def _add_to(row: torch.Tensor, data: torch.Tensor) -> None:
-    size_bytes = data.numel()
-    rest = size_bytes % _ROW_BYTES
-    if size_bytes > rest:
-        rows, data = data.split_with_sizes([size_bytes - rest, rest])
-        row += rows.view(torch.int64).view(-1, _COLUMNS).sum(0)
-    if rest:
-        row.view(torch.uint8)[:rest].add_(data)
+def _folded(data: torch.Tensor) -> list[torch.Tensor]:
+    """Bytes that fill a few whole rows, whose columns have the same sums as those of the data."""
+    pieces, size_bytes = [], data.numel()
+    # A CPU adds up wide rows twice as fast as narrow ones.
+    for rows in (_WIDE_ROWS, 1) if data.is_cpu else (1,):
+        if size_bytes > _FEW_ROWS * rows * _ROW_BYTES:
+            rest = size_bytes % (rows * _ROW_BYTES)
+            whole, data = data.split_with_sizes([size_bytes - rest, rest])
+            sums, size_bytes = whole.view(torch.int64).view(-1, rows * _COLUMNS).sum(0), rest
+            pieces.append((sums.view(rows, _COLUMNS).sum(0) if rows > 1 else sums).view(torch.uint8))
+    return [*pieces, data, _zeros(-size_bytes % _ROW_BYTES, data.device)]
+
+
+@functools.cache
+def _zeros(size_bytes: int, device: torch.device) -> torch.Tensor:
+    return torch.zeros(size_bytes, dtype=torch.uint8, device=device)
 
 
 @functools.cache

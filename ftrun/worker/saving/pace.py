@@ -15,22 +15,22 @@ from ftrun.snapshots.slot import SLOTS_PER_RANK
 
 COST_SHARE = 0.03  # of the training's time
 SHORTEST_INTERVAL_S = 1.0
+_WORST_TIME_TO_FAILURE_S = 60.0
 _MAX_GROWTH = 8  # a few quick steps say little about those to come
 
 
-def steps_between(
-    cost_s: float, step_s: float, last_steps: int, shortest_s: float = SHORTEST_INTERVAL_S, share: float = COST_SHARE
-) -> int:
+def steps_between(cost_s: float, step_s: float, last_steps: int, share: float = COST_SHARE) -> int:
     step_s = max(step_s, 1e-6)
     affordable = math.ceil(cost_s / share / step_s)
-    return max(1, affordable, min(int(shortest_s / step_s), _MAX_GROWTH * last_steps))
+    # Young's interval. More snapshots would cost more than they save, even in a job that fails once a minute.
+    worthwhile_s = max(SHORTEST_INTERVAL_S, math.sqrt(2 * cost_s * _WORST_TIME_TO_FAILURE_S))
+    return max(1, affordable, min(int(worthwhile_s / step_s), _MAX_GROWTH * last_steps))
 
 
 class Pace:
     """Measures what snapshots and steps cost, and sets `due_step` so that snapshots keep to their share of the time."""
 
-    def __init__(self, step: int, shortest_s: float = SHORTEST_INTERVAL_S) -> None:
-        self._shortest_s = shortest_s
+    def __init__(self, step: int) -> None:
         self.due_step = self._last_step = step
         self._began_at = self._ended_at = time.monotonic()
         self._setup_s = 0.0
@@ -67,5 +67,5 @@ class Pace:
         # The first may have cost many times what the others will, so the second comes early to tell.
         usual_s = statistics.median_low(self._costs_s) / (_MAX_GROWTH if len(self._costs_s) == 1 else 1)
         if steps:
-            self.due_step = step + steps_between(usual_s, trained_s / steps, steps, self._shortest_s)
+            self.due_step = step + steps_between(usual_s, trained_s / steps, steps)
         self._last_step, self._ended_at = step, time.monotonic()

@@ -22,7 +22,7 @@ from ftrun.worker import heartbeat
 from ftrun.worker.saving.pace import steps_between
 from ftrun.worker.saving.peers import Peers
 
-_INTERVAL_S, _COST_SHARE = 1.0, 0.005
+_COST_SHARE = 0.005
 _LONGEST_DELAY_S = 15.0  # of a SIGTERM that the agent knows nothing of, in a rank that comes to no step
 _SIGNAL_FOLLOWS_S = 0.5
 
@@ -98,7 +98,7 @@ class Requests:
         self._costs_s.append(self._polled_at - began_at)
         step_s = max(since_s / steps, 1e-6)
         self._last_step = step
-        self._due_step = step + steps_between(-negative_cost_s, step_s, steps, _INTERVAL_S, _COST_SHARE)
+        self._due_step = step + steps_between(-negative_cost_s, step_s, steps, _COST_SHARE)
         self._hook.status["step_s"] = step_s * (self._due_step - step)
         return Request(hold_s, bool(to_disk)) if hold_s or is_signalled else None
 

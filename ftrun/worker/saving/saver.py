@@ -70,6 +70,7 @@ class Draft:
 
     tensors: dict[str, torch.Tensor]
     sums: dict[str, int]
+    is_for_disk: bool
     names: dict[str, str] = field(default_factory=dict)  # of the blobs, for those tensors that some rank is to hold
     held: dict[str, torch.Tensor] = field(default_factory=dict)  # by this rank
     unchanging: dict[str, int] = field(default_factory=dict)  # the checksums of those that are frozen
@@ -98,7 +99,7 @@ class Saver:
         self.has_given_up = False  # on all ranks
         self._must_give_up = False  # on this one
 
-    def read(self, pace: Pace) -> Draft | None:
+    def read(self, pace: Pace, wants_disk: bool) -> Draft | None:
         """None if any rank cannot save here. Raises NotFinite on all if the state of any holds NaN or infinity."""
         peers, state = self._peers, self._state
         tensors = state.tensors()
@@ -108,16 +109,19 @@ class Saver:
             key: (total, tensors[key].nbytes) for key, total in reading.sums.items() if state.must_hold(key, total)
         }
         total = digest([pair for pair in wanted.items() if pair[0] not in self._own_keys])
-        not_finite, cannot_save, greatest, negated_least = peers.greatest(
-            bool(reading.not_finite), not self.can_save(), total, -total, as_the_script=True
+        flags = bool(reading.not_finite), not self.can_save(), wants_disk, self._weights_files is None
+        not_finite, cannot_save, is_for_disk, lacks_files, greatest, negated_least = peers.greatest(
+            *flags, total, -total, as_the_script=True
         )
+        if lacks_files or is_for_disk:  # all ranks then ask the framework again, since its save may hold collectives
+            self._weights_files = None
         if not_finite:
             raise NotFinite
         if cannot_save:
             return None
         if greatest != -negated_least:
             self._own_keys |= peers.ask_first(wanted, _differing)
-        draft = Draft(tensors, reading.sums)
+        draft = Draft(tensors, reading.sums, bool(is_for_disk))
         shared_bytes, offset = sum(size for key, (_, size) in wanted.items() if key not in self._own_keys), 0
         for key, (_, size_bytes) in sorted(wanted.items()):
             is_own = key in self._own_keys
@@ -138,8 +142,6 @@ class Saver:
         is_shared = self._state.subject.is_sharded  # any rank may read what another has written
         folder = folder if is_shared else folder.with_name(f"saving-{peers.rank}")
         try:
-            if peers.on_any_rank(self._weights_files is None or header.for_disk):
-                self._weights_files = None
             if not self._all_manage(lambda: self._describe_files(draft, folder), _AFTER_A_FAILURE):
                 return False
             if is_shared:

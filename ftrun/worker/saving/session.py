@@ -268,9 +268,9 @@ class Session:
         assert self._schedule and self._saver
         peers, pace, behind_s = self.peers, self._schedule.pace, time.monotonic() - self._on_disk_at
         pace.begin()
-        if draft := self._read():
-            is_asked = self._wants_disk or bool(request and request.to_disk)
-            to_disk = peers.on_any_rank(is_asked or behind_s >= DISK_EVERY_S)
+        is_asked = self._wants_disk or bool(request and request.to_disk)
+        if draft := self._read(wants_disk=is_asked or behind_s >= DISK_EVERY_S):
+            to_disk = draft.is_for_disk
             header = Header(
                 id="0",
                 step=self._offset + self._step,
@@ -294,10 +294,10 @@ class Session:
         self._wants_disk = False
         pace.end(self._step, peers.greatest)
 
-    def _read(self) -> Draft | None:
+    def _read(self, wants_disk: bool = False) -> Draft | None:
         assert self._saver and self._schedule
         try:
-            draft = self._saver.read(self._schedule.pace)
+            draft = self._saver.read(self._schedule.pace, wants_disk)
         except NotFinite:
             if not self._has_said_not_finite:
                 self._keep_the_last_finite()
