@@ -87,7 +87,7 @@ class _Weights:
     def look_at_some(self, has_time: bool) -> None:
         if self.later is None:
             self.watched.append(in_turn := self.watched.pop(0))
-            self.later = _Later(_norms(self.watched) if has_time else [_shard(in_turn).detach().sum()])
+            self.later = _Later(_norms(self.watched) if has_time else [_shard(in_turn).data.sum()])
         if self.later.has_arrived:
             are_finite, self.later = self.later.are_finite(), None
             # One that is finite again may have been reloaded by the script, or may never have been the bad one.
@@ -139,11 +139,10 @@ def look_now() -> None:
                 is_finite = all(weights.is_finite for weights in in_use)
 
 
-def note_loss(arguments: tuple[Any, ...], _options: dict[str, Any]) -> None:
+def note_loss(loss: Any) -> None:
     """Only so as to tell afterwards on which rank it began."""
-    loss: Any = arguments[0] if arguments else None
-    if type(loss) is sys.modules["torch"].Tensor and not loss.dim():
-        _losses.append((steps.ticks, loss.detach()))
+    if type(loss) is sys.modules["torch"].Tensor and not loss.ndim:
+        _losses.append((steps.ticks, loss.data))  # which is quicker than detach()
 
 
 def note_scaled_loss(arguments: tuple[Any, ...], _options: dict[str, Any]) -> None:

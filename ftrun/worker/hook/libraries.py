@@ -28,6 +28,7 @@ began_at: float | None = None  # the time of the first
 _has_wrapped_save = False
 _has_hooks = False  # an optimizer has been seen to call them
 _changes: weakref.WeakKeyDictionary[Any, int | None] = weakref.WeakKeyDictionary()  # of each optimizer, until then
+_is_compiling: Callable[[], bool] = bool  # torch's own function, once torch has one
 replays = 0  # of CUDA graphs
 _is_capturing = False
 captures: list[tuple[float, float]] = []  # of those: when each began and ended
@@ -72,19 +73,17 @@ def _makes_optimizer(arguments: tuple[Any, ...], _options: dict[str, Any]) -> No
             _changes[arguments[0]] = None
 
 
-def _goes_backward(arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+def _goes_backward(arguments: tuple[Any, ...], _options: dict[str, Any]) -> None:
     if not (_is_compiling() or _is_capturing):
         if not _has_hooks:
             _look_for_compiled_steps(is_training=True)
-        finite.note_loss(arguments, options)
+        finite.note_loss(arguments[0] if arguments else None)
 
 
 def _look_for_compiled_steps(is_training: bool = False) -> None:
     """A compiled optimizer calls no hook. Its step shows in its weights, at the next backward pass or save."""
-    if _has_hooks:
-        return
     with suppress(Exception):  # it may be any kind of optimizer
-        for optimizer, before in list(_changes.items()):
+        for optimizer, before in [] if _has_hooks else list(_changes.items()):
             if before is None and not is_training:  # the set-up may still load or change the weights
                 continue
             _changes[optimizer] = now = training.changes_of(optimizer)
@@ -162,6 +161,8 @@ def sees_loads() -> bool:
 
 def watch_libraries() -> None:
     """Called again and again while modules are imported, since each must be there first."""
+    global _is_compiling
+    _is_compiling = namespace(sys.modules.get("torch.compiler")).get("is_compiling", _is_compiling)
     _wrap_torch_save()
     for target in [target for target in _pending if target[0].partition(":")[0] in sys.modules]:
         (module, _, dotted), tell = target[0].partition(":"), target[1]
@@ -219,13 +220,8 @@ def _telling(original: Callable[..., Any], tell: Callable[[tuple[Any, ...], dict
     return wrapper
 
 
-def _is_compiling() -> bool:
-    is_compiling = getattr(sys.modules.get("torch.compiler"), "is_compiling", None)
-    return is_compiling is not None and bool(is_compiling())
-
-
 def _is_in_a_graph() -> bool:
-    """Whatever ran now would become a part of it."""
+    """Whatever ran now would become a part of it. The hooks of each step spell this out, as a call costs them 2 µs."""
     return _is_compiling() or _is_capturing
 
 

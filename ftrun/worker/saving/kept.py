@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.utils import data
 
-from ftrun.worker.saving import loaders, streams
+from ftrun.worker.saving import files, loaders, streams
 from ftrun.worker.saving.digests import ODD, is_odd
 from ftrun.worker.saving.objects import MISSING, Heap, Path, is_array, words_for
 from ftrun.worker.saving.pickling import Packed, Unsavable
@@ -93,9 +93,7 @@ class Kept:
             if path in self._streams:
                 return streams.position(value)
             if value.readable() and value.seekable():
-                with suppress(OSError):  # a text file refuses while it is being iterated over
-                    return value.tell()
-                return "somewhere"
+                return files.position(value)
         return None
 
     def capture(self) -> Packed:
@@ -108,7 +106,7 @@ class Kept:
         for path, first in self._positions.items():
             now = self._position(path)
             if (now != first or (now is None and path in self._streams)) and self.heap.is_in_place(path, frames):
-                if now in (None, "somewhere"):
+                if now in (None, files.HIDDEN):
                     raise Unsavable(f"the position of {words_for(path)} does not show")
                 moved[path] = streams.note(self._streams[path], self.heap.can_save) if path in self._streams else now
         return self.heap.capture(frames, moved)
@@ -119,7 +117,7 @@ class Kept:
     def _catch_up(self, moved: dict[Path, Any]) -> None:
         for path, wanted in moved.items():
             if isinstance(value := self.heap.find(path), io.IOBase):
-                value.seek(wanted)
+                files.go_to(value, wanted)
             else:
                 self.advance(value, wanted, repeats_passes=True)
 

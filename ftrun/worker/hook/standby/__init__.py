@@ -12,7 +12,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
-from .. import head_start
+from .. import audits, head_start
 from ..agent_socket import AgentSocket
 from . import process
 from .preloaded import PreloadedModules
@@ -38,7 +38,7 @@ def serve(
         modules = preloading.run()
         on_import()
         modules.hide()
-        gc.collect()  # or the first full collection would fall into the recovery
+        _spare_from_collections()
         import_s = head_start.left_s = time.monotonic() - began
         agent.send({"type": "parked", "modules": len(modules), "import_s": import_s, "libraries": modules.libraries})
         wake = cast("Wake", _next_order(agent))
@@ -63,6 +63,14 @@ def serve(
     importlib.invalidate_caches()
     process.watch_for_traces()
     return modules, start_cold
+
+
+def _spare_from_collections() -> None:
+    """A full collection would go through all that was imported, and Accelerate asks for one before each training."""
+    gc.collect()
+    gc.freeze()
+    # A script that searches all objects must find these too.
+    audits.listen(dict.fromkeys(("gc.get_objects", "gc.get_referrers"), lambda *_: gc.unfreeze()))
 
 
 def _next_order(agent: AgentSocket) -> dict[str, Any]:

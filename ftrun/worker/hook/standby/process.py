@@ -7,13 +7,13 @@ import ctypes
 import os
 import select
 import struct
-import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+
+from .. import audits
 
 _PR_SET_MM, _PR_SET_MM_MAP = 35, 14
-_LEAVING_TRACES = frozenset(["open", "os.mkdir", "os.rename", "os.remove", "os.system", "subprocess.Popen"])
+_LEAVING_TRACES = ("os.mkdir", "os.rename", "os.remove", "os.system", "subprocess.Popen")
 _has_left_traces = False
 _shown: list[object] = []  # the kernel reads these for as long as we live
 
@@ -52,13 +52,16 @@ def present(argv: Sequence[str], env: Mapping[str, str]) -> None:
 
 
 def watch_for_traces() -> None:
-    def audit(event: str, arguments: tuple[Any, ...]) -> None:
+    def note(what: object, *_: object) -> None:
         global _has_left_traces
-        if event in _LEAVING_TRACES and not _has_left_traces:
-            is_write = event != "open" or arguments[2] & os.O_ACCMODE != os.O_RDONLY
-            _has_left_traces = is_write and not any(part in str(arguments[0]) for part in ("__pycache__", "/dev/"))
+        _has_left_traces = _has_left_traces or not any(part in str(what) for part in ("__pycache__", "/dev/"))
 
-    sys.addaudithook(audit)
+    def note_open(file: object, _mode: object, flags: int) -> None:
+        if flags & os.O_ACCMODE != os.O_RDONLY:
+            note(file)
+
+    audits.listen({"open": note_open})
+    audits.listen(dict.fromkeys(_LEAVING_TRACES, note))
 
 
 def is_entangled() -> bool:
