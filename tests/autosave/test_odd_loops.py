@@ -68,6 +68,16 @@ RESUMED = {
         for step, row in enumerate(rows()):
             train(model(row), step)
     """,
+    "leaves each epoch of persistent workers early": """
+        class Noisy(TensorDataset):
+            __getitem__ = lambda self, index: x[index] + torch.randn(4)
+        loader = DataLoader(Noisy(x), num_workers=2, persistent_workers=True)
+        for epoch in range(12):
+            for batch in loader:
+                if epoch < 10:  # so the second worker has told of no batch by the time of the stop
+                    break
+            train(model(batch), epoch)
+    """,
     "makes a loader in each epoch": """
         for epoch in range(2):
             for turn, (batch,) in enumerate(DataLoader(TensorDataset(x + torch.randn(12, 4)), 2, shuffle=True)):
@@ -193,3 +203,15 @@ def test_a_script_that_seeds_nothing_keeps_its_split_through_a_restart_but_not_i
         job.run("--autosave", job.script(body))
     first, again, next_job, _ = (note["indices"] for note in job.notes("split"))
     assert first == again != next_job
+
+
+def test_a_stream_whose_persistent_workers_were_left_early_starts_again(job):
+    loop = """
+        class Noise(torch.utils.data.IterableDataset):
+            __iter__ = lambda self: (torch.randn(4) for _ in range(99))
+        loader = DataLoader(Noise(), num_workers=1, persistent_workers=True)
+        for epoch in range(12):
+            train(model(next(iter(loader))), epoch)
+    """
+    steps, output = stopped_and_resumed(job, loop)
+    assert steps == list(range(12)) and "the place in the data did not come back" in output

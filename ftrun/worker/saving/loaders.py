@@ -22,10 +22,10 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, dataloader, get_worker_info
 
 from ftrun.worker.saving.digests import batch_digest
+from ftrun.worker.saving.loader_workers import BATCH, STATE, Collate, WithState
 from ftrun.worker.saving.randomness import RandomState, generators_in, get_states, set_states
 
 _LOOKAHEAD = 3  # batches that the wrappers around a loader may have fetched before the training needs them
-_BATCH, _STATE = "ftrun.batch", "ftrun.state"
 
 
 @dataclass
@@ -42,6 +42,12 @@ class Place:
     last_batch: int = 0  # its digest
     last_indices: int = 0  # the digest of its samples' indices
     is_open: bool = True  # its iterator is alive. A wrapper may hold the last batch of one that is used up.
+    # The rest is for persistent workers. If a pass is left early, they still load what they were asked for, and draw
+    # random numbers for it that no batch tells of.
+    seed: int | None = None  # that they began with
+    ahead: dict[int, Any] = field(default_factory=dict)  # by batch, the indices that they have been asked for
+    dropped: dict[int, list[Any]] = field(default_factory=dict)  # by worker, what it loaded between `before` and this
+    draws_in_a_stream: bool = False  # they draw random numbers for an IterableDataset, which has no indices to repeat
 
 
 class _Pass:
@@ -75,7 +81,7 @@ def places() -> list[dict[str, Any]]:
     """The places to save: those of the passes that are under way, and that of each loader's last pass."""
     under_way = [it.place for it in list(_passes.values())]
     closed = [replace(it, is_open=False) for it in _latest.values() if not any(it is other for other in under_way)]
-    return [dict(vars(place), before=dict(place.before)) for place in (*closed, *under_way)]
+    return [dict(vars(it), before=dict(it.before), ahead=dict(it.ahead)) for it in (*closed, *under_way)]
 
 
 def place_of(iterator: Any) -> Place | None:
@@ -102,6 +108,9 @@ def settle() -> None:
 def has_missed() -> bool:
     """Some pass was entered again, and did not come to the batch that it had come to before."""
     global is_unrepeatable
+    entered = [it.goal for it in list(_passes.values())]
+    if any(it.ahead and it.draws_in_a_stream and not any(it is goal for goal in entered) for it in _saved):
+        return True  # it was left early, so its workers' random state is lost
     for this in list(_passes.values()):
         place, goal = this.place, this.goal
         if goal and goal.last_batch and (place.count, place.last_batch) != (goal.count, goal.last_batch):
@@ -198,8 +207,10 @@ def _begin_pass(loader: Any, original: Callable[[Any], Any]) -> Any:
     place = Place(name, number=numbers.get(name, 0))
     if goal := _goal_for(place, loader):
         place.number, place.had_workers = goal.number, goal.had_workers
+        place.seed, place.dropped = goal.seed, goal.dropped
     elif last and is_persistent and (loader._iterator is not None or _had_them_before_the_resume(last)):
         place.had_workers, place.before = True, _workers_states(last, loader.num_workers)
+        place.seed, place.dropped = last.seed, _dropped_in(last, loader.num_workers) if _has_sampler(loader) else {}
     this = _Pass(loader, place, goal, _mode["may_jump"])
     if goal:
         set_states(goal.at_start, this.generators)
@@ -238,11 +249,21 @@ def _workers_states(last: Place, workers: int) -> dict[int, RandomState]:
     return {index % workers: state for index, state in sorted(last.before.items())}
 
 
+def _dropped_in(last: Place, workers: int) -> dict[int, list[Any]]:
+    """A worker from which that pass took no batch has not told of its earlier ones either."""
+    dropped = {worker: [*last.dropped.get(worker, ())] if last.count <= worker else [] for worker in range(workers)}
+    for number, index in last.ahead.items():
+        dropped[number % workers].append(index)
+    return dropped
+
+
 def _make_iterator(iterator: Any, original: Callable[[Any, Any], None], loader: Any) -> None:
     original(iterator, loader)
     this = _starting.get(get_ident())
     if this and this.loader() is loader and type(iterator) is dataloader._MultiProcessingDataLoaderIter:
-        iterator._collate_fn = _Collate(iterator._collate_fn)
+        iterator._collate_fn = Collate(iterator._collate_fn)
+        seed: Any = iterator._base_seed if this.place.seed is None else this.place.seed
+        this.place.seed = iterator._base_seed = seed
         if this.place.had_workers:  # the undisturbed run had them already, and drew no seed
             set_states(this.place.at_start, this.generators)
 
@@ -258,8 +279,13 @@ def _next_index(iterator: Any, original: Callable[[Any], Any]) -> Any:
     this.indices[number] = index
     this.indices.pop(this.place.count - 2, None)
     if this.workers:
-        # Only a worker's first batch needs it, and only if that worker is new.
-        return _WithState(index, state) if state and number < this.jump + this.workers and _is_new(this) else index
+        if iterator._persistent_workers:
+            this.place.ahead[number] = index
+        # Only a worker's first batch needs its state, and only if that worker is new.
+        dropped = this.place.dropped.get(number, [])
+        if (state or dropped) and number < this.jump + this.workers and _is_new(this):
+            return WithState(index, state or (), dropped)
+        return index
     if state:
         set_states(state, this.generators)
     before = this.place.before
@@ -296,41 +322,17 @@ def _next_batch(iterator: Any, original: Callable[[Any], Any]) -> Any:
 
 
 def _load(this: _Pass, iterator: Any, original: Callable[[Any], Any], number: int) -> Any:
-    batch = original(iterator)
-    if type(iterator._collate_fn) is _Collate:
-        this.place.before[number + this.workers] = batch[_STATE]
-        this.place.before.pop(number - this.workers - _LOOKAHEAD, None)
-        return batch[_BATCH]
-    return batch
-
-
-class _Collate:
-    """In a worker: sends its random state along with each batch."""
-
-    def __init__(self, collate: Callable[[Any], Any]) -> None:
-        self._collate = collate
-
-    def __call__(self, samples: Any) -> dict[str, Any]:
-        return {_BATCH: self._collate(samples), _STATE: get_states(_workers_generators())}
-
-
-@functools.cache
-def _workers_generators() -> list[Any]:
-    worker = get_worker_info()
-    return generators_in([worker.dataset] if worker else [])
-
-
-@dataclass
-class _WithState:
-    """A batch's indices. The worker that unpickles them takes on that random state, and sees the plain indices."""
-
-    index: Any
-    state: RandomState
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _take_on, (self.index, self.state)
-
-
-def _take_on(index: Any, state: RandomState) -> Any:
-    set_states(state, _workers_generators())
-    return index
+    place = this.place
+    try:
+        batch = original(iterator)
+    except StopIteration:
+        place.ahead.clear()
+        raise
+    if type(iterator._collate_fn) is not Collate:
+        return batch
+    place.ahead.pop(number, None)
+    has_drawn = place.before.get(number, batch[STATE]) != batch[STATE]
+    place.draws_in_a_stream |= has_drawn and isinstance(iterator._dataset, IterableDataset)
+    place.before[number + this.workers] = batch[STATE]
+    place.before.pop(number - this.workers - _LOOKAHEAD, None)
+    return batch[BATCH]
