@@ -13,7 +13,7 @@ from ftrun.agent.rank_specs import public_environment, reachable
 from ftrun.node.offloop import OffLoop
 from ftrun.node.ports import PortReservation
 from ftrun.node.processes.children import Child
-from ftrun.node.trials.messages import Order, Result
+from ftrun.node.trials.messages import Result
 from ftrun.node.trials.tester import SLACK_S, Tester
 from ftrun.rendezvous.protocol import events, pairing
 from ftrun.rendezvous.protocol.actions import TakePart
@@ -58,16 +58,9 @@ class NodeCheck:
             self._offer()
 
     async def take_part(self, action: TakePart) -> Trial:
-        group, trials, place = action.group, action.round, action.group.members.index(self._me.member.id)
-        order = Order(
-            host=reachable(group.address, self._context.settings.rendezvous),
-            port=group.port,
-            first_rank=sum(group.ranks[:place]),
-            ranks=group.ranks[place],
-            size=sum(group.ranks),
-            on_gpus=trials.on_gpus,
-            timeout_s=trials.timeout_s,
-        )
+        group, trials = action.group, action.round
+        host = reachable(group.address, self._context.settings.rendezvous)
+        order = pairing.order_for(self._me.member.id, group, host, trials.on_gpus, trials.timeout_s)
         result = Result("its tester has ended")
         if self._tester:
             try:

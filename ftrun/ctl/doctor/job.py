@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from ftrun.ctl.doctor.findings import Finding
-from ftrun.ctl.doctor.peers import PeerGroup, connect_ranks
+from ftrun.ctl.doctor.peers import PeerGroup, Roster, connect_ranks
 from ftrun.ctl.doctor.run import NODES_FIX, DoctorResult, DoctorRun, Wishes, examine_etcd
 from ftrun.errors import EXIT_SIGNAL_BASE, LaunchError
 from ftrun.launcher.library import launch
@@ -53,7 +53,7 @@ def examine(wishes: Wishes) -> DoctorResult:
 
 
 def _alone(wishes: Wishes, known: list[Finding], why: Finding) -> DoctorResult:
-    return DoctorRun(wishes, PeerGroup(wishes.node), known).run([why])
+    return DoctorRun(wishes, PeerGroup(Roster([wishes.node], ["127.0.0.1"])), known).run(why)
 
 
 def _in_step(step: SlurmStep) -> tuple[dict[str, object], dict[str, object]]:
@@ -113,14 +113,14 @@ def _as_rank(wishes: Wishes, known: list[Finding], cwd: str, variables: Mapping[
     except OSError as error:
         summary = f"cannot connect to the other nodes: {error}"
         return _alone(wishes, known, Finding("nodes", "fail", summary, NODES_FIX, (wishes.node,)))
-    present = [group.name, *(peer.name for peer in group.others)]
+    present = group.roster.names
     if wishes.step:
         absent = [node for node in wishes.step.nodes if node not in present]
     else:
         absent = [f"node {number} of {wishes.nodes}" for number in range(len(present) + 1, wishes.nodes + 1)]
     if absent:
-        summary = f"did not reach {group.name} in {wishes.timeout_s:g} s"
+        summary = f"did not reach {present[0]} in {wishes.timeout_s:g} s"
         attendance = Finding("nodes", "fail", summary, NODES_FIX, tuple(absent))
     else:
-        attendance = Finding("nodes", "ok", f"all {len(present)} nodes reach {group.name}")
-    return DoctorRun(wishes, group, known).run([attendance])
+        attendance = Finding("nodes", "ok", f"all {len(present)} nodes reach {present[0]}")
+    return DoctorRun(wishes, group, known).run(attendance)

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ftrun.node.trials.messages import Result
-from ftrun.rendezvous.protocol.records import Trial, line
+from ftrun.node.trials.messages import Order, Result
+from ftrun.rendezvous.protocol.records import TesterOffer, Trial, TrialGroup, line
 
 Group = tuple[str, ...]
 
@@ -27,6 +27,30 @@ class Findings:
 
     def unproven(self, nodes: Sequence[str]) -> list[str]:
         return [node for node in nodes if node not in self.sound and node not in self.guilty]
+
+
+def meeting_of(offers: Mapping[str, TesterOffer], address: str, on_gpus: bool) -> TrialGroup:
+    """How the nodes that made these offers run a trial together. They meet on the first, which is at `address`."""
+    return TrialGroup(
+        members=tuple(offers),
+        ranks=tuple(offer.gpus if on_gpus else 1 for offer in offers.values()),
+        address=address,
+        port=next(iter(offers.values())).port,
+    )
+
+
+def order_for(node: str, group: TrialGroup, host: str, on_gpus: bool, timeout_s: float) -> Order:
+    """What one node of the group tells its tester. `host` is the group's address in a form that this node can use."""
+    place = group.members.index(node)
+    return Order(
+        host=host,
+        port=group.port,
+        first_rank=sum(group.ranks[:place]),
+        ranks=group.ranks[place],
+        size=sum(group.ranks),
+        on_gpus=on_gpus,
+        timeout_s=timeout_s,
+    )
 
 
 def trial_of(result: Result, number: int, group: Group, generation: int = -1) -> Trial:

@@ -93,10 +93,4 @@ def _still_in(current: TrialRound, cluster: ClusterView) -> list[Member]:
 
 
 def _group(members: Sequence[Member], on_gpus: bool) -> TrialGroup:
-    testers = [member.tester for member in members if member.tester]
-    return TrialGroup(
-        members=tuple(member.id for member in members),
-        ranks=tuple(tester.gpus if on_gpus else 1 for tester in testers),
-        address=members[0].address,
-        port=testers[0].port,
-    )
+    return pairing.meeting_of({it.id: it.tester for it in members if it.tester}, members[0].address, on_gpus)
