@@ -150,7 +150,10 @@ class RankStoreHost:
         self._starting, self._can_serve = None, False
         self.close()
         me = self._context.me.member
-        summary = f"{self._python} cannot serve the ranks' store ({why[:300]}), so rank 0 will"
+        summary = (
+            f"ftrun could not run its server at MASTER_PORT with {self._python} ({why[:300]}), so the ranks start "
+            "again and rank 0 runs that server; you need not do anything"
+        )
         if me.stage == "working":
             cause = Cause(kind="restart", summary=summary, member=me.id, node=me.node, rank=0)
             self._context.me.report(events.RankFailed(cause))

@@ -82,7 +82,7 @@ def test_the_diagnosis_shows_the_absent_rank_and_its_workers(job, py_spy):
     [
         ("os.kill(os.getpid(), signal.SIGSTOP)", "has been stopped for a minute"),
         ("os.fork() or time.sleep(600); os._exit(0)", "has left while the others wait for it in all_reduce"),
-        ("os._exit(0)", "exited with code 0 while the others still needed it"),
+        ("os._exit(0)", "exited with code 0 while the others still had data to exchange with it"),
         ("dist.broadcast(torch.zeros(1), 0)", "is in broadcast while the others are in another collective"),
     ],
 )

@@ -113,7 +113,7 @@ def test_a_rehearsal_fails_when_the_script_loads_its_weights_but_not_its_step(jo
     job.until(lambda: job.journal("first_step", generation=1), "the second generation to train")
     job.touch("save")
     job.until(lambda: "rehearsal failed" in node.output or "rehearsal passed" in node.output, "the verdict")
-    assert "rehearsal failed" in node.output and "restores its step" in node.output
+    assert "rehearsal failed" in node.output and "restore its step" in node.output
 
 
 def test_ftctl_shows_what_a_launch_then_does_and_changes_nothing(job, out):

@@ -111,7 +111,7 @@ def test_rank_0_serves_where_the_keeper_cannot(job):
         dist.init_process_group("gloo")
     """)
     node = job.run("--max-restarts=0", script, env={"PYTHONPATH": str(job.home)})
-    assert "cannot serve the ranks' store (ImportError: no torch here), so rank 0 will" in node.output
+    assert "(ImportError: no torch here), so the ranks start again and rank 0 runs that server" in node.output
 
 
 def test_many_appends_leave_the_agents_in_peace(job):

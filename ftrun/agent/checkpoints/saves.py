@@ -234,8 +234,10 @@ class Saves:
         except OSError as error:
             if will_retry and isinstance(error, FileNotFoundError):  # another node has just made the same move
                 return False
+            why = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or error
             self._reporter.say_once(
-                f"trouble in the checkpoint folder: {error.filename or 'it'}: {error.strerror or error}"
+                f"could not put the checkpoint folder in order ({why}), so an unfinished save may still be there; "
+                "check that the folder is mounted, can be written and has free space"
             )
             return False
         return True

@@ -22,12 +22,17 @@ from ftrun.node.processes.channel import Diverged, Exiting, Message
 from ftrun.node.processes.rank import Rank, RankSpec
 from ftrun.node.processes.watchdog import WatchdogLine, find_watchdog_line
 from ftrun.rendezvous.protocol import events
-from ftrun.rendezvous.protocol.records import Cause, line
+from ftrun.rendezvous.protocol.records import Cause, Checkpoint, line
 
 # A scheduler signals ranks and agents together, and a rank may die of it before its agent has heard anything.
 _STOP_STATUSES = {status for n in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP) for status in (-n, 128 + n)}
 _STOP_SIGNAL_WAIT_S = 0.5
 _WATCHDOG_CHECK_S = 0.5
+
+_SAVED_OUT_OF_SIGHT = (
+    "the script saved its state into a buffer, as it would for an upload; ftrun cannot see where that went, so check "
+    "in the script's own output that it resumes from there"
+)
 
 
 class LocalRanks:
@@ -99,11 +104,12 @@ class LocalRanks:
         """End the generation because of what this rank did, without spending the restart budget."""
         self._fail(rank, self._identify(rank).cause("restart", what))
 
-    def rehearse(self, after: str) -> None:
+    def rehearse(self, after: Checkpoint) -> None:
         """Kill the last rank for --rehearse, and report that as a failure that spends no budget."""
         if not self.failed and self._failed_before_teardown is None and all(rank.status is None for rank in self.ranks):
             who = self._identify(rank := self.ranks[-1])
-            summary = line(f"rehearsal: killed {who.name} after {after} was saved")
+            when = _SAVED_OUT_OF_SIGHT if after.is_remote else f"{after.name} was saved"
+            summary = line(f"rehearsal: killed {who.name} after {when}")
             self._fail(rank, replace(who.cause("restart", ""), summary=summary, rehearsal=True))
             self._inquests[rank.spec.rank] = asyncio.create_task(asyncio.sleep(0))
             rank.child.send(signal.SIGKILL)

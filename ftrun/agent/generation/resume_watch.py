@@ -19,7 +19,7 @@ from ftrun.node.processes.rank import Rank
 from ftrun.node.reads import ReadWatch
 from ftrun.rendezvous.protocol.events import LoadsSeen
 from ftrun.rendezvous.protocol.records import Loads, Plan, line
-from ftrun.rendezvous.protocol.resuming import ADVICE
+from ftrun.rendezvous.protocol.resuming import ADVICE, may_give_way
 from ftrun.saves.names import lies_in
 
 TRAINING_STEPS, TRAINING_S = 3, 10.0  # the time is for a script that shows collectives but no optimizer
@@ -45,7 +45,8 @@ class ResumeWatch:
         self._loads = Loads()
         self._steps: dict[int, int] = {}
         self._is_judged = self._has_told_folder = self._has_started_over = self._may_be_fetching = False
-        self._read_by_somebody = ""
+        self._read_by_somebody = self._from_autosave = self._told_source = ""
+        self._has_autosave = context.settings.autosave
         self._agreed = saves.path_of(plan.checkpoint) if plan.checkpoint else ""
         self._newest = saves.files_to_resume(plan.checkpoint) if plan.checkpoint else {}
         self._reads = {name: ReadWatch(paths[:_MAX_WATCHED]) for name, paths in self._newest.items()}
@@ -80,13 +81,21 @@ class ResumeWatch:
             self._note(replace(self._loads, other=line(name)))
 
     def autosave_restored(self, source: str, saved_at: float | None) -> None:
-        seat = self._me.member.seat
+        """Note that --autosave has chosen the state that the ranks resume from. `source` names it in words."""
+        self._from_autosave = source
         if saved_at is not None:
             self._reporter.record(Restored(generation=self._plan.generation, source=line(source), saved_at=saved_at))
         is_told_by_leader = self._plan.source and self._loads.read in ("", source)
-        if not is_told_by_leader and seat and seat.group_rank == 0:
-            self._reporter.say(f"resuming from {source}")
+        if not is_told_by_leader:
+            self._tell_source(source)
         self._note(replace(self._loads, read=line(source)))
+
+    def _tell_source(self, source: str) -> None:
+        """Print what the ranks resume from, where the leader does not. Only the first node does so."""
+        seat = self._me.member.seat
+        if source != self._told_source and seat and seat.group_rank == 0:
+            self._told_source = source
+            self._reporter.say(f"resuming from {source}")
 
     def loaded(self, path: str) -> None:
         """Note that a rank has loaded this file, which may or may not belong to the agreed checkpoint."""
@@ -128,6 +137,9 @@ class ResumeWatch:
         is_blind |= len(pulses) < len(self._ranks) and (is_saving or now - self._began > _NO_HOOK_AFTER_S)
         is_blind |= bool(self._read_by_somebody) or (self._may_be_fetching and not has_trained)
         self._note(replace(self._loads, training=self._loads.training or has_trained or is_saving, blind=is_blind))
+        # A script that trains before --autosave has given it anything has resumed from its own save after all.
+        if self._has_autosave and may_give_way(self._current()) and (self._from_autosave or has_trained):
+            self._tell_source(self._from_autosave or self._current().loaded)
         if not self._has_told_folder and (self.has_read or self._current().resumed == "read"):
             self._has_told_folder = True
             self.stop_watching_reads()
@@ -187,8 +199,8 @@ class ResumeWatch:
         is_stuck = (is_same_name and not save.stamp) or (save.mark is not None and save.mark == start.mark)
         self._is_judged = True
         if (is_stuck or (is_comparable and save.order < start.order)) and self._plan.snapshot is None:
-            what = f"the script saved {save.name} after {start.name}, so it did not go on from there"
-            advice = "see that it restores its step and epoch" if plan.resumed == "read" else ADVICE
+            what = f"the script was to resume from {start.name}, but then saved {save.name}, which is no further on"
+            advice = "have it restore its step and epoch as well as its weights" if plan.resumed == "read" else ADVICE
             self._reporter.say(f"{'rehearsal failed' if is_rehearsal else 'WARNING'}: {what}; {advice}")
         elif is_rehearsal and is_comparable and save.order > start.order:
             then = f"save it again, at step {save.step} after {start.step}" if is_same_name else save.name

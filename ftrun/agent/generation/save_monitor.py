@@ -69,7 +69,7 @@ class SaveMonitor:
             self._resume.judge(save)
             if self._owes_rehearsal:
                 self._owes_rehearsal = False
-                self._local.rehearse(save.checkpoint.name)
+                self._local.rehearse(save.checkpoint)
         self._report_share()
         if request is None:
             self._at_request = None

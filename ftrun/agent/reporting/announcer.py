@@ -11,7 +11,7 @@ from ftrun.rendezvous.protocol import actions
 from ftrun.rendezvous.protocol.causes import request_cause
 from ftrun.rendezvous.protocol.inputs import View
 from ftrun.rendezvous.protocol.records import SCRIPT_FAULTS, Cause, Plan, detail
-from ftrun.rendezvous.protocol.resuming import ADVICE
+from ftrun.rendezvous.protocol.resuming import ADVICE, may_give_way
 from ftrun.settings import Settings
 from ftrun.words import plural
 
@@ -39,7 +39,7 @@ class Announcer:
     def __init__(self, reporter: Reporter, settings: Settings) -> None:
         self._reporter, self._debug = reporter, settings.debug
         self._is_merged, self._is_alone = bool(settings.shared_output), settings.rendezvous.store == "memory"
-        self._speaks = True
+        self._speaks, self._autosave = True, settings.autosave
         self._last_told = self._last_wait = self._last_decision = ""
         self._failed_at: float | None = None
         self._store_trouble_since: float | None = None
@@ -148,6 +148,8 @@ class Announcer:
         self._show(", ".join(parts))
 
     def _tell_resumed(self, plan: Plan) -> None:
+        if self._autosave and may_give_way(plan):
+            return  # `ResumeWatch` prints the line, once it knows which state the ranks train from
         if plan.resumed == "read":
             self._show(f"resuming from {plan.loaded}")
         elif plan.resumed == "no":

@@ -189,7 +189,8 @@ def blame_leaver(cause: Cause, still: Standstill) -> Cause | None:
         return None
     leaver = min(leavers, key=lambda rank: rank.state.leaving)
     what, status = ("closed its connections", None) if leaver.state.leaving else ("exited with code 0", 0)
-    early = _blaming(leaver, f"{what} while the others still needed it")
+    advice = "give all ranks the same number of steps, or end the script with a barrier"
+    early = _blaming(leaver, f"{what} while the others still had data to exchange with it, so they failed; {advice}")
     return replace(early, kind="crash", status=status, at=cause.at, followers=cause.followers + 1)
 
 

@@ -49,5 +49,13 @@ def judge(plan: Plan, members: Sequence[Member]) -> Plan:
     return replace(plan, resumed="unsure" if other or any(node.blind for node in loads) else "no", loaded=other)
 
 
+def may_give_way(plan: Plan) -> bool:
+    """Whether the ranks have read a save on disk, although they are to get a snapshot from memory.
+
+    Under --autosave a script first loads its own newest save, and the snapshot then replaces what it has loaded.
+    """
+    return plan.resumed == "read" and plan.snapshot is not None and plan.loaded != plan.source
+
+
 def _loads(plan: Plan, members: Sequence[Member]) -> list[Loads]:
     return [member.loads for member in members if member.loads and member.generation == plan.generation]
