@@ -13,7 +13,7 @@ from ftrun.agent.context import AgentContext
 from ftrun.agent.reporting.metrics import LastProgress
 from ftrun.journal import control_files
 from ftrun.node.offloop import OffLoop
-from ftrun.rendezvous.protocol.records import BadRecord, Request, decode
+from ftrun.rendezvous.protocol.records import BadRecord, EndRequest, decode
 
 _VISITS_PER_S = 20  # of all the job's agents together, since they may share one file server
 
@@ -23,7 +23,7 @@ async def serve_control_files(
     folder: Path,
     last_progress: LastProgress,
     spent: Callable[[], control_files.TimeSpent],
-    submit: Callable[[Request], None],
+    submit: Callable[[EndRequest], None],
 ) -> None:
     """Write this agent's state to its log folder again and again, and pass any request from ftctl to `submit`."""
     files = OffLoop("the log folder")
@@ -38,7 +38,7 @@ async def serve_control_files(
         with suppress(OSError):  # the journal says so if the folder is in trouble
             if data := await files.call(partial(_visit, folder, state), 30):
                 try:
-                    submit(decode(data, Request))
+                    submit(decode(data, EndRequest))
                 except BadRecord as error:
                     context.reporter.say(f"ignoring a request: {error}")
         await asyncio.sleep(period_s)

@@ -13,7 +13,7 @@ from ftrun.rendezvous.client import PlanChange, StoreClient
 from ftrun.rendezvous.protocol import actions, events
 from ftrun.rendezvous.protocol.decide import decide
 from ftrun.rendezvous.protocol.inputs import Observations, Timing, View
-from ftrun.rendezvous.protocol.records import Cause, Plan, Request, Seat, Settlement
+from ftrun.rendezvous.protocol.records import Cause, EndRequest, Plan, Seat, Settlement
 from ftrun.rendezvous.protocol.timers import Running
 
 
@@ -52,7 +52,7 @@ class Agent:
     ) -> None:
         self._me, self._client, self._node, self._timing = me, client, node, timing
         self._clock, self._wakeup, self._on_decision = clock, wakeup, on_decision
-        self._request: Request | None = None  # from ftctl, until the plan has it
+        self._request: EndRequest | None = None  # from ftctl, until the plan has it
         self._work: asyncio.Task[None] | None = None
         client.subscribe(self._forget_delivered_request)
 
@@ -83,7 +83,7 @@ class Agent:
                 self._client.write(decision.for_plan)
             await self._sleep(min(decision.wake_at - self._clock.now(), self._timing.tick_s))
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: EndRequest) -> None:
         self._request = request
         self._wakeup.set()
 

@@ -17,7 +17,7 @@ from ftrun.ctl.summary import JobSummary
 from ftrun.errors import MachineError, UsageError
 from ftrun.journal import control_files
 from ftrun.node.processes.identity import user_name
-from ftrun.rendezvous.protocol.records import BadRecord, Member, Plan, Request, Seat, decode, encode
+from ftrun.rendezvous.protocol.records import BadRecord, EndRequest, Member, Plan, Seat, decode, encode
 from ftrun.rendezvous.stores.contract import StoreUnavailable
 from ftrun.settings import Rendezvous
 
@@ -38,7 +38,7 @@ class LoggedJob:
     def summary(self) -> JobSummary:
         return history.tell(find.find_job(self._name, self._environ))
 
-    def send(self, request: Request, summary: JobSummary) -> None:
+    def send(self, request: EndRequest, summary: JobSummary) -> None:
         folders = [
             Path(node.log_folder) for node in summary.nodes if node.log_folder and node.state in ("active", "spare")
         ]
@@ -78,7 +78,7 @@ class EtcdBackedJob:
             raise UsageError(f"etcd holds no job {run_id!r}; check --rdzv-id, or name a finished job's log folder")
         return history.tell(folders, live, run_id)
 
-    def send(self, request: Request, summary: JobSummary) -> None:
+    def send(self, request: EndRequest, summary: JobSummary) -> None:
         try:
             asyncio.run(self._write(request))
         except (StoreUnavailable, BadRecord) as error:
@@ -104,7 +104,7 @@ class EtcdBackedJob:
             roster = {name: decode(each, Seat) for name, each in (await job.read_roster(plan.roster)).items()}
             return history.Live(plan, members, roster)
 
-    async def _write(self, request: Request) -> None:
+    async def _write(self, request: EndRequest) -> None:
         async with self._visit() as job:
             for _ in range(_WRITES_TRIED):
                 version, data = await job.read_plan()

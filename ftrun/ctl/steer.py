@@ -8,7 +8,7 @@ from typing import Literal
 from ftrun.ctl.job import Job
 from ftrun.ctl.summary import JobSummary
 from ftrun.errors import UsageError
-from ftrun.rendezvous.protocol.records import Request
+from ftrun.rendezvous.protocol.records import EndRequest
 from ftrun.words import plural, some_of
 
 
@@ -31,7 +31,7 @@ def steer(job: Job, kind: Literal["restart", "drain", "stop"], node: str, after_
         )
     if kind == "drain":
         _check_drain(summary, node)
-    job.send(Request(kind=kind, node=node, after_checkpoint=after_checkpoint, id=os.urandom(8).hex()), summary)
+    job.send(EndRequest(kind=kind, node=node, after_checkpoint=after_checkpoint, id=os.urandom(8).hex()), summary)
     return {
         "format": 1,
         "run_id": summary.run_id,

@@ -1,7 +1,7 @@
 """What can befall a job. Each fault's first line is its sentence in a transcript."""
 
 from ftrun.rendezvous.protocol.events import Leaving
-from ftrun.rendezvous.protocol.records import Request
+from ftrun.rendezvous.protocol.records import EndRequest
 
 
 def strike(fault, sim, host, for_s):
@@ -178,7 +178,7 @@ def ftctl_stop(sim, host, for_s):
 
 
 def _request(sim, host, **fields):
-    request = Request(id=str(len(sim.requests)), **fields)
+    request = EndRequest(id=str(len(sim.requests)), **fields)
     sim.requests[request.id] = request, sim.disk.saves
     host.later(0, host.agent.submit, request)
 

@@ -16,7 +16,7 @@ from ftrun.node.processes.channel import Answer, Changing, answer
 from ftrun.node.processes.rank import Rank
 from ftrun.rendezvous.protocol import events
 from ftrun.rendezvous.protocol.decide import CATCH_UP_S
-from ftrun.rendezvous.protocol.records import Checkpoint, Plan, Request
+from ftrun.rendezvous.protocol.records import Checkpoint, EndRequest, Plan
 
 _SHARE_EVERY_S = 2.0
 
@@ -25,7 +25,7 @@ _SHARE_EVERY_S = 2.0
 class _AtRequest:
     """How things stood when a request that waits for a checkpoint was first seen."""
 
-    request: Request
+    request: EndRequest
     newest: Checkpoint | None
     unsaved_work_s: float
 
@@ -41,11 +41,11 @@ class SaveMonitor:
         self._answers: set[asyncio.Task[None]] = set()
         self._at_request: _AtRequest | None = None
 
-    def has_saved_since(self, request: Request | None) -> bool:
+    def has_saved_since(self, request: EndRequest | None) -> bool:
         then = self._at_request
         return then is not None and then.request == request and then.newest != self._saves.newest
 
-    def unsaved_work_s(self, request: Request | None) -> float:
+    def unsaved_work_s(self, request: EndRequest | None) -> float:
         then = self._at_request
         return then.unsaved_work_s if then and then.request == request else float("inf")
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from ftrun.rendezvous.protocol.records import Cause, Departure, Request, Seat, line
+from ftrun.rendezvous.protocol.records import Cause, Departure, EndRequest, Seat, line
 from ftrun.words import rank_ranges, some_of
 
 
@@ -20,7 +20,7 @@ def departure_cause(departure: Departure) -> Cause:
     return Cause(kind=departure.kind, summary=summary, member=departure.member, node=departure.node)
 
 
-def request_cause(request: Request) -> Cause:
+def request_cause(request: EndRequest) -> Cause:
     summary = {
         "grow": "more nodes have arrived",
         "restart": "a restart was requested",

@@ -32,7 +32,7 @@ from ftrun.rendezvous.protocol.actions import (
 )
 from ftrun.rendezvous.protocol.causes import brief, departure_cause
 from ftrun.rendezvous.protocol.inputs import DecisionInput, Observations, Timing, View
-from ftrun.rendezvous.protocol.records import Cause, Member, Plan, Request
+from ftrun.rendezvous.protocol.records import Cause, EndRequest, Member, Plan
 from ftrun.rendezvous.protocol.timers import Running, Timer, Timers
 
 CULPRIT_WAIT_S = 1.0  # a rank that lost its peer often reports before that peer has said why it died
@@ -226,7 +226,7 @@ def _report_from_seat(known: DecisionInput, plan: Plan) -> WritePlan | None:
     return None
 
 
-def _is_due(known: DecisionInput, request: Request) -> bool:
+def _is_due(known: DecisionInput, request: EndRequest) -> bool:
     """Whether a request that waits for the next checkpoint should be acted on now."""
     if request.kind == "grow" and known.observed.cannot_write:
         return False

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ftrun.rendezvous.protocol.actions import WritePlan
-from ftrun.rendezvous.protocol.records import NO_PLAN, Member, Plan, Request, Seat
+from ftrun.rendezvous.protocol.records import NO_PLAN, EndRequest, Member, Plan, Seat
 from ftrun.rendezvous.protocol.timers import Timers
 
 
@@ -64,7 +64,7 @@ class Observations:
     cannot_write: bool = False  # the snapshots in memory to disk, which is the only way for them to other seats
     unsaved_work_s: float = 0.0  # at the time of the plan's request
     known_dead: frozenset[str] = frozenset()  # members that ran on this machine and no longer do
-    request: Request | None = None  # from ftctl, not yet in the plan
+    request: EndRequest | None = None  # from ftctl, not yet in the plan
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ from ftrun.rendezvous.protocol.causes import brief, departure_cause, lost_cause,
 from ftrun.rendezvous.protocol.cluster import ClusterView
 from ftrun.rendezvous.protocol.gathering import gather
 from ftrun.rendezvous.protocol.inputs import DecisionInput
-from ftrun.rendezvous.protocol.records import MAX_LISTED, Cause, Departure, Member, Request, Seat
+from ftrun.rendezvous.protocol.records import MAX_LISTED, Cause, Departure, EndRequest, Member, Seat
 from ftrun.rendezvous.protocol.seating import usable_count
 from ftrun.rendezvous.protocol.states import advance
 from ftrun.rendezvous.protocol.timers import Timer
@@ -240,7 +240,7 @@ def _watch_arrivals(cluster: ClusterView) -> WritePlan | None:
     if not cluster.timers.expired(Timer.ARRIVALS, delay_s, arrivals):
         return None
     saves = plan.follows_saves or any(member.ledger for member in cluster.seated)
-    return cluster.write(replace(plan, request=Request(kind="grow", after_checkpoint=saves)), "the job can grow")
+    return cluster.write(replace(plan, request=EndRequest(kind="grow", after_checkpoint=saves)), "the job can grow")
 
 
 def _can_grow(cluster: ClusterView) -> bool:

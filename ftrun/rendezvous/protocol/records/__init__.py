@@ -14,10 +14,10 @@ from ftrun.rendezvous.protocol.records.failures import (
     Budget,
     Cause,
     CauseKind,
+    EndRequest,
     Fault,
     Position,
     RankState,
-    Request,
     Stall,
 )
 from ftrun.rendezvous.protocol.records.fields import MAX_LISTED, MAX_RANKS_PER_NODE, Generation, Record, detail, line
@@ -55,6 +55,7 @@ __all__ = [
     "Departure",
     "DepartureKind",
     "Edits",
+    "EndRequest",
     "Fault",
     "Generation",
     "JobConfig",
@@ -67,7 +68,6 @@ __all__ = [
     "Position",
     "RankState",
     "Record",
-    "Request",
     "Seat",
     "Settlement",
     "Stage",

@@ -43,7 +43,7 @@ class Cause(Record, frozen=True, kw_only=True):
     followers: Count = 0  # ranks that failed only because of it
 
 
-class Request(Record, frozen=True, kw_only=True):
+class EndRequest(Record, frozen=True, kw_only=True):
     """A wish to end the running generation, from ftctl or, to grow, from the leader."""
 
     kind: Literal["grow", "restart", "drain", "stop"]

@@ -9,7 +9,7 @@ from msgspec import Meta
 
 from ftrun.ledger import Ledger
 from ftrun.rendezvous.protocol.records.checkpoints import Checkpoint, Resumed, Settlement
-from ftrun.rendezvous.protocol.records.failures import Budget, Cause, Request
+from ftrun.rendezvous.protocol.records.failures import Budget, Cause, EndRequest
 from ftrun.rendezvous.protocol.records.fields import (
     MAX_LISTED,
     Count,
@@ -70,7 +70,7 @@ class Plan(Record, frozen=True, kw_only=True):
 
     # Why a generation ends, and whether another follows. See policy.py.
     cause: Cause | None = None
-    request: Request | None = None  # to grow, restart, drain or stop; not yet carried out
+    request: EndRequest | None = None  # to grow, restart, drain or stop; not yet carried out
     budget: Budget = Budget()
     pause_s: Seconds = 0.0  # to wait before the next generation
     divergence: Cause | None = None  # the last time that the training turned to NaN

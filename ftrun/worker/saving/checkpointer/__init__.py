@@ -22,7 +22,7 @@ from ftrun.snapshots.staging import Fenced, Staging, own_checkpoints, read_saved
 from ftrun.worker.saving.checkpointer import layout
 from ftrun.worker.saving.checkpointer.checks import Checks, Digests, digests_of
 from ftrun.worker.saving.checkpointer.choice import choose_checkpoint, note_saving
-from ftrun.worker.saving.checkpointer.duties import Outcome, claim_without_agent
+from ftrun.worker.saving.checkpointer.duties import WriteHistory, claim_without_agent
 from ftrun.worker.saving.checkpointer.passes import Passes
 from ftrun.worker.saving.checkpointer.shard import Shard, write_directly
 from ftrun.worker.saving.checkpointer.sources import Disk, Memory
@@ -70,7 +70,7 @@ class Checkpointer:
             hook().is_served = True
         self._state = State(state, self._peers.rank)
         self._join(directory)
-        self._layout = layout.Layout()
+        self._layout = layout.ShardLayout()
         self._has_room = True
         self._step: int | None = None
         self._schedule = Schedule(self._peers, 0, self._on_schedule)
@@ -106,8 +106,8 @@ class Checkpointer:
         self._token, self._taken = peers.from_first(lambda: os.urandom(8).hex()), 0
         job, generation = (self._agent.job, int(os.environ["FTRUN_GENERATION"])) if self._agent else (self._token, 0)
         self._staging = Staging(folder, job, generation)
-        self._outcome = Outcome(folder, self._token)
-        self._writer = Writer(folder, self._staging, self._outcome)
+        self._history = WriteHistory(folder, self._token)
+        self._writer = Writer(folder, self._staging, self._history)
         peers.from_first(self._check_folder)
 
     def _check_folder(self) -> None:
@@ -211,7 +211,7 @@ class Checkpointer:
         if error := next(filter(None, self._peers.everyones(self._writer.error)), None):
             raise OSError(error)
         name = self._peers.from_first(lambda: self._writer.await_commit(header))
-        self._outcome.committed = True
+        self._history.committed = True
         if not self._is_finite:
             return self._peers.from_first(lambda: self._set_aside(name))
         if self._has_room:
@@ -288,11 +288,11 @@ class Checkpointer:
             self._writer.is_busy,
             wants_disk,
             is_failing,
-            self._outcome.committed,
+            self._history.committed,
             self._writer.fenced_writes,
         )
         if committed:
-            self._outcome.committed = True
+            self._history.committed = True
         if fenced_writes >= _MAX_FENCED_WRITES:  # no later save would fare better
             raise OSError(f"cannot save in {self._folder}: {Fenced().strerror}")
         if not busy:
@@ -361,7 +361,7 @@ class Checkpointer:
             taken_at=time.time(),
             unsaved_s=time.monotonic() - self._durable_at,
             occasion=occasion,
-            has_committed=self._outcome.committed,
+            has_committed=self._history.committed,
             has_failed_to_write=self._writer.has_failed,
         )
 

@@ -34,7 +34,7 @@ def _ownership(folder: Path) -> Ownership:
     return ownership
 
 
-class Outcome:
+class WriteHistory:
     """How one rank's writes have gone. A failure in the background has no call to raise from, if it was the last."""
 
     def __init__(self, folder: Path, token: str) -> None:

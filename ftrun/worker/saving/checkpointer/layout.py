@@ -59,7 +59,7 @@ class Chunk:
 
 
 @dataclass
-class Layout:
+class ShardLayout:
     """One rank's shard."""
 
     chunks: list[tuple[Chunk, int]] = field(default_factory=list)  # with their offsets
@@ -110,7 +110,7 @@ def chunks_of(tensors: Mapping[str, torch.Tensor]) -> list[Chunk]:
     return chunks
 
 
-def plan(flat: Flat, objects: Mapping[str, bytes], peers: Peers) -> Layout:
+def plan(flat: Flat, objects: Mapping[str, bytes], peers: Peers) -> ShardLayout:
     rooms = {key: len(data) + len(data) // 4 + 256 for key, data in objects.items()}
     layout = peers.ask_first((chunks_of(flat.tensors), flat.buffers, rooms), _lay_out)
     layout.made_for = _signature(flat)
@@ -121,12 +121,12 @@ def _signature(flat: Flat) -> object:
     return [(key, each.dtype, each.shape, getattr(each, "placements", None)) for key, each in flat.tensors.items()]
 
 
-def _lay_out(offers: list[tuple[list[Chunk], set[str], dict[str, int]]]) -> list[Layout]:
+def _lay_out(offers: list[tuple[list[Chunk], set[str], dict[str, int]]]) -> list[ShardLayout]:
     holders: dict[Chunk, list[int]] = defaultdict(list)
     for rank, (chunks, _, _) in enumerate(offers):
         for chunk in chunks:
             holders[chunk].append(rank)
-    layouts = [Layout() for _ in offers]
+    layouts = [ShardLayout() for _ in offers]
     metadata = Metadata({}, storage_data={})
     if version := getattr(filesystem, "CURRENT_DCP_VERSION", None):  # from torch 2.9
         metadata.version = version

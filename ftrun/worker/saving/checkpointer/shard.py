@@ -8,7 +8,7 @@ import torch
 
 from ftrun.snapshots.slot import Slot
 from ftrun.snapshots.staging import write_at
-from ftrun.worker.saving.checkpointer.layout import Layout
+from ftrun.worker.saving.checkpointer.layout import ShardLayout
 from ftrun.worker.saving.checkpointer.state import Flat
 from ftrun.worker.saving.digests import local
 from ftrun.worker.saving.image import Image, as_buffer
@@ -19,9 +19,9 @@ class Shard(Image):
 
     def __init__(self, slot: Slot) -> None:
         super().__init__(slot)
-        self._layout: Layout | None = None
+        self._layout: ShardLayout | None = None
 
-    def prepare(self, layout: Layout, gpus: Sequence[torch.device]) -> None:
+    def prepare(self, layout: ShardLayout, gpus: Sequence[torch.device]) -> None:
         self.slot.forget()
         if layout is self._layout and self.mapped_bytes:
             return
@@ -30,14 +30,16 @@ class Shard(Image):
             self.write(offset, data)
         self._layout = layout
 
-    def fill(self, layout: Layout, flat: Flat, objects: Mapping[str, bytes]) -> None:
+    def fill(self, layout: ShardLayout, flat: Flat, objects: Mapping[str, bytes]) -> None:
         chunks = ((chunk.numbers_at(offset), chunk.key) for chunk, offset in layout.chunks if chunk.size_bytes)
         with self.copying((offset, local(flat.tensors[key])) for offset, key in chunks):
             for key, data in objects.items():
                 self.write(layout.rooms[key][0], data)
 
 
-def write_directly(layout: Layout, tensors: Mapping[str, torch.Tensor], objects: Mapping[str, bytes], fd: int) -> None:
+def write_directly(
+    layout: ShardLayout, tensors: Mapping[str, torch.Tensor], objects: Mapping[str, bytes], fd: int
+) -> None:
     """The same bytes, with memory for one tensor at a time."""
     for offset, data in (*layout.frames(), *((layout.rooms[key][0], data) for key, data in objects.items())):
         write_at(fd, data, offset)

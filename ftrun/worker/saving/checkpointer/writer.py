@@ -10,15 +10,15 @@ from pathlib import Path
 
 from ftrun.snapshots.slot import Header, Slot
 from ftrun.snapshots.staging import Fenced, Staging
-from ftrun.worker.saving.checkpointer.duties import Outcome
+from ftrun.worker.saving.checkpointer.duties import WriteHistory
 from ftrun.worker.saving.peers import warn
 
 
 class Writer:
     """Writes one shard at a time. A write that fails raises nothing: it warns, and leaves its `error` here."""
 
-    def __init__(self, folder: Path, staging: Staging, outcome: Outcome) -> None:
-        self._folder, self._staging, self._outcome = folder, staging, outcome
+    def __init__(self, folder: Path, staging: Staging, history: WriteHistory) -> None:
+        self._folder, self._staging, self._history = folder, staging, history
         self._thread: threading.Thread | None = None
         self._last_written: Header | None = None
         self.error = ""  # of the write that began last
@@ -46,7 +46,7 @@ class Writer:
                 if previous:  # on a mount that lags, none of its writers may have seen all the shards
                     with suppress(OSError):
                         self._commit(previous)
-                    self._outcome.last_error = self._outcome.last_error or self._shards_are_missing()
+                    self._history.last_error = self._history.last_error or self._shards_are_missing()
                 self._staging.tidy(but=header)
             add()
             self._commit(header)
@@ -55,19 +55,19 @@ class Writer:
             self.has_failed = True
             self.fenced_writes += isinstance(error, Fenced)
             self.error = f"cannot save step {header.step} in {self._folder}: {error.strerror or error}"
-            self._outcome.last_error = self.error
+            self._history.last_error = self.error
             warn(f"{self.error}; earlier checkpoints are untouched")
 
     def await_commit(self, header: Header) -> str:
         """Returns the checkpoint's name once all ranks' shards are in it. Raises OSError if some never arrive."""
         if path := self._staging.await_commit(header):
             return path.name
-        self._outcome.last_error = self._shards_are_missing()
-        raise OSError(self._outcome.last_error)
+        self._history.last_error = self._shards_are_missing()
+        raise OSError(self._history.last_error)
 
     def _commit(self, header: Header) -> None:
         if self._staging.commit(header):
-            self._outcome.committed = True
+            self._history.committed = True
 
     def _shards_are_missing(self) -> str:
         return f"not all ranks' shards arrived in {self._folder}; all nodes must share that folder"
