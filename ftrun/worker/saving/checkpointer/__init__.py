@@ -1,10 +1,13 @@
-"""Snapshots in memory every few seconds, and plain DCP checkpoints on disk behind them."""
+"""Snapshots in memory every few seconds, and plain DCP checkpoints on disk behind them.
+
+This module decides what each snapshot holds and where it goes. `folder.py` finds and claims the folder, and
+`restoring.py` loads the state that training starts from.
+"""
 
 from __future__ import annotations
 
 import functools
 import os
-import shutil
 import sys
 import time
 from collections.abc import Mapping
@@ -15,22 +18,20 @@ import torch
 from msgspec.structs import replace
 
 from ftrun.errors import UsageError
-from ftrun.saves.files.aside import Aside
-from ftrun.saves.names import HOME
-from ftrun.snapshots.slot import AGENT_VARIABLE, SLOTS_PER_RANK, Header, Occasion, Slot
-from ftrun.snapshots.staging import Fenced, Staging, own_checkpoints, read_saved
+from ftrun.snapshots.slot import SLOTS_PER_RANK, Header, Occasion, Slot
+from ftrun.snapshots.staging import Fenced
 from ftrun.worker.saving.checkpointer import layout
-from ftrun.worker.saving.checkpointer.checks import Checks, Digests, digests_of
-from ftrun.worker.saving.checkpointer.choice import choose_checkpoint, note_saving
-from ftrun.worker.saving.checkpointer.duties import WriteHistory, claim_without_agent
+from ftrun.worker.saving.checkpointer.checks import Checks, digests_of
+from ftrun.worker.saving.checkpointer.duties import WriteHistory
+from ftrun.worker.saving.checkpointer.folder import CheckpointFolder
 from ftrun.worker.saving.checkpointer.passes import Passes
+from ftrun.worker.saving.checkpointer.restoring import Restorer
 from ftrun.worker.saving.checkpointer.shard import Shard, write_directly
-from ftrun.worker.saving.checkpointer.sources import Disk, Memory
-from ftrun.worker.saving.checkpointer.state import Flat, State, outline_key, set_random_state
+from ftrun.worker.saving.checkpointer.state import Flat, State, outline_key
 from ftrun.worker.saving.checkpointer.writer import Writer
 from ftrun.worker.saving.digests import Reading, digest
 from ftrun.worker.saving.image import has_room
-from ftrun.worker.saving.peers import Peers, ask_agent, warn
+from ftrun.worker.saving.peers import Peers
 from ftrun.worker.saving.requests import Request, hook, timed
 from ftrun.worker.saving.schedule import Schedule
 
@@ -69,7 +70,10 @@ class Checkpointer:
         if hook():
             hook().is_served = True
         self._state = State(state, self._peers.rank)
-        self._join(directory)
+        self._folder = folder = CheckpointFolder(directory, self._peers)
+        self._staging, self._history = folder.staging, WriteHistory(folder.path, folder.token)
+        self._writer = Writer(folder.path, folder.staging, self._history)
+        self._taken = 0  # how many snapshots
         self._layout = layout.ShardLayout()
         self._has_room = True
         self._step: int | None = None
@@ -81,100 +85,22 @@ class Checkpointer:
         self._newest = 0  # an index into the images, as is the next
         self._being_written: int | None = None
         self._passes, self._checks = Passes(), Checks(self._peers)
-        self._is_finite, self._last_set_aside = True, ""
+        self._is_finite = True
         self._saves_on_request = False
-
-    def _join(self, directory: str | os.PathLike[str] | None) -> None:
-        peers = self._peers
-        folder = None if directory is None else Path(directory).absolute()
-        agent, self._offered = ask_agent(peers.rank, folder)
-        named = Path(os.fsdecode(agent.folder)) if agent and agent.folder else None
-        if named and folder and folder != named:
-            if folder.resolve() == named.resolve():
-                folder = named
-                agent, self._offered = ask_agent(peers.rank, folder)
-            else:
-                peers.warn(f"the Checkpointer's {folder} is not --checkpoint-dir, so its snapshots die with the ranks")
-        folder = folder or named
-        if folder is None:
-            raise UsageError("give the Checkpointer a directory, or run the script with ftrun --checkpoint-dir")
-        self._folder, self._is_named = folder, folder == named
-        # The agent offers slots to the Checkpointer of its folder. One that cannot be asked may mean any.
-        self._is_addressed = bool(self._offered) if agent else AGENT_VARIABLE in os.environ
-        self._agent = None if peers.on_any_rank(agent is None) else agent
-        self._local_ranks = agent.local_ranks if agent else int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-        self._token, self._taken = peers.from_first(lambda: os.urandom(8).hex()), 0
-        job, generation = (self._agent.job, int(os.environ["FTRUN_GENERATION"])) if self._agent else (self._token, 0)
-        self._staging = Staging(folder, job, generation)
-        self._history = WriteHistory(folder, self._token)
-        self._writer = Writer(folder, self._staging, self._history)
-        peers.from_first(self._check_folder)
-
-    def _check_folder(self) -> None:
-        """As far as can be told without writing. One that exists may be read-only, to a job that only restores."""
-        place = next(path for path in (self._folder, *self._folder.parents) if os.path.exists(path))
-        if not place.is_dir():
-            raise UsageError(f"the Checkpointer cannot write in {self._folder}: {place} is not a folder")
-        if place != self._folder and not os.access(place, os.W_OK | os.X_OK):
-            raise UsageError(f"the Checkpointer cannot write in {self._folder}: it cannot be made in {place}")
 
     @torch.no_grad()
     def restore(self) -> int:
         """Load the newest state, if there is one. Returns the number of steps that it had done, or 0."""
         if self._step is not None:
             raise UsageError("call the Checkpointer's restore() only once, before the first step")
-        try:
-            with timed("loading_s"):
-                step = self._restore_from_memory()
-                step = self._restore_from_disk() if step is None else step
-        finally:
-            for slot in self._offered:
-                slot.close()
-            self._offered = []
-        self._step, self._schedule = step, Schedule(self._peers, step, self._on_schedule)
-        return step
-
-    def _restore_from_memory(self) -> int | None:
-        wanted = self._agent.resume_step if self._agent else None
-        headers = [slot.header() for slot in self._offered]
-        held = next(((i, header) for i, header in enumerate(headers) if header and header.step == wanted), None)
-        if self._peers.on_any_rank(held is None) or held is None:
-            return None
-        self._newest, header = held
-        slot = self._offered[self._newest]
-        slot.seal(replace(header, unfinished_loads=header.unfinished_loads + 1))
-        step = self._unproven_from = self._load(Memory(slot, header, self._peers))
-        slot.seal(replace(header, unfinished_loads=0))
-        self._checks.compare_next_steps(slot)
+        with timed("loading_s"):
+            start = Restorer(self._folder, self._state, self._peers, self._checks, self._passes).restore()
+        self._step, self._schedule = start.step, Schedule(self._peers, start.step, self._on_schedule)
+        self._newest, self._unproven_from = start.slot_index, start.step if start.is_unproven else None
         # Crashes that come more often than saves must not keep the disk from ever catching up.
-        has_checkpoint = self._peers.from_first(lambda: bool(own_checkpoints(self._folder)))
-        behind_s = header.unsaved_s if has_checkpoint else min(self._save_every_s, _LONG_AGO_S)
+        behind_s = min(self._save_every_s, _LONG_AGO_S) if start.unsaved_s is None else start.unsaved_s
         self._written_at = self._durable_at = self._written_at - behind_s
-        ask_agent(self._peers.rank, self._folder, restored="")
-        return step
-
-    def _restore_from_disk(self) -> int:
-        peers = self._peers
-        path = peers.from_first(
-            lambda: choose_checkpoint(self._folder, is_addressed=self._is_addressed, is_named=self._is_named)
-        )
-        if path is None:
-            self._checks.note_start(self._state.flatten(0, peers.size, None).trained, {})
-            return 0
-        disk = Disk(path, peers.rank)
-        step = self._load(disk)
-        saved = peers.from_first(lambda: read_saved(path))
-        if saved and not saved.is_regular:
-            self._unproven_from = step
-        if peers.rank == 0 and disk.world_size != peers.size and (names := self._state.tied_to_ranks(disk.differing)):
-            warn(
-                f"{path.name} is from a world of {disk.world_size}, and this one is of {peers.size}. Each rank "
-                f"saved its own {', '.join(map(repr, names))}; if that is a position in the data, samples may now be "
-                'skipped or repeated. See "Data in a world of another size" in ftrun\'s docs/checkpointer.md'
-            )
-        is_in_folder = path.parent.resolve() == self._folder.resolve()
-        ask_agent(peers.rank, self._folder, restored=path.name if is_in_folder else str(path))
-        return step
+        return start.step
 
     def step(self) -> None:
         """Count one step as done, and take a snapshot if one is due."""
@@ -184,7 +110,7 @@ class Checkpointer:
         self._passes.note_step()
         if self._saves_on_request:
             self._schedule.take_requests(step)
-        is_copied_to_a_peer = self._local_ranks < self._peers.size
+        is_copied_to_a_peer = self._folder.local_ranks < self._peers.size
         self._schedule.after_step(step, [image.slot for image in self._images if is_copied_to_a_peer])
 
     def _on_schedule(self, request: Request | None) -> None:
@@ -213,21 +139,10 @@ class Checkpointer:
         name = self._peers.from_first(lambda: self._writer.await_commit(header))
         self._history.committed = True
         if not self._is_finite:
-            return self._peers.from_first(lambda: self._set_aside(name))
+            return self._peers.from_first(lambda: self._folder.set_aside(name))
         if self._has_room:
             self._images[self._newest].slot.seal(replace(header, has_committed=True))
-        return self._folder / name
-
-    def _set_aside(self, name: str) -> Path:
-        """So that no restart resumes from NaN. Only the last such checkpoint is worth its room."""
-        if self._last_set_aside:
-            shutil.rmtree(self._last_set_aside, ignore_errors=True)
-        aside = Aside(self._folder, self._folder / HOME)
-        aside.move(name)
-        aside.close()
-        self._last_set_aside = aside.place
-        warn(f"{name} holds NaN or infinity, so it is set aside in {aside.place}")
-        return aside.moved[0]
+        return self._folder.path / name
 
     def _current_step(self) -> int:
         if self._step is None:
@@ -238,41 +153,11 @@ class Checkpointer:
         """Take the folder, before anything is written there."""
         if self._is_open:
             return
-        peers = self._peers
-        answer, slots = ask_agent(peers.rank, self._folder, claim=True)
-        rival = answer.rival if answer else None
-        if peers.rank == 0 and not answer:
-            rival = claim_without_agent(self._folder)
-        if rival := next(filter(None, peers.everyones(rival)), None):
-            raise UsageError(f"{self._folder} belongs to {rival}; stop that job, or save in another folder")
-        try:
-            in_place = peers.from_first(self._staging.open)
-        except OSError as error:
-            raise UsageError(f"the Checkpointer cannot write in {self._folder}: {error.strerror or error}") from None
-        self._staging.await_open(in_place)
-        lacks_slots, lacks_hook = peers.greatest(not slots, not (hook() and hook().is_autosaving))
+        slots = self._folder.take()
+        lacks_slots, lacks_hook = self._peers.greatest(not slots, not (hook() and hook().is_autosaving))
         self._under_agent, self._saves_on_request = not lacks_slots, not (lacks_slots or lacks_hook)
         self._images = [Shard(slots[index] if self._under_agent else Slot()) for index in range(SLOTS_PER_RANK)]
         self._is_open = True
-        note_saving(self._folder)
-
-    def _load(self, source: Disk | Memory) -> int:
-        own = source.outline()
-        if own.get("own_keys") and own["world_size"] != self._peers.size:
-            raise UsageError(
-                f"each of {own['world_size']} ranks saved its own {min(own['own_keys'])}, which cannot be shared out "
-                f"among {self._peers.size}; run with {own['world_size']} ranks, or make it a DTensor"
-            )
-        states, targets = self._state.prepare(own)
-        source.fill(targets)
-        self._state.apply(states)
-        flat = self._state.flatten(0, self._peers.size, None)  # on all ranks, since a state_dict() may be a collective
-        digests: Digests = own.get("digests", {}) if own["world_size"] == self._peers.size else {}
-        self._checks.note_start(flat.trained, {key: it for key, it in digests.items() if self._state.has(key)})
-        if self._peers.rank < own["world_size"]:  # a new rank keeps its own seed
-            set_random_state(own["random"], flat.gpus)
-        self._passes.resume(own.get("ended_passes"))
-        return int(own["step"])
 
     @torch.no_grad()
     def _snapshot(self, to_disk: bool, is_failing: bool = False) -> Header | None:
@@ -294,7 +179,7 @@ class Checkpointer:
         if committed:
             self._history.committed = True
         if fenced_writes >= _MAX_FENCED_WRITES:  # no later save would fare better
-            raise OSError(f"cannot save in {self._folder}: {Fenced().strerror}")
+            raise OSError(f"cannot save in {self._folder.path}: {Fenced().strerror}")
         if not busy:
             self._being_written = None
             self._durable_at = self._durable_at if self._writer.error else self._written_at
@@ -327,7 +212,7 @@ class Checkpointer:
         slot = self._images[self._newest].slot
         header, kept = slot.header(), "takes no snapshot of it"
         if not self._peers.on_any_rank(header is None) and header:
-            kept = f"keeps step {header.step} as the newest checkpoint in {self._folder}"
+            kept = f"keeps step {header.step} as the newest checkpoint in {self._folder.path}"
             if not self._peers.from_first(lambda: self._staging.has_reached(header)):
                 failing = replace(header, occasion="failure")
                 self._writer.write(failing, functools.partial(self._staging.add_slot, slot, failing))
@@ -351,7 +236,7 @@ class Checkpointer:
     def _next_header(self, step: int, occasion: Occasion) -> Header:
         self._taken += 1
         return Header(
-            id=f"{self._token}{self._taken:08x}",
+            id=f"{self._folder.token}{self._taken:08x}",
             step=step,
             rank=self._peers.rank,
             world_size=self._peers.size,
@@ -368,7 +253,7 @@ class Checkpointer:
     def _plan(self, flat: Flat, objects: dict[str, bytes]) -> None:
         self._layout = layout.plan(flat, objects, self._peers)
         if self._has_room:
-            if self._peers.on_any_rank(not has_room(self._images, self._layout.size_bytes, self._local_ranks)):
+            if self._peers.on_any_rank(not has_room(self._images, self._layout.size_bytes, self._folder.local_ranks)):
                 self._do_without_memory()
 
     def _do_without_memory(self) -> None:
