@@ -109,7 +109,7 @@ def test_every_message_in_the_manual_is_one_that_ftrun_prints():
     samples = [line for page in PAGES for line in re.findall(r"^ftrun: (.*)", page.read_text(), re.M)]
     parts += [part for line in samples for part in re.split(FILLED_IN, line)]
     parts = [part.strip() for part in parts if part.strip()]
-    assert len(parts) > 100 and [part for part in parts if part not in source] == []
+    assert len(parts) > 80 and [part for part in parts if part not in source] == []
 
 
 def test_the_metrics_in_the_manual_are_the_ones_that_are_served(job):

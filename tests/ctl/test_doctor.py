@@ -2,8 +2,10 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
 import pytest
@@ -12,6 +14,9 @@ from support.etcd import Etcd
 from support.ftctl import ftctl
 from support.jobs import PATIENCE_S
 from support.slurm import Namespace, need_namespaces
+
+from ftrun.ctl.doctor.peers import LostTouch, PeerGroup, Roster
+from ftrun.node.json_line import JsonConnection
 
 DOCTOR = sys.executable, "-m", "ftrun.ctl", "doctor"
 PATIENT = f"--timeout={PATIENCE_S}"
@@ -117,6 +122,20 @@ def test_a_python_without_torch_is_told_with_what_to_do(job):
 def test_bad_options(job):
     assert "expected one of" in ftctl(job, "doctor", "--only=gpu", code=2)
     assert "give --rdzv-endpoint and --rdzv-id" in ftctl(job, "doctor", "--nnodes=2", code=2)
+
+
+def test_the_doctors_go_on_without_a_silent_node_but_not_without_the_first():
+    roster = Roster(["n1", "n2", "n3"], ["127.0.0.1"] * 3)
+    (to_second, from_second), (to_third, from_third) = socket.socketpair(), socket.socketpair()
+    with to_second, from_second, to_third, from_third, ThreadPoolExecutor() as pool:
+        first = PeerGroup(roster, 0, [JsonConnection(to_second), JsonConnection(to_third)])
+        second = PeerGroup(roster, 1, [JsonConnection(from_second)])
+        from_third.close()
+        heard = pool.submit(second.everyones, str, lambda: "b", PATIENCE_S)
+        assert first.everyones(str, lambda: "a", PATIENCE_S) == heard.result() == ["a", "b", None]
+        to_second.close()
+        with pytest.raises(LostTouch):
+            second.everyones(str, lambda: "b", PATIENCE_S)
 
 
 def under_srun(job, slurm, *args, on_n2=":", tasks=3):
