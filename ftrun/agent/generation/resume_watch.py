@@ -215,5 +215,6 @@ class ResumeWatch:
         if plan.rehearsed == self._plan.generation and not self._is_judged and plan.resumed != "no":
             is_read = self.has_read or plan.resumed == "read"
             passed = self._rehearsal.verdict(f"the script read {plan.source}")
-            self._reporter.say(passed if is_read else f"rehearsal undecided: no rank was seen to read {plan.source}")
+            unseen = f"no rank was seen to read {plan.source or 'the save, which ftrun cannot find on disk'}"
+            self._reporter.say(passed if is_read else f"rehearsal undecided: {unseen}")
         self._is_judged = True
