@@ -9,6 +9,7 @@ import torch
 
 from ftrun.worker.saving.capture import capture
 from ftrun.worker.saving.digests import read
+from ftrun.worker.saving.randomness import has_hidden_generator
 
 
 def checksum(tensor):
@@ -57,3 +58,11 @@ def test_captured_files_load_as_the_real_ones_do(tmp_path):
     torch.testing.assert_close(torch.load(tmp_path / "state.pt", weights_only=True, mmap=True), state, atol=0, rtol=0)
     torch.testing.assert_close(safetensors.torch.load_file(tmp_path / "plain.safetensors"), plain, atol=0, rtol=0)
     assert "archive/data.pkl" in zipfile.ZipFile(io.BytesIO((tmp_path / "state.pt").read_bytes())).namelist()
+
+
+def test_recurrent_dropout_under_cudnn_is_hidden_state_unless_the_layer_is_frozen_and_evaluating(monkeypatch):
+    layer = torch.nn.LSTM(2, 2, num_layers=2, dropout=0.5)
+    assert not has_hidden_generator(layer)
+    monkeypatch.setattr(torch.backends.cudnn, "is_acceptable", lambda _: True)  # as for a weight on a GPU
+    assert has_hidden_generator(layer) and has_hidden_generator(layer.eval())
+    assert not has_hidden_generator(layer.requires_grad_(False))

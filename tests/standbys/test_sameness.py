@@ -298,7 +298,7 @@ def test_the_checkpoint_reaches_a_warm_ranks_arguments(job, parking):
 
 
 VIEW = """
-import json, multiprocessing, os, signal, sys, threading, time
+import gc, json, multiprocessing, os, signal, sys, threading, time
 import lib
 from ftrun.worker import heartbeat
 
@@ -310,6 +310,7 @@ if __name__ == "__main__":
         sys.argv, sys.orig_argv, sys.path, __file__, __package__, sorted(globals()), spawned, sorted(os.environ),
         [each.name for each in threading.enumerate()], [status[each] for each in ("SigBlk", "SigIgn", "SigCgt")],
         open("/proc/self/cmdline").read(), len(os.listdir("/proc/self/fd")), os.getsid(0) == os.getpid(),
+        any(each is lib.fail for each in gc.get_objects()),
     ]))
     heartbeat()
     while not os.path.exists("crash"):

@@ -164,7 +164,8 @@ class Resumer:
         if is_own_loop:
             others = (note for note in notes if note.run.call == self._run.call and not self._is_ours(note.run))
             if note := next(others, None):
-                self._say(f"not resuming from {note.name}, an unfinished run with {differences(note.run, self._run)}")
+                why = differences(note.run, self._run)
+                self._say(f"not resuming from {note.name}, an unfinished run with {why}; undo that change to resume it")
             return None
         if named is None:
             return self._without_any(notes)
