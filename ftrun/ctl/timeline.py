@@ -104,18 +104,24 @@ def _node_rows(summary: JobSummary) -> Iterator[tuple[str, list[int], set[str]]]
 
 
 def _condense(spans: Sequence[Span]) -> list[Span]:
+    """Reduce a row to at most `COLUMNS` spans. Each column shows the kind of span that takes up most of it."""
     if len(spans) <= COLUMNS:
         return list(spans)
-    width = 100 / COLUMNS
-    shares = [defaultdict[str, float](float) for _ in range(COLUMNS)]
+    width = 100 / COLUMNS  # in percent
+    shares = [defaultdict[str, float](float) for _ in range(COLUMNS)]  # for each column, how much each kind covers
     for span in spans:
         right = span.left + span.width
         for column in range(int(span.left / width), min(int(right / width) + 1, COLUMNS)):
-            shares[column][span.kind] += min(right, (column + 1) * width) - max(span.left, column * width)
+            overlap = min(right, (column + 1) * width) - max(span.left, column * width)
+            shares[column][span.kind] += overlap
+    main_kinds = [max(share, key=share.__getitem__, default="") for share in shares]  # "" for an empty column
+
+    # Neighbouring columns of one kind become one span.
     merged, column = [], 0
-    for kind, run in groupby(max(share, key=share.__getitem__, default="") for share in shares):
-        count = len(list(run))
-        merged += [Span(kind, column * width, count * width)] if kind else []
+    for kind, neighbours in groupby(main_kinds):
+        count = len(list(neighbours))
+        if kind:
+            merged.append(Span(kind, column * width, count * width))
         column += count
     return merged
 

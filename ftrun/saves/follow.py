@@ -225,20 +225,30 @@ class Follower:
             file.kept = ""
 
     def _protect(self, window: Window, change: Change) -> dict[str, int | None]:
-        """Keep what this change destroys. Returns each path that was kept, with its inode if it was linked."""
+        """Back up the files that a rank is about to overwrite, delete or rename, as long as the disk has room.
+
+        Returns each path that it tried to back up. The value is the file's inode if the backup is a hard link to a file
+        that is written in place, so that the rank must replace that file first.
+        """
+        # The script's own write comes first. If earlier backups leave no room for it, they are dropped.
         if change.size_bytes and change.path and self.holds_room and not _has_room(change.path, change.size_bytes):
             self._lack_room(change.path)
+        # A deletion before this save's first write may be meant to make room for the save, and a backup would undo
+        # that. A deletion after the save has no such purpose.
+        is_write = change.action in ("write", "update")
+        save_has_begun = any(file.writers for file in window.files.values())
+        needs_room = is_write or not save_has_begun
         inodes: dict[str, int | None] = {}
-        # A deletion may be meant to make room for the next save, but after that save it has no such purpose.
-        needs_room = change.action in ("write", "update") or not any(file.writers for file in window.files.values())
-        total_bytes = 0
+        backup_bytes = 0
         for path in self._at_risk(change):
             file = window.files.get(path, FileHistory())
             if file.writers or file.before or not (version := version_of(path)):
                 continue  # only what was there before this save is an old version
             window.files[path], file.before = file, version
-            total_bytes += version[0] * (change.action != "rename")
-            if self.may_keep and needs_room and not _has_room(path, max(total_bytes, change.size_bytes)):
+            if change.action != "rename":
+                size_bytes, _modified_ns = version
+                backup_bytes += size_bytes
+            if self.may_keep and needs_room and not _has_room(path, max(backup_bytes, change.size_bytes)):
                 self._lack_room(path)
                 break
             if self.may_keep:

@@ -42,16 +42,31 @@ def read(notes: Notes) -> Format1Record | None:
 
 
 def under_way(record: Format1Record, root: str, notes: Notes) -> tuple[Save, dict[str, FileHistory]] | None:
-    """The save in which that job died, with what it had replaced. Paths are relative to the folder."""
-    last = record.ledger.saves[-1:]
-    if not (last and last[0].under_way):
+    """The save that was under way when the record's job died, and the backups of the files that it had replaced.
+
+    Returns None if no save was under way, or if there is no backup to put back. The save is then judged by its files
+    alone, like any other old checkpoint. Paths are relative to the folder.
+    """
+    if not (record.ledger.saves and record.ledger.saves[-1].under_way):
         return None
-    files: dict[str, FileHistory] = {}
-    for name, version in (item for saved in record.sets for item in saved.files.items()):
-        places = (home / "kept" / kept_name(name, version) for home in (notes.inside, notes.outside))
-        if (kept := next(filter(os.path.exists, places), None)) and version_of(os.path.join(root, name)) != version:
-            files[name] = FileHistory(writers={0}, before=version, kept=str(kept))
-    entries, flaw = (last[0].name,), "an earlier job died while writing it"
-    save = Save(job=FILE, generation=0, tick=0, entries=entries, is_reused=last[0].rewritten, flaw=flaw, work=1)
-    # With nothing to put back, its files speak for themselves.
-    return (msgspec.structs.replace(save, is_new_folder=not save.is_reused), files) if files else None
+    torn = record.ledger.saves[-1]
+    replaced: dict[str, FileHistory] = {}
+    for complete_save in record.sets:
+        for name, version in complete_save.files.items():
+            places = (home / "kept" / kept_name(name, version) for home in (notes.inside, notes.outside))
+            backup = next(filter(os.path.exists, places), None)
+            if backup and version_of(os.path.join(root, name)) != version:
+                replaced[name] = FileHistory(writers={0}, before=version, kept=str(backup))
+    if not replaced:
+        return None
+    save = Save(
+        job=FILE,
+        generation=0,
+        tick=0,
+        entries=(torn.name,),
+        is_reused=torn.rewritten,
+        is_new_folder=not torn.rewritten,
+        flaw="an earlier job died while writing it",
+        work=1,
+    )
+    return save, replaced

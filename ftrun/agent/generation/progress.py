@@ -210,8 +210,11 @@ class Progress:
 
         def is_due(track: _Track) -> bool:
             pulse = track.rank.pulse
-            if pulse is None or track.rank.raised or track.inspected_at is None:
-                return pulse is not None and not track.rank.raised
+            if pulse is None or track.rank.raised:
+                return False
+            if track.inspected_at is None:  # it has not been asked in this standstill
+                return True
+            # The rank's counters and its last answer disagree on whether it waits in a collective.
             may_have_changed = pulse.pending != bool(track.blocked)
             return may_have_changed and self._now() - track.inspected_at >= _INSPECT_EVERY_S
 

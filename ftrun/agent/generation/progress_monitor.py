@@ -98,21 +98,29 @@ class ProgressMonitor:
             say(f"--hang-timeout sees no collectives on this node to go by; {advice}")
 
     async def _report_stall(self) -> None:
-        """Tell the leader of the standstill, if there is anything to tell that it does not know."""
+        """Tell the leader that this node's ranks stand still, unless that is harmless so far or no news."""
         progress = self._progress
         if not progress.overdue():
             await progress.keep_inspecting()
         stall, reported = progress.stall(), self._me.member.stall
-        is_notable = any(it.condition != "running" or any(at.waiting_in for at in it.positions) for it in stall.ranks)
-        if not (is_notable or stall.long or stall.overdue):
+
+        # A short pause in which every rank just computes, as in an evaluation, is not worth a report.
+        has_rank_not_running = any(rank.condition != "running" for rank in stall.ranks)
+        has_rank_waiting = any(position.waiting_in for rank in stall.ranks for position in rank.positions)
+        if not (has_rank_not_running or has_rank_waiting or stall.long or stall.overdue):
             return
-        usual_s = max(self._context.settings.deadlines.proof_s, 2 * progress.longest_pause_s)
-        needs_stacks = progress.quiet_s >= usual_s and not stall.overdue
+
+        # Stacks are due once the pause is unusually long for this job. After --hang-timeout they are not, since the
+        # generation is about to end, and `conclude` takes them then.
+        stacks_after_s = max(self._context.settings.deadlines.proof_s, 2 * progress.longest_pause_s)
+        needs_stacks = progress.quiet_s >= stacks_after_s and not stall.overdue
         # The leader already has this same stall, with stacks if those are due.
         if reported and _essence(reported) == _essence(stall) and (reported.stacks or not needs_stacks):
             return
         if needs_stacks:
             stall = await self._with_stacks(stall)
+
+        # Taking the stacks takes time. If a rank has moved since, the stall is over.
         has_moved_meanwhile = progress.quiet_s < stall.quiet_s and self._me.member.stage != "finished"
         if not has_moved_meanwhile:
             self._me.report(events.StallChanged(stall))

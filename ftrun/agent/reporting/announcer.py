@@ -46,19 +46,21 @@ class Announcer:
         self._has_told_store_trouble = self._is_stopping = False
 
     def plan_changed(self, change: PlanChange) -> None:
+        """Record the new plan in the journal, and print what is new in it."""
         before, plan = change.before, change.plan
         self._speaks = change.leads or not self._is_merged
         self._reporter.record(events.Planned(plan=plan))
         if plan.over:
             return
-        if plan.mixed_scripts not in ("", before and before.mixed_scripts):
+        if plan.mixed_scripts and (before is None or before.mixed_scripts != plan.mixed_scripts):
             advice = "if these are two jobs, give each its own --rdzv-id; if it is meant, give each script a --role"
             self._show(f"WARNING: the nodes' scripts differ ({plan.mixed_scripts}); {advice}")
         if before:
             self._tell_changes(before, plan)
-        if plan.phase == "running" and (before is None or before.generation != plan.generation):
-            self._tell_start(plan)
-        elif before and plan.generation == before.generation and plan.resumed not in ("", before.resumed):
+        if before is None or before.generation != plan.generation:
+            if plan.phase == "running":
+                self._tell_start(plan)
+        elif plan.resumed and plan.resumed != before.resumed:  # the ranks have now shown whether they loaded anything
             self._tell_resumed(plan)
 
     def decided(self, view: View, decision: actions.Decision) -> None:

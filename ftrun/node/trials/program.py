@@ -42,10 +42,14 @@ def _multiply(on_gpus: bool) -> float:
     rows, device = _MATRIX_ROWS[on_gpus], "cuda" if on_gpus else "cpu"
     # Small whole numbers, so that any order of summing gives exactly the same.
     left, right = (torch.randint(-2, 3, (rows, rows)).double() for _ in range(2))
-    probe = torch.randint(1, 100, (rows,)).double()
+    vector = torch.randint(1, 100, (rows,)).double()
     factors = left.float().to(device), right.float().to(device)
-    if not torch.equal(torch.matmul(*factors).cpu().double() @ probe, left @ (right @ probe)):
+    product = torch.matmul(*factors).cpu().double()
+    # Computing the whole product again on the CPU would be slow. Multiplying both sides by a random vector is quick,
+    # and a wrong entry still shows (Freivalds' check).
+    if not torch.equal(product @ vector, left @ (right @ vector)):
         raise WrongProductError("a matrix product came out wrong")
+    # Reading one entry makes the clock wait for the GPU.
     return _fastest_s(lambda: torch.matmul(*factors)[0, 0].item())
 
 

@@ -67,14 +67,23 @@ def write_will(cluster: ClusterView) -> WritePlan | None:
 
 
 def objection(plan: Plan, records: Sequence[Member], absent: Collection[str] = ()) -> str:
-    """Why no further generation may start, if there is a reason. `records` include those of the `absent` members."""
-    if refusal := next((member.refusal for member in records if member.refusal), ""):
-        return refusal
-    if results := next((member.results for member in records if member.results and member.id in absent), ""):
-        return f"{would_repeat(results)}; {REPEAT_ADVICE}"  # only that node could have held them back
+    """Why the script may not be run again, or "" if it may.
+
+    `records` are the last generation's members. `absent` has the ids of those among them that have gone since.
+    """
+    for member in records:
+        if member.refusal:
+            return member.refusal
+    for member in records:
+        # A node holds back a repeat of its own ranks' results. Once that node has gone, no other can do so.
+        if member.results and member.id in absent:
+            return f"{would_repeat(member.results)}; {REPEAT_ADVICE}"
     changed = [path for member in records for path in _edits(plan, member).changed]
-    # One node's rank may read a file in which another node's keeps its progress.
-    rewritten = {it for member in records if changed and member.edits for it in member.edits.rewritten}
+    if not changed:
+        return ""
+    # A change is no edit by the user if the job made it: a rank may read a file in which a rank on another node keeps
+    # its progress.
+    rewritten = {it for member in records if member.edits for it in member.edits.rewritten}
     return next((has_changed(path) for path in changed if not is_rewritten(path, rewritten)), "")
 
 
