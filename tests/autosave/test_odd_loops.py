@@ -215,3 +215,29 @@ def test_a_stream_whose_persistent_workers_were_left_early_starts_again(job):
     """
     steps, output = stopped_and_resumed(job, loop)
     assert steps == list(range(12)) and "the place in the data did not come back" in output
+
+
+def test_a_module_that_was_imported_ahead_of_time_in_one_job_only_makes_no_other_run(job):
+    (job.home / "library.py").write_text("")
+    loop = """
+        import types
+        if os.path.exists("stop"):  # as a standby hands it over, without running it
+            sys.modules["library"] = types.ModuleType("library")
+            sys.modules["library"].__file__ = os.path.abspath("library.py")
+        import library
+        for step in range(12):
+            train(model(x), step)
+    """
+    assert stopped_and_resumed(job, loop)[0] == [9, 10, 11]
+
+
+def test_skipping_ten_thousand_batches_loads_only_the_last_few_of_them(job):
+    loop = """
+        class Noted(TensorDataset):
+            __getitem__ = lambda self, index: os.write(1, b"#") * x[index % 12]
+        for number, batch in enumerate(DataLoader(Noted(torch.zeros(10_012)), shuffle=True)):
+            if number >= 10_000:
+                train(model(batch), number - 10_000)
+    """
+    steps, output = stopped_and_resumed(job, loop)
+    assert steps == [9, 10, 11] and output.count("#") == 3 + 3  # those before the snapshot, and those after it

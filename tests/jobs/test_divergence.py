@@ -199,10 +199,11 @@ def test_status_shows_the_step_time_and_how_much_each_rank_waits(job):
     script = """
         import torch, torch.distributed as dist
         from ftrun.worker import heartbeat
+        optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
         dist.init_process_group("gloo")
         while True:
             time.sleep(0.13 * RANK)
-            dist.all_reduce(torch.ones(1)), heartbeat()
+            dist.all_reduce(torch.ones(1)), optimizer.step(), heartbeat()  # which are one step, not two
     """
     job.start("--nproc-per-node=2", "--no-standby", job.script(script)).says("steadily slower than the rest")
     story = job.until(lambda: (story := status(job))["step_times"] and story)

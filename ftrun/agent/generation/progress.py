@@ -110,10 +110,10 @@ class Progress:
         track.samples += 1
         track.samples_waiting += pulse.waiting
         track.all_samples, track.all_samples_waiting = track.all_samples + 1, track.all_samples_waiting + pulse.waiting
-        if track is self._tracks[0] and (not self._steps or pulse.steps != self._steps[-1][1]):
-            if self._steps and pulse.steps < self._steps[-1][1]:  # a wrapper script has started its next Python
+        if track is self._tracks[0] and (not self._steps or pulse.ticks != self._steps[-1][1]):
+            if self._steps and pulse.ticks < self._steps[-1][1]:  # a wrapper script has started its next Python
                 self._steps.clear()
-            self._steps.append((self._now(), pulse.steps))
+            self._steps.append((self._now(), pulse.ticks))
         if all(track.samples >= self._pace_window for track in self._tracks):
             self.waiting_percent = tuple(100 * track.samples_waiting // track.samples for track in self._tracks)
             self.waiting_samples = self._pace_window

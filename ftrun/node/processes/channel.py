@@ -67,6 +67,7 @@ class Pulse(msgspec.Struct, frozen=True, tag="pulse"):
     beats: int = 0  # calls of heartbeat()
     step: int | None = None
     steps: int = 0  # of any optimizer, and those calls
+    ticks: int = 0  # one for each training step, though it may have several of those
     sees_loads: bool = False
     quiet_s: float = 0.0  # what is left of a declared quiet phase
     joined_at: float | None = None  # the time of its first collective

@@ -75,15 +75,16 @@ def _makes_optimizer(arguments: tuple[Any, ...], _options: dict[str, Any]) -> No
 
 def _goes_backward(arguments: tuple[Any, ...], _options: dict[str, Any]) -> None:
     if not (_is_compiling() or _is_capturing):
-        if not _has_hooks:
-            _look_for_compiled_steps(is_training=True)
+        _look_for_compiled_steps(is_training=True)
         finite.note_loss(arguments[0] if arguments else None)
 
 
 def _look_for_compiled_steps(is_training: bool = False) -> None:
     """A compiled optimizer calls no hook. Its step shows in its weights, at the next backward pass or save."""
+    if _has_hooks:
+        return
     with suppress(Exception):  # it may be any kind of optimizer
-        for optimizer, before in [] if _has_hooks else list(_changes.items()):
+        for optimizer, before in list(_changes.items()):  # `before` is None until the first look
             if before is None and not is_training:  # the set-up may still load or change the weights
                 continue
             _changes[optimizer] = now = training.changes_of(optimizer)

@@ -45,6 +45,7 @@ class Pulse(TypedDict, total=False):
     beats: int
     step: int | None
     steps: int
+    ticks: int
     sees_loads: bool
     quiet_s: float
     joined_at: float | None

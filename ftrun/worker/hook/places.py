@@ -15,7 +15,9 @@ def is_installed(path: str) -> bool:
 
 
 def is_pythons_or_ours(path: str) -> bool:
-    return path.startswith(_FTRUNS) or (path.startswith(_PYTHONS) and not is_installed(path))
+    # The rank's path may lead to another copy of ftrun than the hook's.
+    is_ours = path.startswith(_FTRUNS) or "/ftrun/worker/saving/" in path
+    return is_ours or (path.startswith(_PYTHONS) and not is_installed(path))
 
 
 class UsersFiles:

@@ -139,6 +139,7 @@ class Probe:
             "beats": self._beats,
             "step": self._step,
             "steps": libraries.steps,
+            "ticks": steps.ticks,
             "sees_loads": libraries.sees_loads(),
             "quiet_s": max(0.0, self._quiet_until - time.monotonic()),
             "joined_at": self._joined_at,

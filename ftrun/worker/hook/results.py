@@ -43,19 +43,22 @@ class ResultWatch:
     ) -> None:
         self._agent, self._users, self._results, self._row = agent, users, dict(results), row.encode()
         self._places = set(map(_pattern, places))
-        self._appended: set[str] = set()
-        self._writes: dict[str, int] = {}  # by pattern
-        self._told: set[bytes] = set()  # the same as the script spells them, for a quick way out
+        self._appended: set[str] = set()  # files that this rank has opened for appending
+        self._writes: dict[str, int] = {}  # how often each `_pattern` of a path was written
+        self._told: set[bytes] = set()  # paths that were reported, as the script spells them but without digits
 
     def start(self) -> None:
+        """Listens for writes, and holds back any that would repeat an earlier generation's results."""
         audits.listen({"open": self._open, "os.rename": self._rename, libraries.WRITE_EVENT: self._write})
         if self._results:
             builtins.open = io.open = self._gating(io.open)
             self._watch_checks()
         if STDOUT in self._results:
             self._gate(sys.stdout.buffer, STDOUT)
-        if stat.S_ISREG(os.fstat(1).st_mode) and fcntl.fcntl(1, fcntl.F_GETFL) & os.O_APPEND:  # a wrapper script's >>
-            self._append(path := os.readlink("/proc/self/fd/1"))
+        is_appending_stdout = stat.S_ISREG(os.fstat(1).st_mode) and fcntl.fcntl(1, fcntl.F_GETFL) & os.O_APPEND
+        if is_appending_stdout:  # as under a wrapper script's >>
+            path = os.readlink("/proc/self/fd/1")
+            self._append(path)
             self._gate(sys.stdout.buffer, path)
 
     def _open(self, file: Any, mode: str | None, flags: int) -> None:

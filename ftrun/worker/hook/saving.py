@@ -205,8 +205,9 @@ def _wrap_seeding() -> None:
 
 
 def _before_training(original: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+    """Wraps the constructors of Optimizer and DataLoader, by which time torch has been imported."""
     global _rehearse
-    begin, _rehearse = _rehearse, None
+    begin, _rehearse = _rehearse, None  # only the first call begins the rehearsal
     if begin:
         begin()
     if is_autosaving and "loaders" not in _wrapped:
@@ -215,7 +216,7 @@ def _before_training(original: Callable[..., Any], /, *arguments: Any, **options
             loaders.watch()
     marking, loaders = sys.modules.get(f"{__package__}.marking"), sys.modules.get("ftrun.worker.saving.loaders")
     if marking and marking.has_loops and loaders:
-        loaders.note_origin(arguments[0], marking.is_users)
+        loaders.note_origin(arguments[0], marking.is_users)  # so that a restart can tell like loaders apart
     return original(*arguments, **options)
 
 

@@ -21,8 +21,9 @@ from .places import UsersFiles, is_installed, is_pythons_or_ours
 _SETTINGS = (".yaml", ".yml", ".toml", ".json", ".jsonc", ".json5", ".jsonnet", ".ini", ".cfg", ".conf", ".config",
              ".gin", ".env", ".py", ".sh", ".jinja", ".j2")  # fmt: skip
 _WORDS = re.compile(r"(?i)param|conf|cfg|arg|opt|setting")  # in the name of a text file that holds settings
-# These open a Python file to copy it, to show its lines or to import it, and not to take settings from it.
-_NOT_READERS = ("importlib", "_frozen_importlib", "shutil", "zipfile", "tarfile", "tokenize", "linecache", __package__)
+# These open a Python file to copy, show, import or digest it, and not to take settings from it.
+_NOT_READERS = ("importlib", "_frozen_importlib", "shutil", "zipfile", "tarfile", "tokenize", "linecache", __package__,
+                "ftrun.worker.")  # fmt: skip
 _STARTING_PYTHON = ("popen_spawn_posix.py", "popen_forkserver.py", "popen_loky_posix.py")
 _MAX_SETTINGS, _MAX_SETTINGS_BYTES, _MAX_WRITTEN, _LIBRARIES_AT_ONCE = 256, 1 << 20, 4096, 400
 

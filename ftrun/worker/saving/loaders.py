@@ -108,8 +108,7 @@ def settle() -> None:
 def has_missed() -> bool:
     """Some pass was entered again, and did not come to the batch that it had come to before."""
     global is_unrepeatable
-    entered = [it.goal for it in list(_passes.values())]
-    if any(it.ahead and it.draws_in_a_stream and not any(it is goal for goal in entered) for it in _saved):
+    if any(it.ahead and it.draws_in_a_stream for it in _not_entered_again()):
         return True  # it was left early, so its workers' random state is lost
     for this in list(_passes.values()):
         place, goal = this.place, this.goal
@@ -118,6 +117,11 @@ def has_missed() -> bool:
                 return True
             is_unrepeatable = True
     return False
+
+
+def _not_entered_again() -> list[Place]:
+    goals = [it.goal for it in list(_passes.values())]
+    return [place for place in _saved if not any(place is goal for goal in goals)]
 
 
 def _loads_alike_twice(this: _Pass) -> bool:
@@ -229,12 +233,13 @@ def _begin_pass(loader: Any, original: Callable[[Any], Any]) -> Any:
 
 
 def _goal_for(place: Place, loader: Any) -> Place | None:
+    """The saved place that a pass which begins now must catch up with, or None for an ordinary pass."""
     if not _mode["is_skipping"]:
         return None
-    entered = [it.goal for it in list(_passes.values())]
-    waiting = (it for it in _saved if it.loader == place.loader and not any(it is other for other in entered))
-    goal = max((it for it in waiting if it.is_open), key=lambda it: it.number, default=None)
+    waiting = (it for it in _not_entered_again() if it.loader == place.loader and it.is_open)
+    goal = max(waiting, key=lambda it: it.number, default=None)
     if goal and _mode["repeats_passes"] and place.number < goal.number:
+        # This pass had ended before the snapshot, so all of it is skipped.
         length = len(loader) if _has_sampler(loader) else 0
         return Place(place.loader, place.number, count=length, is_open=False)
     return goal

@@ -23,7 +23,7 @@ from msgspec.structs import replace
 from ftrun.errors import EXIT_TRAINING_FAILED
 from ftrun.snapshots.autosaves import Autosaves, Note, Versions, versions_of
 from ftrun.snapshots.slot import Facts, Header, Report, Slot, Welcome
-from ftrun.words import listed, plural
+from ftrun.words import listed
 from ftrun.worker import heartbeat
 from ftrun.worker.hook import torch_parts
 from ftrun.worker.saving import identity, loaders
@@ -213,7 +213,7 @@ class Session:
         witness, chosen = self._witness, self._resumer.chosen
         if self._verified and chosen and (witness is None or witness.has_compared_all):
             count = witness.to_compare if witness else 0
-            again = f", and the next {plural(count, 'step')} came out as before" if count else ""
+            again = f", and the next {f'{count} steps' if count > 1 else 'step'} came out as before" if count else ""
             again = "; the dataset itself gives other numbers each time" if loaders.is_unrepeatable else again
             self.say(f"checked {chosen.words}: {listed(self._verified)} are as they were saved{again}")
             self._verified = []
