@@ -8,6 +8,7 @@ pytest_plugins = [
     "support.etcd",
     "support.fake_gpus",
     "support.jobs",
+    "support.scheduling",
     "support.slurm",
     "support.mounts",
     "support.standbys",
@@ -43,10 +44,16 @@ def _is_in_slow_path(path, config):
     return any(path.is_relative_to(config.rootpath / "tests" / slow) for slow in SLOW_PATHS)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--with-nccl", action="store_true", help="also run tests/nccl, which needs scripts/setup-nccl")
+
+
 def pytest_ignore_collect(collection_path, config):
     """Spares the quick loop the slow tests' imports."""
     # These need a CUDA build of torch. Naming the folder, as `scripts/test --nccl` does, overrides this.
-    if collection_path in (config.rootpath / "tests/nccl", config.rootpath / "tests/gpu"):
+    if collection_path == config.rootpath / "tests/nccl" and not config.option.with_nccl:
+        return True
+    if collection_path == config.rootpath / "tests/gpu":
         return True
     if config.option.markexpr == "not slow" and _is_in_slow_path(collection_path, config):
         return True

@@ -3,8 +3,6 @@
 import pytest
 from support.jobs import REPO, until
 
-pytestmark = pytest.mark.xdist_group("slurm-signals")
-
 both_ways = pytest.mark.parametrize("slurm_cluster", ["every-process", "task-alone"], indirect=True)
 task_alone = pytest.mark.parametrize("slurm_cluster", ["task-alone"], indirect=True)
 

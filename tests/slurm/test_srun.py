@@ -5,13 +5,10 @@ import shutil
 import sys
 from pathlib import Path
 
-import pytest
 from support.jobs import PATIENCE_S, REPO, STEADY, until
 
 from ftrun.schedulers.slurm.keys import new_key
 from ftrun.schedulers.slurm.record import find_records
-
-pytestmark = pytest.mark.xdist_group("slurm")
 
 SURVIVE = "--no-kill", "--kill-on-bad-exit=0", "--wait=0"
 ASK_ETCD = """
