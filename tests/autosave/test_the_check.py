@@ -1,8 +1,10 @@
 """The check of a resume, with a restore that is broken on purpose."""
 
 import os
+from contextlib import closing
 
 import pytest
+from support.jobs import Job
 
 # BREAK names what goes wrong in the second generation, after ftrun has repaired all that it can.
 SCRIPT = """
@@ -49,14 +51,20 @@ PARTS = {
 }
 
 
+@pytest.fixture(scope="module")
+def undisturbed_weights(tmp_path_factory):
+    with closing(Job(tmp_path_factory.mktemp("undisturbed"))) as job:
+        job.run("--no-standby", job.script(SCRIPT))
+    [result] = job.notes("result")
+    return result["weights"]
+
+
 @pytest.mark.parametrize("part", PARTS)
-def test_each_part_that_comes_back_wrong_is_caught_and_the_result_is_an_undisturbed_one(job, part):
-    command = "--no-standby", "--restart-delay=0", job.script(SCRIPT)
-    job.run(*command)
-    output = job.run("--autosave", *command, env={"BREAK": part}).output
+def test_each_part_that_comes_back_wrong_is_caught_and_the_result_is_an_undisturbed_one(job, part, undisturbed_weights):
+    output = job.run("--autosave", "--no-standby", "--restart-delay=0", job.script(SCRIPT), env={"BREAK": part}).output
     [complaint] = [row for row in output.splitlines() if "has failed its check" in row]
-    undisturbed, resumed = (note["weights"] for note in job.notes("result"))
-    assert PARTS[part] in complaint and resumed == undisturbed
+    [resumed] = job.notes("result")
+    assert PARTS[part] in complaint and resumed["weights"] == undisturbed_weights
 
 
 NOISY = """
