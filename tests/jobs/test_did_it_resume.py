@@ -177,7 +177,7 @@ def test_the_last_generations_saves_are_no_sign_of_training_while_the_mount_keep
             save_and_move_on("out/ckpt.pt", 100)
             die()
         heartbeat()
-        time.sleep(1.5)  # a set-up that lasts for several pulses
+        await_pulses(3)  # a long set-up
         resume()
         train_until_told("finish")
     """

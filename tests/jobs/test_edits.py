@@ -80,7 +80,11 @@ CANNOT = {  # what the script does first, ftrun's options, and the file that is 
     ),
     "a script that it starts": ("subprocess.run([sys.executable, 'other.py'])", (), "other.py"),
     "spawned workers": (SPAWN, (), "model.py"),
-    "an installed library": ("sys.path.append('site-packages'); import lib; time.sleep(1)", (), "site-packages/lib.py"),
+    "an installed library": (
+        "sys.path.append('site-packages'); import lib; await_pulses()",
+        (),
+        "site-packages/lib.py",
+    ),
     "no hook": ("pass", ("--no-hook",), "job.py"),
     "no log folder": ("pass", ("--log-dir=/dev/null",), "model.py"),
 }

@@ -59,7 +59,7 @@ def test_an_exception_counts_though_the_process_never_exits(job, hang):
     ],
 )
 def test_errors_that_the_script_survives_are_no_failure(job, harmless):
-    job.run(ONCE, job.script(f"{harmless}\ntime.sleep(1.2)  # for the probe to look\n"))
+    job.run(ONCE, job.script(f"{harmless}\nawait_pulses()\n"))
 
 
 def test_a_wrapper_may_expect_its_python_to_fail(job):

@@ -3,6 +3,7 @@
 import sys
 
 import pytest
+from support.short_deadlines import SHORT
 from support.torch_versions import needs_gloos_recorder
 
 ONCE = "--max-restarts=0"
@@ -23,17 +24,19 @@ def watchdog(rank=0, sequence=12):
 
 @pytest.mark.parametrize("flags", [(), ("--no-hook",)], ids=["hook", "no hook"])
 def test_an_old_logs_timeout_line_before_there_is_a_group(job, flags):
-    job.run(ONCE, *flags, job.script(f"os.write(2, {watchdog()}); time.sleep(2)"))
+    linger = "time.sleep(2)" if flags else "await_pulses(5)"  # without the hook, there are no pulses
+    job.run(ONCE, *flags, job.script(f"os.write(2, {watchdog()}); {linger}"))
 
 
 def test_only_a_timeout_line_that_can_be_this_ranks_own_ends_the_job(job):
     script = f"""{WITH_GROUP}
     for line in {[watchdog(rank=3), watchdog(sequence=9000)]}:
-        os.write(2, line); time.sleep(1.5)
+        os.write(2, line); await_pulses(4)
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "2"
-    os.write(2, {watchdog()}); time.sleep(1.5)
+    os.write(2, {watchdog()}); await_pulses(4)
+    time.sleep({2 * SHORT.suspicious_s}); await_pulses()  # as long as a rank must stand still for a line to count
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "1"
-    os.write(2, {watchdog()}); time.sleep(3); dist.barrier(); time.sleep(1.5)
+    os.write(2, {watchdog()}); time.sleep(3); dist.barrier(); await_pulses(4)
     note("survived")
     os.write(2, {watchdog()}); time.sleep(600)
     """
@@ -56,7 +59,7 @@ def test_a_rank_that_the_newer_back_end_aborts_at_its_timeout_is_not_blamed(job)
 
 def test_an_abort_confirms_a_timeout_line_after_which_the_rank_went_on(job):
     script = f"""{WITH_GROUP}
-    time.sleep(1); os.write(2, {watchdog()}); time.sleep(1); dist.barrier(); time.sleep(2); os.abort()
+    await_pulses(); os.write(2, {watchdog()}); time.sleep(1); dist.barrier(); time.sleep(2); os.abort()
     """
     job.run(ONCE, "--no-standby", job.script(script), code=1)
     assert job.journal("exit")[0]["cause"]["kind"] == "timeout"
@@ -64,7 +67,7 @@ def test_an_abort_confirms_a_timeout_line_after_which_the_rank_went_on(job):
 
 def test_a_second_smaller_world_after_a_rank_has_left(job):
     script = f"""{WITH_GROUP}
-    time.sleep(1); dist.destroy_process_group()
+    await_pulses(); dist.destroy_process_group()
     if RANK == 2:
         sys.exit()
     dist.init_process_group("gloo", store=dist.FileStore("second", 2), rank=RANK, world_size=2)
@@ -82,7 +85,7 @@ def test_a_second_smaller_world_after_a_rank_has_left(job):
 @needs_gloos_recorder
 def test_a_rank_that_has_done_its_part_of_a_gather_may_leave(job):
     script = f"""{WITH_GROUP}
-    time.sleep(1)
+    await_pulses()
     RANK == 2 and wait_for("evaluated")
     dist.gather(torch.ones(1), None if RANK else [torch.ones(1) for _ in range(3)])
     dist.destroy_process_group()
@@ -163,7 +166,7 @@ def test_an_exit_that_is_caught_or_with_0_leaves_the_threads_to_work(job):
 
 
 def test_the_hang_timeout_fires_when_all_ranks_hang_on_their_way_out(job):
-    script = f"{WITH_GROUP}\n    import atexit; atexit.register(time.sleep, 600); time.sleep(1); sys.exit(0)"
+    script = f"{WITH_GROUP}\n    import atexit; atexit.register(time.sleep, 600); await_pulses(); sys.exit(0)"
     options = ONCE, "--no-standby", "--hang-timeout=15"  # longer than the time after which a rank counts as having left
     node = job.run(*options, job.script(script), code=1, short_deadlines=True)
     assert "no rank has made progress for 1" in node.output

@@ -40,6 +40,15 @@ def meet():
     touch(f"met-{GENERATION}-{RANK}")
     wait_for(*(f"met-{GENERATION}-{rank}" for rank in range(int(os.environ["WORLD_SIZE"]))))
 
+def await_pulses(count=2):
+    # Until the probe has looked at this rank afresh, and has told the agent, so many times.
+    probe, sent = sys.modules["_ftrun_hook"].running_probe, []
+    answer = probe._answer
+    probe._answer = lambda *arguments: sent.append(answer(*arguments))
+    while len(sent) < count:
+        time.sleep(0.01)
+    del probe._answer
+
 def save(path):
     import zipfile
     os.makedirs(os.path.dirname(path), exist_ok=True)
