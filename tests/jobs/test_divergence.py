@@ -238,5 +238,5 @@ def test_the_step_time_starts_afresh_with_each_python_of_a_wrapper():
     for now_s, steps in enumerate([30, 60, 20, 30]):
         context.clock.now.return_value = now_s
         progress.excuse()
-        progress.hear(rank, Pulse(steps=steps, under_way=True))
+        progress.hear(rank, Pulse(ticks=steps, under_way=True))
     assert progress.spent.step_s == 0.1

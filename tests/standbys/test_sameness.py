@@ -289,6 +289,16 @@ def test_a_library_that_was_never_asked_for_does_not_run_the_script_again_at_exi
     assert len(job.notes(generation=1)) == 1
 
 
+def test_a_file_that_a_warm_rank_leaves_open_is_flushed(job, parking):
+    parking.install("lib", "")
+    leaves_it_open = "out = open('result', 'w'); out.write('all'); cycle = lambda: out; sys.exit()"
+    node = parking.start(f"import lib\nif GENERATION: {leaves_it_open}")
+    parking.parked()
+    job.touch("crash-0")
+    assert node.exit_code() == 0 and job.journal("standby", state="woken")
+    assert (job.home / "result").read_text() == "all"
+
+
 def test_the_checkpoint_reaches_a_warm_ranks_arguments(job, parking):
     body = "import lib\nGENERATION or save('saves/epoch-1.pt')\nseen = [sys.argv[1:], os.environ['FTRUN_RESUME_FROM']]"
     parking.start(body, "--checkpoint-dir=saves", "--resume-arg=--from={}")

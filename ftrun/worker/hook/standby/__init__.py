@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import gc
 import importlib
 import os
@@ -69,6 +70,7 @@ def _spare_from_collections() -> None:
     """A full collection would go through all that was imported, and Accelerate asks for one before each training."""
     gc.collect()
     gc.freeze()
+    atexit.register(gc.unfreeze)  # or the script's variables would never be freed, nor its open files flushed
     # A script that searches all objects must find these too.
     audits.listen(dict.fromkeys(("gc.get_objects", "gc.get_referrers"), lambda *_: gc.unfreeze()))
 
