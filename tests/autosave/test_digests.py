@@ -66,3 +66,18 @@ def test_recurrent_dropout_under_cudnn_is_hidden_state_unless_the_layer_is_froze
     monkeypatch.setattr(torch.backends.cudnn, "is_acceptable", lambda _: True)  # as for a weight on a GPU
     assert has_hidden_generator(layer) and has_hidden_generator(layer.eval())
     assert not has_hidden_generator(layer.requires_grad_(False))
+
+
+def test_the_copies_of_tensors_that_are_not_contiguous_are_not_all_kept(monkeypatch):
+    held_bytes, join = [], torch.cat
+
+    def measuring(pieces):
+        held_bytes.append(
+            sum({it.untyped_storage().data_ptr(): it.untyped_storage().nbytes() for it in pieces}.values())
+        )
+        return join(pieces)
+
+    monkeypatch.setattr(torch, "cat", measuring)
+    tensors = {str(number): torch.randn(500, 500).T for number in range(10)}
+    read(tensors)
+    assert max(held_bytes) < 2 * tensors["0"].nbytes

@@ -27,6 +27,16 @@ def test_a_file_with_other_lines_is_not_taken_for_the_same(tmp_path):
     with open(tmp_path / "text") as file:
         next(file)
         position = files.position(file)
-        (tmp_path / "text").write_text("three\nfour\n")
-        with pytest.raises(LookupError, match="does not give the same lines"):
-            files.go_to(file, position)
+    (tmp_path / "text").write_text("three\nfour\n")
+    with open(tmp_path / "text") as file, pytest.raises(LookupError, match="does not give the same lines"):
+        files.go_to(file, position)
+
+
+def test_a_rank_that_reads_its_share_of_a_file_goes_on_there(tmp_path):
+    (tmp_path / "text").write_text("".join(f"line {number}\n" for number in range(9000)))
+    with open(tmp_path / "text") as file, open(tmp_path / "text") as restarted:
+        file.seek(12_345), restarted.seek(12_345)
+        for _ in range(2000):
+            next(file)
+        files.go_to(restarted, files.position(file))
+        assert next(restarted) == next(file)

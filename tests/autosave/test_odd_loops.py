@@ -72,11 +72,18 @@ RESUMED = {
         class Noisy(TensorDataset):
             __getitem__ = lambda self, index: x[index] + torch.randn(4)
         loader = DataLoader(Noisy(x), num_workers=2, persistent_workers=True)
+        preview = next(iter(loader))
         for epoch in range(12):
             for batch in loader:
                 if epoch < 10:  # so the second worker has told of no batch by the time of the stop
                     break
             train(model(batch), epoch)
+    """,
+    "evaluates with persistent workers that do not outlive the evaluation": """
+        for step in range(12):
+            train(model(x + torch.randn(4)), step)
+            if step % 5 == 4:
+                score = sum(model(it).sum().item() for it in DataLoader(x, 6, num_workers=1, persistent_workers=True))
     """,
     "makes a loader in each epoch": """
         for epoch in range(2):
@@ -184,10 +191,12 @@ def test_a_renewed_credential_makes_no_other_run_and_nothing_of_it_is_stored():
 
     tokens = {"SLACK_TOKEN": "xoxb-12-aB3dE6gH9jK2mN5pQ8sT", "OPENAI_KEY": "sk-abCDefGhijKLmnoPqrSTuvwx"}
     assert settings_with(**tokens, DATABASE_URL="postgres://me:old@db/runs") == {"DATABASE_URL": "postgres://db/runs"}
+    assert settings_with(DATA="abfss://small@account") == {"DATA": "abfss://small@account"}
     for name, one, other in (
         ("EOS_TOKEN", "</s>", "<|endoftext|>"),
         ("LABEL_KEY", "annotationCategoryIdentifier", "annotation_category_id2"),
         ("DB_PASS", "hunter2", "hunter3"),
+        ("TOKENIZER", "/hub/snapshots/0a1b2c3d4e5f6a7b8c9d", "/hub/snapshots/9d8c7b6a5f4e3d2c1b0a"),
     ):
         assert settings_with(**{name: one}) == settings_with(**{name: one}) != settings_with(**{name: other})
         assert one not in settings_with(**{name: one})[name]
@@ -205,16 +214,32 @@ def test_a_script_that_seeds_nothing_keeps_its_split_through_a_restart_but_not_i
     assert first == again != next_job
 
 
-def test_a_stream_whose_persistent_workers_were_left_early_starts_again(job):
-    loop = """
-        class Noise(torch.utils.data.IterableDataset):
-            __iter__ = lambda self: (torch.randn(4) for _ in range(99))
-        loader = DataLoader(Noise(), num_workers=1, persistent_workers=True)
-        for epoch in range(12):
-            train(model(next(iter(loader))), epoch)
-    """
+PERSISTENT_STREAM = """
+    class Stream(torch.utils.data.IterableDataset):
+        epoch = 0
+        def __iter__(self):
+            {body}
+    loader = DataLoader(Stream(), num_workers=1, persistent_workers=True)
+    for step in range(12):
+        row = next(iter(loader)) if step in {passes} else row
+        train(model(row), step)
+"""
+
+
+def test_a_resume_between_the_first_two_passes_over_a_persistent_random_stream_is_refused(job):
+    loop = PERSISTENT_STREAM.format(body="return iter(x[torch.randperm(12)])", passes=(0, 10))
     steps, output = stopped_and_resumed(job, loop)
     assert steps == list(range(12)) and "the place in the data did not come back" in output
+
+
+@pytest.mark.parametrize(
+    ("body", "is_declined"), [("self.epoch += 1; yield x[self.epoch]", True), ("yield x[0]", False)]
+)
+def test_a_persistent_stream_is_declined_at_its_second_pass_if_it_keeps_state(job, body, is_declined):
+    output = job.run(
+        "--autosave", "--no-standby", script(job, PERSISTENT_STREAM.format(body=body, passes=(0, 3)))
+    ).output
+    assert ("workers carry state from epoch to epoch" in output) == is_declined
 
 
 def test_a_module_that_was_imported_ahead_of_time_in_one_job_only_makes_no_other_run(job):

@@ -75,7 +75,9 @@ def _read_on_one_device(tensors: Mapping[str, torch.Tensor], must_be_finite: Col
             if key in must_be_finite and block.dtype in _FLOATS:
                 totals.append((key, block.sum()))
             folded = _folded(block.view(torch.uint8))
-            pieces += folded
+            # The rest of a tensor that had to be copied would keep all of that copy in memory.
+            is_copy = block.untyped_storage().data_ptr() != tensor.untyped_storage().data_ptr()
+            pieces += [torch.cat(folded)] if is_copy else folded
             owners += [key] * (sum(map(torch.numel, folded)) // _ROW_BYTES)
     rows = torch.cat(pieces).view(torch.int64).view(-1, _COLUMNS)
     reading.sums.update(dict.fromkeys(tensors, 0))

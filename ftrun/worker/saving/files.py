@@ -27,13 +27,21 @@ def go_to(file: Any, wanted: Position) -> None:
     if isinstance(wanted, int):
         file.seek(wanted)
         return
+    # The set-up may have gone to this rank's share of the file, and the file takes in its bytes in chunks from there.
+    if position(file) == wanted or _reads_up_to(file, wanted):
+        return
     file.seek(0)
+    if not _reads_up_to(file, wanted):
+        raise LookupError(f"{file.name} does not give the same lines")
+
+
+def _reads_up_to(file: Any, wanted: tuple[int, int]) -> bool:
     for _ in file:
         if (taken_bytes := file.buffer.tell()) > wanted[0]:
             break
         if taken_bytes == wanted[0] and _position_in_text(file) == wanted:
-            return
-    raise LookupError(f"{file.name} does not give the same lines")
+            return True
+    return False
 
 
 def _position_in_text(file: io.TextIOWrapper[Any]) -> tuple[int, int]:

@@ -13,17 +13,32 @@ from torch.utils.data import get_worker_info
 
 from ftrun.worker.saving.randomness import RandomState, generators_in, get_states, set_states
 
-BATCH, STATE = "ftrun.batch", "ftrun.state"
+BATCH, STATE, HAS_CHANGED = "ftrun.batch", "ftrun.state", "ftrun.has_changed"
+_at_start: object = None  # this worker's random state and its dataset's numbers, before it has loaded anything
+
+
+class Start:
+    """Stands in for `worker_init_fn`, and notes how the worker stands after that."""
+
+    def __init__(self, initialise: Callable[[int], None] | None) -> None:
+        self._initialise = initialise
+
+    def __call__(self, worker: int) -> None:
+        global _at_start
+        if self._initialise is not None:
+            self._initialise(worker)
+        _at_start = get_states(_generators.__wrapped__()), _datasets_numbers()
 
 
 class Collate:
-    """Sends the worker's random state along with each batch."""
+    """Sends along with each batch the worker's random state, and whether it has drawn or counted anything."""
 
     def __init__(self, collate: Callable[[Any], Any]) -> None:
         self._collate = collate
 
     def __call__(self, samples: Any) -> dict[str, Any]:
-        return {BATCH: self._collate(samples), STATE: get_states(_generators())}
+        batch, state = self._collate(samples), get_states(_generators())
+        return {BATCH: batch, STATE: state, HAS_CHANGED: (state, _datasets_numbers()) != _at_start}
 
 
 @dataclass
@@ -54,3 +69,9 @@ def _take_on(index: Any, state: RandomState, dropped: list[Any]) -> Any:
 def _generators() -> list[Any]:
     worker = get_worker_info()
     return generators_in([worker.dataset] if worker else [])
+
+
+def _datasets_numbers() -> dict[str, int]:
+    """Such as a count of the epochs."""
+    attributes = getattr(getattr(get_worker_info(), "dataset", None), "__dict__", {})
+    return {name: it for name, it in attributes.items() if type(it) is int}

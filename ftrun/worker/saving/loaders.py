@@ -12,20 +12,23 @@ import functools
 import traceback
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from threading import get_ident
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, dataloader, get_worker_info
 
 from ftrun.worker.saving.digests import batch_digest
-from ftrun.worker.saving.loader_workers import BATCH, STATE, Collate, WithState
+from ftrun.worker.saving.loader_workers import BATCH, HAS_CHANGED, STATE, Collate, Start, WithState
+from ftrun.worker.saving.pickling import Unsavable
 from ftrun.worker.saving.randomness import RandomState, generators_in, get_states, set_states
 
 _LOOKAHEAD = 3  # batches that the wrappers around a loader may have fetched before the training needs them
+_MOST_DROPPED = 1000  # batches for each worker, all of which a resume would load
 
 
 @dataclass
@@ -47,7 +50,9 @@ class Place:
     seed: int | None = None  # that they began with
     ahead: dict[int, Any] = field(default_factory=dict)  # by batch, the indices that they have been asked for
     dropped: dict[int, list[Any]] = field(default_factory=dict)  # by worker, what it loaded between `before` and this
-    draws_in_a_stream: bool = False  # they draw random numbers for an IterableDataset, which has no indices to repeat
+    have_changed: bool = False  # they have drawn random numbers, or their dataset has counted something
+    needs_replay: bool = False  # only loading all again would bring their state back, as for an IterableDataset
+    have_ended: bool = False  # with their loader, before the snapshot
 
 
 class _Pass:
@@ -80,8 +85,24 @@ last_batch = 0, 0  # of those that were handed out for training: their count, an
 def places() -> list[dict[str, Any]]:
     """The places to save: those of the passes that are under way, and that of each loader's last pass."""
     under_way = [it.place for it in list(_passes.values())]
-    closed = [replace(it, is_open=False) for it in _latest.values() if not any(it is other for other in under_way)]
+    changed = [it for it in under_way if it.have_changed]
+    # A resume loads only the last pass again, and goes by a loader's description to tell whose workers are whose.
+    if any(it.needs_replay and it.had_workers for it in changed) or len({it.loader for it in changed}) < len(changed):
+        raise Unsavable(
+            "a DataLoader's workers carry state from epoch to epoch that ftrun cannot restore "
+            "(with persistent_workers=False they do not)"
+        )
+    closed = [_closed(it) for it in _latest.values() if not any(it is other for other in under_way)]
     return [dict(vars(it), before=dict(it.before), ahead=dict(it.ahead)) for it in (*closed, *under_way)]
+
+
+def _closed(place: Place) -> Place:
+    """A persistent loader keeps its iterator, so a pass of this process closes only when the loader is gone."""
+    return replace(place, is_open=False, have_ended=place.have_ended or not _is_saved(place))
+
+
+def _is_saved(place: Place) -> bool:
+    return any(place is it for it in _saved)
 
 
 def place_of(iterator: Any) -> Place | None:
@@ -108,8 +129,8 @@ def settle() -> None:
 def has_missed() -> bool:
     """Some pass was entered again, and did not come to the batch that it had come to before."""
     global is_unrepeatable
-    if any(it.ahead and it.draws_in_a_stream for it in _not_entered_again()):
-        return True  # it was left early, so its workers' random state is lost
+    if any(it.have_changed and it.needs_replay and not it.have_ended for it in _not_entered_again()):
+        return True  # the next pass would find other workers than the undisturbed run's
     for this in list(_passes.values()):
         place, goal = this.place, this.goal
         if goal and goal.last_batch and (place.count, place.last_batch) != (goal.count, goal.last_batch):
@@ -208,13 +229,14 @@ def _begin_pass(loader: Any, original: Callable[[Any], Any]) -> Any:
         return original(loader)
     name, is_persistent = describe(loader), bool(loader.persistent_workers and loader.num_workers)
     last = _latest.get(name)
-    place = Place(name, number=numbers.get(name, 0))
+    place = Place(name, number=numbers.get(name, 0), needs_replay=not _has_sampler(loader))
     if goal := _goal_for(place, loader):
         place.number, place.had_workers = goal.number, goal.had_workers
-        place.seed, place.dropped = goal.seed, goal.dropped
+        place.seed, place.dropped, place.have_changed = goal.seed, goal.dropped, goal.have_changed
     elif last and is_persistent and (loader._iterator is not None or _had_them_before_the_resume(last)):
-        place.had_workers, place.before = True, _workers_states(last, loader.num_workers)
-        place.seed, place.dropped = last.seed, _dropped_in(last, loader.num_workers) if _has_sampler(loader) else {}
+        _keep_workers(last, place, loader.num_workers)
+        if _is_saved(last):
+            loader._iterator = None  # any workers are from the set-up, and have not drawn what the saved ones had
     this = _Pass(loader, place, goal, _mode["may_jump"])
     if goal:
         set_states(goal.at_start, this.generators)
@@ -224,7 +246,8 @@ def _begin_pass(loader: Any, original: Callable[[Any], Any]) -> Any:
     place.at_start, _latest[name] = get_states(this.generators), place
     numbers[name], _starting[get_ident()] = place.number + 1, this
     try:
-        iterator = original(loader)
+        with patch.object(loader, "worker_init_fn", Start(loader.worker_init_fn)) if is_persistent else nullcontext():
+            iterator = original(loader)
     finally:
         del _starting[get_ident()]
     if type(iterator) in (dataloader._SingleProcessDataLoaderIter, dataloader._MultiProcessingDataLoaderIter):
@@ -247,19 +270,21 @@ def _goal_for(place: Place, loader: Any) -> Place | None:
 
 def _had_them_before_the_resume(last: Place) -> bool:
     """Unless the script makes such a loader anew for each pass."""
-    return any(last is place for place in _saved) and (last.had_workers or last.number == 0)
+    return _is_saved(last) and not last.have_ended and (last.had_workers or last.number == 0)
 
 
-def _workers_states(last: Place, workers: int) -> dict[int, RandomState]:
-    return {index % workers: state for index, state in sorted(last.before.items())}
-
-
-def _dropped_in(last: Place, workers: int) -> dict[int, list[Any]]:
-    """A worker from which that pass took no batch has not told of its earlier ones either."""
+def _keep_workers(last: Place, place: Place, workers: int) -> None:
+    """Hands what is known of persistent workers on from their last pass to the next."""
+    place.had_workers, place.seed, place.have_changed = True, last.seed, last.have_changed
+    if place.needs_replay:
+        return
+    place.before = {number % workers: state for number, state in sorted(last.before.items())}
+    # A worker from which that pass took no batch has not told of its earlier ones either.
     dropped = {worker: [*last.dropped.get(worker, ())] if last.count <= worker else [] for worker in range(workers)}
     for number, index in last.ahead.items():
         dropped[number % workers].append(index)
-    return dropped
+    place.needs_replay = last.needs_replay or any(len(it) > _MOST_DROPPED for it in dropped.values())
+    place.dropped = {} if place.needs_replay else dropped
 
 
 def _make_iterator(iterator: Any, original: Callable[[Any, Any], None], loader: Any) -> None:
@@ -327,17 +352,11 @@ def _next_batch(iterator: Any, original: Callable[[Any], Any]) -> Any:
 
 
 def _load(this: _Pass, iterator: Any, original: Callable[[Any], Any], number: int) -> Any:
-    place = this.place
-    try:
-        batch = original(iterator)
-    except StopIteration:
-        place.ahead.clear()
-        raise
+    place, batch = this.place, original(iterator)
     if type(iterator._collate_fn) is not Collate:
         return batch
     place.ahead.pop(number, None)
-    has_drawn = place.before.get(number, batch[STATE]) != batch[STATE]
-    place.draws_in_a_stream |= has_drawn and isinstance(iterator._dataset, IterableDataset)
+    place.have_changed |= iterator._persistent_workers and batch[HAS_CHANGED]
     place.before[number + this.workers] = batch[STATE]
     place.before.pop(number - this.workers - _LOOKAHEAD, None)
     return batch[BATCH]

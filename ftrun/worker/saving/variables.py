@@ -24,9 +24,11 @@ _NOT_SETTINGS = (
 )
 # The name alone does not tell SLACK_TOKEN from EOS_TOKEN, or DB_PASS from SECOND_PASS.
 _MAY_BE_SECRET = re.compile(r"(?i)TOKEN|KEY|SECRET|PASS|PWD|CREDENTIAL|AUTH|WEBHOOK")
+# Only the last word counts, since TOKENIZED_DATA or KEYPOINTS_DIR may hold a hash too.
+_NAMES_A_TOKEN = re.compile(r"(?i)(.*_)?((API)?(TOKEN|KEY)|SECRET|PASS(WD)?|PWD|CREDENTIALS?|AUTH|WEBHOOK(_URL)?)")
 # A token that a machine has made has a long run of letters and digits, with a digit or with both cases in it.
 _RANDOM_RUN = re.compile(r"(?=[a-zA-Z]*\d|[A-Z]*[a-z]+[A-Z]+[a-z]+[A-Z]+[a-z]+[A-Z])[a-zA-Z\d]{16}")
-_PASSWORD_IN_URL = re.compile(r"(?<=://)[^/@\s]*@")
+_PASSWORD_IN_URL = re.compile(r"(?<=://)(?:[^/@:\s]*:[^/@\s]*|(?<=https://)[^/@\s]*)@")  # not abfss://container@
 
 
 def settings_among(variables: Mapping[str, str], texts: Iterable[bytes]) -> dict[str, str]:
@@ -37,7 +39,8 @@ def settings_among(variables: Mapping[str, str], texts: Iterable[bytes]) -> dict
         value = _PASSWORD_IN_URL.sub("", variables[name])
         value = value.replace(job, "") if "/" in value else value  # a path may hold the job's number
         may_be_secret = _MAY_BE_SECRET.search(name)
-        if not (re.fullmatch("|".join(_NOT_SETTINGS), name) or (may_be_secret and _RANDOM_RUN.search(value))):
+        is_token = _NAMES_A_TOKEN.fullmatch(name) and _RANDOM_RUN.search(value)
+        if not (re.fullmatch("|".join(_NOT_SETTINGS), name) or is_token):
             settings[name] = _slow_to_guess(name, value) if may_be_secret else value
     return settings
 
