@@ -209,7 +209,9 @@ class LocalNode:
         """
         self._standbys.close()
         self._node_check.close()
-        # A leader that gives up has waited for every node's ranks to end. One that stops the job has not.
+        # `has_regrouped` says that the ranks are gone on every node, so torn saves can safely be undone. A leader that
+        # gives up has waited for that. It has not waited if the job was stopped, or if the script started over instead
+        # of resuming (`resumed == "no"`).
         has_regrouped = (
             verdict is not None and verdict.phase == "failed" and verdict.resumed != "no" and not self._running
         )
@@ -225,7 +227,8 @@ class LocalNode:
         has_lost_a_node = bool(
             plan and (plan.lost_any or plan.silent or (plan.cause and plan.cause.kind == "node_lost"))
         )
-        # On a signal, each node has little time and writes its own. On any other end, this may be the last node left.
+        # After a signal there is little time, so each node writes only its own snapshots. After a lost node or any
+        # other end, this may be the last node left, so it also writes the copies that it holds for its neighbour.
         may_be_last = has_lost_a_node or self._stop is None
         await self._persist(planned=self._stop is not None, with_copies=may_be_last and not succeeded)
         last_saves = await self._saves.conclude(succeeded)

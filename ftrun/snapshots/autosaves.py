@@ -165,8 +165,10 @@ class Autosaves:
     def _commit(self, folder: Path, part: Sequence[tuple[Slot, Header]], keeps_older: bool) -> Path | None:
         """Put the save together from its slots, and move it into place.
 
+        `part` has every rank's slot if this node holds them all. If it is empty, the slots are read from `folder`.
         Returns None if slots are still to come, or if another writer was first.
         """
+        # The folder's name ends with the number of ranks, and each copied slot is named after its rank.
         ranks, names = range(int(folder.name.rpartition("-")[2])), set(names_in(folder))
         if _WHOLE in names or not (part or set(map(str, ranks)) <= names):
             return None
@@ -176,9 +178,10 @@ class Autosaves:
             part = part or [_open_slot(folder / str(rank), stack) for rank in ranks]
             manifests = [manifest_of(*it) for it in part]
             Layout(manifests).write({header.rank: slot for slot, header in part}, draft)
+            # Drop the draft if a slot was reused while it was being read, or if another writer has finished.
             if not all(slot.still_holds(header) for slot, header in part) or (folder / _WHOLE).exists():
                 return None
-            whole = draft.rename(folder / _WHOLE)
+            whole = draft.rename(folder / _WHOLE)  # only one writer can succeed in this
         for inner, _, _ in os.walk(whole):
             sync_folder(Path(inner))
         first, name = manifests[0], self._free_name(manifests[0].name)
@@ -187,6 +190,7 @@ class Autosaves:
         note = Note(
             run=first.run, world_size=len(ranks), step=first.step, name=name, is_ours=True, files=files, facts=facts
         )
+        # The save moves into place last, so it is never seen without its extra state and its note.
         shutil.rmtree(self.beside(name), ignore_errors=True)
         (whole / BESIDE).rename(self.beside(name))
         self._write_note(note)

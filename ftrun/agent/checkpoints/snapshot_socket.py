@@ -1,4 +1,9 @@
-"""The socket at which ranks ask for their slots. Only this user's processes of this generation get an answer."""
+"""The socket at which ranks ask for their slots. Only this user's processes of this generation get an answer.
+
+The hook's socket cannot serve here: only the rank inherits it, and the Checkpointer must also work under --no-hook and
+in a rank's child. The hook in turn cannot use this socket, which a rank cannot reach if it runs as another user or in
+another network namespace.
+"""
 
 from __future__ import annotations
 

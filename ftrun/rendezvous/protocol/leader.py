@@ -88,13 +88,17 @@ def _let_go(cluster: ClusterView) -> PlanAction | None:
 
 
 def _stops_the_job(cluster: ClusterView, member: Member, departure: Departure) -> bool:
-    """Whether this member leaves for a signal that should stop the whole job."""
+    """Whether this member leaves for a signal that should stop the whole job.
+
+    The job stops if the member hosts the store. It also stops if too few nodes remain, unless the signal looks like an
+    accident. In that case the other nodes wait for a replacement.
+    """
     plan = cluster.plan
     leaves_too_few = plan.phase != "running" and not usable_count(len(cluster.staying), plan.config)
-    # SIGKILL for one of several is an accident and not a wish, so the others wait for a replacement. So is SIGTERM
-    # for one pod. If the whole job is being deleted, the last to hear of it finds nobody staying.
+    # SIGKILL counts as an accident. Among pods SIGTERM does too, since that is how Kubernetes evicts one.
     has_other_pods = any(member.is_in_another_pod_than(peer.id) for peer in cluster.staying)
     accidents = EXITS_OF_EVICTION if has_other_pods else (_EXIT_KILLED,)
+    # If the whole job is being deleted, the last member to get the signal finds nobody staying, and stops the job.
     is_accident = departure.exit_code in accidents and bool(cluster.staying)
     return departure.kind == "signal" and (member.serves_store or (leaves_too_few and not is_accident))
 

@@ -50,12 +50,14 @@ class Meeting:
         assert settings.rendezvous.meeting
         self._rendezvous, self._wishes = settings.rendezvous, settings.rendezvous.meeting
         self._step, self._environ, self._say = step, environ, say
+        # Every node of the step works out the same name, and so the same folder and port, without asking the others.
         name = f"{self._step.cluster}.{self._step.job}.{self._step.requeues}.{self._step.number}"
         if self._rendezvous.max_nodes > 1:
             name += f".{_next_turn(name, self._step)}"
         self.folder = records.records_folder(environ) / name
         self._port = self._wishes.port or _PORTS[zlib.crc32(name.encode()) % len(_PORTS)]
         command = settings.command
+        # By this digest a later step, as on a repaired node, finds the running job that has the same command.
         self._digest = hashlib.sha256(ascii((command.target, command.args, os.getcwd())).encode()).hexdigest()
 
     def hold(self) -> StepRecord | None:

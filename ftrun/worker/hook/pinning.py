@@ -17,11 +17,16 @@ _compilers: list[Callable[[str], CodeType | None]] = []
 
 
 def pin(first_texts: Mapping[str, bytes]) -> None:
-    """The code keeps its real file names, so `__file__` and what lies beside it are as before."""
+    """Make Python run the user's edited files as the job first loaded them. `first_texts` has that source, by path.
+
+    The code keeps its real file names, so `__file__` and what lies beside it are as before.
+    """
     texts.update(first_texts)
     for path, text in texts.items():
-        # Triton and TorchScript compile what `inspect` finds here. With no time, an entry is never read again.
+        # Triton and TorchScript compile the source that `inspect` finds in this cache. The None stands for the file's
+        # modification time, and keeps linecache from reading the edited file.
         linecache.cache[path] = len(text), None, decode_source(text).splitlines(keepends=True), path
+    # Python may spell the script's path differently, as in "/home/me/./train.py".
     if os.path.abspath(sys.argv[0]) in texts:
         linecache.cache[_script()] = linecache.cache[os.path.abspath(sys.argv[0])]
     compile_with(_compile_first_text)

@@ -322,13 +322,17 @@ def _differing(told: list[dict[str, Any]]) -> list[set[str]]:
 
 
 def _share_out(seen: list[dict[str, int]]) -> list[set[str]]:
-    """From the sizes of the files that each rank sees, to those that it is to hold."""
+    """Give each file to one of the ranks that see it, so that all ranks hold about as many bytes.
+
+    `seen` has the files that each rank sees, with their sizes. Returns the names that each rank is to hold.
+    """
     viewers: dict[str, list[int]] = {}
     for rank, sizes in enumerate(seen):
         for name in sizes:
             viewers.setdefault(name, []).append(rank)
     shares: list[set[str]] = [set() for _ in seen]
     loads = [0] * len(seen)
+    # The largest file comes first, and each goes to the viewer that holds the fewest bytes so far.
     for name, ranks in sorted(viewers.items(), key=lambda pair: -seen[pair[1][0]][pair[0]]):
         rank = min(ranks, key=loads.__getitem__)
         shares[rank].add(name)

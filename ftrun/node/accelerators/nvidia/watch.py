@@ -66,6 +66,7 @@ class NvidiaWatch(GpuWatch):
         return self._given[local_rank].label if 0 <= local_rank < len(self._given) else None
 
     def note_users(self, pids: Collection[int]) -> None:
+        """Note which processes are on each GPU, and start watching any GPU that the job's `pids` are seen on."""
         if not self._ledgers:
             return
         alive = set(pids)
@@ -74,6 +75,7 @@ class NvidiaWatch(GpuWatch):
             listed = nvml.processes(device)
             ledger.note_running(listed)
             on_a_gpu.update(listed)
+            # A process of the job, live or seen earlier, is on a GPU that no local rank was given.
             if device not in self._watched and not (alive | self._job.keys()).isdisjoint(listed):
                 self._watched.append(device)
         self._job = job_on_gpus(self._job, alive, on_a_gpu)

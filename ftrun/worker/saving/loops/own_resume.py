@@ -31,11 +31,17 @@ def resumed_names(frame: FrameType | None) -> set[str]:
 
 
 def _names_in_file(tree: ast.Module, running: list[int]) -> set[str]:
+    """Return the names that one file sets from a checkpoint. `running` has the file's lines that are on the stack.
+
+    After `saved = torch.load(path)` and `start = saved["step"]`, these are `saved` and `start`.
+    """
     assignments = [it for it in ast.walk(tree) if isinstance(it, ast.Assign | ast.AnnAssign | ast.AugAssign)]
     branches = [it for it in ast.walk(tree) if isinstance(it, ast.If | ast.Try)]
     # A branch that is still running, such as `if __name__ == "__main__":`, is not the one that resumes.
     ended = [it for it in branches if not any(it.lineno <= line <= (it.end_lineno or 0) for line in running)]
+    # Begin with the names that are set by an assignment or a finished branch in which something is loaded.
     names = {name for it in (*assignments, *ended) if _loads(it) for name in _names(it, ast.Store)}
+    # Then go down the file, and add each name that is computed from one found so far.
     for it in sorted(assignments, key=lambda it: it.lineno):
         if not names.isdisjoint(_names(it, ast.Load)):
             names.update(_names(it, ast.Store))
