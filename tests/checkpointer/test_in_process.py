@@ -150,7 +150,7 @@ def test_mistakes_are_named(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("cost_s", "step_s", "steps"), [(0.001, 0.1, 10), (0.03, 0.1, 18), (0.2, 0.125, 54), (0.2, 30, 1)]
+    ("cost_s", "step_s", "steps"), [(0.001, 0.1, 10), (0.03, 0.1, 26), (0.2, 0.125, 55), (0.2, 30, 1)]
 )
 def test_the_interval_follows_the_cost(cost_s, step_s, steps):
     assert pace.steps_between(cost_s, step_s, last_steps=10) == steps

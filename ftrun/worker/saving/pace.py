@@ -15,14 +15,14 @@ from ftrun.snapshots.slot import SLOTS_PER_RANK
 
 COST_SHARE = 0.03  # of the training's time
 SHORTEST_INTERVAL_S = 1.0
-_WORST_TIME_TO_FAILURE_S = 60.0
+_WORST_TIME_TO_FAILURE_S = 120.0
 _MAX_GROWTH = 8  # a few quick steps say little about those to come
 
 
 def steps_between(cost_s: float, step_s: float, last_steps: int, share: float = COST_SHARE) -> int:
     step_s = max(step_s, 1e-6)
     affordable = math.ceil(cost_s / share / step_s)
-    # Young's interval. More snapshots would cost more than they save, even in a job that fails once a minute.
+    # Young's interval. More snapshots would cost more than they save, even in a job that fails that often.
     worthwhile_s = max(SHORTEST_INTERVAL_S, math.sqrt(2 * cost_s * _WORST_TIME_TO_FAILURE_S))
     return max(1, affordable, min(int(worthwhile_s / step_s), _MAX_GROWTH * last_steps))
 

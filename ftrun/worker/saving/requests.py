@@ -79,12 +79,12 @@ class Requests:
         if self._signalled_at is not None:
             self._pass_on(None)
 
-    def is_due(self, step: int) -> bool:
-        return step >= self._due_step
+    def is_due(self, step: int, snapshot_step: int) -> bool:
+        """If a snapshot follows within half an interval, the poll waits for it, as the ranks must meet then anyway."""
+        can_wait = step < snapshot_step <= self._due_step + (self._due_step - self._last_step) // 2
+        return step >= self._due_step and not can_wait
 
     def poll(self, step: int) -> Request | None:
-        if not self.is_due(step):
-            return None
         began_at, steps = time.monotonic(), max(1, step - self._last_step)
         hold_s, to_disk, is_signalled, since_s, negative_cost_s = self._peers.greatest(
             self._hook.hold_s,
@@ -99,7 +99,7 @@ class Requests:
         step_s = max(since_s / steps, 1e-6)
         self._last_step = step
         self._due_step = step + steps_between(-negative_cost_s, step_s, steps, _COST_SHARE)
-        self._hook.status["step_s"] = step_s * (self._due_step - step)
+        self._hook.status["step_s"] = step_s * ((self._due_step - step) * 3 // 2)  # until the next poll, at most
         return Request(hold_s, bool(to_disk)) if hold_s or is_signalled else None
 
     @contextmanager

@@ -50,11 +50,12 @@ class Schedule:
         """While the agent reads one of the `slots`, the other holds the only safe snapshot, so none is taken."""
         heartbeat(step)
         requests = self._requests
-        must_meet = is_due or step >= self.pace.due_step or (requests and requests.is_due(step))
-        if self.own_loop and self._peers.size > 1 and must_meet and not self._do_all_come_to(step):
+        is_due = is_due or step >= self.pace.due_step
+        must_poll = requests is not None and requests.is_due(step, self.pace.due_step)
+        if self.own_loop and self._peers.size > 1 and (is_due or must_poll) and not self._do_all_come_to(step):
             return
-        request = requests.poll(step) if requests else None
-        if not (request or is_due or step >= self.pace.due_step):
+        request = requests.poll(step) if requests and must_poll else None
+        if not (request or is_due):
             return
         is_busy = slots and self._peers.on_any_rank(any(slot.is_busy for slot in slots), as_the_script=True)
         if is_busy and not request:
