@@ -85,6 +85,18 @@ RESUMED = {
             if step % 5 == 4:
                 score = sum(model(it).sum().item() for it in DataLoader(x, 6, num_workers=1, persistent_workers=True))
     """,
+    "goes on with the persistent workers of an iterator that the set-up has made": """
+        class Noisy(TensorDataset):
+            __getitem__ = lambda self, index: x[index] + torch.randn(4)
+        class Noise(torch.utils.data.IterableDataset):
+            __iter__ = lambda self: (torch.randn(4) for _ in range(99))
+        loader = DataLoader(Noisy(x), num_workers=2, persistent_workers=True)
+        stream = DataLoader(Noise(), num_workers=1, persistent_workers=True)
+        batches, noise = iter(loader), iter(stream)
+        for step in range(12):
+            batches = iter(loader) if step == 10 else batches
+            train(model(next(batches) + next(noise)), step)
+    """,
     "makes a loader in each epoch": """
         for epoch in range(2):
             for turn, (batch,) in enumerate(DataLoader(TensorDataset(x + torch.randn(12, 4)), 2, shuffle=True)):

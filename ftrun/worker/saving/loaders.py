@@ -121,15 +121,14 @@ def expect(saved: list[dict[str, Any]]) -> None:
 
 def settle() -> None:
     """Makes later passes go on from the saved ones. Call it once all batches have been skipped."""
-    entered = {id(it.goal): it.place for it in list(_passes.values())}
-    _latest.update({place.loader: entered.get(id(place), place) for place in _saved})
+    _latest.update({place.loader: _carried_on_in(place) or place for place in _saved})
     numbers.update({place.loader: place.number + 1 for place in _saved})
 
 
 def has_missed() -> bool:
     """Some pass was entered again, and did not come to the batch that it had come to before."""
     global is_unrepeatable
-    if any(it.have_changed and it.needs_replay and not it.have_ended for it in _not_entered_again()):
+    if any(it.have_changed and it.needs_replay and not (it.have_ended or _carried_on_in(it)) for it in _saved):
         return True  # the next pass would find other workers than the undisturbed run's
     for this in list(_passes.values()):
         place, goal = this.place, this.goal
@@ -140,9 +139,12 @@ def has_missed() -> bool:
     return False
 
 
-def _not_entered_again() -> list[Place]:
-    goals = [it.goal for it in list(_passes.values())]
-    return [place for place in _saved if not any(place is goal for goal in goals)]
+def _carried_on_in(saved: Place) -> Place | None:
+    """The pass that was entered again in its stead, or that the set-up has begun and that has been led as far."""
+    passes, where = list(_passes.values()), (saved.loader, saved.number, saved.count)
+    entered = [it.place for it in passes if it.goal is saved]
+    led_as_far = [it.place for it in passes if (it.place.loader, it.place.number, it.place.count) == where]
+    return next(iter(entered + led_as_far), None)
 
 
 def _loads_alike_twice(this: _Pass) -> bool:
@@ -259,8 +261,9 @@ def _goal_for(place: Place, loader: Any) -> Place | None:
     """The saved place that a pass which begins now must catch up with, or None for an ordinary pass."""
     if not _mode["is_skipping"]:
         return None
-    waiting = (it for it in _not_entered_again() if it.loader == place.loader and it.is_open)
-    goal = max(waiting, key=lambda it: it.number, default=None)
+    taken = [it.goal for it in list(_passes.values())]
+    waiting = (it for it in _saved if it.loader == place.loader and not any(it is other for other in taken))
+    goal = max((it for it in waiting if it.is_open), key=lambda it: it.number, default=None)
     if goal and _mode["repeats_passes"] and place.number < goal.number:
         # This pass had ended before the snapshot, so all of it is skipped.
         length = len(loader) if _has_sampler(loader) else 0
