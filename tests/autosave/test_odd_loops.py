@@ -254,6 +254,21 @@ def test_a_persistent_stream_is_declined_at_its_second_pass_if_it_keeps_state(jo
     assert ("workers carry state from epoch to epoch" in output) == is_declined
 
 
+def test_a_dataset_that_counts_in_its_persistent_workers_is_not_resumed_between_epochs(job):
+    loop = """
+        class Counting(TensorDataset):
+            calls = 0
+            def __getitem__(self, index):
+                self.calls += 1
+                return x[index] * self.calls / 9
+        loader = DataLoader(Counting(x), 12, num_workers=1, persistent_workers=True)
+        for step in range(12):
+            train(model(list(loader)[0]), step)
+    """
+    steps, output = stopped_and_resumed(job, loop)
+    assert steps == list(range(12)) and "workers carry state from epoch to epoch" in output
+
+
 def test_a_module_that_was_imported_ahead_of_time_in_one_job_only_makes_no_other_run(job):
     (job.home / "library.py").write_text("")
     loop = """

@@ -13,8 +13,8 @@ from torch.utils.data import get_worker_info
 
 from ftrun.worker.saving.randomness import RandomState, generators_in, get_states, set_states
 
-BATCH, STATE, HAS_CHANGED = "ftrun.batch", "ftrun.state", "ftrun.has_changed"
-_at_start: object = None  # this worker's random state and its dataset's numbers, before it has loaded anything
+BATCH, STATE, HAS_DRAWN, HAS_COUNTED = "ftrun.batch", "ftrun.state", "ftrun.has_drawn", "ftrun.has_counted"
+_at_start: dict[str, object] = {}  # this worker's random state and its dataset's numbers, before it has loaded anything
 
 
 class Start:
@@ -24,10 +24,9 @@ class Start:
         self._initialise = initialise
 
     def __call__(self, worker: int) -> None:
-        global _at_start
         if self._initialise is not None:
             self._initialise(worker)
-        _at_start = get_states(_generators.__wrapped__()), _datasets_numbers()
+        _at_start.update(random=get_states(_generators.__wrapped__()), numbers=_datasets_numbers())
 
 
 class Collate:
@@ -38,7 +37,8 @@ class Collate:
 
     def __call__(self, samples: Any) -> dict[str, Any]:
         batch, state = self._collate(samples), get_states(_generators())
-        return {BATCH: batch, STATE: state, HAS_CHANGED: (state, _datasets_numbers()) != _at_start}
+        has_drawn, has_counted = state != _at_start.get("random"), _datasets_numbers() != _at_start.get("numbers")
+        return {BATCH: batch, STATE: state, HAS_DRAWN: has_drawn, HAS_COUNTED: has_counted}
 
 
 @dataclass

@@ -23,7 +23,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, dataloader, get_worker_info
 
 from ftrun.worker.saving.digests import batch_digest
-from ftrun.worker.saving.loader_workers import BATCH, HAS_CHANGED, STATE, Collate, Start, WithState
+from ftrun.worker.saving.loader_workers import BATCH, HAS_COUNTED, HAS_DRAWN, STATE, Collate, Start, WithState
 from ftrun.worker.saving.pickling import Unsavable
 from ftrun.worker.saving.randomness import RandomState, generators_in, get_states, set_states
 
@@ -235,6 +235,7 @@ def _begin_pass(loader: Any, original: Callable[[Any], Any]) -> Any:
     if goal := _goal_for(place, loader):
         place.number, place.had_workers = goal.number, goal.had_workers
         place.seed, place.dropped, place.have_changed = goal.seed, goal.dropped, goal.have_changed
+        place.needs_replay |= goal.needs_replay
     elif last and is_persistent and (loader._iterator is not None or _had_them_before_the_resume(last)):
         _keep_workers(last, place, loader.num_workers)
         if _is_saved(last):
@@ -359,7 +360,9 @@ def _load(this: _Pass, iterator: Any, original: Callable[[Any], Any], number: in
     if type(iterator._collate_fn) is not Collate:
         return batch
     place.ahead.pop(number, None)
-    place.have_changed |= iterator._persistent_workers and batch[HAS_CHANGED]
+    if iterator._persistent_workers:
+        place.have_changed |= batch[HAS_DRAWN] or batch[HAS_COUNTED]
+        place.needs_replay |= batch[HAS_COUNTED]  # a random state can be sent to a new worker, but a count cannot
     place.before[number + this.workers] = batch[STATE]
     place.before.pop(number - this.workers - _LOOKAHEAD, None)
     return batch[BATCH]
