@@ -238,10 +238,16 @@ PERSISTENT_STREAM = """
 """
 
 
-def test_a_resume_between_the_first_two_passes_over_a_persistent_random_stream_is_refused(job):
-    loop = PERSISTENT_STREAM.format(body="return iter(x[torch.randperm(12)])", passes=(0, 10))
+@pytest.mark.parametrize("body", ["return iter(x[torch.randperm(12)])", "yield x[self.epoch]; self.epoch += 1"])
+def test_a_resume_between_the_first_two_passes_over_a_persistent_stream_is_refused(job, body):
+    loop = PERSISTENT_STREAM.format(body=body, passes=(0, 10))
     steps, output = stopped_and_resumed(job, loop)
     assert steps == list(range(12)) and "the place in the data did not come back" in output
+
+
+def test_a_persistent_stream_that_has_repeated_itself_is_resumed_between_its_passes(job):
+    loop = PERSISTENT_STREAM.format(body="return iter(x)", passes=(0, 3, 10))
+    assert stopped_and_resumed(job, loop)[0] == [9, 10, 11]
 
 
 @pytest.mark.parametrize(
@@ -254,19 +260,50 @@ def test_a_persistent_stream_is_declined_at_its_second_pass_if_it_keeps_state(jo
     assert ("workers carry state from epoch to epoch" in output) == is_declined
 
 
-def test_a_dataset_that_counts_in_its_persistent_workers_is_not_resumed_between_epochs(job):
+CHANGING_DATASET = """
+    class Rows(torch.utils.data.Dataset):
+        def __init__(self):
+            self.scale, self.cache, self.file = 1.0, {{}}, None
+        def __len__(self):
+            return 12
+        def __getitem__(self, index):
+            {body}
+    rows = Rows()
+    loader = DataLoader(torch.utils.data.Subset(rows, range(12)), 12, num_workers=1, persistent_workers=True)
+    for step in range(12):
+        {between}
+        train(model(list(loader)[0]), step)
+"""
+
+
+def test_a_wrapped_dataset_that_counts_in_its_persistent_workers_is_not_resumed_between_epochs(job):
+    body = "self.scale *= 0.99; return x[index] * self.scale"
+    steps, output = stopped_and_resumed(job, CHANGING_DATASET.format(body=body, between=""))
+    assert steps == list(range(12)) and "workers carry state from epoch to epoch" in output
+
+
+def test_a_dataset_that_opens_a_file_and_caches_samples_in_its_persistent_workers_is_resumed(job):
+    body = "self.file = self.file or open(__file__); return self.cache.setdefault(index, x[index]) + torch.randn(4)"
+    assert stopped_and_resumed(job, CHANGING_DATASET.format(body=body, between=""))[0] == [9, 10, 11]
+
+
+def test_a_change_to_a_dataset_that_never_reached_its_persistent_workers_does_not_reach_them_by_a_resume(job):
+    loop = CHANGING_DATASET.format(body="return x[index] * self.scale", between="rows.scale = 1 + step / 10")
+    steps, output = stopped_and_resumed(job, loop)
+    assert steps == list(range(12)) and "new workers load other batches" in output
+
+
+def test_a_worker_that_counts_towards_a_later_change_loads_every_batch_again(job):
     loop = """
-        class Counting(TensorDataset):
+        class Curriculum(TensorDataset):
             calls = 0
             def __getitem__(self, index):
                 self.calls += 1
-                return x[index] * self.calls / 9
-        loader = DataLoader(Counting(x), 12, num_workers=1, persistent_workers=True)
-        for step in range(12):
-            train(model(list(loader)[0]), step)
+                return x[index] * (2 if self.calls > 10 else 1)
+        for step, batch in enumerate(DataLoader(Curriculum(x), num_workers=1)):
+            train(model(batch), step)
     """
-    steps, output = stopped_and_resumed(job, loop)
-    assert steps == list(range(12)) and "workers carry state from epoch to epoch" in output
+    assert stopped_and_resumed(job, loop)[0] == [9, 10, 11]
 
 
 def test_a_module_that_was_imported_ahead_of_time_in_one_job_only_makes_no_other_run(job):

@@ -13,7 +13,7 @@ import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import islice
 from threading import get_ident
 from typing import Any
@@ -23,36 +23,12 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, dataloader, get_worker_info
 
 from ftrun.worker.saving.digests import batch_digest
-from ftrun.worker.saving.loader_workers import BATCH, HAS_COUNTED, HAS_DRAWN, STATE, Collate, Start, WithState
+from ftrun.worker.saving.loader_workers import BATCH, HAS_COUNTED, HAS_DRAWN, IS_OTHER, STATE, Collate, Start, WithState
 from ftrun.worker.saving.pickling import Unsavable
-from ftrun.worker.saving.randomness import RandomState, generators_in, get_states, set_states
+from ftrun.worker.saving.places import Persistent, Place
+from ftrun.worker.saving.randomness import generators_in, get_states, set_states
 
 _LOOKAHEAD = 3  # batches that the wrappers around a loader may have fetched before the training needs them
-_MOST_DROPPED = 1000  # batches for each worker, all of which a resume would load
-
-
-@dataclass
-class Place:
-    """How far one pass over a loader has come. Autosaves store it, so add fields and never rename one."""
-
-    loader: str  # a description that is the same in every process
-    number: int = 0  # of the passes over such a loader before this one
-    at_start: RandomState = ()
-    at_first_batch: RandomState = ()  # a sampler draws its order only then
-    had_workers: bool = False  # persistent ones, from an earlier pass; they draw no new seed
-    before: dict[int, RandomState] = field(default_factory=dict)  # by batch, in the process that loads it
-    count: int = 0
-    last_batch: int = 0  # its digest
-    last_indices: int = 0  # the digest of its samples' indices
-    is_open: bool = True  # its iterator is alive. A wrapper may hold the last batch of one that is used up.
-    # The rest is for persistent workers. If a pass is left early, they still load what they were asked for, and draw
-    # random numbers for it that no batch tells of.
-    seed: int | None = None  # that they began with
-    ahead: dict[int, Any] = field(default_factory=dict)  # by batch, the indices that they have been asked for
-    dropped: dict[int, list[Any]] = field(default_factory=dict)  # by worker, what it loaded between `before` and this
-    have_changed: bool = False  # they have drawn random numbers, or their dataset has counted something
-    needs_replay: bool = False  # only loading all again would bring their state back, as for an IterableDataset
-    have_ended: bool = False  # with their loader, before the snapshot
 
 
 class _Pass:
@@ -64,9 +40,11 @@ class _Pass:
         self.generators = generators_of(loader)
         self.known = dict(goal.before if goal else place.before)  # states that are to be put in place
         # A whole number of rounds, so that each worker goes on with the batches that it had.
-        jump = max(0, goal.count - _LOOKAHEAD) if goal and may_jump and _has_sampler(loader) else 0
+        jump = max(0, goal.count - _LOOKAHEAD) if goal and may_jump and not goal.has_counted else 0
+        jump = jump if _has_sampler(loader) else 0
         self.jump = jump - jump % max(self.workers, 1)
         self.next_index = 0
+        self.follows_saved_workers = False  # with new ones, which have yet to show that they load the same
         self.indices: dict[int, Any] = {}  # of the batches that are on their way, and of the last
         self.stand_in: list[Any] = []  # the first real batch, and a copy that is handed out for those jumped over
 
@@ -79,13 +57,14 @@ numbers: dict[str, int] = {}  # by loader, of its next pass
 _saved: list[Place] = []  # what this process has resumed from
 _mode = {"is_skipping": False, "may_jump": True, "repeats_passes": False}
 is_unrepeatable = False  # a loader gives other batches each time, whatever is restored
+on_other_batches: Callable[[], None] | None = None  # called when new persistent workers do not load as the saved did
 last_batch = 0, 0  # of those that were handed out for training: their count, and the digest of the last
 
 
 def places() -> list[dict[str, Any]]:
     """The places to save: those of the passes that are under way, and that of each loader's last pass."""
     under_way = [it.place for it in list(_passes.values())]
-    changed = [it for it in under_way if it.have_changed]
+    changed = [it for it in under_way if it.have_workers_changed]
     # A resume loads only the last pass again, and goes by a loader's description to tell whose workers are whose.
     if any(it.needs_replay and it.had_workers for it in changed) or len({it.loader for it in changed}) < len(changed):
         raise Unsavable(
@@ -93,12 +72,15 @@ def places() -> list[dict[str, Any]]:
             "(with persistent_workers=False they do not)"
         )
     closed = [_closed(it) for it in _latest.values() if not any(it is other for other in under_way)]
-    return [dict(vars(it), before=dict(it.before), ahead=dict(it.ahead)) for it in (*closed, *under_way)]
+    return [it.as_stored() for it in (*closed, *under_way)]
 
 
 def _closed(place: Place) -> Place:
     """A persistent loader keeps its iterator, so a pass of this process closes only when the loader is gone."""
-    return replace(place, is_open=False, have_ended=place.have_ended or not _is_saved(place))
+    workers = place.persistent
+    if workers and not _is_saved(place):
+        workers = replace(workers, have_ended=True)
+    return replace(place, is_open=False, persistent=workers)
 
 
 def _is_saved(place: Place) -> bool:
@@ -116,7 +98,7 @@ def loader_of(iterator: Any) -> Any:
 
 def expect(saved: list[dict[str, Any]]) -> None:
     """Takes the saved places. Call it before any batch is skipped."""
-    _saved[:] = sorted((Place(**place) for place in saved), key=lambda place: place.number)
+    _saved[:] = sorted(map(Place.from_stored, saved), key=lambda place: place.number)
 
 
 def settle() -> None:
@@ -128,7 +110,7 @@ def settle() -> None:
 def has_missed() -> bool:
     """Some pass was entered again, and did not come to the batch that it had come to before."""
     global is_unrepeatable
-    if any(it.have_changed and it.needs_replay and not (it.have_ended or _carried_on_in(it)) for it in _saved):
+    if not all(it.can_new_workers_follow or _carried_on_in(it) for it in _saved):
         return True  # the next pass would find other workers than the undisturbed run's
     for this in list(_passes.values()):
         place, goal = this.place, this.goal
@@ -231,16 +213,17 @@ def _begin_pass(loader: Any, original: Callable[[Any], Any]) -> Any:
         return original(loader)
     name, is_persistent = describe(loader), bool(loader.persistent_workers and loader.num_workers)
     last = _latest.get(name)
-    place = Place(name, number=numbers.get(name, 0), needs_replay=not _has_sampler(loader))
+    workers = Persistent(is_stream=not _has_sampler(loader)) if is_persistent else None
+    place, follows_saved_workers = Place(name, number=numbers.get(name, 0), persistent=workers), False
     if goal := _goal_for(place, loader):
-        place.number, place.had_workers = goal.number, goal.had_workers
-        place.seed, place.dropped, place.have_changed = goal.seed, goal.dropped, goal.have_changed
-        place.needs_replay |= goal.needs_replay
+        place.number, place.had_workers, place.has_counted = goal.number, goal.had_workers, goal.has_counted
+        place.persistent = replace(goal.persistent, ahead={}) if workers and goal.persistent else workers
     elif last and is_persistent and (loader._iterator is not None or _had_them_before_the_resume(last)):
-        _keep_workers(last, place, loader.num_workers)
-        if _is_saved(last):
+        place.take_workers_from(last, loader.num_workers)
+        if follows_saved_workers := _is_saved(last):
             loader._iterator = None  # any workers are from the set-up, and have not drawn what the saved ones had
     this = _Pass(loader, place, goal, _mode["may_jump"])
+    this.follows_saved_workers = follows_saved_workers
     if goal:
         set_states(goal.at_start, this.generators)
         place.before = dict(goal.before)
@@ -249,7 +232,8 @@ def _begin_pass(loader: Any, original: Callable[[Any], Any]) -> Any:
     place.at_start, _latest[name] = get_states(this.generators), place
     numbers[name], _starting[get_ident()] = place.number + 1, this
     try:
-        with patch.object(loader, "worker_init_fn", Start(loader.worker_init_fn)) if is_persistent else nullcontext():
+        start = Start(loader.worker_init_fn, loader.collate_fn)
+        with patch.object(loader, "worker_init_fn", start) if loader.num_workers else nullcontext():
             iterator = original(loader)
     finally:
         del _starting[get_ident()]
@@ -274,21 +258,8 @@ def _goal_for(place: Place, loader: Any) -> Place | None:
 
 def _had_them_before_the_resume(last: Place) -> bool:
     """Unless the script makes such a loader anew for each pass."""
-    return _is_saved(last) and not last.have_ended and (last.had_workers or last.number == 0)
-
-
-def _keep_workers(last: Place, place: Place, workers: int) -> None:
-    """Hands what is known of persistent workers on from their last pass to the next."""
-    place.had_workers, place.seed, place.have_changed = True, last.seed, last.have_changed
-    if place.needs_replay:
-        return
-    place.before = {number % workers: state for number, state in sorted(last.before.items())}
-    # A worker from which that pass took no batch has not told of its earlier ones either.
-    dropped = {worker: [*last.dropped.get(worker, ())] if last.count <= worker else [] for worker in range(workers)}
-    for number, index in last.ahead.items():
-        dropped[number % workers].append(index)
-    place.needs_replay = last.needs_replay or any(len(it) > _MOST_DROPPED for it in dropped.values())
-    place.dropped = {} if place.needs_replay else dropped
+    have_ended = last.persistent and last.persistent.have_ended
+    return _is_saved(last) and not have_ended and (last.had_workers or last.number == 0)
 
 
 def _make_iterator(iterator: Any, original: Callable[[Any, Any], None], loader: Any) -> None:
@@ -296,8 +267,9 @@ def _make_iterator(iterator: Any, original: Callable[[Any, Any], None], loader: 
     this = _starting.get(get_ident())
     if this and this.loader() is loader and type(iterator) is dataloader._MultiProcessingDataLoaderIter:
         iterator._collate_fn = Collate(iterator._collate_fn)
-        seed: Any = iterator._base_seed if this.place.seed is None else this.place.seed
-        this.place.seed = iterator._base_seed = seed
+        if workers := this.place.persistent:
+            seed: Any = iterator._base_seed if workers.seed is None else workers.seed
+            workers.seed = iterator._base_seed = seed
         if this.place.had_workers:  # the undisturbed run had them already, and drew no seed
             set_states(this.place.at_start, this.generators)
 
@@ -309,22 +281,27 @@ def _next_index(iterator: Any, original: Callable[[Any], Any]) -> Any:
     if this.next_index == 0 and this.jump:
         this.next_index = sum(1 for _ in islice(iterator._sampler_iter, this.jump))
     number, this.next_index = this.next_index, this.next_index + 1
-    index, state = original(iterator), this.known.get(number)
+    index = original(iterator)
     this.indices[number] = index
     this.indices.pop(this.place.count - 2, None)
     if this.workers:
-        if iterator._persistent_workers:
-            this.place.ahead[number] = index
-        # Only a worker's first batch needs its state, and only if that worker is new.
-        dropped = this.place.dropped.get(number, [])
-        if (state or dropped) and number < this.jump + this.workers and _is_new(this):
-            return WithState(index, state or (), dropped)
-        return index
-    if state:
+        return _for_worker(this, number, index)
+    if state := this.known.get(number):
         set_states(state, this.generators)
     before = this.place.before
     before[number] = get_states(this.generators)
     before.pop(number - _LOOKAHEAD, None)
+    return index
+
+
+def _for_worker(this: _Pass, number: int, index: Any) -> Any:
+    """A new worker's first batch takes along what that worker needs to go on as the undisturbed run's did."""
+    state, dropped, sample = this.known.get(number, ()), [], None
+    if workers := this.place.persistent:
+        workers.ahead[number], dropped = index, workers.dropped.get(number, [])
+        sample = workers.sample if this.follows_saved_workers and number == 0 else None
+    if (state or dropped or sample) and number < this.jump + this.workers and _is_new(this):
+        return WithState(index, state, dropped, sample)
     return index
 
 
@@ -359,10 +336,23 @@ def _load(this: _Pass, iterator: Any, original: Callable[[Any], Any], number: in
     place, batch = this.place, original(iterator)
     if type(iterator._collate_fn) is not Collate:
         return batch
-    place.ahead.pop(number, None)
-    if iterator._persistent_workers:
-        place.have_changed |= batch[HAS_DRAWN] or batch[HAS_COUNTED]
-        place.needs_replay |= batch[HAS_COUNTED]  # a random state can be sent to a new worker, but a count cannot
+    place.has_counted |= batch[HAS_COUNTED]
+    if place.persistent:
+        _note_persistent(this, place.persistent, batch, number)
     place.before[number + this.workers] = batch[STATE]
     place.before.pop(number - this.workers - _LOOKAHEAD, None)
     return batch[BATCH]
+
+
+def _note_persistent(this: _Pass, workers: Persistent, batch: dict[str, Any], number: int) -> None:
+    index, is_other = workers.ahead.pop(number, None), batch[IS_OTHER]
+    workers.have_drawn |= batch[HAS_DRAWN]
+    if workers.is_stream and number == 0:
+        first, earlier = batch_digest(batch[BATCH]), workers.first_batches
+        is_other = this.follows_saved_workers and bool(earlier) and first not in earlier
+        workers.first_batches = earlier | {first} if len(earlier) < 2 else earlier
+    # After dropped batches, the state before this one is not known.
+    elif not (workers.is_stream or number % this.workers or workers.dropped.get(number)):
+        workers.sample = index, this.place.before.get(number, ()), batch_digest(batch[BATCH])
+    if is_other and on_other_batches:
+        on_other_batches()

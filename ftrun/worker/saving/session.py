@@ -182,6 +182,7 @@ class Session:
                 self._state.restore_the_rest(saved)
             if chosen.facts and chosen.facts.digests:
                 self._check(chosen.facts.digests, sums, has_missed_its_place or loaders.has_missed())
+                loaders.on_other_batches = self._on_other_batches
             first_run = chosen.later_steps
         loaders.settle()
         resumer.loaded()
@@ -208,6 +209,9 @@ class Session:
 
     def _on_difference(self, number: int, parts: list[str]) -> None:
         self.reject(f"in step {number} after it, {listed(parts)} came out otherwise than the first time")
+
+    def _on_other_batches(self) -> None:
+        self.reject("a DataLoader's new workers load other batches than its persistent workers did")
 
     def _say_what_was_verified(self) -> None:
         witness, chosen = self._witness, self._resumer.chosen
@@ -363,6 +367,7 @@ class Session:
 
     def close(self, step: int, has_finished: bool) -> None:
         Session._steps_before, Session.is_open = Session._steps_before + step, False
+        loaders.on_other_batches = None
         if has_finished:
             heartbeat(step)
             if not self._has_said_not_finite and hook().is_finite():  # or else its autosave is all that is of use

@@ -1,0 +1,140 @@
+"""Noticing that loading a batch changes a dataset, as when it counts its calls or its epochs.
+
+In a DataLoader's worker, such state is out of a snapshot's reach. Only numbers and the lengths of lists count as state.
+So a file that is opened on first use does not, and neither does a dict in which samples are cached.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import types
+import zlib
+from collections import deque
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import islice
+from numbers import Number
+from typing import Any
+
+import torch
+
+from ftrun.worker.hook.places import is_installed, is_pythons_or_ours
+
+_MOST_OBJECTS, _MOST_FOLLOWED = 2000, 200  # in all, and of one container's items
+_MOST_ITEMS = 200_000  # that are compared. Of the containers beyond them, only the length is.
+_ITEMS_PER_BATCH = 1000  # a dataset with more is not looked at after every batch
+
+
+class DatasetNumbers:
+    """The numbers in the script's own objects that the roots lead to, and in any `Dataset`, as they were at first."""
+
+    def __init__(self, roots: Iterable[Any]) -> None:
+        self._holders, self._first, self._stride = list[Any](), list[Any](), 1
+        self._batches, self._have_changed = 0, False
+        with suppress(Exception):  # an object may answer a look at it in any way
+            holders = _holders_near(roots)
+            self._holders, self._first = holders, _read(holders)
+            self._stride += min(sum(map(_size, holders)), _MOST_ITEMS) // _ITEMS_PER_BATCH
+
+    def have_changed(self) -> bool:
+        """Call it after each batch."""
+        if not self._have_changed and self._batches % self._stride == 0:
+            with suppress(Exception):  # as when a thread is filling a dict
+                self._have_changed = _read(self._holders) != self._first
+        self._batches += 1
+        return self._have_changed
+
+
+def _read(holders: list[Any]) -> list[Any]:
+    views, left = [], _MOST_ITEMS
+    for holder in holders:
+        left -= _size(holder)
+        views.append(_numbers_in(holder) if left >= 0 else _mark(holder))
+    return views
+
+
+def _holders_near(roots: Iterable[Any]) -> list[Any]:
+    """The smallest first. A library's objects, such as a tokenizer, are passed through but not watched."""
+    holders, seen = [], set[int]()
+    waiting = [(root, True) for root in roots]
+    for value, is_watched in waiting:
+        if id(value) in seen or isinstance(value, Number | str | bytes | None) or len(seen) > _MOST_OBJECTS:
+            continue
+        seen.add(id(value))
+        if not (isinstance(value, dict | list | deque | set | tuple | types.CellType) or _is_array(value)):
+            is_watched = isinstance(value, torch.utils.data.Dataset) or _is_users(value)
+        if is_watched:
+            holders.append(value)
+        waiting += [(inner, is_watched) for inner in _inside(value)]
+    return sorted(holders, key=_size)
+
+
+def _is_users(value: Any) -> bool:
+    module = sys.modules.get((value if isinstance(value, type | types.FunctionType) else type(value)).__module__)
+    path = vars(module).get("__file__") if module else None
+    return type(path) is str and not (is_installed(path) or is_pythons_or_ours(path))
+
+
+def _inside(value: Any) -> list[Any]:
+    if isinstance(value, list | deque | tuple):
+        return list(islice(value, _MOST_FOLLOWED))
+    if type(value) is types.MethodType:
+        return [value.__self__, value.__func__]
+    if type(value) is functools.partial:
+        return [value.func, value.args, value.keywords]
+    if type(value) is types.FunctionType and _is_users(value):
+        return [value.__closure__, value.__defaults__, *_named(value).values()]
+    if isinstance(value, types.ModuleType | types.FunctionType) or (isinstance(value, type) and not _is_users(value)):
+        return []
+    classes = value.__bases__ if isinstance(value, type) else [type(value)]
+    return [*classes, *islice(_named(value).values(), _MOST_FOLLOWED)]
+
+
+def _named(value: Any) -> Any:
+    """A dict's items, the global variables that a function uses, or an object's attributes."""
+    if isinstance(value, dict):
+        return value
+    if type(value) is types.FunctionType:
+        return {name: value.__globals__.get(name) for name in value.__code__.co_names}
+    slots = (name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ()))
+    names = ["cell_contents"] if type(value) is types.CellType else slots if _is_users(type(value)) else []
+    try:
+        return {**getattr(value, "__dict__", {}), **{name: getattr(value, name, None) for name in names}}
+    except ValueError:  # an empty cell
+        return {}
+
+
+def _numbers_in(holder: Any) -> Any:
+    if isinstance(holder, torch.Tensor):
+        return holder.is_inference() or holder._version
+    if _is_array(holder):
+        return zlib.crc32(holder.tobytes())
+    if isinstance(holder, list | deque | set | tuple):
+        return len(holder), [it for it in holder if _is_number(it)]
+    return {name: mark for name, it in _named(holder).items() if (mark := _mark(it)) is not None}
+
+
+def _mark(value: Any) -> Any:
+    """What stands for a value in the comparison, or None if it is no state."""
+    if _is_number(value):
+        return repr(value)  # as NaN is not equal to itself
+    if isinstance(value, list | deque | set):
+        return len(value)
+    is_iterator = hasattr(type(value), "__next__") and type(value).__module__ in ("builtins", "itertools")
+    return object() if is_iterator else None  # its position does not show, so it always differs
+
+
+def _is_number(value: Any) -> bool:
+    """A flag mostly says that something has been set up."""
+    return type(value) is not bool and isinstance(value, Number)
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) or (type(value).__name__, type(value).__module__) == ("ndarray", "numpy")
+
+
+def _size(holder: Any) -> int:
+    if _is_array(holder):
+        return 1 if isinstance(holder, torch.Tensor) else int(holder.size) // 50 + 1  # its bytes are read that fast
+    return len(holder if isinstance(holder, list | deque | set | tuple) else _named(holder))
