@@ -18,15 +18,18 @@ from typing import Any
 
 from . import steps
 
-_WATCHED, _LOSSES_KEPT = 4, 64
+_WATCHED, _NUMBERS_READ, _LOSSES_KEPT = 4, 32, 64
+_RECOVERY_STEPS = 64  # between two looks at all weights, while some are not finite
 _STRIDE, _SLOW_STEP_S = 4, 0.05  # after quicker steps than that, it looks only every so often, and at one weight
+_QUICK_STEP_S = 0.005  # and after quicker ones than that, half as often
 _STUCK_LOSSES = 8  # in a row, under a GradScaler
 
 is_finite = True  # the weights of the optimizer that stepped last
 # It is told what is not finite, by which step that was seen, and the step of this rank's first loss that was not.
 on_alarm: Callable[[Any, int, int | None], None] = lambda *_: None  # noqa: E731
 catch_up: Callable[[], None] = lambda: None  # noqa: E731  (on steps that no hook has told of)
-_losses: deque[tuple[int, Any]] = deque(maxlen=_LOSSES_KEPT)  # each with the tick before it
+# Each with the tick before it. They serve only to tell afterwards on which rank it began.
+losses: deque[tuple[int, Any]] = deque(maxlen=_LOSSES_KEPT)
 
 
 class _Later:
@@ -54,16 +57,22 @@ class _Weights:
     """
 
     def __init__(self, optimizer: Any) -> None:
-        self._optimizer = weakref.ref(optimizer)
+        self.optimizer = weakref.ref(optimizer)
         self._excused: set[int] = set()
         self._excused = {id(weight) for weight in self._not_finite()}
         self.watched = sorted(self._all(), key=lambda weight: _shard(weight).numel())[:_WATCHED]
         self.watched = [weight for weight in self.watched if weight.device == self.watched[0].device]
         self.later: _Later | None = None
-        self.steps, self.looked_at, self.is_finite = 0, 0.0, True
+        self.is_finite, self.stepped_at = True, -1  # the tick
+        self._looks, self._looked_at, self._stride, self.due_tick = 0, 0.0, 1, 0
+        self._in_memory = {
+            number: (weight.data_ptr(), weight.detach().view(-1)[:_NUMBERS_READ])
+            for number, weight in enumerate(self.watched)
+            if type(weight) is sys.modules["torch"].nn.Parameter and weight.is_cpu and weight.is_contiguous()
+        }
 
     def _all(self) -> list[Any]:
-        optimizer = self._optimizer()
+        optimizer = self.optimizer()
         weights = (it for group in (optimizer.param_groups if optimizer else ()) for it in group["params"])
         trained = (it for it in weights if it.requires_grad and it.is_floating_point() and id(it) not in self._excused)
         return [weight for weight in trained if _shard(weight).numel()]
@@ -84,43 +93,62 @@ class _Weights:
         if was_finite and not self.is_finite:
             on_alarm("weights", steps.ticks, _first_bad_loss())
 
-    def look_at_some(self, has_time: bool) -> None:
-        if self.later is None:
-            self.watched.append(in_turn := self.watched.pop(0))
-            self.later = _Later(_norms(self.watched) if has_time else [_shard(in_turn).data.sum()])
-        if self.later.has_arrived:
+    def look_at_some(self) -> None:
+        now = time.monotonic()
+        step_s = (now - self._looked_at) / self._stride
+        has_time = step_s > _SLOW_STEP_S
+        self._stride = 1 if has_time else _STRIDE if step_s > _QUICK_STEP_S else 2 * _STRIDE
+        self._looks, self._looked_at, self.due_tick = self._looks + 1, now, steps.ticks + self._stride
+        in_turn = self.watched[self._looks % len(self.watched)]
+        address, numbers = self._in_memory.get(self._looks % len(self.watched), (None, None))
+        # On a CPU, reading a few numbers takes a tenth of the time of any operation. The weight may have moved, though.
+        if not has_time and address and address == in_turn.data_ptr():
+            are_finite = math.isfinite(sum(numbers.tolist()))
+        else:
+            self.later = self.later or _Later(_norms(self.watched) if has_time else [_shard(in_turn).data.sum()])
+            if not self.later.has_arrived:
+                return
             are_finite, self.later = self.later.are_finite(), None
-            # One that is finite again may have been reloaded by the script, or may never have been the bad one.
-            if are_finite != self.is_finite and (self.is_finite or self.steps % 64 == 0):
-                self.look_at_all()
+        # One that is finite again may have been reloaded by the script, or may never have been the bad one.
+        if are_finite != self.is_finite and (self.is_finite or self._looks * self._stride % _RECOVERY_STEPS == 0):
+            self.look_at_all()
 
 
 _weights: weakref.WeakKeyDictionary[Any, _Weights] = weakref.WeakKeyDictionary()
+_stepping: _Weights | None = None
+stepping_optimizer: Callable[[], Any] = type(None)  # a weak reference
 _looked_at_all = -1  # the tick
 _scaled: list[_Later] = []
 _bad_losses = _scalings = 0
 
 
 def before_step(optimizer: Any) -> None:
+    """Makes it the one that `after_step` is about."""
+    global _stepping, stepping_optimizer
     if optimizer not in _weights:
         with suppress(Exception):  # it may be any kind of optimizer
             _weights[optimizer] = _Weights(optimizer)
             atexit.unregister(look_now)
             atexit.register(look_now)
+    _stepping = _weights.get(optimizer)
+    stepping_optimizer = _stepping.optimizer if _stepping else type(None)
 
 
-def after_step(optimizer: Any) -> None:
+def after_step(optimizer: Any) -> int:
+    """Returns the tick until which it has no need to hear of that optimizer's steps."""
     global is_finite
-    weights = _weights.get(optimizer)
-    if weights and weights.watched:
-        weights.steps, now = weights.steps + 1, time.monotonic()
-        is_slow, weights.looked_at = now - weights.looked_at > _SLOW_STEP_S, now
-        if is_slow or weights.steps % _STRIDE == 0:
-            try:
-                weights.look_at_some(has_time=is_slow)
-            except Exception:  # the script's next call on the GPU says what is wrong, if anything is
-                weights.watched = []
-        is_finite = weights.is_finite
+    if optimizer is not stepping_optimizer():  # another has stepped inside its step
+        before_step(optimizer)
+    if not ((weights := _stepping) and weights.watched):
+        return 0
+    weights.stepped_at = steps.ticks
+    if steps.ticks >= weights.due_tick:
+        try:
+            weights.look_at_some()
+        except Exception:  # the script's next call on the GPU says what is wrong, if anything is
+            weights.watched = []
+    is_finite = weights.is_finite
+    return weights.due_tick
 
 
 def look_now() -> None:
@@ -130,19 +158,11 @@ def look_now() -> None:
     if (steps.ticks != _looked_at_all or not is_finite) and not hasattr(sys, "last_value"):
         _looked_at_all = steps.ticks
         with suppress(Exception):
-            if leading := _weights.get(steps.leading_optimizer()):
-                others = (
-                    it for it in list(_weights.values()) if it is not leading and it.looked_at > leading.looked_at
-                )
+            if leading := _weights.get(steps.leader()):
+                others = (it for it in list(_weights.values()) if it is not leading and it.stepped_at == steps.ticks)
                 for weights in (in_use := [leading, *others]):
                     weights.look_at_all()
                 is_finite = all(weights.is_finite for weights in in_use)
-
-
-def note_loss(loss: Any) -> None:
-    """Only so as to tell afterwards on which rank it began."""
-    if type(loss) is sys.modules["torch"].Tensor and not loss.ndim:
-        _losses.append((steps.ticks, loss.data))  # which is quicker than detach()
 
 
 def note_scaled_loss(arguments: tuple[Any, ...], _options: dict[str, Any]) -> None:
@@ -162,7 +182,7 @@ def note_scaled_loss(arguments: tuple[Any, ...], _options: dict[str, Any]) -> No
 def _first_bad_loss() -> int | None:
     """Of those since the last that was finite."""
     first = None
-    for tick, loss in reversed(_losses):
+    for tick, loss in reversed(losses):
         if math.isfinite(float(loss)) and first is not None:
             break
         first = first if math.isfinite(float(loss)) else tick + 1

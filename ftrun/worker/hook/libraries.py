@@ -29,6 +29,7 @@ _has_wrapped_save = False
 _has_hooks = False  # an optimizer has been seen to call them
 _changes: weakref.WeakKeyDictionary[Any, int | None] = weakref.WeakKeyDictionary()  # of each optimizer, until then
 _is_compiling: Callable[[], bool] = bool  # torch's own function, once torch has one
+_due_tick = 0  # before which the leading optimizer's steps need only be counted, unless another one steps
 replays = 0  # of CUDA graphs
 _is_capturing = False
 captures: list[tuple[float, float]] = []  # of those: when each began and ended
@@ -73,10 +74,25 @@ def _makes_optimizer(arguments: tuple[Any, ...], _options: dict[str, Any]) -> No
             _changes[arguments[0]] = None
 
 
-def _goes_backward(arguments: tuple[Any, ...], _options: dict[str, Any]) -> None:
-    if not (_is_compiling() or _is_capturing):
-        _look_for_compiled_steps(is_training=True)
-        finite.note_loss(arguments[0] if arguments else None)
+def _noting_losses(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Around `backward`. It is written out, since each call in a step costs 2 µs."""
+    tensor_type = sys.modules["torch"].Tensor
+
+    @functools.wraps(original)
+    def backward(tensors: Any, *arguments: Any, **options: Any) -> Any:
+        if not (_is_compiling() or _is_capturing):
+            if not _has_hooks:
+                _look_for_compiled_steps(is_training=True)
+            # Only a single number needs no gradient, which `Tensor.backward` passes next.
+            if type(tensors) is tensor_type and (arguments[0] is None if arguments else not tensors.ndim):
+                finite.losses.append((training.ticks, tensors.data))  # which is quicker than detach()
+        try:
+            return original(tensors, *arguments, **options)
+        except BaseException as error:
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # without this frame
+            raise
+
+    return backward
 
 
 def _look_for_compiled_steps(is_training: bool = False) -> None:
@@ -95,10 +111,11 @@ def _look_for_compiled_steps(is_training: bool = False) -> None:
 
 
 def _note_step(optimizer: object) -> None:
+    global _due_tick
     count_step()
     training.note_optimizer_step(optimizer, _is_capturing)
-    if not _is_capturing:
-        finite.after_step(optimizer)
+    due_tick = 0 if _is_capturing else finite.after_step(optimizer)
+    _due_tick = due_tick if optimizer is training.leader() else 0
 
 
 def _replays(_arguments: tuple[Any, ...], _options: dict[str, Any]) -> None:
@@ -108,8 +125,8 @@ def _replays(_arguments: tuple[Any, ...], _options: dict[str, Any]) -> None:
 
 
 def _begins_capture(_arguments: tuple[Any, ...], _options: dict[str, Any]) -> None:
-    global _is_capturing
-    _is_capturing = True
+    global _is_capturing, _due_tick
+    _is_capturing, _due_tick = True, 0
     captures[:] = [*captures[-1000:], (time.time(), float("inf"))]
 
 
@@ -126,7 +143,7 @@ _pending: list[tuple[str, Callable[[tuple[Any, ...], dict[str, Any]], None] | No
     ("torch.nn.modules.module:Module.load_state_dict", _loads),
     ("torch.optim.optimizer:register_optimizer_step_post_hook", None),
     ("torch.optim.optimizer:Optimizer.state_dict", _takes_state),
-    ("torch.autograd:backward", _goes_backward),
+    ("torch.autograd:backward", None),
     ("torch.optim.optimizer:Optimizer.add_param_group", _makes_optimizer),
     (
         "torch.amp.grad_scaler:GradScaler.scale",
@@ -163,7 +180,7 @@ def sees_loads() -> bool:
 def watch_libraries() -> None:
     """Called again and again while modules are imported, since each must be there first."""
     global _is_compiling
-    _is_compiling = namespace(sys.modules.get("torch.compiler")).get("is_compiling", _is_compiling)
+    _is_compiling = namespace(sys.modules.get("torch.compiler")).get("is_dynamo_compiling", _is_compiling)
     _wrap_torch_save()
     for target in [target for target in _pending if target[0].partition(":")[0] in sys.modules]:
         (module, _, dotted), tell = target[0].partition(":"), target[1]
@@ -174,7 +191,9 @@ def watch_libraries() -> None:
             _pending.remove(target)
             holder = getattr(holder, owner) if owner else holder
             original = getattr(holder, name)
-            if tell is None:
+            if name == "backward":
+                setattr(holder, name, _noting_losses(original))
+            elif tell is None:
                 original(_after_step)
                 finite.catch_up = _look_for_compiled_steps
                 holder.register_optimizer_step_pre_hook(_before_step)
@@ -226,13 +245,18 @@ def _is_in_a_graph() -> bool:
     return _is_compiling() or _is_capturing
 
 
-def _before_step(optimizer: object, *_: object) -> None:
-    if not (_is_compiling() or _is_capturing):
+def _before_step(optimizer: object, _arguments: object, _options: object) -> None:
+    if not (_is_compiling() or _is_capturing or optimizer is finite.stepping_optimizer()):
         finite.before_step(optimizer)
 
 
-def _after_step(optimizer: object, *_: object) -> None:
-    global _has_hooks
-    if not _is_compiling():  # or the count would become a part of the graph
+def _after_step(optimizer: object, _arguments: object, _options: object) -> None:
+    global _has_hooks, steps
+    if _is_compiling():  # or the count would become a part of the graph
+        return
+    if training.ticks + 1 < _due_tick and optimizer is training.leader() and not training.after_next:
+        # This is all that `_note_step` would do, and its calls would take four times as long.
+        steps, training.optimizer_steps, training.ticks = steps + 1, training.optimizer_steps + 1, training.ticks + 1
+    else:
         _has_hooks = True
         _note_step(optimizer)

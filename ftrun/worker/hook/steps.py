@@ -13,23 +13,23 @@ heartbeat_step: int | None = None
 state_taken_at = 0  # the tick at which the optimizer's state was last asked for, as for a save in the background
 after_next: Callable[[], None] | None = None
 
-_leader: Callable[[], Any] = type(None)
+leader: Callable[[], Any] = type(None)  # a weak reference to the optimizer whose steps count
 _since_the_leader: set[int] = set()
 _is_in_a_graph = False
 
 
 def note_optimizer_step(optimizer: Any, is_captured: bool) -> None:
     """A script may have several optimizers. One leads until another has stepped twice without it."""
-    global _leader, optimizer_steps, _is_in_a_graph
+    global leader, optimizer_steps, _is_in_a_graph
     _is_in_a_graph = is_captured
-    if _leader() is None or id(optimizer) in _since_the_leader:
-        _leader = weakref.ref(optimizer)
-    if _leader() is optimizer:
-        _since_the_leader.clear()
-        optimizer_steps += 1
-        _tick()
-    else:
-        _since_the_leader.add(id(optimizer))
+    if (current := leader()) is not optimizer:
+        if current is not None and id(optimizer) not in _since_the_leader:
+            _since_the_leader.add(id(optimizer))
+            return
+        leader = weakref.ref(optimizer)
+    _since_the_leader.clear()
+    optimizer_steps += 1
+    _tick()
 
 
 def changes_of(optimizer: Any) -> int:
@@ -63,13 +63,9 @@ def overall_step() -> int | None:
     if heartbeat_step is not None:
         return heartbeat_step
     with suppress(Exception):  # it may be any kind of optimizer
-        step = int(next(iter(_leader().state.values()))["step"])
+        step = int(next(iter(leader().state.values()))["step"])
         return step if step > optimizer_steps else None
     return None
-
-
-def leading_optimizer() -> Any:
-    return _leader()
 
 
 def steps_before() -> int | None:
@@ -80,7 +76,7 @@ def steps_before() -> int | None:
 
 def first_parameter() -> Any:
     with suppress(Exception):
-        return _leader().param_groups[0]["params"][0]
+        return leader().param_groups[0]["params"][0]
     return None
 
 
