@@ -167,10 +167,7 @@ class Standbys:
             await self._tend(specs)
 
     async def _idle_cpus(self) -> int:
-        """How many CPUs the job leaves idle, which is how many standbys may warm at once.
-
-        Warming at a lower priority would not do, because without privileges a process cannot raise its priority again.
-        """
+        """How many CPUs the job leaves idle, which is how many standbys may warm at once."""
         pids, began = self._children.job_pids(), time.monotonic()
         before_s = sum(map(tree.cpu_s, pids))
         await asyncio.sleep(_LOAD_SAMPLE_S)

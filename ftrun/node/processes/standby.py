@@ -13,7 +13,7 @@ from msgspec.structs import asdict, replace
 
 from ftrun import memfd
 from ftrun.node.output.relay import open_stream
-from ftrun.node.processes import tree
+from ftrun.node.processes import priority, tree
 from ftrun.node.processes.channel import Channel, Message, Orders, Parked, Unfit, Wake
 from ftrun.node.processes.children import Children
 from ftrun.node.processes.rank import Process, RankSpec, hooked
@@ -22,6 +22,7 @@ from ftrun.node.processes.rank import Process, RankSpec, hooked
 _BLOCKED = [signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, signal.SIGINT, signal.SIGALRM, signal.SIGXCPU, signal.SIGURG]
 _FATAL_MASK = 1 << signal.SIGKILL - 1 | 1 << signal.SIGTERM - 1
 _KILL_FIRST = "1000"
+_giving_way: set[asyncio.Task[None]] = set()
 
 
 class Standby:
@@ -43,6 +44,9 @@ class Standby:
         self._channel.theirs.close()
         self._channel.listen(self._hear, lambda _: None)
         self.child.exited.add_done_callback(self._exited)
+        # Its imports would slow the training down. The task must run to its end, even after the standby is woken.
+        _giving_way.add(task := asyncio.create_task(priority.give_way(self.child.pid, until=self.settled)))
+        task.add_done_callback(_giving_way.discard)
         self._score = Path(f"/proc/{self.child.pid}/oom_score_adj")
         self._usual_score: str | None = None
         with suppress(OSError):
