@@ -54,6 +54,7 @@ class Subject:
     # Into the checkpoint's folder, the files that `save` leaves out: those in which only the weights ever change.
     save_weights: Callable[[Path], None] | None = None
     is_sharded: bool = False  # the framework gathers or splits the state as it saves, so its files are copied whole
+    has_collectives: bool = True  # its `save` may have some
 
 
 class Described(msgspec.Struct, frozen=True, array_like=True):

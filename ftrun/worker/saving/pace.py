@@ -6,7 +6,7 @@ import math
 import statistics
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -57,12 +57,13 @@ class Pace:
         if len(self._costs_s) < SLOTS_PER_RANK:
             self._setup_s += time.monotonic() - began_at
 
-    def end(self, step: int, greatest: Callable[[float, float], list[float]]) -> None:
-        """`greatest` takes the maximum of each number over all ranks."""
-        steps = step - self._last_step
-        cost_s = time.monotonic() - self._began_at - self._setup_s
-        # The least cost is that of the rank that came last: the others would have waited for it anyway.
-        negative_cost_s, trained_s = greatest(-cost_s, self._began_at - self._ended_at)
+    def own_times(self) -> tuple[float, float]:
+        """For `end`. The least cost is that of the rank that came last: the others would have waited for it anyway."""
+        return -(time.monotonic() - self._began_at - self._setup_s), self._began_at - self._ended_at
+
+    def end(self, step: int, greatest_times: Sequence[float]) -> None:
+        """It takes the maximum of each of `own_times` over all ranks."""
+        steps, (negative_cost_s, trained_s) = step - self._last_step, greatest_times
         self._costs_s.append(-negative_cost_s)
         # The first may have cost many times what the others will, so the second comes early to tell.
         usual_s = statistics.median_low(self._costs_s) / (_MAX_GROWTH if len(self._costs_s) == 1 else 1)

@@ -44,23 +44,24 @@ class Peers:
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
         self._group: Any = None
         if self.size > 1:
+            self._timeout = max(scripts_timeout(), _LEAST_TIMEOUT)
             with reachable_gloo():
-                self._group = dist.new_group(backend="gloo", timeout=max(scripts_timeout(), _LEAST_TIMEOUT))
+                self._group = dist.new_group(backend="gloo", timeout=self._timeout)
 
     def greatest(self, *values: float, as_the_script: bool = False, patience: timedelta | None = None) -> list[float]:
         """The maximum of each value over all ranks, which must all call this. For a flag, that is whether any has it.
 
         With `as_the_script`, it waits for a rank no longer than the script's next collective would have.
         """
-        numbers = torch.tensor(values, dtype=torch.float64, device="cpu")
-        if self._group and (as_the_script or patience):
-            options: Any = dist.AllreduceOptions()
-            options.reduceOp, options.timeout = dist.ReduceOp.MAX, patience or scripts_timeout()
-            # An older gloo ignores the timeout of a single collective, so the wait has one too.
-            self._group.allreduce([numbers], options).wait(options.timeout + timedelta(seconds=1))
-        elif self._group:
-            dist.all_reduce(numbers, dist.ReduceOp.MAX, self._group)
-        return numbers.tolist()
+        if not self._group:
+            return [float(value) for value in values]
+        # For a few numbers, gloo's all_reduce takes four times as long as this.
+        ours = torch.tensor([values] * self.size, dtype=torch.float64, device="cpu")
+        theirs, options = torch.empty_like(ours), dist.AllToAllOptions()
+        options.timeout = patience or (scripts_timeout() if as_the_script else self._timeout)
+        # An older gloo ignores the timeout of a single collective, so the wait has one too.
+        self._group.alltoall_base(theirs, ours, [], [], options).wait(options.timeout + timedelta(seconds=1))
+        return theirs.amax(0).tolist()
 
     def on_any_rank(self, holds: bool, as_the_script: bool = False, patience: timedelta | None = None) -> bool:
         return bool(self.greatest(holds, as_the_script=as_the_script, patience=patience)[0])

@@ -80,18 +80,20 @@ class Requests:
             self._pass_on(None)
 
     def is_due(self, step: int, snapshot_step: int) -> bool:
-        """If a snapshot follows within half an interval, the poll waits for it, as the ranks must meet then anyway."""
-        can_wait = step < snapshot_step <= self._due_step + (self._due_step - self._last_step) // 2
+        """If a snapshot follows within another interval, the poll waits for it, as the ranks must meet then anyway."""
+        can_wait = step < snapshot_step <= self._due_step + (self._due_step - self._last_step)
         return step >= self._due_step and not can_wait
 
-    def poll(self, step: int) -> Request | None:
+    def poll(self, step: int, flag: bool) -> tuple[Request | None, bool]:
+        """Also tells whether any rank has set the `flag`, which spares the caller a collective."""
         began_at, steps = time.monotonic(), max(1, step - self._last_step)
-        hold_s, to_disk, is_signalled, since_s, negative_cost_s = self._peers.greatest(
+        hold_s, to_disk, is_signalled, since_s, negative_cost_s, any_flag = self._peers.greatest(
             self._hook.hold_s,
             self._hook.to_disk,
             self._signalled_at is not None,
             began_at - self._polled_at,
             -min(self._costs_s),  # the least is that of the rank that came last
+            flag,
             as_the_script=True,
         )
         self._polled_at = time.monotonic()
@@ -99,8 +101,8 @@ class Requests:
         step_s = max(since_s / steps, 1e-6)
         self._last_step = step
         self._due_step = step + steps_between(-negative_cost_s, step_s, steps, _COST_SHARE)
-        self._hook.status["step_s"] = step_s * ((self._due_step - step) * 3 // 2)  # until the next poll, at most
-        return Request(hold_s, bool(to_disk)) if hold_s or is_signalled else None
+        self._hook.status["step_s"] = step_s * (self._due_step - step) * 2  # until the next poll, at most
+        return Request(hold_s, bool(to_disk)) if hold_s or is_signalled else None, bool(any_flag)
 
     @contextmanager
     def saving(self) -> Iterator[None]:

@@ -131,22 +131,32 @@ class Saver:
             offset += 0 if is_own else size_bytes
         return draft
 
-    def save(self, draft: Draft, step: int, header: Header, pace: Pace) -> bool:
-        """`header` lacks what is decided here."""
-        peers = self._peers
+    def save(self, draft: Draft, step: int, header: Header, pace: Pace) -> list[float] | None:
+        """`header` lacks what is decided here. Returns the times for `Pace.end`, or None if the ranks have given up."""
+        peers, subject = self._peers, self._state.subject
         if not (scratch := self._scratch or self._find_scratch(draft)):
             self.give_up("a node has too little room in /dev/shm and /tmp for its snapshots")
             self.has_given_up = True
-            return False
+            return None
         folder, self._taken = scratch / "saving", self._taken + 1
-        is_shared = self._state.subject.is_sharded  # any rank may read what another has written
+        is_shared = subject.is_sharded  # any rank may read what another has written
         folder = folder if is_shared else folder.with_name(f"saving-{peers.rank}")
         try:
-            if not self._all_manage(lambda: self._describe_files(draft, folder), _AFTER_A_FAILURE):
-                return False
+            has_failed = self._fails(lambda: self._describe_files(draft, folder))
+            if subject.has_collectives:
+                # The others may be waiting for a rank that has failed. That ends in an error here, and the job is then
+                # restarted from the last snapshot, and takes no more.
+                patience = _AFTER_A_FAILURE if has_failed else None
+                if peers.on_any_rank(self._must_give_up, patience=patience):
+                    self.has_given_up = True
+                    return None
             if is_shared:
                 self._share_out_files(draft, folder)
-            return self._all_manage(lambda: self._copy(draft, step, header, pace))
+            if not self._must_give_up:
+                self._fails(lambda: self._copy(draft, step, header, pace))
+            must_give_up, *times = peers.greatest(self._must_give_up, *pace.own_times())
+            self.has_given_up = bool(must_give_up)
+            return None if self.has_given_up else times
         finally:
             if not is_shared or peers.rank == self._agent.first_rank:
                 # By name, since agents that share a machine share the folder.
@@ -274,9 +284,8 @@ class Saver:
         )
         self.newest = image.slot
 
-    def _all_manage(self, work: Callable[[], None], patience: timedelta | None = None) -> bool:
-        """With `patience`, the work may hold collectives, in which the others wait for a rank that has failed."""
-        has_failed = False
+    def _fails(self, work: Callable[[], None]) -> bool:
+        """Gives up if it does. Returns whether that was for an error, as opposed to state that cannot be saved."""
         try:
             work()
         except Unsavable as error:
@@ -284,11 +293,9 @@ class Saver:
         except Exception as error:
             if _NOT_THE_SAVES_FAULT.search(str(error)):
                 raise
-            has_failed = True
             self.give_up(f"a save failed ({type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]})")
-        # If they do wait, this ends in an error. The job is then restarted from the last snapshot, and takes no more.
-        self.has_given_up = self._peers.on_any_rank(self._must_give_up, patience=patience if has_failed else None)
-        return not self.has_given_up
+            return True
+        return False
 
     def give_up(self, reason: str) -> None:
         """On any rank. The others learn of it at the next snapshot."""

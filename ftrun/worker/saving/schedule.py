@@ -51,13 +51,17 @@ class Schedule:
         heartbeat(step)
         requests = self._requests
         is_due = is_due or step >= self.pace.due_step
-        must_poll = requests is not None and requests.is_due(step, self.pace.due_step)
-        if self.own_loop and self._peers.size > 1 and (is_due or must_poll) and not self._do_all_come_to(step):
+        if not (is_due or (requests and requests.is_due(step, self.pace.due_step))):
             return
-        request = requests.poll(step) if requests and must_poll else None
+        if self.own_loop and self._peers.size > 1 and not self._do_all_come_to(step):
+            return
+        request, is_busy = None, any(slot.is_busy for slot in slots)
+        if requests:
+            request, is_busy = requests.poll(step, is_busy)
+        elif slots:
+            is_busy = self._peers.on_any_rank(is_busy, as_the_script=True)
         if not (request or is_due):
             return
-        is_busy = slots and self._peers.on_any_rank(any(slot.is_busy for slot in slots), as_the_script=True)
         if is_busy and not request:
             self.pace.put_off(step)
             return

@@ -272,6 +272,7 @@ class Session:
         assert self._schedule and self._saver
         peers, pace, behind_s = self.peers, self._schedule.pace, time.monotonic() - self._on_disk_at
         pace.begin()
+        times = None
         is_asked = self._wants_disk or bool(request and request.to_disk)
         if draft := self._read(wants_disk=is_asked or behind_s >= DISK_EVERY_S):
             to_disk = draft.is_for_disk
@@ -288,7 +289,7 @@ class Session:
                 is_autosave=True,
                 for_disk=to_disk,
             )
-            if self._saver.save(draft, self._step, header, pace) and self._saver.newest:
+            if (times := self._saver.save(draft, self._step, header, pace)) and self._saver.newest:
                 self._on_disk_at = time.monotonic() if to_disk else self._on_disk_at
                 if self._witness:
                     self._witness.stop()
@@ -296,7 +297,7 @@ class Session:
                 if request:
                     self._saver.forget_older()
         self._wants_disk = False
-        pace.end(self._step, peers.greatest)
+        pace.end(self._step, times or peers.greatest(*pace.own_times()))
 
     def _read(self, wants_disk: bool = False) -> Draft | None:
         assert self._saver and self._schedule

@@ -187,7 +187,7 @@ class Checkpointer:
             self._keep_the_last_finite(step)
         self._is_finite = not not_finite
         if not_finite and not to_disk:
-            self._schedule.pace.end(step, peers.greatest)
+            self._schedule.pace.end(step, peers.greatest(*self._schedule.pace.own_times()))
             return None
         if reshaped:
             with self._schedule.pace.setting_up():
@@ -204,7 +204,7 @@ class Checkpointer:
             self._written_at = time.monotonic()
             if header.occasion == "unproven" and step != self._unproven_from:
                 self._unproven_from = None
-        self._schedule.pace.end(step, peers.greatest)
+        self._schedule.pace.end(step, peers.greatest(*self._schedule.pace.own_times()))
         return header
 
     def _keep_the_last_finite(self, step: int) -> None:

@@ -107,7 +107,8 @@ class Training:
         session.note_optimizers("" if hook().loaded_at else settings_digest(optimizers))
         if saved := session.saved:
             self.steps = saved.extra["steps"]
-        session.begin(self.steps, Subject(self._save, self._models, optimizers, self), self._extra, self._can_save)
+        subject = Subject(self._save, self._models, optimizers, self, has_collectives=False)
+        session.begin(self.steps, subject, self._extra, self._can_save)
         if saved:
             with session.rejecting():
                 assert saved.objects
