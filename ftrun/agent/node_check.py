@@ -58,10 +58,11 @@ class NodeCheck:
             self._offer()
 
     async def take_part(self, action: TakePart) -> Trial:
-        group, trials = action.group, action.round
+        """Run this node's trial of one round. Then offer a port for the next, or close a tester that is silent."""
+        group, this_round = action.group, action.round
         host = reachable(group.address, self._context.settings.rendezvous)
-        order = pairing.order_for(self._me.member.id, group, host, trials.on_gpus, trials.timeout_s)
-        result = Result("its tester has ended")
+        order = pairing.order_for(self._me.member.id, group, host, this_round.on_gpus, this_round.timeout_s)
+        result = Result(error="its tester has ended")  # this stands if there is no tester
         if self._tester:
             try:
                 result = await self._calls.call(partial(self._tester.carry_out, order), order.timeout_s + 3 * SLACK_S)
@@ -71,7 +72,7 @@ class NodeCheck:
             self._offer()  # another port, so that a late partner cannot get into the next trial
         else:
             self.close()
-        return pairing.trial_of(result, trials.number, group.members, action.generation)
+        return pairing.trial_of(result, this_round.number, group.members, action.generation)
 
     def close(self) -> None:
         if self._child:

@@ -142,15 +142,18 @@ class Autosaves:
     def add(self, part: Sequence[tuple[Slot, Header]], keeps_older: bool = False) -> Path | None:
         """Write one node's part of a snapshot. Returns the new save if that has completed it.
 
-        The ranks' own agent and its peer may both do this, even at the same time.
+        The ranks' own agent and its peer may both do this, even at the same time. Older autosaves are then dropped,
+        unless it `keeps_older`.
         """
-        folder, is_all = self.folder_for(part[0][1]), len(part) == part[0][1].world_size
+        folder = self.folder_for(part[0][1])
         self._make_home()
         folder.mkdir(exist_ok=True)
-        for slot, header in () if is_all else part:
+        if len(part) == part[0][1].world_size:  # this node has every rank, so the save is built straight from memory
+            return self._commit(folder, part, keeps_older)
+        for slot, header in part:  # for whoever finds all ranks' copies there
             if not (folder / str(header.rank)).exists():
                 _copy_slot(slot, header, folder)
-        return self._commit(folder, part if is_all else (), keeps_older)
+        return self._commit(folder, (), keeps_older)
 
     def commit_what_is_whole(self) -> None:
         """Commit the newest snapshot whose slots are all on disk.

@@ -65,6 +65,7 @@ def test_ftctl_restart_takes_up_edits_which_then_count_as_the_first(job, project
 SPAWN = "import multiprocessing.popen_spawn_posix"
 CANNOT = {  # what the script does first, ftrun's options, and the file that is edited
     "settings": ("open('config.yaml').read()", (), "config.yaml"),
+    "settings after a pause": ("heartbeat(quiet_s=60); open('config.yaml').read()", (), "config.yaml"),
     "settings as Python": ("exec(open('other.py').read())", (), "other.py"),
     "settings that are run": ("import runpy; runpy.run_path('other.py')", (), "other.py"),
     "settings that are copied": ("import shutil; shutil.copy('config.yaml', 'copy.yaml')", (), "config.yaml"),

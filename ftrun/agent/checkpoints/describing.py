@@ -60,9 +60,11 @@ def files_to_resume(name: str, path: str, survey: Survey | None) -> dict[str, li
     chosen = next((it for it in (survey.whole if survey else ()) if it.name == name), None)
     if not (survey and chosen):
         return {name: [path]}
-    others = paths_of(chosen.save, all_entries=True) if chosen.save else ()
-    lasts = [series[0][0] for series in survey.found.series if names.parse(series[0][0]).is_last]
-    aliases = {os.path.basename(it): [it] for it in (*others, *lasts) if not names.parse(it).is_extra}
+    saved_with_it = paths_of(chosen.save, all_entries=True) if chosen.save else ()
+    newest = [series[0][0] for series in survey.found.series]  # the main path of each series' newest save
+    named_last = [it for it in newest if names.parse(it).is_last]
+    # The best, final or averaged weights are left out.
+    aliases = {os.path.basename(it): [it] for it in (*saved_with_it, *named_last) if not names.parse(it).is_extra}
     return aliases | {name: [*chosen.contents.files] or [*chosen.contents.paths]}
 
 

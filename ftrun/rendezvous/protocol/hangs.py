@@ -149,23 +149,15 @@ def judge(members: Sequence[Member]) -> Cause | str | None:
 def _proof(still: Standstill) -> Cause | None:
     """The cause of the hang, if the reports prove that the wait can never end.
 
-    There are three proofs: others wait for a rank that is stopped, others wait for a rank that has left, or the ranks
-    of a group are in different collectives.
+    There are three proofs: others wait for a rank that is stopped, others wait for a rank that has left (in a
+    collective or in init_process_group), or the ranks of a group are in different collectives.
     """
-    for rank in still.absent():
-        for waiter, theirs, own in still.awaited(rank):
-            if rank.state.stopped_long and waiter.stall.long:
-                return _blaming(rank, "has been stopped for a minute while the others wait for it")
-            # A leaver's count may be a moment old, and it may have done its part of a gather or a broadcast.
-            is_behind = own.entered < theirs.entered and not theirs.is_p2p
-            only_leavers = still.everywhere and all(rank.state.condition == "left" for rank in still.absent())
-            # A receive may have been posted long ahead, by a rank that is still at work.
-            only_leavers &= not any(it.waits_only_for_messages for it in still.ranks if it is not waiter)
-            is_missed = is_behind and (only_leavers or theirs.waiting_in.startswith(_ENDS_FOR_ALL_AT_ONCE))
-            # Sends and receives skew the counts. Then it takes a minute, with nobody else to wait for.
-            certain = is_missed or (waiter.stall.long and only_leavers)
-            if rank.state.condition == "left" and certain:
-                return _blaming(rank, f"has left while the others wait for it in {theirs.waiting_in}")
+    for absent in still.absent():
+        for waiter, waiter_at, absent_at in still.awaited(absent):
+            if absent.state.stopped_long and waiter.stall.long:
+                return _blaming(absent, "has been stopped for a minute while the others wait for it")
+            if absent.state.condition == "left" and _waits_in_vain(still, waiter, waiter_at, absent_at):
+                return _blaming(absent, f"has left while the others wait for it in {waiter_at.waiting_in}")
     leavers = [rank for rank in still.ranks if rank.state.condition == "left"]
     others = [rank for rank in still.ranks if rank.state.condition != "left"]
     all_join = others and all(rank.state.joining and not rank.state.positions and rank.stall.long for rank in others)
@@ -175,6 +167,20 @@ def _proof(still: Standstill) -> Cause | None:
     if (odd := still.mismatch()) and all(rank.stall.long for rank in still.ranks if rank.waits):
         return _blaming(odd[0], f"is in {odd[0].waits[0].waiting_in} while the others are in another collective")
     return None
+
+
+def _waits_in_vain(still: Standstill, waiter: _Rank, waiter_at: Position, leaver_at: Position) -> bool:
+    """Whether this wait for a rank that has left can never end."""
+    # A receive may have been posted long ahead, by a rank that is still at work.
+    may_be_at_work = any(it.waits_only_for_messages for it in still.ranks if it is not waiter)
+    have_all_left = still.everywhere and all(it.state.condition == "left" for it in still.absent())
+    awaits_only_leavers = have_all_left and not may_be_at_work
+    # A leaver's count may be a moment old, and it may have done its part of a gather or a broadcast.
+    has_not_entered = leaver_at.entered < waiter_at.entered and not waiter_at.is_p2p
+    if has_not_entered and (awaits_only_leavers or waiter_at.waiting_in.startswith(_ENDS_FOR_ALL_AT_ONCE)):
+        return True
+    # Sends and receives skew the counts. Then it takes a minute, with nobody else to wait for.
+    return waiter.stall.long and awaits_only_leavers
 
 
 def _blaming(rank: _Rank, what: str) -> Cause:

@@ -60,14 +60,16 @@ class Probe:
         _thread.start_new_thread(self._run, (on_exception_noted, on_give_up))
 
     def beat(self, step: int | None, quiet_s: float) -> None:
-        self._beats += 1
-        libraries.count_step()
-        steps.note_heartbeat(step, is_step=not quiet_s)
+        """Records a call of the script's heartbeat(). With `quiet_s` it announces a pause, and is no training step."""
+        self._beats, is_step = self._beats + 1, not quiet_s
+        if is_step:
+            libraries.count_step()
+        steps.note_heartbeat(step, is_step)
         self._quiet_until = time.monotonic() + min(quiet_s, 1e9)
         if step is not None:
             self._step = step
             self._first_step_at = self._first_step_at or time.time()
-        self._under_way |= not quiet_s
+        self._under_way |= is_step
 
     def report_exit(self, code: int, gives_reason: bool = False) -> None:
         """Under a wrapper script, a Python that has not trained may be any helper, which is left to take its time."""

@@ -35,7 +35,10 @@ def _ownership(folder: Path) -> Ownership:
 
 
 class WriteHistory:
-    """How one rank's writes have gone. A failure in the background has no call to raise from, if it was the last."""
+    """How one rank's writes have gone.
+
+    If the last write in the background fails, no later call can raise its error, so an exit handler reports it.
+    """
 
     def __init__(self, folder: Path, token: str) -> None:
         self._folder, self._token = folder, token
@@ -44,6 +47,7 @@ class WriteHistory:
         _at_exit(self._fail_if_unsaved)
 
     def _fail_if_unsaved(self) -> None:
+        """At exit, sets the exit code to 1 if a write has failed and no rank has committed a checkpoint."""
         if self.committed or not self.last_error or hasattr(sys, "last_value"):  # a traceback has its own exit code
             return
         with suppress(OSError):  # another rank may have been the one to commit
@@ -51,7 +55,7 @@ class WriteHistory:
                 return
         sys.stderr.write(f"ftrun: the Checkpointer could not commit any checkpoint: {self.last_error}\n")
         # Python's exit handlers cannot set the code, and os._exit would skip the script's own. C's run after them,
-        # the last one first.
+        # in reverse order: fflush, and then _exit.
         libc = ctypes.CDLL(None)
         libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(EXIT_TRAINING_FAILED), None)
         libc["__cxa_atexit"](libc.fflush, None, None)
