@@ -176,6 +176,22 @@ def test_nan_is_noticed_under_a_compiled_optimizer(job):
     assert finite_steps(path for _, path in set_aside(job.home)) == [10]
 
 
+def test_quick_steps_show_nan_beyond_a_padding_row_and_a_deleted_model_is_freed(job):
+    script = """
+        import gc, torch, weakref
+        net = torch.nn.Embedding(50, 64, padding_idx=0)
+        optimizer, weight = torch.optim.SGD(net.parameters(), 0.01), weakref.ref(net.weight)
+        for step in range(1, 99):
+            (net(torch.arange(50)).sum() * (torch.nan if step == 13 else 1)).backward()
+            optimizer.step()
+        del net, optimizer
+        gc.collect()
+        note("freed", is_freed=weight() is None)
+    """
+    assert "turned to NaN" in job.run("--no-standby", job.script(script)).output
+    assert job.notes("freed")[0]["is_freed"]
+
+
 def test_the_same_failure_at_the_same_step_is_said_first(job):
     script = """
         from ftrun.worker import heartbeat

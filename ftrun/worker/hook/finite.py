@@ -66,7 +66,7 @@ class _Weights:
         self.is_finite, self.stepped_at = True, -1  # the tick
         self._looks, self._looked_at, self._stride, self.due_tick = 0, 0.0, 1, 0
         self._in_memory = {
-            number: (weight.data_ptr(), weight.detach().view(-1)[:_NUMBERS_READ])
+            number: (weight.data_ptr(), _spread(weight.detach().view(-1)))
             for number, weight in enumerate(self.watched)
             if type(weight) is sys.modules["torch"].nn.Parameter and weight.is_cpu and weight.is_contiguous()
         }
@@ -115,7 +115,7 @@ class _Weights:
 
 
 _weights: weakref.WeakKeyDictionary[Any, _Weights] = weakref.WeakKeyDictionary()
-_stepping: _Weights | None = None
+_stepping: Callable[[], _Weights | None] = type(None)  # a weak reference, or it would keep a deleted model's weights
 stepping_optimizer: Callable[[], Any] = type(None)  # a weak reference
 _looked_at_all = -1  # the tick
 _scaled: list[_Later] = []
@@ -130,8 +130,8 @@ def before_step(optimizer: Any) -> None:
             _weights[optimizer] = _Weights(optimizer)
             atexit.unregister(look_now)
             atexit.register(look_now)
-    _stepping = _weights.get(optimizer)
-    stepping_optimizer = _stepping.optimizer if _stepping else type(None)
+    weights = _weights.get(optimizer)
+    _stepping, stepping_optimizer = (weakref.ref(weights), weights.optimizer) if weights else (type(None), type(None))
 
 
 def after_step(optimizer: Any) -> int:
@@ -139,7 +139,7 @@ def after_step(optimizer: Any) -> int:
     global is_finite
     if optimizer is not stepping_optimizer():  # another has stepped inside its step
         before_step(optimizer)
-    if not ((weights := _stepping) and weights.watched):
+    if not ((weights := _stepping()) and weights.watched):
         return 0
     weights.stepped_at = steps.ticks
     if steps.ticks >= weights.due_tick:
@@ -187,6 +187,11 @@ def _first_bad_loss() -> int | None:
             break
         first = first if math.isfinite(float(loss)) else tick + 1
     return first
+
+
+def _spread(numbers: Any) -> Any:
+    """From all over it, since the first ones may be an embedding's padding row, which never changes."""
+    return numbers[:: len(numbers) // _NUMBERS_READ + 1]
 
 
 def _shard(weight: Any) -> Any:
