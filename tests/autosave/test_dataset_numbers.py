@@ -3,6 +3,7 @@
 import functools
 import itertools
 import logging
+import random
 
 import numpy
 import pytest
@@ -42,6 +43,7 @@ class Rows(Dataset):
         self.visits, self.totals, self.weights = numpy.zeros(12), {"a": {"calls": 0}}, torch.ones(3)
         self.cache, self.rows, self.file, self.is_open = {}, [None] * 3, None, False
         self.transforms = [functools.partial(counter()), count_globally]
+        self.draw, self.choose = functools.partial(random.Random(0).choice), random.choice
         self.slotted, self.log = Slotted(), logging.getLogger("rows")
 
     def __len__(self):
@@ -63,9 +65,12 @@ STATE = [
     "TOTALS['calls'] += 1",
     "rows.slotted.calls = 1",
     "rows.turns = itertools.cycle('ab')",
+    "rows.draw('ab')",
+    "rows.generator = numpy.random.default_rng(0)",
 ]
 NO_STATE = [
     "pass",
+    "rows.choose('ab')",
     "rows.cache[3] = torch.ones(2), 7",
     "rows.rows[1] = torch.ones(2), 7",
     "rows.file, rows.is_open = object(), True",

@@ -97,6 +97,20 @@ RESUMED = {
             batches = iter(loader) if step == 10 else batches
             train(model(next(batches) + next(noise)), step)
     """,
+    "draws in its workers from generators that its dataset does not hold": """
+        import numpy
+        rng = numpy.random.default_rng(0)
+        class Noisy(TensorDataset):
+            __getitem__ = lambda self, index: x[index] + rng.random()
+        class Masking:
+            generator = None
+            def __call__(self, rows):
+                self.generator = self.generator or torch.Generator().manual_seed(3)
+                return torch.stack(rows) * torch.rand(4, generator=self.generator)
+        noisy, masked = DataLoader(Noisy(x), num_workers=1), DataLoader(x, num_workers=1, collate_fn=Masking())
+        for step, (one, other) in enumerate(zip(noisy, masked)):
+            train(model(one + other), step)
+    """,
     "makes a loader in each epoch": """
         for epoch in range(2):
             for turn, (batch,) in enumerate(DataLoader(TensorDataset(x + torch.randn(12, 4)), 2, shuffle=True)):
@@ -304,6 +318,51 @@ def test_a_worker_that_counts_towards_a_later_change_loads_every_batch_again(job
             train(model(batch), step)
     """
     assert stopped_and_resumed(job, loop)[0] == [9, 10, 11]
+
+
+COUNTING_ROWS = """
+    class Rows(torch.utils.data.Dataset):
+        calls = 0
+        __len__ = lambda self: 4
+        def __getitem__(self, index):
+            self.calls += 1
+            return {"rows": x[index] * (1 + self.calls / 10)}
+    def after(step):
+        note("step", step=step)
+        if step == 8 and os.path.exists("stop"):
+            os.kill(os.getpid(), signal.SIGTERM)
+    rows = torch.utils.data.Subset(Rows(), range(4))
+"""
+FRAMEWORKS = {
+    "transformers": """
+    class Net(torch.nn.Sequential):
+        forward = lambda self, rows: {"loss": self[0](rows).square().mean()}
+    class Stop(transformers.TrainerCallback):
+        on_step_end = lambda self, args, state, control, **_: after(state.global_step)
+    args = transformers.TrainingArguments("out", per_device_train_batch_size=1, save_strategy="no", use_cpu=True)
+    args.report_to = []
+    transformers.Trainer(Net(model), args, train_dataset=rows, callbacks=[Stop()]).train()
+    """,
+    "lightning": """
+    class Net(lightning.LightningModule):
+        training_step = lambda self, batch: self.inner(batch["rows"]).square().mean()
+        configure_optimizers = lambda self: optimizer
+        on_train_batch_end = lambda self, *_: after(self.global_step)
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(1))  # Lightning would exit with 0
+    net = Net()
+    net.inner = model
+    options = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False)
+    lightning.Trainer(accelerator="cpu", max_epochs=3, **options).fit(net, DataLoader(rows))
+    """,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FRAMEWORKS)
+def test_a_framework_stopped_between_epochs_does_not_go_on_with_a_dataset_that_has_lost_its_count(job, name):
+    pytest.importorskip(name)
+    steps, output = stopped_and_resumed(job, f"    import {name}{COUNTING_ROWS}{FRAMEWORKS[name]}")
+    assert steps == list(range(1, 13)) and "the place in the data did not come back" in output
 
 
 def test_a_module_that_was_imported_ahead_of_time_in_one_job_only_makes_no_other_run(job):

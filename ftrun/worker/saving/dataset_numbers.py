@@ -1,7 +1,8 @@
 """Noticing that loading a batch changes a dataset, as when it counts its calls or its epochs.
 
-In a DataLoader's worker, such state is out of a snapshot's reach. Only numbers and the lengths of lists count as state.
-So a file that is opened on first use does not, and neither does a dict in which samples are cached.
+In a DataLoader's worker, such state is out of a snapshot's reach. Only numbers, the lengths of lists and random
+generators count as state. So a file that is opened on first use does not, and neither does a dict in which samples are
+cached.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from typing import Any
 import torch
 
 from ftrun.worker.hook.places import is_installed, is_pythons_or_ours
+from ftrun.worker.saving.randomness import get_state, global_generators, is_generator
 
 _MOST_OBJECTS, _MOST_FOLLOWED = 2000, 200  # in all, and of one container's items
 _MOST_ITEMS = 200_000  # that are compared. Of the containers beyond them, only the length is.
@@ -27,22 +29,34 @@ _ITEMS_PER_BATCH = 1000  # a dataset with more is not looked at after every batc
 
 
 class DatasetNumbers:
-    """The numbers in the script's own objects that the roots lead to, and in any `Dataset`, as they were at first."""
+    """The numbers in the script's own objects that the roots lead to, and in any `Dataset`, as they were at first.
 
-    def __init__(self, roots: Iterable[Any]) -> None:
+    Generators count too, except for the global ones and those that are `restored` in another way.
+    """
+
+    def __init__(self, roots: Iterable[Any], restored: Iterable[Any] = ()) -> None:
+        self._roots, self._restored = list(roots), list(restored)
         self._holders, self._first, self._stride = list[Any](), list[Any](), 1
         self._batches, self._have_changed = 0, False
         with suppress(Exception):  # an object may answer a look at it in any way
-            holders = _holders_near(roots)
+            holders = _holders_near(self._roots, self._restored)
             self._holders, self._first = holders, _read(holders)
             self._stride += min(sum(map(_size, holders)), _MOST_ITEMS) // _ITEMS_PER_BATCH
 
     def have_changed(self) -> bool:
         """Call it after each batch."""
-        if not self._have_changed and self._batches % self._stride == 0:
-            with suppress(Exception):  # as when a thread is filling a dict
-                self._have_changed = _read(self._holders) != self._first
+        if self._batches % self._stride == 0:
+            self.look(for_new_generators=self._batches == 0)
         self._batches += 1
+        return self._have_changed
+
+    def look(self, for_new_generators: bool = True) -> bool:
+        """Whether they have ever been seen to differ. A worker often makes its generator on first use."""
+        with suppress(Exception):  # as when a thread is filling a dict
+            self._have_changed = self._have_changed or _read(self._holders) != self._first
+            if for_new_generators and not self._have_changed:
+                known, now = set(map(id, self._holders)), _holders_near(self._roots, self._restored)
+                self._have_changed = any(is_generator(it) and id(it) not in known for it in now)
         return self._have_changed
 
 
@@ -54,14 +68,17 @@ def _read(holders: list[Any]) -> list[Any]:
     return views
 
 
-def _holders_near(roots: Iterable[Any]) -> list[Any]:
+def _holders_near(roots: Iterable[Any], restored: Iterable[Any]) -> list[Any]:
     """The smallest first. A library's objects, such as a tokenizer, are passed through but not watched."""
-    holders, seen = [], set[int]()
+    holders, seen = [], set(map(id, (*global_generators(), *restored)))
     waiting = [(root, True) for root in roots]
     for value, is_watched in waiting:
         if id(value) in seen or isinstance(value, Number | str | bytes | None) or len(seen) > _MOST_OBJECTS:
             continue
         seen.add(id(value))
+        if is_generator(value):
+            holders.append(value)
+            continue
         if not (isinstance(value, dict | list | deque | set | tuple | types.CellType) or _is_array(value)):
             is_watched = isinstance(value, torch.utils.data.Dataset) or _is_users(value)
         if is_watched:
@@ -106,6 +123,8 @@ def _named(value: Any) -> Any:
 
 
 def _numbers_in(holder: Any) -> Any:
+    if is_generator(holder):
+        return get_state(holder)
     if isinstance(holder, torch.Tensor):
         return holder.is_inference() or holder._version
     if _is_array(holder):

@@ -160,7 +160,7 @@ class _Adapter:
         if self._path and self._old_places and len(self._old_places) == session.peers.size:
             sources = trainer.fit_loop._combined_loader.flattened
             session.saved = format_1.from_lightning(self._old_places[session.peers.rank], sources)
-        session.begin(self._step, subject, self._metrics)
+        session.begin(self._step, subject, self._metrics, self._can_save)
         if session.saved and session.saved.objects:
             self._restore_metrics(*session.saved.extra)
             with session.rejecting():
@@ -168,6 +168,10 @@ class _Adapter:
         if self._saved_world_size:
             self._go_back(fetcher)
         session.restore()
+
+    def _can_save(self) -> bool:
+        is_within_an_epoch = self._trainer.fit_loop.epoch_loop.batch_progress.current.completed > 0
+        return is_within_an_epoch or not self._session.has_a_dataset_changed()
 
     def _go_back(self, fetcher: Any) -> None:
         """Then the epoch goes on as if it had just begun here, and Lightning has nothing to make up for."""
@@ -228,9 +232,9 @@ class _Adapter:
     def _before_batch(self, original: Method, fetcher: Any) -> None:
         if self._trainer.global_step != self._step and not self._trainer.should_stop:
             # Resuming from before one of the script's saves would forget that one, and what it has rotated away.
-            has_saved = self._last_saves() != self._scripts_saves
+            is_due = self._last_saves() != self._scripts_saves or self._session.was_refused
             self._step, self._scripts_saves = self._trainer.global_step, self._last_saves()
-            self._session.after_step(self._step, is_due=has_saved)
+            self._session.after_step(self._step, is_due)
         original(fetcher)
 
     def _last_saves(self) -> list[int]:

@@ -42,8 +42,9 @@ class Start:
     def __call__(self, worker: int) -> None:
         if self._initialise is not None:
             self._initialise(worker)
-        _this.random = get_states(_generators.__wrapped__())
-        _this.numbers = DatasetNumbers([getattr(get_worker_info(), "dataset", None), self._collate])
+        generators = _generators.__wrapped__()
+        _this.random = get_states(generators)
+        _this.numbers = DatasetNumbers([getattr(get_worker_info(), "dataset", None), self._collate], generators)
 
 
 class Collate:

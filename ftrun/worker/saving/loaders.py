@@ -22,6 +22,7 @@ from unittest.mock import patch
 import torch
 from torch.utils.data import DataLoader, IterableDataset, dataloader, get_worker_info
 
+from ftrun.worker.saving.dataset_numbers import DatasetNumbers
 from ftrun.worker.saving.digests import batch_digest
 from ftrun.worker.saving.loader_workers import BATCH, HAS_COUNTED, HAS_DRAWN, IS_OTHER, STATE, Collate, Start, WithState
 from ftrun.worker.saving.pickling import Unsavable
@@ -58,6 +59,7 @@ _saved: list[Place] = []  # what this process has resumed from
 _mode = {"is_skipping": False, "may_jump": True, "repeats_passes": False}
 is_unrepeatable = False  # a loader gives other batches each time, whatever is restored
 on_other_batches: Callable[[], None] | None = None  # called when new persistent workers do not load as the saved did
+on_pass_without_workers: Callable[[str, Any], None] | None = None  # called with the description and the loader
 last_batch = 0, 0  # of those that were handed out for training: their count, and the digest of the last
 
 
@@ -137,13 +139,15 @@ def _loads_alike_twice(this: _Pass) -> bool:
     create: Any = dataloader._DatasetKind.create_fetcher
     fetcher = loader._dataset_kind, loader.dataset, loader._auto_collation, loader.collate_fn, loader.drop_last
     state, attributes, digests = get_states(this.generators), dict(getattr(loader.dataset, "__dict__", ())), set()
+    numbers = DatasetNumbers([loader.dataset, loader.collate_fn], this.generators)
     with suppress(Exception):  # it may work only in a worker
         for _ in range(2):
             digests.add(batch_digest(create(*fetcher).fetch(this.indices[this.place.count - 1])))
             set_states(state, this.generators)
     # A dataset that counts its calls also differs each time, but an undisturbed run would have repeated it.
     has_state = any(vars(loader.dataset).get(name) is not value for name, value in attributes.items())
-    return len(digests) < 2 or has_state
+    # Workers that keep state have loaded the whole pass again, so their state does not explain the difference.
+    return len(digests) < 2 or has_state or (not this.workers and numbers.look())
 
 
 def was_under_way(which: tuple[str, int]) -> bool:
@@ -213,6 +217,8 @@ def _begin_pass(loader: Any, original: Callable[[Any], Any]) -> Any:
         return original(loader)
     name, is_persistent = describe(loader), bool(loader.persistent_workers and loader.num_workers)
     last = _latest.get(name)
+    if on_pass_without_workers and not loader.num_workers and torch.is_grad_enabled():
+        on_pass_without_workers(name, loader)
     workers = Persistent(is_stream=not _has_sampler(loader)) if is_persistent else None
     place, follows_saved_workers = Place(name, number=numbers.get(name, 0), persistent=workers), False
     if goal := _goal_for(place, loader):

@@ -50,16 +50,16 @@ def has_hidden_generator(layer: torch.nn.Module) -> bool:
 
 
 def get_states(generators: Sequence[Any] = ()) -> RandomState:
-    return tuple(b"" if it is None else get_state(it) for it in (*_global_generators(), *generators))
+    return tuple(b"" if it is None else get_state(it) for it in (*global_generators(), *generators))
 
 
 def set_states(states: RandomState, generators: Sequence[Any] = ()) -> None:
-    for generator, state in zip((*_global_generators(), *generators), states, strict=False):
+    for generator, state in zip((*global_generators(), *generators), states, strict=False):
         if generator is not None and state:
             set_state(generator, state)
 
 
-def _global_generators() -> tuple[Any, ...]:
+def global_generators() -> tuple[Any, ...]:
     numpy = sys.modules.get("numpy.random")
     return vars(random)["_inst"], torch.default_generator, numpy and numpy.mtrand._rand
 

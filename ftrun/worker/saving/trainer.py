@@ -144,11 +144,14 @@ class _Adapter:
             epoch, fetched = session.saved.extra
             frames.set_variables(frame, {"epochs_trained": epoch, "steps_trained_in_current_epoch": fetched})
             self._epoch = epoch - 1
-        session.begin(self._step, subject, lambda: (self._epoch, self._fetched))
+        session.begin(self._step, subject, lambda: (self._epoch, self._fetched), self._can_save)
         if session.saved and session.saved.objects:  # for the callbacks at the epoch's start
             with session.rejecting():
                 subject.objects.restore(session.saved.objects)
         return control
+
+    def _can_save(self) -> bool:
+        return self._fetched > 0 or not self._session.has_a_dataset_changed()
 
     def _subject(self) -> Subject:
         trainer = self._trainer
