@@ -70,6 +70,8 @@ STATE = [
 ]
 NO_STATE = [
     "pass",
+    "rows.pid = __import__('os').getpid()",
+    "rows.cache[3] = [101, 7, 102]",
     "rows.choose('ab')",
     "rows.cache[3] = torch.ones(2), 7",
     "rows.rows[1] = torch.ones(2), 7",

@@ -322,12 +322,14 @@ def test_a_worker_that_counts_towards_a_later_change_loads_every_batch_again(job
 
 COUNTING_ROWS = """
     class Rows(torch.utils.data.Dataset):
-        calls = 0
+        calls, scale = 0, 1
         __len__ = lambda self: 4
         def __getitem__(self, index):
-            self.calls += 1
-            return {"rows": x[index] * (1 + self.calls / 10)}
+            if COUNTS:
+                self.calls += 1
+            return {"rows": x[index] * self.scale * (2 if self.calls > 10 else 1)}
     def after(step):
+        Rows.scale += step == 6 and not COUNTS
         note("step", step=step)
         if step == 8 and os.path.exists("stop"):
             os.kill(os.getpid(), signal.SIGTERM)
@@ -348,7 +350,6 @@ FRAMEWORKS = {
         training_step = lambda self, batch: self.inner(batch["rows"]).square().mean()
         configure_optimizers = lambda self: optimizer
         on_train_batch_end = lambda self, *_: after(self.global_step)
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(1))  # Lightning would exit with 0
     net = Net()
     net.inner = model
     options = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False)
@@ -358,11 +359,13 @@ FRAMEWORKS = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", FRAMEWORKS)
-def test_a_framework_stopped_between_epochs_does_not_go_on_with_a_dataset_that_has_lost_its_count(job, name):
-    pytest.importorskip(name)
-    steps, output = stopped_and_resumed(job, f"    import {name}{COUNTING_ROWS}{FRAMEWORKS[name]}")
-    assert steps == list(range(1, 13)) and "the place in the data did not come back" in output
+@pytest.mark.parametrize(("name", "counts"), [("transformers", True), ("lightning", False)])
+def test_a_framework_does_not_go_on_with_a_dataset_that_has_lost_its_state(job, name, counts):
+    steps, output = stopped_and_resumed(
+        job, f"    import {name}\n    COUNTS = {counts}{COUNTING_ROWS}{FRAMEWORKS[name]}"
+    )
+    why = "the dataset changes as it is read" if counts else "the place in the data did not come back"
+    assert steps == list(range(1, 13)) and why in output
 
 
 def test_a_module_that_was_imported_ahead_of_time_in_one_job_only_makes_no_other_run(job):

@@ -8,6 +8,7 @@ cached.
 from __future__ import annotations
 
 import functools
+import os
 import sys
 import types
 import zlib
@@ -131,13 +132,16 @@ def _numbers_in(holder: Any) -> Any:
         return zlib.crc32(holder.tobytes())
     if isinstance(holder, list | deque | set | tuple):
         return len(holder), [it for it in holder if _is_number(it)]
+    if isinstance(holder, dict):  # a new list in it is most likely a cached sample
+        return {name: mark for name, it in holder.items() if type(it) is not list and (mark := _mark(it)) is not None}
     return {name: mark for name, it in _named(holder).items() if (mark := _mark(it)) is not None}
 
 
 def _mark(value: Any) -> Any:
     """What stands for a value in the comparison, or None if it is no state."""
     if _is_number(value):
-        return repr(value)  # as NaN is not equal to itself
+        # A dataset may note its process so as to open a file once in each. NaN is equal to itself only as a text.
+        return None if type(value) is int and value == os.getpid() else repr(value)
     if isinstance(value, list | deque | set):
         return len(value)
     is_iterator = hasattr(type(value), "__next__") and type(value).__module__ in ("builtins", "itertools")

@@ -10,6 +10,7 @@ import glob
 import importlib
 import inspect
 import os
+import signal
 import warnings
 from collections.abc import Collection
 from contextlib import ExitStack, suppress
@@ -46,6 +47,10 @@ def train(original: Method, trainer: Any, /, *arguments: Any, **options: Any) ->
             result = original(trainer, *arguments, **options)
         except Exception as error:
             adapter.suspect(error)
+            raise
+        except SystemExit as stop:
+            if type(stop).__name__ == "SIGTERMException":  # its own code is 0, as if the training had finished
+                stop.code = 128 + signal.SIGTERM
             raise
         adapter.has_finished = True
         return result

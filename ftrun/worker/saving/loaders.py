@@ -45,6 +45,7 @@ class _Pass:
         jump = jump if _has_sampler(loader) else 0
         self.jump = jump - jump % max(self.workers, 1)
         self.next_index = 0
+        self.watches_dataset = False  # as it gives its first batch in this process
         self.follows_saved_workers = False  # with new ones, which have yet to show that they load the same
         self.indices: dict[int, Any] = {}  # of the batches that are on their way, and of the last
         self.stand_in: list[Any] = []  # the first real batch, and a copy that is handed out for those jumped over
@@ -59,7 +60,8 @@ _saved: list[Place] = []  # what this process has resumed from
 _mode = {"is_skipping": False, "may_jump": True, "repeats_passes": False}
 is_unrepeatable = False  # a loader gives other batches each time, whatever is restored
 on_other_batches: Callable[[], None] | None = None  # called when new persistent workers do not load as the saved did
-on_pass_without_workers: Callable[[str, Any], None] | None = None  # called with the description and the loader
+# Called with the description, the loader, and whether an earlier pass has changed the dataset by reading it.
+on_pass_without_workers: Callable[[str, Any, bool], None] | None = None
 last_batch = 0, 0  # of those that were handed out for training: their count, and the digest of the last
 
 
@@ -217,8 +219,6 @@ def _begin_pass(loader: Any, original: Callable[[Any], Any]) -> Any:
         return original(loader)
     name, is_persistent = describe(loader), bool(loader.persistent_workers and loader.num_workers)
     last = _latest.get(name)
-    if on_pass_without_workers and not loader.num_workers and torch.is_grad_enabled():
-        on_pass_without_workers(name, loader)
     workers = Persistent(is_stream=not _has_sampler(loader)) if is_persistent else None
     place, follows_saved_workers = Place(name, number=numbers.get(name, 0), persistent=workers), False
     if goal := _goal_for(place, loader):
@@ -230,6 +230,9 @@ def _begin_pass(loader: Any, original: Callable[[Any], Any]) -> Any:
             loader._iterator = None  # any workers are from the set-up, and have not drawn what the saved ones had
     this = _Pass(loader, place, goal, _mode["may_jump"])
     this.follows_saved_workers = follows_saved_workers
+    if on_pass_without_workers and not loader.num_workers and torch.is_grad_enabled():
+        on_pass_without_workers(name, loader, bool(last and last.has_counted and not goal))
+        this.watches_dataset = True
     if goal:
         set_states(goal.at_start, this.generators)
         place.before = dict(goal.before)
@@ -339,7 +342,13 @@ def _next_batch(iterator: Any, original: Callable[[Any], Any]) -> Any:
 
 
 def _load(this: _Pass, iterator: Any, original: Callable[[Any], Any], number: int) -> Any:
-    place, batch = this.place, original(iterator)
+    place, loader = this.place, this.loader()
+    if this.watches_dataset and loader is not None:
+        this.watches_dataset, numbers = False, DatasetNumbers([loader.dataset, loader.collate_fn], this.generators)
+        batch = original(iterator)
+        place.has_counted |= numbers.look()
+        return batch
+    batch = original(iterator)
     if type(iterator._collate_fn) is not Collate:
         return batch
     place.has_counted |= batch[HAS_COUNTED]

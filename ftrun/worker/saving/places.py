@@ -48,7 +48,7 @@ class Place:
     last_batch: int = 0  # its digest
     last_indices: int = 0  # the digest of its samples' indices
     is_open: bool = True  # its iterator is alive. A wrapper may hold the last batch of one that is used up.
-    has_counted: bool = False  # a worker's dataset has changed by being read, so no batch may be jumped over
+    has_counted: bool = False  # the dataset has changed by being read, so no batch may be jumped over
     persistent: Persistent | None = None
 
     @classmethod

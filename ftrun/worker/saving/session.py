@@ -96,7 +96,9 @@ class Session:
         loaders.watch()
         loaders.on_pass_without_workers = None if is_own_loop else self._watch_dataset
 
-    def _watch_dataset(self, name: str, loader: Any) -> None:
+    def _watch_dataset(self, name: str, loader: Any, has_counted: bool) -> None:
+        if has_counted:  # a resume reads only one pass again
+            self.give_up("the dataset changes as it is read, and ftrun cannot restore that from epoch to epoch")
         if not (name in self._datasets and self._datasets[name].look()):
             self._datasets[name] = DatasetNumbers([loader.dataset, loader.collate_fn])
 
