@@ -21,7 +21,7 @@ from . import steps
 _WATCHED, _NUMBERS_READ, _LOSSES_KEPT = 4, 32, 64
 _RECOVERY_STEPS = 64  # between two looks at all weights, while some are not finite
 _STRIDE, _SLOW_STEP_S = 4, 0.05  # after quicker steps than that, it looks only every so often, and at one weight
-_QUICK_STEP_S = 0.005  # and after quicker ones than that, half as often
+_QUICK_STEP_S = 0.025  # and after quicker ones than that, half as often
 _STUCK_LOSSES = 8  # in a row, under a GradScaler
 
 is_finite = True  # the weights of the optimizer that stepped last
