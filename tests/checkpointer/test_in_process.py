@@ -158,9 +158,9 @@ def test_the_interval_follows_the_cost(cost_s, step_s, steps):
 
 def test_a_slow_first_snapshot_does_not_put_the_second_off():
     paced = pace.Pace(0)
-    paced.end(1, lambda *_: [-0.6, 0.2])  # it cost three steps, which would take a hundred to earn
+    paced.end(1, [-0.6, 0.2])  # it cost three steps, which would take a hundred to earn
     assert paced.due_step == 14
-    paced.end(14, lambda *_: [-0.59, 2.6])
+    paced.end(14, [-0.59, 2.6])
     assert paced.due_step == 113
 
 
@@ -175,7 +175,7 @@ def test_neither_setting_up_nor_one_slow_snapshot_stretches_the_interval(monkeyp
         with paced.setting_up():
             clock.now += setup_s
         clock.now += copy_s
-        paced.end(step, lambda *numbers: list(numbers))
+        paced.end(step, paced.own_times())
         intervals.append(paced.due_step - step)
     assert intervals == [1, 5, 5, 5, 267]
 
