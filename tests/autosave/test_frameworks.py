@@ -98,7 +98,8 @@ def test_a_stopped_trainer_goes_on_in_the_next_job_and_the_scripts_saves_stay_it
     assert f"checkpoint-{saved[-1]}" in job.notes("on_save", step=saved[-1] + 4)[0]["folder"]
     assert steps(job, generation=1)[0] == saved[-1] + 7  # later than the newest on disk, which it looked up
     assert steps(job, generation=2)[0] == saved[-1] + 5  # it named that one outright
-    assert f"resuming from checkpoint-{saved[-1]}\n" not in node.output  # the snapshot took its place
+    # The autosave took the place of the script's save, unless the stop fell on that very step.
+    assert (f"resuming from checkpoint-{saved[-1]}\n" in node.output) == (last == saved[-1])
     assert f"the script asks for {resume[2]}, so it does not get step {saved[-1] + 10}" in node.output
     ftctl(job, "stop")
     assert node.exit_code() == 143 and (job.home / f"out/checkpoint-{steps(job)[-1]}/optimizer.pt").exists()

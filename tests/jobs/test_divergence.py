@@ -185,7 +185,9 @@ def test_quick_steps_show_nan_beyond_a_padding_row_and_a_deleted_model_is_freed(
             (net(torch.arange(50)).sum() * (torch.nan if step == 13 else 1)).backward()
             optimizer.step()
         del net, optimizer
-        gc.collect()
+        deadline = time.monotonic() + 30
+        while weight() is not None and time.monotonic() < deadline:  # the probe's thread may hold a frame for a moment
+            gc.collect()
         note("freed", is_freed=weight() is None)
     """
     assert "turned to NaN" in job.run("--no-standby", job.script(script)).output
