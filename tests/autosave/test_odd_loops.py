@@ -23,6 +23,7 @@ SET_UP = """
         if step == 8 and os.path.exists("stop"):
             os.kill(os.getpid(), signal.SIGTERM)
 """
+ONE_IMPORT_LESS = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}  # for a run that only gives the result to compare with
 RESULT = '\nnote("result", weights=model.weight.tolist())'
 RESUMED = {
     "counts from its own save": """
@@ -139,7 +140,7 @@ def run_and_stop(job, path, **env):
 def stopped_and_resumed(job, loop):
     """Returns the steps and the output of the last job."""
     command = "--no-standby", "--max-restarts=1", "--restart-delay=0", script(job, loop)
-    job.run(*command)
+    job.run(*command, env=ONE_IMPORT_LESS)
     run_and_stop(job, command[-1])
     before, output = len(job.notes("step")), job.run("--autosave", *command).output
     undisturbed, resumed = (note["weights"] for note in job.notes("result"))
