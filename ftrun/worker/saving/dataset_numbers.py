@@ -13,7 +13,7 @@ import sys
 import types
 import zlib
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import islice
 from numbers import Number
@@ -44,6 +44,10 @@ class DatasetNumbers:
             self._holders, self._first = holders, _read(holders)
             self._stride += min(sum(map(_size, holders)), _MOST_ITEMS) // _ITEMS_PER_BATCH
 
+    @classmethod
+    def of(cls, loader: Any, restored: Iterable[Any] = ()) -> DatasetNumbers:
+        return cls([loader.dataset, loader.collate_fn], restored)
+
     def have_changed(self) -> bool:
         """Call it after each batch."""
         if self._batches % self._stride == 0:
@@ -59,6 +63,29 @@ class DatasetNumbers:
                 known, now = set(map(id, self._holders)), _holders_near(self._roots, self._restored)
                 self._have_changed = any(is_generator(it) and id(it) not in known for it in now)
         return self._have_changed
+
+
+class DatasetWatch:
+    """The datasets that a framework's rank reads without workers. No snapshot holds their state.
+
+    Within an epoch, a resume loads the last batch again, and so shows whether a change matters. Between two it cannot.
+    """
+
+    def __init__(self, give_up: Callable[[str], None]) -> None:
+        self._give_up = give_up
+        self._by_loader: dict[str, DatasetNumbers] = {}
+
+    def begin_pass(self, name: str, loader: Any, has_counted: bool) -> None:
+        if has_counted:  # a resume reads only one pass again
+            self._give_up("the dataset changes as it is read, and ftrun cannot restore that from epoch to epoch")
+        if not (name in self._by_loader and self._by_loader[name].look()):
+            self._by_loader[name] = DatasetNumbers.of(loader)
+
+    def has_any_changed(self) -> bool:
+        return any(it.look() for it in self._by_loader.values())
+
+    def clear(self) -> None:
+        self._by_loader.clear()
 
 
 def _read(holders: list[Any]) -> list[Any]:

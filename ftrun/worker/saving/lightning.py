@@ -176,7 +176,7 @@ class _Adapter:
 
     def _can_save(self) -> bool:
         is_within_an_epoch = self._trainer.fit_loop.epoch_loop.batch_progress.current.completed > 0
-        return is_within_an_epoch or not self._session.has_a_dataset_changed()
+        return is_within_an_epoch or not self._session.datasets.has_any_changed()
 
     def _go_back(self, fetcher: Any) -> None:
         """Then the epoch goes on as if it had just begun here, and Lightning has nothing to make up for."""

@@ -41,8 +41,8 @@ class _Pass:
         self.generators = generators_of(loader)
         self.known = dict(goal.before if goal else place.before)  # states that are to be put in place
         # A whole number of rounds, so that each worker goes on with the batches that it had.
+        may_jump = may_jump and _has_sampler(loader)
         jump = max(0, goal.count - _LOOKAHEAD) if goal and may_jump and not goal.has_counted else 0
-        jump = jump if _has_sampler(loader) else 0
         self.jump = jump - jump % max(self.workers, 1)
         self.next_index = 0
         self.watches_dataset = False  # as it gives its first batch in this process
@@ -141,7 +141,7 @@ def _loads_alike_twice(this: _Pass) -> bool:
     create: Any = dataloader._DatasetKind.create_fetcher
     fetcher = loader._dataset_kind, loader.dataset, loader._auto_collation, loader.collate_fn, loader.drop_last
     state, attributes, digests = get_states(this.generators), dict(getattr(loader.dataset, "__dict__", ())), set()
-    numbers = DatasetNumbers([loader.dataset, loader.collate_fn], this.generators)
+    watched = DatasetNumbers.of(loader, this.generators)
     with suppress(Exception):  # it may work only in a worker
         for _ in range(2):
             digests.add(batch_digest(create(*fetcher).fetch(this.indices[this.place.count - 1])))
@@ -149,7 +149,7 @@ def _loads_alike_twice(this: _Pass) -> bool:
     # A dataset that counts its calls also differs each time, but an undisturbed run would have repeated it.
     has_state = any(vars(loader.dataset).get(name) is not value for name, value in attributes.items())
     # Workers that keep state have loaded the whole pass again, so their state does not explain the difference.
-    return len(digests) < 2 or has_state or (not this.workers and numbers.look())
+    return len(digests) < 2 or has_state or (not this.workers and watched.look())
 
 
 def was_under_way(which: tuple[str, int]) -> bool:
@@ -344,9 +344,9 @@ def _next_batch(iterator: Any, original: Callable[[Any], Any]) -> Any:
 def _load(this: _Pass, iterator: Any, original: Callable[[Any], Any], number: int) -> Any:
     place, loader = this.place, this.loader()
     if this.watches_dataset and loader is not None:
-        this.watches_dataset, numbers = False, DatasetNumbers([loader.dataset, loader.collate_fn], this.generators)
+        this.watches_dataset, watched = False, DatasetNumbers.of(loader, this.generators)
         batch = original(iterator)
-        place.has_counted |= numbers.look()
+        place.has_counted |= watched.look()
         return batch
     batch = original(iterator)
     if type(iterator._collate_fn) is not Collate:

@@ -28,7 +28,7 @@ from ftrun.worker import heartbeat
 from ftrun.worker.hook import torch_parts
 from ftrun.worker.saving import identity, loaders
 from ftrun.worker.saving.check import DATA, LiveState, Saved, Subject
-from ftrun.worker.saving.dataset_numbers import DatasetNumbers
+from ftrun.worker.saving.dataset_numbers import DatasetWatch
 from ftrun.worker.saving.digests import read
 from ftrun.worker.saving.peers import Peers, ask_agent
 from ftrun.worker.saving.requests import Request, add_time, hook, timed
@@ -92,22 +92,9 @@ class Session:
         Session.is_open = True
         self.saved: Saved | None = None  # this rank's state beside what the framework loads, until it is restored
         self.may_clear_up = True  # what it resumed from, after the first step
-        self._datasets: dict[str, DatasetNumbers] = {}  # by loader
+        self.datasets = DatasetWatch(self.give_up)
         loaders.watch()
-        loaders.on_pass_without_workers = None if is_own_loop else self._watch_dataset
-
-    def _watch_dataset(self, name: str, loader: Any, has_counted: bool) -> None:
-        if has_counted:  # a resume reads only one pass again
-            self.give_up("the dataset changes as it is read, and ftrun cannot restore that from epoch to epoch")
-        if not (name in self._datasets and self._datasets[name].look()):
-            self._datasets[name] = DatasetNumbers([loader.dataset, loader.collate_fn])
-
-    def has_a_dataset_changed(self) -> bool:
-        """One that this process reads itself. Under a framework, no snapshot holds its state.
-
-        Within an epoch, a resume loads the last batch again, and so shows whether that matters. Between two it cannot.
-        """
-        return any(it.look() for it in self._datasets.values())
+        loaders.on_pass_without_workers = None if is_own_loop else self.datasets.begin_pass
 
     def resume(
         self,
@@ -385,7 +372,7 @@ class Session:
     def close(self, step: int, has_finished: bool) -> None:
         Session._steps_before, Session.is_open = Session._steps_before + step, False
         loaders.on_other_batches = loaders.on_pass_without_workers = None
-        self._datasets.clear()
+        self.datasets.clear()
         if has_finished:
             heartbeat(step)
             if not self._has_said_not_finite and hook().is_finite():  # or else its autosave is all that is of use

@@ -151,7 +151,7 @@ class _Adapter:
         return control
 
     def _can_save(self) -> bool:
-        return self._fetched > 0 or not self._session.has_a_dataset_changed()
+        return self._fetched > 0 or not self._session.datasets.has_any_changed()
 
     def _subject(self) -> Subject:
         trainer = self._trainer

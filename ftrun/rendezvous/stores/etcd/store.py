@@ -63,7 +63,7 @@ class EtcdStore(Store):
         self._lease = Lease()
         self._lease_good_until = 0.0
         self._member: bytes | None = None
-        self._written: bytes | None = None  # in this session
+        self._written: bytes | None = None  # under this lease
         self._member_revision = 0
 
         self._revision = 0  # the head is known up to here
