@@ -53,6 +53,7 @@ class Rows(Dataset):
 STATE = [
     "rows.scale *= 0.99",
     "rows.calls = 1",
+    "rows.phase = 'hard'",
     "Rows.made += 1",
     "rows.seen.append('a')",
     "rows.seen = [*rows.seen, 'a']",

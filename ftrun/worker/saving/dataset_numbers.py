@@ -1,8 +1,8 @@
 """Noticing that loading a batch changes a dataset, as when it counts its calls or its epochs.
 
-In a DataLoader's worker, such state is out of a snapshot's reach. Only numbers, the lengths of lists and random
-generators count as state. So a file that is opened on first use does not, and neither does a dict in which samples are
-cached.
+In a DataLoader's worker, such state is out of a snapshot's reach. Only numbers, texts in attributes, the lengths of
+lists and random generators count as state. So a file that is opened on first use does not, and neither does a dict in
+which samples are cached.
 """
 
 from __future__ import annotations
@@ -161,7 +161,8 @@ def _numbers_in(holder: Any) -> Any:
         return len(holder), [it for it in holder if _is_number(it)]
     if isinstance(holder, dict):  # a new list in it is most likely a cached sample
         return {name: mark for name, it in holder.items() if type(it) is not list and (mark := _mark(it)) is not None}
-    return {name: mark for name, it in _named(holder).items() if (mark := _mark(it)) is not None}
+    marks = ((name, it if type(it) is str else _mark(it)) for name, it in _named(holder).items())
+    return {name: mark for name, mark in marks if mark is not None}
 
 
 def _mark(value: Any) -> Any:
