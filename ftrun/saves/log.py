@@ -60,6 +60,7 @@ class Window(msgspec.Struct, eq=False):
     in_background: bool = False
     is_settled: bool = False
     is_finite: bool = True
+    deleting: dict[int, str] = {}  # by rank, a path that it has said it will delete, and may not have yet
 
     @property
     def is_needed(self) -> bool:
@@ -216,8 +217,16 @@ class SaveLog:
     def _apply(self, window: Window, change: Change, rank: int) -> None:
         if window.telling.mark is None and (change.holds or change.step is not None):
             window.telling = change
+        for deleter, path in list(window.deleting.items()):
+            if deleter == rank or lies_in(change.path, path):  # so the deletion is over
+                _take(window, window.deleting.pop(deleter))
         if change.action == "rename":
             self._rename(window, change, rank)
+        elif change.action == "delete" and not window.is_finite:
+            # The rank may be killed before it gets that far. A save with NaN that was forgotten now would then stay.
+            window.deleting[rank] = change.path
+            for path, file in window.files.items():
+                file.after = None if lies_in(path, change.path) else file.after
         elif change.action == "delete":
             _take(window, change.path)
         elif not change.path:

@@ -215,3 +215,19 @@ def test_a_folder_that_is_put_back_does_not_look_newer_than_the_save_after_it(tm
     training.write("a/model.pt")
     settle(training.folder, tmp_path, "b")
     assert (tmp_path / "a").stat().st_mtime_ns <= (tmp_path / "a/optimizer.pt").stat().st_mtime_ns
+
+
+@pytest.mark.parametrize("deleted", ["nothing", "its file", "all of it"])
+def test_no_save_with_nan_is_left_by_a_kill_while_one_is_rotated_away(tmp_path, training, deleted):
+    training.save("checkpoint-10/state.pt", global_step=10)
+    training.is_finite = False
+    for step in (15, 20, 25):
+        training.save(f"checkpoint-{step}/state.pt", global_step=step)
+    training.announce("delete", "checkpoint-15")
+    if deleted != "nothing":
+        (tmp_path / "checkpoint-15/state.pt").unlink()
+    if deleted == "all of it":
+        (tmp_path / "checkpoint-15").rmdir()
+    training.folder.follower.conclude(succeeded=False)
+    training.folder.settle(None)
+    assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-10"]

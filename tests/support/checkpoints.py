@@ -94,7 +94,7 @@ class Training:
 
     def __init__(self, root: Path, world_size: int = 1, pattern: str | None = None) -> None:
         self.root, self.folder, self.said = root, CheckpointFolder(root, pattern), []
-        self._generation = -1
+        self._generation, self.is_finite = -1, True
         self.launch(world_size)
 
     def launch(self, world_size: int = 1) -> None:
@@ -113,7 +113,8 @@ class Training:
         for parent in reversed([it for it in path.parents if not it.exists()]):
             self.folder.follower.hear(Change(action="make folder", path=str(parent)), rank)
             parent.mkdir()
-        change = Change(action=action, path=str(path), is_folder=path.is_dir(), exists=path.exists(), tick=self._tick)
+        state = {"tick": self._tick, "is_finite": self.is_finite}
+        change = Change(action=action, path=str(path), is_folder=path.is_dir(), exists=path.exists(), **state)
         if self.folder.follower.hear(change, rank):
             path.unlink()  # as the hook does, so that the kept link alone has the old bytes
 

@@ -96,7 +96,7 @@ def undo(torn: Torn, aside: Aside) -> Iterator[str]:
                         os.utime(folder, ns=(saved_ns, saved_ns))
     emptied = {os.path.join(torn.save.folder, name) for name in torn.save.entries[:1]}
     if torn.reason == NOT_FINITE:  # the record names only the last few of those saves
-        emptied |= {folder for folder in map(os.path.dirname, added) if names.parse(folder).order}
+        emptied |= {folder for folder in map(os.path.dirname, (*added, *torn.files)) if names.parse(folder).order}
     for folder in sorted(emptied - {torn.save.folder}, reverse=True):
         with suppress(OSError):
             os.rmdir(folder)  # only if nothing is left in it
