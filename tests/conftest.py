@@ -38,6 +38,8 @@ SLOW_PATHS = (
 )
 # A real job takes about a second, and there are hundreds. These files show that one starts, restarts and ends.
 QUICK_JOBS = {"test_failures.py", "test_teardown.py"}
+# In these files the keeper imports all of torch, as it does for users. See support/light_keeper.py.
+WHOLE_KEEPER = {"test_rank_store.py", "test_runs_against_torchrun.py", "test_transparency.py", "test_docs.py"}
 
 
 def _is_in_slow_path(path, config):
@@ -72,3 +74,9 @@ def pytest_itemcollected(item):
 def private_state(tmp_path_factory, monkeypatch):
     """Code that runs in the test's own process must not leave notes in the developer's home."""
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+
+
+@pytest.fixture(autouse=True)
+def whole_keeper(request, monkeypatch):
+    if request.path.name in WHOLE_KEEPER:
+        monkeypatch.delenv("LIGHT_KEEPER", raising=False)

@@ -8,12 +8,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ftrun.agent.context import AgentContext
-from ftrun.agent.reporting.metrics import LastProgress
 from ftrun.journal import control_files
 from ftrun.node.offloop import OffLoop
 from ftrun.rendezvous.protocol.records import BadRecord, EndRequest, decode
+
+if TYPE_CHECKING:  # Prometheus's library would add a tenth to every agent's start
+    from ftrun.agent.reporting.metrics import LastProgress
 
 _VISITS_PER_S = 20  # of all the job's agents together, since they may share one file server
 

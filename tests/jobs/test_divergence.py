@@ -190,7 +190,8 @@ def test_quick_steps_show_nan_beyond_a_padding_row_and_a_deleted_model_is_freed(
             gc.collect()
         note("freed", is_freed=weight() is None)
     """
-    assert "turned to NaN" in job.run("--no-standby", job.script(script)).output
+    # The suite's own tuning of the garbage collector would keep all that existed during an import.
+    assert "turned to NaN" in job.run("--no-standby", job.script(script), env={"FEWER_COLLECTIONS": None}).output
     assert job.notes("freed")[0]["is_freed"]
 
 
