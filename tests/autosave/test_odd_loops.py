@@ -308,6 +308,24 @@ def test_a_change_to_a_dataset_that_never_reached_its_persistent_workers_does_no
     assert steps == list(range(12)) and "new workers load other batches" in output
 
 
+def test_state_that_no_look_at_a_dataset_shows_is_not_taken_for_the_systems_entropy(job):
+    body = "os.environ['CALLS'] = calls = os.getenv('CALLS', '') + '.'; return x[index] * len(calls) / 99"
+    steps, output = stopped_and_resumed(job, CHANGING_DATASET.format(body=body, between=""))
+    assert steps == list(range(12)) and "new workers load other batches" in output
+
+
+def test_a_dataset_that_draws_on_the_systems_entropy_is_resumed(job):
+    loop = """
+        class Noisy(TensorDataset):
+            __getitem__ = lambda self, index: x[index] + int.from_bytes(os.urandom(3), "big") / 2**24
+        for step, batch in enumerate(DataLoader(Noisy(x))):
+            train(model(batch), step)
+    """
+    run_and_stop(job, script(job, loop))
+    output = job.run("--autosave", "--no-standby", script(job, loop)).output
+    assert [note["step"] for note in job.notes("step")] == list(range(12)) and "other numbers each time" in output
+
+
 def test_a_worker_that_counts_towards_a_later_change_loads_every_batch_again(job):
     loop = """
         class Curriculum(TensorDataset):
@@ -328,9 +346,9 @@ COUNTING_ROWS = """
         def __getitem__(self, index):
             if COUNTS:
                 self.calls += 1
-            return {"rows": x[index] * self.scale * (2 if self.calls > 10 else 1)}
+            return {"rows": x[index] * (self.scale if index == 3 else 1) * (2 if self.calls > 10 else 1)}
     def after(step):
-        Rows.scale += step == 6 and not COUNTS
+        Rows.scale += step == 6 and not COUNTS  # which does not show in the last batch before the stop
         note("step", step=step)
         if step == 8 and os.path.exists("stop"):
             os.kill(os.getpid(), signal.SIGTERM)
@@ -367,6 +385,14 @@ def test_a_framework_does_not_go_on_with_a_dataset_that_has_lost_its_state(job, 
     )
     why = "the dataset changes as it is read" if counts else "the place in the data did not come back"
     assert steps == list(range(1, 13)) and why in output
+
+
+@pytest.mark.slow
+def test_lightning_does_not_pass_for_finished_when_a_rank_alone_is_stopped(job):
+    job.touch("stop")
+    loop = f"    import lightning\n    COUNTS = False{COUNTING_ROWS}{FRAMEWORKS['lightning']}"
+    output = job.run("--no-standby", "--max-restarts=0", script(job, loop), code=1).output
+    assert "143" in output and not job.notes("result")
 
 
 def test_a_module_that_was_imported_ahead_of_time_in_one_job_only_makes_no_other_run(job):

@@ -1,12 +1,13 @@
 """Making visible what libraries do with no audit event: native writes and loads, steps, graphs, and running tests.
 
-Each wrapper takes note and calls on. A library that has changed its form is left as it is.
+Each wrapper takes note and calls on, and one corrects an exit code. A library that has changed its form is left alone.
 """
 
 from __future__ import annotations
 
 import functools
 import os
+import signal
 import sys
 import time
 import traceback
@@ -136,6 +137,11 @@ def _ends_capture(_arguments: tuple[Any, ...], _options: dict[str, Any]) -> None
     captures[:] = [(began, min(ended, time.time())) for began, ended in captures]
 
 
+def _stops_on_sigterm(arguments: tuple[Any, ...], _options: dict[str, Any]) -> None:
+    """Lightning would exit with 0, as if the training had finished. Only the class's attribute outlasts __init__."""
+    type(arguments[0]).code = 128 + signal.SIGTERM
+
+
 _TORCH_LOAD = (torch_parts.OPEN_FILE, _opens)
 _pending: list[tuple[str, Callable[[tuple[Any, ...], dict[str, Any]], None] | None]] = [
     _TORCH_LOAD,
@@ -152,6 +158,8 @@ _pending: list[tuple[str, Callable[[tuple[Any, ...], dict[str, Any]], None] | No
     ("torch.cuda.graphs:CUDAGraph.capture_begin", _begins_capture),
     ("torch.cuda.graphs:CUDAGraph.capture_end", _ends_capture),
     ("torch.cuda.graphs:CUDAGraph.replay", _replays),
+    ("lightning.pytorch.utilities.exceptions:SIGTERMException.__init__", _stops_on_sigterm),
+    ("pytorch_lightning.utilities.exceptions:SIGTERMException.__init__", _stops_on_sigterm),
     ("_pytest.main:wrap_session", lambda *_: sys.audit(TESTS_EVENT)),
     ("unittest.suite:TestSuite.run", lambda *_: sys.audit(TESTS_EVENT)),
     ("bdb:Bdb.set_quit", lambda *_: sys.audit(QUIT_EVENT)),

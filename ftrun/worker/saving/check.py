@@ -74,6 +74,7 @@ class Saved:
 
     random: randomness.RandomState = ()
     places: list[dict[str, Any]] = field(default_factory=list)
+    dataset_changes: dict[int, int] = field(default_factory=dict)  # see `DatasetWatch`
     tensors: bytes = b""  # a Described for each key
     groups: list[list[dict[str, Any]]] = field(default_factory=list)  # of each optimizer, without the parameters
     plain_moments: dict[tuple[int, int, str], Any] = field(default_factory=dict)  # of its state, but no tensors
@@ -100,8 +101,8 @@ def kind_of(key: str) -> str:
 class LiveState:
     """Reads, describes and repairs the state that a `Subject` names, as it is in this process."""
 
-    def __init__(self, subject: Subject) -> None:
-        self.subject = subject
+    def __init__(self, subject: Subject, dataset_changes: Callable[[], dict[int, int]] = dict) -> None:
+        self.subject, self._dataset_changes = subject, dataset_changes
         self._order = GradientOrder([*subject.models.values(), *subject.wrappers])
         self._first: dict[str, int] = {}  # the checksums of tensors that the set-up would make again, as it made them
         self._layers: set[str] = set()
@@ -188,6 +189,7 @@ class LiveState:
         return Saved(
             random=randomness.get_states(gpu_generators_of(tensors)),
             places=loaders.places(),
+            dataset_changes=self._dataset_changes(),
             tensors=msgspec.msgpack.encode(described),
             groups=[list(map(_settings_of, _groups_of(optimizer))) for optimizer in self.subject.optimizers],
             plain_moments={key: it for key, it in self._moments().items() if not isinstance(it, torch.Tensor)},

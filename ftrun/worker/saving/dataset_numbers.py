@@ -13,7 +13,7 @@ import sys
 import types
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import islice
 from numbers import Number
@@ -40,9 +40,9 @@ class DatasetNumbers:
         self._holders, self._first, self._stride = list[Any](), list[Any](), 1
         self._batches, self._have_changed = 0, False
         with suppress(Exception):  # an object may answer a look at it in any way
-            holders = _holders_near(self._roots, self._restored)
+            holders = holders_near(self._roots, self._restored)
             self._holders, self._first = holders, _read(holders)
-            self._stride += min(sum(map(_size, holders)), _MOST_ITEMS) // _ITEMS_PER_BATCH
+            self._stride += min(sum(map(size_of, holders)), _MOST_ITEMS) // _ITEMS_PER_BATCH
 
     @classmethod
     def of(cls, loader: Any, restored: Iterable[Any] = ()) -> DatasetNumbers:
@@ -60,43 +60,20 @@ class DatasetNumbers:
         with suppress(Exception):  # as when a thread is filling a dict
             self._have_changed = self._have_changed or _read(self._holders) != self._first
             if for_new_generators and not self._have_changed:
-                known, now = set(map(id, self._holders)), _holders_near(self._roots, self._restored)
+                known, now = set(map(id, self._holders)), holders_near(self._roots, self._restored)
                 self._have_changed = any(is_generator(it) and id(it) not in known for it in now)
         return self._have_changed
-
-
-class DatasetWatch:
-    """The datasets that a framework's rank reads without workers. No snapshot holds their state.
-
-    Within an epoch, a resume loads the last batch again, and so shows whether a change matters. Between two it cannot.
-    """
-
-    def __init__(self, give_up: Callable[[str], None]) -> None:
-        self._give_up = give_up
-        self._by_loader: dict[str, DatasetNumbers] = {}
-
-    def begin_pass(self, name: str, loader: Any, has_counted: bool) -> None:
-        if has_counted:  # a resume reads only one pass again
-            self._give_up("the dataset changes as it is read, and ftrun cannot restore that from epoch to epoch")
-        if not (name in self._by_loader and self._by_loader[name].look()):
-            self._by_loader[name] = DatasetNumbers.of(loader)
-
-    def has_any_changed(self) -> bool:
-        return any(it.look() for it in self._by_loader.values())
-
-    def clear(self) -> None:
-        self._by_loader.clear()
 
 
 def _read(holders: list[Any]) -> list[Any]:
     views, left = [], _MOST_ITEMS
     for holder in holders:
-        left -= _size(holder)
-        views.append(_numbers_in(holder) if left >= 0 else _mark(holder))
+        left -= size_of(holder)
+        views.append(numbers_in(holder) if left >= 0 else _mark(holder))
     return views
 
 
-def _holders_near(roots: Iterable[Any], restored: Iterable[Any]) -> list[Any]:
+def holders_near(roots: Iterable[Any], restored: Iterable[Any]) -> list[Any]:
     """The smallest first. A library's objects, such as a tokenizer, are passed through but not watched."""
     holders, seen = [], set(map(id, (*global_generators(), *restored)))
     waiting = [(root, True) for root in roots]
@@ -112,7 +89,7 @@ def _holders_near(roots: Iterable[Any], restored: Iterable[Any]) -> list[Any]:
         if is_watched:
             holders.append(value)
         waiting += [(inner, is_watched) for inner in _inside(value)]
-    return sorted(holders, key=_size)
+    return sorted(holders, key=size_of)
 
 
 def _is_users(value: Any) -> bool:
@@ -129,14 +106,14 @@ def _inside(value: Any) -> list[Any]:
     if type(value) is functools.partial:
         return [value.func, value.args, value.keywords]
     if type(value) is types.FunctionType and _is_users(value):
-        return [value.__closure__, value.__defaults__, *_named(value).values()]
+        return [value.__closure__, value.__defaults__, *named_in(value).values()]
     if isinstance(value, types.ModuleType | types.FunctionType) or (isinstance(value, type) and not _is_users(value)):
         return []
     classes = value.__bases__ if isinstance(value, type) else [type(value)]
-    return [*classes, *islice(_named(value).values(), _MOST_FOLLOWED)]
+    return [*classes, *islice(named_in(value).values(), _MOST_FOLLOWED)]
 
 
-def _named(value: Any) -> Any:
+def named_in(value: Any) -> Any:
     """A dict's items, the global variables that a function uses, or an object's attributes."""
     if isinstance(value, dict):
         return value
@@ -150,7 +127,7 @@ def _named(value: Any) -> Any:
         return {}
 
 
-def _numbers_in(holder: Any) -> Any:
+def numbers_in(holder: Any) -> Any:
     if is_generator(holder):
         return get_state(holder)
     if isinstance(holder, torch.Tensor):
@@ -161,7 +138,7 @@ def _numbers_in(holder: Any) -> Any:
         return len(holder), [it for it in holder if _is_number(it)]
     if isinstance(holder, dict):  # a new list in it is most likely a cached sample
         return {name: mark for name, it in holder.items() if type(it) is not list and (mark := _mark(it)) is not None}
-    marks = ((name, it if type(it) is str else _mark(it)) for name, it in _named(holder).items())
+    marks = ((name, it if type(it) is str else _mark(it)) for name, it in named_in(holder).items())
     return {name: mark for name, mark in marks if mark is not None}
 
 
@@ -185,7 +162,7 @@ def _is_array(value: Any) -> bool:
     return isinstance(value, torch.Tensor) or (type(value).__name__, type(value).__module__) == ("ndarray", "numpy")
 
 
-def _size(holder: Any) -> int:
+def size_of(holder: Any) -> int:
     if _is_array(holder):
         return 1 if isinstance(holder, torch.Tensor) else int(holder.size) // 50 + 1  # its bytes are read that fast
-    return len(holder if isinstance(holder, list | deque | set | tuple) else _named(holder))
+    return len(holder if isinstance(holder, list | deque | set | tuple) else named_in(holder))

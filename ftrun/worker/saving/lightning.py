@@ -10,7 +10,6 @@ import glob
 import importlib
 import inspect
 import os
-import signal
 import warnings
 from collections.abc import Collection
 from contextlib import ExitStack, suppress
@@ -47,10 +46,6 @@ def train(original: Method, trainer: Any, /, *arguments: Any, **options: Any) ->
             result = original(trainer, *arguments, **options)
         except Exception as error:
             adapter.suspect(error)
-            raise
-        except SystemExit as stop:
-            if type(stop).__name__ == "SIGTERMException":  # its own code is 0, as if the training had finished
-                stop.code = 128 + signal.SIGTERM
             raise
         adapter.has_finished = True
         return result
@@ -99,6 +94,7 @@ class _Adapter:
                 session.resume(self._settings(), [trainer.lightning_module], _named(asked)),
             )
             asked = session.instead_of(asked)
+            session.datasets.left_out = [trainer, trainer.lightning_module, trainer.datamodule, *trainer.callbacks]
             self._stack.callback(lambda: session.close(trainer.global_step, self.has_finished))
             self._wrap(connector, "restore_training_state", self._restore_training_state)
             self._wrap(trainer.fit_loop.epoch_loop, "on_run_start", self._on_epoch_start)
@@ -176,7 +172,7 @@ class _Adapter:
 
     def _can_save(self) -> bool:
         is_within_an_epoch = self._trainer.fit_loop.epoch_loop.batch_progress.current.completed > 0
-        return is_within_an_epoch or not self._session.datasets.has_any_changed()
+        return self._session.datasets.can_save(is_within_an_epoch)
 
     def _go_back(self, fetcher: Any) -> None:
         """Then the epoch goes on as if it had just begun here, and Lightning has nothing to make up for."""

@@ -13,6 +13,7 @@ from torch.utils.data import get_worker_info
 
 from ftrun.worker.saving.dataset_numbers import DatasetNumbers
 from ftrun.worker.saving.digests import batch_digest
+from ftrun.worker.saving.entropy import differs_by_itself
 from ftrun.worker.saving.randomness import RandomState, generators_in, get_states, set_states
 
 BATCH, STATE, HAS_DRAWN, HAS_COUNTED = "ftrun.batch", "ftrun.state", "ftrun.has_drawn", "ftrun.has_counted"
@@ -51,10 +52,10 @@ class Collate:
     """Sends along with each batch the worker's random state, and whether it has drawn or counted anything."""
 
     def __init__(self, collate: Callable[[Any], Any]) -> None:
-        self._collate = collate
+        self.original = collate
 
     def __call__(self, samples: Any) -> dict[str, Any]:
-        batch, state = self._collate(samples), get_states(_generators())
+        batch, state = self.original(samples), get_states(_generators())
         found = {HAS_DRAWN: state != _this.random, HAS_COUNTED: _this.numbers.have_changed(), IS_OTHER: _this.is_other}
         return {BATCH: batch, STATE: state, **found}
 
@@ -78,9 +79,8 @@ class WithState:
 def _take_on(index: Any, state: RandomState, dropped: list[Any], sample: Sample | None) -> Any:
     state = state or get_states(_generators())
     if sample:
-        # A dataset that draws on the system's entropy differs each time, and no undisturbed run could repeat it either.
-        digest = _load(sample[0], sample[1] or _this.random)
-        _this.is_other = digest != sample[2] and digest == _load(sample[0], sample[1] or _this.random)
+        load = functools.partial(_load, sample[0], sample[1] or _this.random)
+        _this.is_other = load() != sample[2] and not differs_by_itself(load)
     set_states(state, _generators())
     for each in dropped:
         _load(each, ())

@@ -24,6 +24,7 @@ from torch.utils.data import DataLoader, IterableDataset, dataloader, get_worker
 
 from ftrun.worker.saving.dataset_numbers import DatasetNumbers
 from ftrun.worker.saving.digests import batch_digest
+from ftrun.worker.saving.entropy import differs_by_itself
 from ftrun.worker.saving.loader_workers import BATCH, HAS_COUNTED, HAS_DRAWN, IS_OTHER, STATE, Collate, Start, WithState
 from ftrun.worker.saving.pickling import Unsavable
 from ftrun.worker.saving.places import Persistent, Place
@@ -60,8 +61,8 @@ _saved: list[Place] = []  # what this process has resumed from
 _mode = {"is_skipping": False, "may_jump": True, "repeats_passes": False}
 is_unrepeatable = False  # a loader gives other batches each time, whatever is restored
 on_other_batches: Callable[[], None] | None = None  # called when new persistent workers do not load as the saved did
-# Called with the description, the loader, and whether an earlier pass has changed the dataset by reading it.
-on_pass_without_workers: Callable[[str, Any, bool], None] | None = None
+# Called with the description, the loader, and whether an earlier pass has changed this process's dataset by reading.
+on_training_pass: Callable[[str, Any, bool], None] | None = None
 last_batch = 0, 0  # of those that were handed out for training: their count, and the digest of the last
 
 
@@ -116,10 +117,11 @@ def has_missed() -> bool:
     global is_unrepeatable
     if not all(it.can_new_workers_follow or _carried_on_in(it) for it in _saved):
         return True  # the next pass would find other workers than the undisturbed run's
-    for this in list(_passes.values()):
+    for iterator, this in list(_passes.items()):
         place, goal = this.place, this.goal
         if goal and goal.last_batch and (place.count, place.last_batch) != (goal.count, goal.last_batch):
-            if (place.count, place.last_indices) != (goal.count, goal.last_indices) or _loads_alike_twice(this):
+            has_same_samples = (place.count, place.last_indices) == (goal.count, goal.last_indices)
+            if not (has_same_samples and _draws_entropy(iterator, this)):
                 return True
             is_unrepeatable = True
     return False
@@ -133,23 +135,24 @@ def _carried_on_in(saved: Place) -> Place | None:
     return next(iter(entered + led_as_far), None)
 
 
-def _loads_alike_twice(this: _Pass) -> bool:
-    """Unlike a dataset that draws on the system's entropy, which no undisturbed run could repeat either."""
-    loader: Any = this.loader()
-    if not (loader is not None and _has_sampler(loader)):
-        return True
+def _draws_entropy(iterator: Any, this: _Pass) -> bool:
+    """Whether that, and no lost state, is why its last batch has other numbers than it had before the resume."""
+    dataset, collate = iterator._dataset, iterator._collate_fn  # the loader itself may be gone
+    if isinstance(dataset, IterableDataset):
+        return False
+    collate = collate.original if type(collate) is Collate else collate
     create: Any = dataloader._DatasetKind.create_fetcher
-    fetcher = loader._dataset_kind, loader.dataset, loader._auto_collation, loader.collate_fn, loader.drop_last
-    state, attributes, digests = get_states(this.generators), dict(getattr(loader.dataset, "__dict__", ())), set()
-    watched = DatasetNumbers.of(loader, this.generators)
-    with suppress(Exception):  # it may work only in a worker
-        for _ in range(2):
-            digests.add(batch_digest(create(*fetcher).fetch(this.indices[this.place.count - 1])))
-            set_states(state, this.generators)
-    # A dataset that counts its calls also differs each time, but an undisturbed run would have repeated it.
-    has_state = any(vars(loader.dataset).get(name) is not value for name, value in attributes.items())
-    # Workers that keep state have loaded the whole pass again, so their state does not explain the difference.
-    return len(digests) < 2 or has_state or (not this.workers and watched.look())
+    fetcher = iterator._dataset_kind, dataset, iterator._auto_collation, collate, iterator._drop_last
+    state = get_states(this.generators)
+
+    def load() -> int | None:
+        set_states(state, this.generators)
+        watched = DatasetNumbers([dataset, collate], this.generators)
+        digest = batch_digest(create(*fetcher).fetch(this.indices[this.place.count - 1]))
+        # A dataset may count as well. Workers that do so have loaded the whole pass again, and have lost nothing.
+        return None if not this.workers and watched.look() else digest
+
+    return differs_by_itself(load)
 
 
 def was_under_way(which: tuple[str, int]) -> bool:
@@ -230,9 +233,9 @@ def _begin_pass(loader: Any, original: Callable[[Any], Any]) -> Any:
             loader._iterator = None  # any workers are from the set-up, and have not drawn what the saved ones had
     this = _Pass(loader, place, goal, _mode["may_jump"])
     this.follows_saved_workers = follows_saved_workers
-    if on_pass_without_workers and not loader.num_workers and torch.is_grad_enabled():
-        on_pass_without_workers(name, loader, bool(last and last.has_counted and not goal))
-        this.watches_dataset = True
+    if on_training_pass and torch.is_grad_enabled():
+        this.watches_dataset = not loader.num_workers
+        on_training_pass(name, loader, bool(this.watches_dataset and last and last.has_counted and not goal))
     if goal:
         set_states(goal.at_start, this.generators)
         place.before = dict(goal.before)

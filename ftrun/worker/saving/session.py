@@ -28,7 +28,7 @@ from ftrun.worker import heartbeat
 from ftrun.worker.hook import torch_parts
 from ftrun.worker.saving import identity, loaders
 from ftrun.worker.saving.check import DATA, LiveState, Saved, Subject
-from ftrun.worker.saving.dataset_numbers import DatasetWatch
+from ftrun.worker.saving.dataset_watch import DatasetWatch
 from ftrun.worker.saving.digests import read
 from ftrun.worker.saving.peers import Peers, ask_agent
 from ftrun.worker.saving.requests import Request, add_time, hook, timed
@@ -92,9 +92,9 @@ class Session:
         Session.is_open = True
         self.saved: Saved | None = None  # this rank's state beside what the framework loads, until it is restored
         self.may_clear_up = True  # what it resumed from, after the first step
-        self.datasets = DatasetWatch(self.give_up)
+        self.datasets = DatasetWatch(self.give_up, self.say)
         loaders.watch()
-        loaders.on_pass_without_workers = None if is_own_loop else self.datasets.begin_pass
+        loaders.on_training_pass = None if is_own_loop else self.datasets.begin_pass
 
     def resume(
         self,
@@ -146,7 +146,7 @@ class Session:
         `extra` gives state of the adapter's own, which comes back in `saved`.
         """
         self._stop_saving()
-        self._step, self._state, resumer = step, LiveState(subject), self._resumer
+        self._step, self._state, resumer = step, LiveState(subject, self.datasets.changes), self._resumer
         self._offset = Session._steps_before if resumer.offset is None else resumer.offset
         self._on_disk_at = time.monotonic() - resumer.unsaved_s
         self._saver = Saver(self.peers, self.run, self._agent, self._slots, self._state)
@@ -184,7 +184,8 @@ class Session:
                 sums = self.repair() if saved.tensors else read(self._state.tensors()).sums
                 self._state.restore_the_rest(saved)
             if chosen.facts and chosen.facts.digests:
-                self._check(chosen.facts.digests, sums, has_missed_its_place or loaders.has_missed())
+                has_missed = has_missed_its_place or not self.datasets.has_all(saved.dataset_changes)
+                self._check(chosen.facts.digests, sums, has_missed or loaders.has_missed())
                 loaders.on_other_batches = self._on_other_batches
             first_run = chosen.later_steps
         loaders.settle()
@@ -371,7 +372,7 @@ class Session:
 
     def close(self, step: int, has_finished: bool) -> None:
         Session._steps_before, Session.is_open = Session._steps_before + step, False
-        loaders.on_other_batches = loaders.on_pass_without_workers = None
+        loaders.on_other_batches = loaders.on_training_pass = None
         self.datasets.clear()
         if has_finished:
             heartbeat(step)

@@ -66,6 +66,7 @@ class _Adapter:
         trainer, session, has_finished = self._trainer, self._session, False
         settings = {name: value for name, value in trainer.args.to_dict().items() if name not in _NOT_SETTINGS}
         settings["data"] = describe_data(trainer.train_dataset)
+        session.datasets.left_out = [trainer, trainer.model, *trainer.callback_handler.callbacks]
         session.may_clear_up = not trainer.args.auto_find_batch_size
         settings["model"] = getattr(getattr(trainer.model, "config", None), "name_or_path", "")
         self._path = session.resume(settings, [trainer.model], self._named(asked))
@@ -151,7 +152,7 @@ class _Adapter:
         return control
 
     def _can_save(self) -> bool:
-        return self._fetched > 0 or not self._session.datasets.has_any_changed()
+        return self._session.datasets.can_save(is_within_an_epoch=self._fetched > 0)
 
     def _subject(self) -> Subject:
         trainer = self._trainer

@@ -1,0 +1,72 @@
+"""Whether a resume under a framework notices that its dataset lacks what the script had made of it."""
+
+import os
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, Dataset, Subset
+
+from ftrun.worker.saving.dataset_watch import DatasetWatch
+from ftrun.worker.saving.entropy import differs_by_itself
+
+
+class Rows(Dataset):
+    def __init__(self):
+        self.scale, self.mixes, self.phase, self.weights, self.easy = 1.0, True, "easy", torch.ones(3), [1, 2]
+        self.made_at, self.turns, self.model = os.urandom(8).hex(), iter("ab"), Model()
+
+    def __len__(self):
+        return 12
+
+
+class Model:
+    loss = 0.0
+
+
+class Process:
+    """A rank that has set up its dataset and begun an epoch."""
+
+    def __init__(self, workers=0):
+        self.rows, self.said, self._workers = Rows(), [], workers
+        self.watch = DatasetWatch(self.said.append, self.said.append)
+        self.watch.left_out = [self.rows.model]
+        self.begin_epoch()
+
+    def begin_epoch(self):
+        self.loader = DataLoader(Subset(self.rows, range(6)), num_workers=self._workers)
+        self.watch.begin_pass("loader", self.loader, has_counted=False)
+
+
+CHANGES = ["rows.scale = 2.0", "rows.mixes = False", "rows.phase = 'hard'", "rows.weights[1] = 5", "rows.easy.pop()"]
+
+
+@pytest.mark.parametrize("change", [*CHANGES, "rows.scale = None"])
+def test_a_change_is_missed_until_the_script_has_made_it_again(change):
+    first, resumed = Process(), Process()
+    exec(change, {"rows": first.rows})
+    first.begin_epoch()
+    assert first.watch.can_save(is_within_an_epoch=True) and not first.watch.can_save(is_within_an_epoch=False)
+    assert not resumed.watch.has_all(first.watch.changes())
+    exec(change, {"rows": resumed.rows})
+    assert resumed.watch.has_all(first.watch.changes())
+
+
+def test_the_frameworks_own_objects_are_no_part_of_a_dataset():
+    process = Process(workers=1)
+    process.rows.model.loss = 3.0
+    assert process.watch.changes() == {} and process.watch.can_save(True) and process.watch.can_save(False)
+
+
+def test_no_snapshot_is_taken_while_workers_have_an_older_dataset():
+    process = Process(workers=1)
+    process.rows.scale = 2.0
+    assert not process.watch.can_save(True) and not process.watch.can_save(True) and len(process.said) == 1
+    process.begin_epoch()
+    assert process.watch.can_save(True)
+
+
+def test_only_entropy_excuses_a_batch_that_differs():
+    counter = iter(range(9))
+    assert not differs_by_itself(lambda: next(counter)) and next(counter) == 0
+    assert not differs_by_itself(lambda: 1 // 0)
+    assert differs_by_itself(lambda: int.from_bytes(os.urandom(8), "big"))
