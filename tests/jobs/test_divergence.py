@@ -176,6 +176,20 @@ def test_nan_is_noticed_under_a_compiled_optimizer(job):
     assert finite_steps(path for _, path in set_aside(job.home)) == [10]
 
 
+def test_nan_in_the_first_step_of_a_script_without_backward_is_not_taken_for_a_mask(job):
+    script = """
+        import torch
+        weight, mask = torch.ones(2, requires_grad=True), torch.tensor([0.0, -torch.inf], requires_grad=True)
+        optimizer = torch.optim.SGD([weight, mask], 0.01)
+        for step in range(20):
+            loss = weight.sum() * float(os.environ["FACTOR"]) + mask.softmax(0)[0]
+            weight.grad, mask.grad = torch.autograd.grad(loss, [weight, mask])
+            optimizer.step()
+    """
+    outputs = [job.run("--no-standby", job.script(script), env={"FACTOR": it}).output for it in ("1", "nan")]
+    assert ["turned to NaN" in output for output in outputs] == [False, True]
+
+
 def test_quick_steps_show_nan_beyond_a_padding_row_and_a_deleted_model_is_freed(job):
     script = """
         import gc, torch, weakref

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from ftrun.rendezvous.protocol.records import Budget, Cause, Fault, Plan
 
-_NAN_SEEN_WITHIN_STEPS = 4  # quick steps are not each looked at
+_NAN_SEEN_WITHIN_STEPS = 8  # quick steps are not each looked at
 _RAISES_KEPT = 8
 
 

@@ -56,10 +56,10 @@ class _Weights:
     count.
     """
 
-    def __init__(self, optimizer: Any) -> None:
+    def __init__(self, optimizer: Any, has_stepped: bool) -> None:
         self.optimizer = weakref.ref(optimizer)
         self._excused: set[int] = set()
-        self._excused = {id(weight) for weight in self._not_finite()}
+        self._excused = {id(weight) for weight in self._not_finite() if not (has_stepped and _has_bad_gradient(weight))}
         self.watched = sorted(self._all(), key=lambda weight: _shard(weight).numel())[:_WATCHED]
         self.watched = [weight for weight in self.watched if weight.device == self.watched[0].device]
         self.later: _Later | None = None
@@ -115,31 +115,26 @@ class _Weights:
 
 
 _weights: weakref.WeakKeyDictionary[Any, _Weights] = weakref.WeakKeyDictionary()
-_stepping: Callable[[], _Weights | None] = type(None)  # a weak reference, or it would keep a deleted model's weights
-stepping_optimizer: Callable[[], Any] = type(None)  # a weak reference
 _looked_at_all = -1  # the tick
 _scaled: list[_Later] = []
 _bad_losses = _scalings = 0
 
 
-def before_step(optimizer: Any) -> None:
-    """Makes it the one that `after_step` is about."""
-    global _stepping, stepping_optimizer
-    if optimizer not in _weights:
-        with suppress(Exception):  # it may be any kind of optimizer
-            _weights[optimizer] = _Weights(optimizer)
+def watch(optimizer: Any, has_stepped: bool = False) -> _Weights | None:
+    """Call it before the optimizer's first step, if that can be seen coming."""
+    with suppress(Exception):  # it may be any kind of optimizer
+        if optimizer not in _weights:
+            _weights[optimizer] = _Weights(optimizer, has_stepped)
             atexit.unregister(look_now)
             atexit.register(look_now)
-    weights = _weights.get(optimizer)
-    _stepping, stepping_optimizer = (weakref.ref(weights), weights.optimizer) if weights else (type(None), type(None))
+        return _weights[optimizer]
+    return None
 
 
 def after_step(optimizer: Any) -> int:
     """Returns the tick until which it has no need to hear of that optimizer's steps."""
     global is_finite
-    if optimizer is not stepping_optimizer():  # another has stepped inside its step
-        before_step(optimizer)
-    if not ((weights := _stepping()) and weights.watched):
+    if not ((weights := watch(optimizer, has_stepped=True)) and weights.watched):
         return 0
     weights.stepped_at = steps.ticks
     if steps.ticks >= weights.due_tick:
@@ -187,6 +182,11 @@ def _first_bad_loss() -> int | None:
             break
         first = first if math.isfinite(float(loss)) else tick + 1
     return first
+
+
+def _has_bad_gradient(weight: Any) -> bool:
+    """A script that never calls `backward` is seen only after its first step, which may have spoilt this weight."""
+    return weight.grad is not None and not bool(_shard(weight.grad).cpu().isfinite().all())
 
 
 def _spread(numbers: Any) -> Any:

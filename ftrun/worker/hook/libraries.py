@@ -28,7 +28,9 @@ steps = 0  # of any optimizer, and heartbeats
 began_at: float | None = None  # the time of the first
 _has_wrapped_save = False
 _has_hooks = False  # an optimizer has been seen to call them
-_changes: weakref.WeakKeyDictionary[Any, int | None] = weakref.WeakKeyDictionary()  # of each optimizer, until then
+_is_steady = False  # and none has been made since the last backward pass
+# By optimizer, how often its weights have been changed. That is None until a backward pass follows its making.
+_changes: weakref.WeakKeyDictionary[Any, int | None] = weakref.WeakKeyDictionary()
 _is_compiling: Callable[[], bool] = bool  # torch's own function, once torch has one
 _due_tick = 0  # before which the leading optimizer's steps need only be counted, unless another one steps
 replays = 0  # of CUDA graphs
@@ -70,25 +72,37 @@ def _is_for_a_snapshot() -> bool:
 
 
 def _makes_optimizer(arguments: tuple[Any, ...], _options: dict[str, Any]) -> None:
-    if not (_is_in_a_graph() or _has_hooks):
+    global _is_steady
+    if not _is_in_a_graph():
         with suppress(TypeError):  # it cannot be hashed
-            _changes[arguments[0]] = None
+            _changes[arguments[0]], _is_steady = None, False
 
 
 def _noting_losses(original: Callable[..., Any]) -> Callable[..., Any]:
-    """Around `backward`. It is written out, since each call in a step costs 2 µs."""
-    tensor_type = sys.modules["torch"].Tensor
+    """Around `backward`. All is written out, since a call costs each step 2 µs, and one with stars three times that."""
+    tensor_type, note_loss = sys.modules["torch"].Tensor, finite.losses.append
 
     @functools.wraps(original)
-    def backward(tensors: Any, *arguments: Any, **options: Any) -> Any:
+    def backward(
+        tensors: Any,
+        grad_tensors: Any = None,
+        retain_graph: Any = None,
+        create_graph: Any = False,
+        grad_variables: Any = None,
+        inputs: Any = None,
+        *rest: Any,
+        **options: Any,
+    ) -> Any:
         if not (_is_compiling() or _is_capturing):
-            if not _has_hooks:
-                _look_for_compiled_steps(is_training=True)
-            # Only a single number needs no gradient, which `Tensor.backward` passes next.
-            if type(tensors) is tensor_type and (arguments[0] is None if arguments else not tensors.ndim):
-                finite.losses.append((training.ticks, tensors.data))  # which is quicker than detach()
+            if not _is_steady:
+                _before_backward()
+            if grad_tensors is None and type(tensors) is tensor_type:  # so it is a single number
+                note_loss((training.ticks, tensors.data))  # which is quicker than detach()
         try:
-            return original(tensors, *arguments, **options)
+            if rest or options:  # which newer versions of torch have
+                usual = tensors, grad_tensors, retain_graph, create_graph, grad_variables, inputs
+                return original(*usual, *rest, **options)
+            return original(tensors, grad_tensors, retain_graph, create_graph, grad_variables, inputs)
         except BaseException as error:
             error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # without this frame
             raise
@@ -96,18 +110,25 @@ def _noting_losses(original: Callable[..., Any]) -> Callable[..., Any]:
     return backward
 
 
-def _look_for_compiled_steps(is_training: bool = False) -> None:
+def _before_backward() -> None:
+    """Training begins for any new optimizer, so its set-up can no longer load or change the weights."""
+    global _is_steady
+    _look_for_compiled_steps()
+    with suppress(Exception):  # it may be any kind of optimizer
+        for optimizer in [optimizer for optimizer, before in _changes.items() if before is None]:
+            finite.watch(optimizer)
+            _changes[optimizer] = training.changes_of(optimizer)
+    _is_steady = _has_hooks
+
+
+def _look_for_compiled_steps() -> None:
     """A compiled optimizer calls no hook. Its step shows in its weights, at the next backward pass or save."""
     if _has_hooks:
         return
     with suppress(Exception):  # it may be any kind of optimizer
-        for optimizer, before in list(_changes.items()):  # `before` is None until the first look
-            if before is None and not is_training:  # the set-up may still load or change the weights
-                continue
-            _changes[optimizer] = now = training.changes_of(optimizer)
-            if before is None:
-                finite.before_step(optimizer)
-            elif now != before:
+        for optimizer, before in list(_changes.items()):
+            if before is not None and before != (now := training.changes_of(optimizer)):
+                _changes[optimizer] = now
                 _note_step(optimizer)
 
 
@@ -204,7 +225,6 @@ def watch_libraries() -> None:
             elif tell is None:
                 original(_after_step)
                 finite.catch_up = _look_for_compiled_steps
-                holder.register_optimizer_step_pre_hook(_before_step)
             elif not hasattr(original, "_tells_ftrun"):
                 setattr(holder, name, _telling(original, tell))
         except (AttributeError, TypeError, ValueError):
@@ -251,11 +271,6 @@ def _telling(original: Callable[..., Any], tell: Callable[[tuple[Any, ...], dict
 def _is_in_a_graph() -> bool:
     """Whatever ran now would become a part of it. The hooks of each step spell this out, as a call costs them 2 µs."""
     return _is_compiling() or _is_capturing
-
-
-def _before_step(optimizer: object, _arguments: object, _options: object) -> None:
-    if not (_is_compiling() or _is_capturing or optimizer is finite.stepping_optimizer()):
-        finite.before_step(optimizer)
 
 
 def _after_step(optimizer: object, _arguments: object, _options: object) -> None:
