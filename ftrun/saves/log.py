@@ -218,7 +218,8 @@ class SaveLog:
         if window.telling.mark is None and (change.holds or change.step is not None):
             window.telling = change
         for deleter, path in list(window.deleting.items()):
-            if deleter == rank or lies_in(change.path, path):  # so the deletion is over
+            # The deletion is over if its rank has gone on, or if any rank writes in that place.
+            if deleter == rank or (change.action != "delete" and lies_in(change.path, path)):
                 _take(window, window.deleting.pop(deleter))
         if change.action == "rename":
             self._rename(window, change, rank)

@@ -223,7 +223,8 @@ def test_no_save_with_nan_is_left_by_a_kill_while_one_is_rotated_away(tmp_path, 
     training.is_finite = False
     for step in (15, 20, 25):
         training.save(f"checkpoint-{step}/state.pt", global_step=step)
-    training.announce("delete", "checkpoint-15")
+    for rank in (0, 1):
+        training.announce("delete", "checkpoint-15", rank)
     if deleted != "nothing":
         (tmp_path / "checkpoint-15/state.pt").unlink()
     if deleted == "all of it":

@@ -108,8 +108,8 @@ class Training:
             log.expect(found.path)
         folder.follower = Follower(log, folder.naming, survey.ledger, lambda _: folder.folder, self.said.append)
 
-    def announce(self, action: str, name: str) -> None:
-        path, rank = self.root / name, parse(name).rank or 0
+    def announce(self, action: str, name: str, rank: int = 0) -> None:
+        path, rank = self.root / name, parse(name).rank or rank
         for parent in reversed([it for it in path.parents if not it.exists()]):
             self.folder.follower.hear(Change(action="make folder", path=str(parent)), rank)
             parent.mkdir()
