@@ -1,5 +1,7 @@
 """Whether a resume under a framework notices that its dataset lacks what the script had made of it."""
 
+import argparse
+import multiprocessing
 import os
 
 import pytest
@@ -14,6 +16,8 @@ class Rows(Dataset):
     def __init__(self):
         self.scale, self.mixes, self.phase, self.weights, self.easy = 1.0, True, "easy", torch.ones(3), [1, 2]
         self.made_at, self.turns, self.model = os.urandom(8).hex(), iter("ab"), Model()
+        self.config, self.args = {"language": "en"}, argparse.Namespace(size=1)
+        self.mask, self.order, self.cache = torch.ones(1000), list(range(50_000)), {}
 
     def __len__(self):
         return 12
@@ -37,24 +41,37 @@ class Process:
         self.watch.begin_pass("loader", self.loader, has_counted=False)
 
 
-CHANGES = ["rows.scale = 2.0", "rows.mixes = False", "rows.phase = 'hard'", "rows.weights[1] = 5", "rows.easy.pop()"]
+CHANGES = [
+    "rows.scale = 2.0",
+    "rows.scale = None",
+    "rows.mixes = False",
+    "rows.phase = 'hard'",
+    "rows.weights = rows.weights * 2",
+    "rows.mask[1:20] = 5",
+    "rows.easy.pop()",
+    "rows.easy = [2, 3]",
+    "rows.order.reverse()",
+    "rows.config['language'] = 'de'",
+    "rows.args.size = 2",
+]
 
 
-@pytest.mark.parametrize("change", [*CHANGES, "rows.scale = None"])
+@pytest.mark.parametrize("change", CHANGES)
 def test_a_change_is_missed_until_the_script_has_made_it_again(change):
     first, resumed = Process(), Process()
     exec(change, {"rows": first.rows})
     first.begin_epoch()
-    assert first.watch.can_save(is_within_an_epoch=True) and not first.watch.can_save(is_within_an_epoch=False)
-    assert not resumed.watch.has_all(first.watch.changes())
+    assert not first.watch.can_save(is_within_an_epoch=False) and first.watch.can_save(is_within_an_epoch=True)
+    assert not resumed.watch.has_all(first.watch.changes)
     exec(change, {"rows": resumed.rows})
-    assert resumed.watch.has_all(first.watch.changes())
+    assert resumed.watch.has_all(first.watch.changes)
+    assert resumed.watch.can_save(True) and not Process().watch.has_all(resumed.watch.changes)
 
 
-def test_the_frameworks_own_objects_are_no_part_of_a_dataset():
+def test_neither_the_frameworks_own_objects_nor_cached_samples_count():
     process = Process(workers=1)
-    process.rows.model.loss = 3.0
-    assert process.watch.changes() == {} and process.watch.can_save(True) and process.watch.can_save(False)
+    process.rows.model.loss, process.rows.cache[3] = 3.0, (torch.ones(2), 7)
+    assert process.watch.can_save(True) and process.watch.can_save(False)
 
 
 def test_no_snapshot_is_taken_while_workers_have_an_older_dataset():
@@ -67,6 +84,19 @@ def test_no_snapshot_is_taken_while_workers_have_an_older_dataset():
 
 def test_only_entropy_excuses_a_batch_that_differs():
     counter = iter(range(9))
-    assert not differs_by_itself(lambda: next(counter)) and next(counter) == 0
-    assert not differs_by_itself(lambda: 1 // 0)
-    assert differs_by_itself(lambda: int.from_bytes(os.urandom(8), "big"))
+    assert not differs_by_itself(lambda: next(counter), []) and next(counter) == 0
+    assert not differs_by_itself(lambda: 1 // 0, [])
+    assert differs_by_itself(lambda: int.from_bytes(os.urandom(8), "big"), [Rows()])
+
+
+def test_what_copies_of_a_process_share_is_no_entropy_and_stays_as_it_was():
+    calls = multiprocessing.Value("i")
+
+    def count():
+        calls.value += 1
+        return calls.value
+
+    assert not differs_by_itself(count, [calls]) and calls.value == 0
+    with open(__file__, "rb", buffering=0) as file:
+        file.seek(3)
+        assert not differs_by_itself(lambda: file.read(1)[0], [file]) and file.tell() == 3

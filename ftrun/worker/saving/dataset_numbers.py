@@ -7,17 +7,18 @@ which samples are cached.
 
 from __future__ import annotations
 
+import argparse
 import functools
 import os
 import sys
 import types
 import zlib
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import accumulate, islice
 from numbers import Number
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -27,6 +28,16 @@ from ftrun.worker.saving.randomness import get_state, global_generators, is_gene
 _MOST_OBJECTS, _MOST_FOLLOWED = 2000, 200  # in all, and of one container's items
 _MOST_ITEMS = 200_000  # that are compared. Of the containers beyond them, only the length is.
 _ITEMS_PER_BATCH = 1000  # a dataset with more is not looked at after every batch
+_CONTAINERS = (dict, list, deque, set, tuple, types.CellType)
+_ALWAYS_WATCHED = (torch.utils.data.Dataset, argparse.Namespace, types.SimpleNamespace)
+
+
+class Found(NamedTuple):
+    """An object that a dataset leads to. A library's own, such as a tokenizer, is passed through but not watched."""
+
+    path: tuple[Any, ...]  # of names and indices, and the same in every process
+    value: Any
+    is_watched: bool
 
 
 class DatasetNumbers:
@@ -36,13 +47,13 @@ class DatasetNumbers:
     """
 
     def __init__(self, roots: Iterable[Any], restored: Iterable[Any] = ()) -> None:
-        self._roots, self._restored = list(roots), list(restored)
+        self.roots, self._restored = list(roots), list(restored)
         self._holders, self._first, self._stride = list[Any](), list[Any](), 1
         self._batches, self._have_changed = 0, False
         with suppress(Exception):  # an object may answer a look at it in any way
-            holders = holders_near(self._roots, self._restored)
+            holders = _holders_near(self.roots, self._restored)
             self._holders, self._first = holders, _read(holders)
-            self._stride += min(sum(map(size_of, holders)), _MOST_ITEMS) // _ITEMS_PER_BATCH
+            self._stride += min(sum(map(_size, holders)), _MOST_ITEMS) // _ITEMS_PER_BATCH
 
     @classmethod
     def of(cls, loader: Any, restored: Iterable[Any] = ()) -> DatasetNumbers:
@@ -60,36 +71,48 @@ class DatasetNumbers:
         with suppress(Exception):  # as when a thread is filling a dict
             self._have_changed = self._have_changed or _read(self._holders) != self._first
             if for_new_generators and not self._have_changed:
-                known, now = set(map(id, self._holders)), holders_near(self._roots, self._restored)
+                known, now = set(map(id, self._holders)), _holders_near(self.roots, self._restored)
                 self._have_changed = any(is_generator(it) and id(it) not in known for it in now)
         return self._have_changed
 
 
 def _read(holders: list[Any]) -> list[Any]:
-    views, left = [], _MOST_ITEMS
-    for holder in holders:
-        left -= size_of(holder)
-        views.append(numbers_in(holder) if left >= 0 else _mark(holder))
-    return views
+    return [
+        numbers_in(it) if is_whole else _mark(it) for it, is_whole in zip(holders, affordable(holders), strict=True)
+    ]
 
 
-def holders_near(roots: Iterable[Any], restored: Iterable[Any]) -> list[Any]:
-    """The smallest first. A library's objects, such as a tokenizer, are passed through but not watched."""
-    holders, seen = [], set(map(id, (*global_generators(), *restored)))
-    waiting = [(root, True) for root in roots]
-    for value, is_watched in waiting:
-        if id(value) in seen or isinstance(value, Number | str | bytes | None) or len(seen) > _MOST_OBJECTS:
+def affordable(holders: list[Any]) -> list[bool]:
+    """For each holder, whether there is time to read all of it. The smallest are served first."""
+    sizes = list(map(_size, holders))
+    order = sorted(range(len(sizes)), key=sizes.__getitem__)
+    totals = dict(zip(order, accumulate(sizes[place] for place in order), strict=True))
+    return [totals[place] <= _MOST_ITEMS for place in range(len(sizes))]
+
+
+def _holders_near(roots: Iterable[Any], restored: Iterable[Any]) -> list[Any]:
+    return [found.value for found in walk(roots, restored) if found.is_watched]
+
+
+def walk(
+    roots: Iterable[Any], left_out: Iterable[Any] = (), admits_item: Callable[[tuple[Any, ...]], bool] = bool
+) -> Iterator[Found]:
+    """Yield what the roots lead to, the nearest first. `admits_item` is asked about the path of a container's item."""
+    seen = set(map(id, (*global_generators(), *left_out)))
+    waiting: list[tuple[tuple[Any, ...], Any, bool]] = [((number,), root, True) for number, root in enumerate(roots)]
+    for path, value, is_watched in waiting:
+        if id(value) in seen or isinstance(value, str | bytes | None | Number) or len(seen) > _MOST_OBJECTS:
             continue
         seen.add(id(value))
         if is_generator(value):
-            holders.append(value)
+            yield Found(path, value, is_watched=True)
             continue
-        if not (isinstance(value, dict | list | deque | set | tuple | types.CellType) or _is_array(value)):
-            is_watched = isinstance(value, torch.utils.data.Dataset) or _is_users(value)
-        if is_watched:
-            holders.append(value)
-        waiting += [(inner, is_watched) for inner in _inside(value)]
-    return sorted(holders, key=size_of)
+        is_container = isinstance(value, _CONTAINERS)
+        if not (is_container or _is_array(value)):
+            is_watched = isinstance(value, _ALWAYS_WATCHED) or _is_users(value)
+        yield Found(path, value, is_watched)
+        inside = (((*path, name), inner, is_watched) for name, inner in _inside(value))
+        waiting += [it for it in inside if not is_container or admits_item(it[0])]
 
 
 def _is_users(value: Any) -> bool:
@@ -98,19 +121,26 @@ def _is_users(value: Any) -> bool:
     return type(path) is str and not (is_installed(path) or is_pythons_or_ours(path))
 
 
-def _inside(value: Any) -> list[Any]:
+def _inside(value: Any) -> list[tuple[Any, Any]]:
+    """What it leads to, each under a name or an index."""
     if isinstance(value, list | deque | tuple):
-        return list(islice(value, _MOST_FOLLOWED))
+        return list(enumerate(islice(value, _MOST_FOLLOWED)))
     if type(value) is types.MethodType:
-        return [value.__self__, value.__func__]
+        return list(enumerate([value.__self__, value.__func__]))
     if type(value) is functools.partial:
-        return [value.func, value.args, value.keywords]
+        return list(enumerate([value.func, value.args, value.keywords]))
     if type(value) is types.FunctionType and _is_users(value):
-        return [value.__closure__, value.__defaults__, *named_in(value).values()]
+        return [*enumerate([value.__closure__, value.__defaults__]), *named_in(value).items()]
     if isinstance(value, types.ModuleType | types.FunctionType) or (isinstance(value, type) and not _is_users(value)):
         return []
     classes = value.__bases__ if isinstance(value, type) else [type(value)]
-    return [*classes, *islice(named_in(value).values(), _MOST_FOLLOWED)]
+    named = islice(named_in(value).items(), _MOST_FOLLOWED)
+    return [*((it.__name__, it) for it in classes), *((plain_name(name), it) for name, it in named)]
+
+
+def plain_name(key: Any) -> str | int:
+    """A dict's key may be any object, whose own text would hold its address."""
+    return key if type(key) in (str, int) else type(key).__name__
 
 
 def named_in(value: Any) -> Any:
@@ -119,6 +149,8 @@ def named_in(value: Any) -> Any:
         return value
     if type(value) is types.FunctionType:
         return {name: value.__globals__.get(name) for name in value.__code__.co_names}
+    if isinstance(value, type):  # Python itself adds to a class, as `__slotnames__` when an object is pickled
+        return {name: it for name, it in vars(value).items() if not name.startswith("__") or callable(it)}
     slots = (name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ()))
     names = ["cell_contents"] if type(value) is types.CellType else slots if _is_users(type(value)) else []
     try:
@@ -162,7 +194,7 @@ def _is_array(value: Any) -> bool:
     return isinstance(value, torch.Tensor) or (type(value).__name__, type(value).__module__) == ("ndarray", "numpy")
 
 
-def size_of(holder: Any) -> int:
+def _size(holder: Any) -> int:
     if _is_array(holder):
         return 1 if isinstance(holder, torch.Tensor) else int(holder.size) // 50 + 1  # its bytes are read that fast
     return len(holder if isinstance(holder, list | deque | set | tuple) else named_in(holder))

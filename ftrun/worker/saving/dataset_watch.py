@@ -15,21 +15,22 @@ from typing import Any
 
 import torch
 
-from ftrun.worker.saving.dataset_numbers import holders_near, named_in, numbers_in, size_of
-from ftrun.worker.saving.digests import batch_digest, digest
+from ftrun.worker.saving import digests
+from ftrun.worker.saving.dataset_numbers import affordable, named_in, numbers_in, plain_name, walk
 from ftrun.worker.saving.randomness import is_generator
 
-_MOST_ITEMS = 20_000  # that are read for each snapshot. Of the containers beyond them, only the length is.
+_FEW_ITEMS = 32  # a container with more texts than that holds samples, not settings
+_SMALL_BYTES = 1 << 20
 
-Facts = Counter[int]  # digests of statements such as "some Rows has a scale of 2", and how often each is true
+Facts = Counter[int]  # digests of statements such as "dataset.transform has a scale of 2", and how often each is true
 
 
 @dataclass
-class _Holder:
-    """A dataset, or an object or a container that it leads to."""
+class _Watched:
+    """One loader's dataset and collate function."""
 
-    value: Any
-    is_read_whole: bool
+    loader: weakref.ref[Any]
+    paths: set[tuple[Any, ...]]  # of all that they led to at first. Any new item of a container is a cached sample.
     first: Facts
     as_the_pass_began: Facts
 
@@ -39,28 +40,32 @@ class DatasetWatch:
 
     def __init__(self, give_up: Callable[[str], None], warn: Callable[[str], None]) -> None:
         self._give_up, self._warn, self._has_warned = give_up, warn, False
-        self._by_loader: dict[str, tuple[weakref.ref[Any], list[_Holder]]] = {}
+        self._by_loader: dict[str, _Watched] = {}
+        self._inherited: set[int] = set()  # the facts that had changed before this process resumed
         self.left_out: list[Any] = []  # the framework's objects, whose state is saved in other ways
+        self.changes: dict[int, int] = {}  # the facts that `can_save` last found changed, and how often each was true
+
+    def watch(self, name: str, loader: Any) -> None:
+        """Call it before any of the script's hooks has run, if that is before the loader's first pass."""
+        known = self._by_loader.get(name)
+        paths = known.paths if known else set()
+        now = self._facts(loader, paths, is_first=not known)
+        self._by_loader[name] = _Watched(weakref.ref(loader), paths, known.first if known else now, now)
 
     def begin_pass(self, name: str, loader: Any, has_counted: bool) -> None:
         if has_counted:  # a resume reads only one pass again
             self._give_up("the dataset changes as it is read, and ftrun cannot restore that from epoch to epoch")
-        firsts = {id(it.value): it.first for _, holders in self._by_loader.values() for it in holders}
-        holders, items_left = [], _MOST_ITEMS
-        with suppress(Exception):  # an object may answer a look at it in any way
-            for value in holders_near([loader.dataset, loader.collate_fn], self.left_out):
-                items_left -= size_of(value)
-                now = _facts_of(value, items_left >= 0)
-                holders.append(_Holder(value, items_left >= 0, firsts.get(id(value), now), now))
-        self._by_loader = {name: it for name, it in self._by_loader.items() if it[0]() is not None}
-        self._by_loader[name] = weakref.ref(loader), holders
+        self.watch(name, loader)
 
     def can_save(self, is_within_an_epoch: bool) -> bool:
-        """Whether a resume from here could tell if its datasets are as they should be."""
-        if not is_within_an_epoch:  # it checks before it has begun any pass
-            return not self.changes()
+        """Finds the `changes`, and says whether a resume from here could tell if it has them."""
+        read = self._read()
+        changed = {fact for watched, _, now in read for fact in (now - watched.first) + (watched.first - now)}
+        self.changes = _counted(changed | self._inherited, read)
+        if not is_within_an_epoch:  # it would check before the epoch's pass has begun
+            return not self.changes
         # Workers keep the dataset that they began with, whereas a resume would start them with today's.
-        is_ahead = any(it.as_the_pass_began != now for it, now in self._read(lambda loader: loader.num_workers))
+        is_ahead = any(workers and watched.as_the_pass_began != now for watched, workers, now in read)
         if is_ahead and not self._has_warned:
             self._has_warned = True
             self._warn(
@@ -69,44 +74,49 @@ class DatasetWatch:
             )
         return not is_ahead
 
-    def changes(self) -> dict[int, int]:
-        """The facts that have changed since training began, and how often each is true now."""
-        read = self._read()
-        changed = {fact for it, now in read if now != it.first for fact in (now - it.first) + (it.first - now)}
-        return _counted(changed, read)
-
     def has_all(self, changes: Mapping[int, int]) -> bool:
+        """Whether the changes that a snapshot has noted have come back."""
+        self._inherited = set(changes)
         return not changes or _counted(changes, self._read()) == changes
 
-    def clear(self) -> None:
-        self._by_loader.clear()
+    def _read(self) -> list[tuple[_Watched, int, Facts]]:
+        """For each loader that is still there, its number of workers and what is true of it now."""
+        alive = [(it, loader) for it in self._by_loader.values() if (loader := it.loader()) is not None]
+        return [(it, loader.num_workers, self._facts(loader, it.paths)) for it, loader in alive]
 
-    def _read(self, is_wanted: Callable[[Any], bool] = lambda _: True) -> list[tuple[_Holder, Facts]]:
-        alive = [holders for ref, holders in self._by_loader.values() if (it := ref()) is not None and is_wanted(it)]
-        unique = {id(it.value): it for holders in alive for it in holders}
-        return [(it, _facts_of(it.value, it.is_read_whole)) for it in unique.values()]
+    def _facts(self, loader: Any, paths: set[tuple[Any, ...]], is_first: bool = False) -> Facts:
+        facts = Facts()
+        with suppress(Exception):  # an object may answer a look at it in any way
+            found = list(walk([loader.dataset, loader.collate_fn], self.left_out, lambda it: is_first or it in paths))
+            paths.update(it.path for it in found if is_first)
+            # A generator's state belongs to the place in the data.
+            holders = [it for it in found if it.is_watched and not is_generator(it.value)]
+            for holder, is_whole in zip(holders, affordable([it.value for it in holders]), strict=True):
+                with suppress(Exception):  # as when a thread is filling a dict
+                    facts.update([digests.digest((holder.path, it)) for it in _parts_of(holder.value, is_whole)])
+        return facts
 
 
-def _counted(facts: Iterable[int], read: list[tuple[_Holder, Facts]]) -> dict[int, int]:
-    counts = dict.fromkeys(facts, 0)
-    for _, now in read if counts else ():
-        for fact in now.keys() & counts.keys():
-            counts[fact] += now[fact]
-    return counts
+def _counted(facts: Iterable[int], read: list[tuple[_Watched, int, Facts]]) -> dict[int, int]:
+    return {fact: sum(now[fact] for *_, now in read) for fact in facts}
 
 
-def _facts_of(holder: Any, is_read_whole: bool) -> Facts:
-    """The same in every process. Flags count here, since a resume loads a batch and so repeats a dataset's set-up."""
-    view: Any = {}
-    with suppress(Exception):  # as when a thread is filling a dict
-        if isinstance(holder, torch.Tensor):
-            view = holder.shape, batch_digest(holder)
-        elif not is_read_whole:
-            view = size_of(holder) if isinstance(holder, list) else {}
-        elif not is_generator(holder):  # whose state belongs to the place in the data
-            view = numbers_in(holder)
-            if isinstance(view, dict):
-                view |= {name: it for name, it in named_in(holder).items() if type(it) is bool}
-    parts = view.items() if isinstance(view, dict) else [("", view)]
+def _parts_of(holder: Any, is_whole: bool) -> list[Any]:
+    """What there is to say of it, in the same words in every process.
+
+    Flags count here, since a resume loads a batch, and so repeats any set-up that they tell of.
+    """
+    if isinstance(holder, torch.Tensor):
+        is_small = digests.has_plain_numbers(holder) and holder.nbytes <= _SMALL_BYTES
+        return [(holder.shape, digests.read({"": holder.detach()}).sums if is_small else numbers_in(holder))]
+    if not is_whole:
+        return [len(holder)]
+    numbers = numbers_in(holder)
+    if not isinstance(numbers, dict):
+        is_short_list = isinstance(holder, list | tuple) and len(holder) <= _FEW_ITEMS
+        return [numbers, [it for it in holder if type(it) in (bool, str)] if is_short_list else []]
+    named = named_in(holder)
+    kinds = (bool, str) if len(named) <= _FEW_ITEMS else (bool,)
+    parts = numbers | {name: it for name, it in named.items() if type(it) in kinds}
     # A bare object stands for an iterator, whose position does not show.
-    return Counter(digest((type(holder).__name__, name, part)) for name, part in parts if type(part) is not object)
+    return [type(holder).__name__, *((plain_name(name), it) for name, it in parts.items() if type(it) is not object)]

@@ -80,7 +80,7 @@ def _take_on(index: Any, state: RandomState, dropped: list[Any], sample: Sample 
     state = state or get_states(_generators())
     if sample:
         load = functools.partial(_load, sample[0], sample[1] or _this.random)
-        _this.is_other = load() != sample[2] and not differs_by_itself(load)
+        _this.is_other = load() != sample[2] and not differs_by_itself(load, _this.numbers.roots)
     set_states(state, _generators())
     for each in dropped:
         _load(each, ())

@@ -152,7 +152,7 @@ def _draws_entropy(iterator: Any, this: _Pass) -> bool:
         # A dataset may count as well. Workers that do so have loaded the whole pass again, and have lost nothing.
         return None if not this.workers and watched.look() else digest
 
-    return differs_by_itself(load)
+    return differs_by_itself(load, [dataset, collate])
 
 
 def was_under_way(which: tuple[str, int]) -> bool:

@@ -92,7 +92,7 @@ class Session:
         Session.is_open = True
         self.saved: Saved | None = None  # this rank's state beside what the framework loads, until it is restored
         self.may_clear_up = True  # what it resumed from, after the first step
-        self.datasets = DatasetWatch(self.give_up, self.say)
+        self.datasets = DatasetWatch(self.give_up, self.tell)
         loaders.watch()
         loaders.on_training_pass = None if is_own_loop else self.datasets.begin_pass
 
@@ -146,7 +146,7 @@ class Session:
         `extra` gives state of the adapter's own, which comes back in `saved`.
         """
         self._stop_saving()
-        self._step, self._state, resumer = step, LiveState(subject, self.datasets.changes), self._resumer
+        self._step, self._state, resumer = step, LiveState(subject, lambda: self.datasets.changes), self._resumer
         self._offset = Session._steps_before if resumer.offset is None else resumer.offset
         self._on_disk_at = time.monotonic() - resumer.unsaved_s
         self._saver = Saver(self.peers, self.run, self._agent, self._slots, self._state)
@@ -373,7 +373,6 @@ class Session:
     def close(self, step: int, has_finished: bool) -> None:
         Session._steps_before, Session.is_open = Session._steps_before + step, False
         loaders.on_other_batches = loaders.on_training_pass = None
-        self.datasets.clear()
         if has_finished:
             heartbeat(step)
             if not self._has_said_not_finite and hook().is_finite():  # or else its autosave is all that is of use

@@ -24,7 +24,7 @@ from transformers import trainer as trainer_module
 from transformers.trainer_callback import ExportableState
 from transformers.utils import logging as their_logging
 
-from ftrun.worker.saving import frames
+from ftrun.worker.saving import frames, loaders
 from ftrun.worker.saving.attributes import Attributes
 from ftrun.worker.saving.check import Subject, settings_digest
 from ftrun.worker.saving.identity import describe_data
@@ -132,7 +132,11 @@ class _Adapter:
             original(*arguments)
 
     def _on_train_begin(self, original: Method, *arguments: Any) -> Any:
-        trainer, session, control = self._trainer, self._session, original(*arguments)
+        trainer, session = self._trainer, self._session
+        loader = trainer.callback_handler.train_dataloader
+        if isinstance(loader := getattr(loader, "base_dataloader", loader), torch.utils.data.DataLoader):
+            session.datasets.watch(loaders.describe(loader), loader)
+        control = original(*arguments)
         if self._path:
             self._restore_callbacks()
             # The run has had that evaluation. Another would count towards early stopping.
