@@ -3,9 +3,11 @@
 import json
 import re
 from unittest.mock import MagicMock
+from urllib.request import ProxyHandler, build_opener
 
 import pytest
 import torch
+from support.etcd import free_ports
 from support.ftctl import ftctl, report, status
 from support.mounts import nearly_full
 from support.plain_scripts import set_aside
@@ -188,6 +190,24 @@ def test_nan_in_the_first_step_of_a_script_without_backward_is_not_taken_for_a_m
     """
     outputs = [job.run("--no-standby", job.script(script), env={"FACTOR": it}).output for it in ("1", "nan")]
     assert ["turned to NaN" in output for output in outputs] == [False, True]
+
+
+def test_weights_that_were_frozen_at_first_are_watched_and_nan_shows_in_the_metrics(job):
+    script = """
+        import torch
+        early, late = torch.ones(2, requires_grad=True), torch.ones(2)
+        optimizers = torch.optim.SGD([early], 0.01), torch.optim.SGD([late], 0.01)
+        for step in range(1, 50):
+            late.requires_grad_(step > 5)
+            ((early if step <= 5 else late).sum() * (torch.nan if step == 25 else 1)).backward()
+            optimizers[step > 5].step()
+        wait_for("seen")
+    """
+    address = f"127.0.0.1:{free_ports(1)[0]}"
+    job.start("--no-standby", f"--metrics-addr={address}", job.script(script)).says("turned to NaN")
+    job.until(
+        lambda: b"ftrun_not_finite 1.0" in build_opener(ProxyHandler({})).open(f"http://{address}/metrics").read()
+    )
 
 
 def test_quick_steps_show_nan_beyond_a_padding_row_and_a_deleted_model_is_freed(job):

@@ -85,8 +85,9 @@ class LocalRanks:
             what = f"the weights have turned to NaN or infinity; it began with the loss of {who.name} in step {step}"
         else:
             what = f"the weights have turned to NaN or infinity by step {step}, as first seen on {who.name}"
-        is_unsure = told.loss_step is None and self._has_peers
-        return replace(who.cause("crash", ""), summary=line(what), not_finite=True, step=step, secondary=is_unsure)
+        cause = replace(who.cause("crash", ""), summary=line(what), not_finite=True, step=step)
+        is_rough = told.loss_step is None
+        return replace(cause, is_step_rough=is_rough, secondary=is_rough and self._has_peers)
 
     @property
     def _has_peers(self) -> bool:

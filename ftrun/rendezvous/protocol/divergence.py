@@ -34,7 +34,7 @@ def repetition(plan: Plan, cause: Cause) -> str:
     last, fault = plan.budget.last_fault, _fault_of(plan, cause)
     if not (last and fault and last.what == fault.what):
         return ""
-    if abs(last.place - fault.place) > _NAN_SEEN_WITHIN_STEPS * cause.not_finite:
+    if abs(last.place - fault.place) > _NAN_SEEN_WITHIN_STEPS * cause.is_step_rough:
         return ""
     place = f"step {cause.step}" if cause.step is not None else f"collective {cause.collective}"
     what = "NaN came back at the same step" if cause.not_finite else "the same failure came back at the same place"

@@ -124,7 +124,9 @@ def watch(optimizer: Any, has_stepped: bool = False) -> _Weights | None:
     """Call it before the optimizer's first step, if that can be seen coming."""
     with suppress(Exception):  # it may be any kind of optimizer
         if optimizer not in _weights:
-            _weights[optimizer] = _Weights(optimizer, has_stepped)
+            if not ((weights := _Weights(optimizer, has_stepped)).watched or has_stepped):
+                return None  # all of them are frozen for now, as a GAN's may be
+            _weights[optimizer] = weights
             atexit.unregister(look_now)
             atexit.register(look_now)
         return _weights[optimizer]

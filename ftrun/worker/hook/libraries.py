@@ -28,7 +28,7 @@ steps = 0  # of any optimizer, and heartbeats
 began_at: float | None = None  # the time of the first
 _has_wrapped_save = False
 _has_hooks = False  # an optimizer has been seen to call them
-_is_steady = False  # and none has been made since the last backward pass
+_is_steady = False  # `_before_backward` has nothing to do: hooks are called, and no optimizer is new
 # By optimizer, how often its weights have been changed. That is None until a backward pass follows its making.
 _changes: weakref.WeakKeyDictionary[Any, int | None] = weakref.WeakKeyDictionary()
 _is_compiling: Callable[[], bool] = bool  # torch's own function, once torch has one

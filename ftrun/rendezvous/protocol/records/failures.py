@@ -36,6 +36,7 @@ class Cause(Record, frozen=True, kw_only=True):
     undecodable: bool = False  # the loader could not decode the agreed checkpoint
     out_of_space: bool = False  # a disk or a quota was full
     not_finite: bool = False  # the weights or the loss have turned to NaN or infinity
+    is_step_rough: bool = False  # no loss has shown it, so it may have begun a few steps earlier
     step: int | None = None  # the step in which the script failed, counted from the start of the training
     collective: Count | None = None  # for a script that shows no steps: how many it had entered since its start
     raised_by: Word = ""  # the line of the script's own `raise` or `assert`
