@@ -18,6 +18,11 @@ class Rows(Dataset):
         self.made_at, self.turns, self.model = os.urandom(8).hex(), iter("ab"), Model()
         self.config, self.args = {"language": "en"}, argparse.Namespace(size=1)
         self.mask, self.order, self.cache = torch.ones(1000), list(range(50_000)), {}
+        self.transform, self.is_ready = torch.nn.ReLU(), False
+
+    def __getitem__(self, index):
+        self.is_ready = True
+        return torch.rand(1)
 
     def __len__(self):
         return 12
@@ -53,6 +58,8 @@ CHANGES = [
     "rows.order.reverse()",
     "rows.config['language'] = 'de'",
     "rows.args.size = 2",
+    "rows.transform = lambda row: row",
+    "rows.transform = abs",
 ]
 
 
@@ -72,6 +79,14 @@ def test_neither_the_frameworks_own_objects_nor_cached_samples_count():
     process = Process(workers=1)
     process.rows.model.loss, process.rows.cache[3] = 3.0, (torch.ones(2), 7)
     assert process.watch.can_save(True) and process.watch.can_save(False)
+
+
+def test_a_set_up_that_a_look_at_a_sample_has_caused_is_made_again():
+    first, resumed = Process(workers=1), Process(workers=1)
+    first.rows[3], first.begin_epoch()
+    state = torch.get_rng_state()
+    assert first.watch.can_save(True) and first.watch.changes and resumed.watch.has_all(first.watch.changes)
+    assert resumed.watch.can_save(True) and torch.equal(state, torch.get_rng_state())
 
 
 def test_no_snapshot_is_taken_while_workers_have_an_older_dataset():

@@ -192,19 +192,20 @@ def test_nan_in_the_first_step_of_a_script_without_backward_is_not_taken_for_a_m
     assert ["turned to NaN" in output for output in outputs] == [False, True]
 
 
-def test_weights_that_were_frozen_at_first_are_watched_and_nan_shows_in_the_metrics(job):
+def test_weights_that_were_frozen_at_first_are_watched_but_no_mask_and_nan_shows_in_the_metrics(job):
     script = """
         import torch
-        early, late = torch.ones(2, requires_grad=True), torch.ones(2)
-        optimizers = torch.optim.SGD([early], 0.01), torch.optim.SGD([late], 0.01)
+        early, late, mask = torch.ones(2, requires_grad=True), torch.ones(2), torch.tensor([0, -torch.inf])
+        optimizers = torch.optim.SGD([early], 0.01), torch.optim.SGD([late, mask], 0.01)
         for step in range(1, 50):
-            late.requires_grad_(step > 5)
-            ((early if step <= 5 else late).sum() * (torch.nan if step == 25 else 1)).backward()
+            late.requires_grad_(step > 5), mask.requires_grad_(step > 10)
+            ((early if step <= 5 else late).sum() * (torch.nan if step == 25 else 1) + mask.softmax(0)[0]).backward()
             optimizers[step > 5].step()
+            step == 15 and torch.save({"model": late}, "last.pt")  # before which all weights are looked at
         wait_for("seen")
     """
     address = f"127.0.0.1:{free_ports(1)[0]}"
-    job.start("--no-standby", f"--metrics-addr={address}", job.script(script)).says("turned to NaN")
+    job.start("--no-standby", f"--metrics-addr={address}", job.script(script)).says("began with the loss")
     job.until(
         lambda: b"ftrun_not_finite 1.0" in build_opener(ProxyHandler({})).open(f"http://{address}/metrics").read()
     )

@@ -66,6 +66,22 @@ def test_a_graph_is_captured_undisturbed_and_its_replay_is_progress(job, fake_gp
     assert len(fake_gpus.events("context on GPU 0")) == 1
 
 
+def test_the_watch_on_the_weights_stays_out_of_a_captured_step(job, fake_gpus):
+    script = """
+        weight = torch.ones(4).to(device).requires_grad_()
+        weight.grad, optimizer = torch.ones(4).to(device), torch.optim.SGD([weight], 0.1)
+        optimizer.step()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            for _ in range(20):
+                optimizer.step(), optimizer.state_dict()
+        graph.replay(), torch.save({"model": weight}, "last.pt")
+        note("watched", count=len(sys.modules["_ftrun_hook.finite"].watch(optimizer).watched))
+        os._exit(0)
+    """
+    assert "NaN" not in job.run(ONCE, "--no-standby", on_nccl(job, script)).output
+    assert job.notes("watched")[0]["count"] == 1  # a look that had failed would have ended the watch
+
+
 def test_what_the_recorder_never_retires_is_no_wait(job):
     """Or rank 1's exit, during rank 0's last save, would be proof of a hang."""
     script = """

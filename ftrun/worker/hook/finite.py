@@ -52,19 +52,26 @@ class _Later:
 
 
 class _Weights:
-    """The watch on one optimizer's weights. Those that were not finite before its first step, as a mask may be, do not
-    count.
+    """The watch on one optimizer's weights.
+
+    Those that were not finite before its first step do not count. Nor does infinity in one that was never trained while
+    it was finite: that is a mask, which the script has set up or unfrozen later.
     """
 
     def __init__(self, optimizer: Any, has_stepped: bool) -> None:
         self.optimizer = weakref.ref(optimizer)
         self._excused: set[int] = set()
         self._excused = {id(weight) for weight in self._not_finite() if not (has_stepped and _has_bad_gradient(weight))}
-        self.watched = sorted(self._all(), key=lambda weight: _shard(weight).numel())[:_WATCHED]
-        self.watched = [weight for weight in self.watched if weight.device == self.watched[0].device]
+        self._were_finite: set[int] = set()  # after a step
         self.later: _Later | None = None
         self.is_finite, self.stepped_at = True, -1  # the tick
         self._looks, self._looked_at, self._stride, self.due_tick = 0, 0.0, 1, 0
+        self._choose(self._all())
+
+    def _choose(self, weights: list[Any]) -> None:
+        """Picks the few small ones that are looked at between saves."""
+        self.watched = sorted(weights, key=lambda weight: _shard(weight).numel())[:_WATCHED]
+        self.watched = [weight for weight in self.watched if weight.device == self.watched[0].device]
         self._in_memory = {
             number: (weight.data_ptr(), _spread(weight.detach().view(-1)))
             for number, weight in enumerate(self.watched)
@@ -89,7 +96,12 @@ class _Weights:
         return [weight for weight in suspects if not bool(_shard(weight).cpu().isfinite().all())]
 
     def look_at_all(self) -> None:
-        was_finite, self.is_finite, self.later = self.is_finite, not self._not_finite(), None
+        weights, bad = self._all(), self._not_finite()
+        masks = {id(it) for it in bad if id(it) not in self._were_finite and not bool(_shard(it).isnan().any())}
+        self._were_finite.update(id(it) for it in weights if id(it) not in masks)
+        if any(id(weight) in masks for weight in self.watched):
+            self._choose([weight for weight in weights if id(weight) not in masks] or weights)
+        was_finite, self.is_finite, self.later = self.is_finite, len(bad) == len(masks), None
         if was_finite and not self.is_finite:
             on_alarm("weights", steps.ticks, _first_bad_loss())
 
@@ -138,9 +150,11 @@ def after_step(optimizer: Any) -> int:
     global is_finite
     if not ((weights := watch(optimizer, has_stepped=True)) and weights.watched):
         return 0
-    weights.stepped_at = steps.ticks
+    is_first, weights.stepped_at = weights.stepped_at < 0, steps.ticks
     if steps.ticks >= weights.due_tick:
         try:
+            if is_first:
+                weights.look_at_all()
             weights.look_at_some()
         except Exception:  # the script's next call on the GPU says what is wrong, if anything is
             weights.watched = []
@@ -179,7 +193,7 @@ def note_scaled_loss(arguments: tuple[Any, ...], _options: dict[str, Any]) -> No
 def _first_bad_loss() -> int | None:
     """Of those since the last that was finite."""
     first = None
-    for tick, loss in reversed(losses):
+    for tick, loss in [it for it in reversed(losses) if it[1].numel() == 1]:  # torch has refused any other
         if math.isfinite(float(loss)) and first is not None:
             break
         first = first if math.isfinite(float(loss)) else tick + 1

@@ -6,6 +6,7 @@ changed, and a resume checks that the same is true of its datasets.
 
 from __future__ import annotations
 
+import types
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -17,7 +18,7 @@ import torch
 
 from ftrun.worker.saving import digests
 from ftrun.worker.saving.dataset_numbers import affordable, named_in, numbers_in, plain_name, walk
-from ftrun.worker.saving.randomness import is_generator
+from ftrun.worker.saving.randomness import generators_in, get_states, is_generator, set_states
 
 _FEW_ITEMS = 32  # a container with more texts than that holds samples, not settings
 _SMALL_BYTES = 1 << 20
@@ -69,15 +70,28 @@ class DatasetWatch:
         if is_ahead and not self._has_warned:
             self._has_warned = True
             self._warn(
-                "WARNING: the script has changed a dataset that a DataLoader's workers are reading, so --autosave "
-                "takes no snapshot in the rest of such an epoch; change it between epochs"
+                "WARNING: the script has changed a dataset after its DataLoader's workers had started, which so do "
+                "not see the change; --autosave takes no snapshot in the rest of such an epoch"
             )
         return not is_ahead
 
     def has_all(self, changes: Mapping[int, int]) -> bool:
         """Whether the changes that a snapshot has noted have come back."""
         self._inherited = set(changes)
+        if changes and _counted(changes, self._read()) != changes:
+            self._look_at_a_sample()
         return not changes or _counted(changes, self._read()) == changes
+
+    def _look_at_a_sample(self) -> None:
+        """A hook that logs a sample has made the dataset set itself up in this process, which workers would not do."""
+        for name, watched in list(self._by_loader.items()):
+            if (loader := watched.loader()) is not None and loader.num_workers:
+                generators = generators_in([loader.dataset])
+                state = get_states(generators)
+                with suppress(Exception):  # it may be a stream
+                    loader.dataset[0]
+                set_states(state, generators)
+                self.watch(name, loader)
 
     def _read(self) -> list[tuple[_Watched, int, Facts]]:
         """For each loader that is still there, its number of workers and what is true of it now."""
@@ -91,6 +105,9 @@ class DatasetWatch:
             paths.update(it.path for it in found if is_first)
             # A generator's state belongs to the place in the data.
             holders = [it for it in found if it.is_watched and not is_generator(it.value)]
+            owners = {it.path for it in holders}
+            steps = (it for it in found if callable(it.value) and it.path[:-1] in owners)  # such as a transform
+            facts.update(digests.digest((it.path, _name_of(it.value))) for it in steps)
             for holder, is_whole in zip(holders, affordable([it.value for it in holders]), strict=True):
                 with suppress(Exception):  # as when a thread is filling a dict
                     facts.update([digests.digest((holder.path, it)) for it in _parts_of(holder.value, is_whole)])
@@ -99,6 +116,12 @@ class DatasetWatch:
 
 def _counted(facts: Iterable[int], read: list[tuple[_Watched, int, Facts]]) -> dict[int, int]:
     return {fact: sum(now[fact] for *_, now in read) for fact in facts}
+
+
+def _name_of(step: Any) -> Any:
+    if type(step) is types.FunctionType:
+        return step.__qualname__, step.__code__.co_firstlineno  # all lambdas have one name
+    return step.__name__ if type(step) is types.BuiltinFunctionType else type(step).__name__
 
 
 def _parts_of(holder: Any, is_whole: bool) -> list[Any]:
