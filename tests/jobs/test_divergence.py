@@ -248,6 +248,16 @@ def test_a_full_disk_is_named_with_its_folder(job):
     assert f"could not write: the disk is full in {job.home}/out (0 MiB free" in output
 
 
+def test_a_save_that_fails_on_a_disk_with_room_points_to_the_quota(job):
+    script = """
+        import resource, torch
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))  # which stands in for a quota
+        torch.save({"model": torch.ones(1 << 20)}, "last.pt")
+    """
+    output = job.run("--max-restarts=0", job.script(script), code=1).output
+    assert f"the disk or your quota is full in {job.home} (" in output
+
+
 @needs_gloos_recorder
 def test_status_shows_the_step_time_and_how_much_each_rank_waits(job):
     script = """

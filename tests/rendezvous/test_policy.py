@@ -165,3 +165,13 @@ def test_a_leader_that_stops_the_world_for_a_lost_node_does_not_wait_for_it_twic
     assert [step(now) for now in (0, 4, 4)] == ["running", "running", "stopping"]
     me = replace(me, stage="ready")
     assert step(4) == "gathering"
+
+
+def test_a_rank_that_is_three_tenths_slower_is_named_and_one_that_is_a_tenth_slower_is_not():
+    def named(slower_by):
+        waits = round(100 * (1 - 1 / slower_by))
+        seat = SimpleNamespace(first_rank=0)
+        node = SimpleNamespace(node="a", seat=seat, waiting_percent=(waits, waits, 0, waits), waiting_samples=600)
+        return hangs.slow_ranks([node])
+
+    assert named(1.3).startswith("rank 2 (a): steadily slower") and not named(1.1)
