@@ -19,6 +19,8 @@ from ftrun.schedulers.interface import GivenOptions, Placement
 from ftrun.settings import ETCD_PASSWORD_VARIABLE, ETCD_USER_VARIABLE, OpenMeeting, Rendezvous
 
 C10D_PORT, ETCD_PORT = 29400, 2379
+# By arithmetic, 10,000 nodes would renew 6,700 leases a second and hold 20,000 connections to etcd. They would need a
+# longer --node-timeout, a dedicated etcd of five members, and changes to the leader and to the listing of checkpoints.
 MAX_NODES = 2048
 _PLACED_LAST_CALL_S = 30.0  # the missing nodes are known to be on their way
 
