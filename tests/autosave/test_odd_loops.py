@@ -388,6 +388,21 @@ def test_a_framework_does_not_go_on_with_a_dataset_that_has_lost_its_state(job, 
 
 
 @pytest.mark.slow
+def test_trainer_says_when_a_second_pass_over_a_stream_ends_the_snapshots(job):
+    loop = """
+        import transformers
+        class Stream(torch.utils.data.IterableDataset):
+            __iter__ = lambda self: ({"rows": row} for row in x[:3])
+        class Net(torch.nn.Sequential):
+            forward = lambda self, rows: {"loss": self[0](rows).square().mean()}
+        args = transformers.TrainingArguments("out", per_device_train_batch_size=1, max_steps=7, use_cpu=True)
+        args.report_to = []
+        transformers.Trainer(Net(model), args, train_dataset=Stream()).train()
+    """
+    assert job.run("--autosave", "--no-standby", script(job, loop)).output.count("could not find its place") == 1
+
+
+@pytest.mark.slow
 def test_lightning_does_not_pass_for_finished_when_a_rank_alone_is_stopped(job):
     job.touch("stop")
     loop = f"    import lightning\n    COUNTS = False{COUNTING_ROWS}{FRAMEWORKS['lightning']}"

@@ -58,7 +58,7 @@ class _Adapter:
         self._epoch = self._fetched = 0  # batches of this epoch
         self._can_be_told_its_place = False  # before 4.57, through the variables of its loop
         self._to_skip = 0
-        self._has_begun = self._is_exact = False
+        self._has_begun = self._is_exact = self._has_lost_its_place = False
         self._until_first_epoch = ExitStack()
 
     @contextmanager
@@ -228,7 +228,8 @@ class _Adapter:
         epoch, steps = divmod(step, self._steps_per_epoch)
         finds_place = (epoch, steps * trainer.args.gradient_accumulation_steps) == (self._epoch, self._fetched)
         finds_place |= self._can_be_told_its_place and self._fetched < self._batches_per_epoch
-        if not finds_place and self._fetched == 0:
+        if not (finds_place or self._has_lost_its_place):
+            self._has_lost_its_place = True
             self._session.say(f"WARNING: Trainer could not find its place in the data again after step {step}, "
                               "so --autosave takes no snapshot from there on")  # fmt: skip
         # It also takes any folder that has its best step's number for the best model.
