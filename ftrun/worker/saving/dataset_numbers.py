@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import logging
 import os
 import sys
 import types
@@ -101,7 +102,7 @@ def walk(
     seen = set(map(id, (*global_generators(), *left_out)))
     waiting: list[tuple[tuple[Any, ...], Any, bool]] = [((number,), root, True) for number, root in enumerate(roots)]
     for path, value, is_watched in waiting:
-        if id(value) in seen or isinstance(value, str | bytes | None | Number) or len(seen) > _MOST_OBJECTS:
+        if id(value) in seen or _is_leaf(type(value)) or len(seen) > _MOST_OBJECTS:
             continue
         seen.add(id(value))
         if is_generator(value):
@@ -124,13 +125,18 @@ def _is_users(value: Any) -> bool:
 def _inside(value: Any) -> list[tuple[Any, Any]]:
     """What it leads to, each under a name or an index."""
     if isinstance(value, list | deque | tuple):
-        return list(enumerate(islice(value, _MOST_FOLLOWED)))
+        items = list(islice(value, _MOST_FOLLOWED))
+        return [] if all(map(_is_leaf, set(map(type, items)))) else list(enumerate(items))
     if type(value) is types.MethodType:
         return list(enumerate([value.__self__, value.__func__]))
     if type(value) is functools.partial:
         return list(enumerate([value.func, value.args, value.keywords]))
     if type(value) is types.FunctionType and _is_users(value):
         return [*enumerate([value.__closure__, value.__defaults__]), *named_in(value).items()]
+    if type(value) is dict:
+        return [(plain_name(name), it) for name, it in islice(value.items(), _MOST_FOLLOWED)]
+    if type(value) is torch.Tensor and not vars(value):
+        return []
     if isinstance(value, types.ModuleType | types.FunctionType) or (isinstance(value, type) and not _is_users(value)):
         return []
     classes = value.__bases__ if isinstance(value, type) else [type(value)]
@@ -167,7 +173,11 @@ def numbers_in(holder: Any) -> Any:
     if _is_array(holder):
         return zlib.crc32(holder.tobytes())
     if isinstance(holder, list | deque | set | tuple):
-        return len(holder), [it for it in holder if _is_number(it)]
+        # A list of tokens or of file names is long, but has items of only one kind.
+        kinds = set(map(type, holder))
+        if len(number_kinds := set(filter(_is_number, kinds))) in (0, len(kinds)):
+            return len(holder), list(holder) if number_kinds else []
+        return len(holder), [it for it in holder if type(it) in number_kinds]
     if isinstance(holder, dict):  # a new list in it is most likely a cached sample
         return {name: mark for name, it in holder.items() if type(it) is not list and (mark := _mark(it)) is not None}
     marks = ((name, it if type(it) is str else _mark(it)) for name, it in named_in(holder).items())
@@ -176,7 +186,7 @@ def numbers_in(holder: Any) -> Any:
 
 def _mark(value: Any) -> Any:
     """What stands for a value in the comparison, or None if it is no state."""
-    if _is_number(value):
+    if _is_number(type(value)):
         # A dataset may note its process so as to open a file once in each. NaN is equal to itself only as a text.
         return None if type(value) is int and value == os.getpid() else repr(value)
     if isinstance(value, list | deque | set):
@@ -185,9 +195,16 @@ def _mark(value: Any) -> Any:
     return object() if is_iterator else None  # its position does not show, so it always differs
 
 
-def _is_number(value: Any) -> bool:
-    """A flag mostly says that something has been set up."""
-    return type(value) is not bool and isinstance(value, Number)
+@functools.lru_cache(maxsize=1024)
+def _is_number(kind: type) -> bool:
+    """A flag is none, since it mostly says that something has been set up."""
+    return kind is not bool and issubclass(kind, Number)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_leaf(kind: type) -> bool:
+    """Such a value leads to none of a dataset's state. A logger would lead to all other loggers."""
+    return issubclass(kind, str | bytes | None | Number | logging.Logger)
 
 
 def _is_array(value: Any) -> bool:

@@ -6,8 +6,10 @@ changed, and a resume checks that the same is true of its datasets.
 
 from __future__ import annotations
 
+import ctypes
 import types
 import weakref
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -130,8 +132,10 @@ def _parts_of(holder: Any, is_whole: bool) -> list[Any]:
     Flags count here, since a resume loads a batch, and so repeats any set-up that they tell of.
     """
     if isinstance(holder, torch.Tensor):
-        is_small = digests.has_plain_numbers(holder) and holder.nbytes <= _SMALL_BYTES
-        return [(holder.shape, digests.read({"": holder.detach()}).sums if is_small else numbers_in(holder))]
+        if not (digests.has_plain_numbers(holder) and holder.nbytes <= _SMALL_BYTES):
+            return [(holder.shape, numbers_in(holder))]
+        numbers = holder.cpu().contiguous()
+        return [(holder.shape, zlib.crc32(ctypes.string_at(numbers.data_ptr(), numbers.nbytes)))]
     if not is_whole:
         return [len(holder)]
     numbers = numbers_in(holder)
