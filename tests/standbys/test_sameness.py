@@ -414,6 +414,15 @@ def test_a_rank_that_has_met_its_peers_never_starts_again_alone(job, parking):
     assert node.exit_code() == 0 and "must start cold, and its peers with it" in node.output
 
 
+def test_a_folder_that_a_library_puts_on_the_path_is_not_taken_for_the_scripts(job, parking):
+    (job.home / "vendor").mkdir()
+    (job.home / "vendor/optional.py").touch()
+    parking.install("risky", "import importlib.util; importlib.util.find_spec('optional'); sys.path.append('vendor')")
+    node = parking.start("import risky, lib")  # as setuptools adds its vendored packages
+    parking.parked_with_all()
+    assert parking.restart()["warm"] == ["risky", "lib"] and "cold" not in node.output
+
+
 HOW_IT_IMPORTS = {
     "added the import hook Finder": "class Finder: find_spec = lambda *_: None\nsys.meta_path.insert(0, Finder())",
     "put optional on its path": "sys.path.append('vendor')",

@@ -72,12 +72,14 @@ def test_lightning_and_the_trainer_are_preloaded(job, parking):
         import rich.console
         import numpy, accelerate, lightning, pytorch_lightning, lightning_fabric
         from transformers import Trainer
+        accelerate.utils.extract_model_from_parallel(lightning.LightningModule())  # as Trainer does, to import DeepSpeed
         import lib
-        seen = sorted(name for name in sys.modules if name.partition(".")[0] in ("torch", "transformers", "lightning"))
+        watched = ("torch", "transformers", "lightning", "deepspeed")
+        seen = sorted(name for name in sys.modules if name.partition(".")[0] in watched)
     """
     node = parking.start(body)
     parking.parked_with_all(patience_s=600)
-    assert "leave out" not in node.output
+    assert "leave out" not in node.output and "deepspeed" in job.journal("standby", state="parked")[-1]["libraries"]
     warm = parking.restart()
     assert (warm["warm"], warm["seen"]) == (["lib"], parking.ready(0)["seen"])
 

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 EXTRA_VARIABLE = "_FTRUN_STANDBY_IMPORT"
 # The suite tests that importing these in the middle of training does no harm. They bring in whatever they need.
 LISTED = ("torch", "numpy", "transformers", "accelerate", "lightning", "lightning_fabric", "pytorch_lightning")
+_TRAINER = "transformers.trainer"
 _MAX_ENTRIES, _MAX_PACKED_CHARS, _WORTH_MODULES = 1000, 100_000, 4
 
 
@@ -75,7 +76,10 @@ class ImportRecorder:
             caller = sys._getframe(2)
             self._watch_for_context(caller)
             is_import = caller.f_code.co_name == "_find_and_load_unlocked"  # and not just a look
-            if package_of(name) in self._listed and is_import and not self._is_inside_listed(caller):
+            # Trainer imports DeepSpeed wherever it is installed. An earlier import of it is not done ahead, since a
+            # standby that had to leave it out would leave out torch too.
+            is_wanted = package_of(name) in self._listed or (name == "deepspeed" and _TRAINER in sys.modules)
+            if is_wanted and is_import and not self._is_inside_listed(caller):
                 self.note(name)
                 self._latest, self._sizes[name] = name, 1
             elif is_import and self._latest in self._sizes and _is_being_imported(sys.modules.get(self._latest)):

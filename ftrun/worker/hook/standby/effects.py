@@ -22,7 +22,7 @@ class Effects:
 
     def __init__(self) -> None:
         self.printed: list[tuple[int, bytes]] = []
-        self._added_to_path: list[str] = []
+        self.added_to_path: list[str] = []
         self._filters_before: list[Any] = []
         self._filters_after: list[Any] = []
         self._loggers: list[tuple[logging.Logger, int]] = []  # that it made, or whose level it set
@@ -40,11 +40,11 @@ class Effects:
         if ours in filters:
             middle = filters.index(ours)
             self._filters_before, self._filters_after = filters[:middle], filters[middle + 1 :]
-        self._added_to_path = [entry for entry in sys.path if entry not in path]
+        self.added_to_path = [entry for entry in sys.path if entry not in path]
         self._loggers = [(logger, level) for logger, level in _levels().items() if levels.get(logger) != level]
 
     def take_effect(self) -> None:
-        sys.path += self._added_to_path
+        sys.path += self.added_to_path
         for fd, data in self.printed:
             while data:
                 data = data[os.write(fd, data) :]

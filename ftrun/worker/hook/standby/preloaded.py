@@ -112,6 +112,7 @@ class PreloadedModules:
                 namespace(sys.modules.get(parent)).setdefault(child, sys.modules[name])
                 self._patches.allow(parent, child, sys.modules[name])
         for entry in entries:
+            self._path += entry.effects.added_to_path  # the standby's later imports have searched these too
             entry.effects.take_effect()
         self._on_release()
 
