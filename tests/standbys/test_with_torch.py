@@ -72,7 +72,7 @@ def test_lightning_and_the_trainer_are_preloaded(job, parking):
         import rich.console
         import numpy, accelerate, lightning, pytorch_lightning, lightning_fabric
         from transformers import Trainer
-        accelerate.utils.extract_model_from_parallel(lightning.LightningModule())  # as Trainer does, to import DeepSpeed
+        accelerate.utils.extract_model_from_parallel(lightning.LightningModule())  # imports DeepSpeed, as in Trainer
         import lib
         watched = ("torch", "transformers", "lightning", "deepspeed")
         seen = sorted(name for name in sys.modules if name.partition(".")[0] in watched)

@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import accumulate, islice
 from numbers import Number
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -102,7 +102,7 @@ def walk(
     seen = set(map(id, (*global_generators(), *left_out)))
     waiting: list[tuple[tuple[Any, ...], Any, bool]] = [((number,), root, True) for number, root in enumerate(roots)]
     for path, value, is_watched in waiting:
-        if id(value) in seen or _is_leaf(type(value)) or len(seen) > _MOST_OBJECTS:
+        if id(value) in seen or _is_leaf(cast(type, type(value))) or len(seen) > _MOST_OBJECTS:
             continue
         seen.add(id(value))
         if is_generator(value):
@@ -186,7 +186,7 @@ def numbers_in(holder: Any) -> Any:
 
 def _mark(value: Any) -> Any:
     """What stands for a value in the comparison, or None if it is no state."""
-    if _is_number(type(value)):
+    if _is_number(cast(type, type(value))):
         # A dataset may note its process so as to open a file once in each. NaN is equal to itself only as a text.
         return None if type(value) is int and value == os.getpid() else repr(value)
     if isinstance(value, list | deque | set):
