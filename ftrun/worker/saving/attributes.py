@@ -23,8 +23,7 @@ _NUMBERS, _PARTS_OF_MODULES = (int, float, bool), ("_parameters", "_buffers", "_
 
 
 class Attributes(Kept):
-    """The script's own state under a framework: the attributes of `holders` and of the models, and all that they lead
-    to.
+    """The script's own state under a framework: the attributes of `holders` and of the models, and what they hold.
 
     Any further model that is found on the way, such as an average of the weights, is added to `models`.
     """
@@ -38,9 +37,7 @@ class Attributes(Kept):
         known = set(map(id, modules.values()))
         found = {path: it for path, it in self.heap.of_type(torch.nn.Module).items() if id(it) not in known}
         inner = {id(child) for module in found.values() for child in module.children()}
-        self.models = dict(models) | {
-            str(path): it for path, it in found.items() if id(it) not in inner
-        }  # an average, say
+        self.models = dict(models) | {str(path): it for path, it in found.items() if id(it) not in inner}
 
     def attributes(self, value: Any) -> dict[str, Any] | None:
         kind: Any = type(value)

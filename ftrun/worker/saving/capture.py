@@ -83,7 +83,7 @@ def _as_safetensors(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, 
 def as_torch_file(state: Any) -> Contents:
     """What `torch.save` would write. That takes ten times as long, even when it is told to skip the numbers."""
     pickled = io.BytesIO()
-    pickler = _Pickler(pickled)
+    pickler = _TorchFilePickler(pickled)
     pickler.dump(state)
     # A pickle may be followed by anything. With some room to grow, the archive around it is the same each time.
     room = 1 << max(pickled.tell().bit_length(), 12)
@@ -96,7 +96,7 @@ class _Numbers(tuple[Any, ...]):
     """Stands for a storage, as `torch.load` expects to be told of one."""
 
 
-class _Pickler(pickle.Pickler):
+class _TorchFilePickler(pickle.Pickler):
     """Writes the pickle that `torch.save` would, and collects the tensors instead of copying their numbers."""
 
     def __init__(self, file: io.BytesIO) -> None:

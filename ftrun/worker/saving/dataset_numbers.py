@@ -33,7 +33,7 @@ _CONTAINERS = (dict, list, deque, set, tuple, types.CellType)
 _ALWAYS_WATCHED = (torch.utils.data.Dataset, argparse.Namespace, types.SimpleNamespace)
 
 
-class Found(NamedTuple):
+class Reached(NamedTuple):
     """An object that a dataset leads to. A library's own, such as a tokenizer, is passed through but not watched."""
 
     path: tuple[Any, ...]  # of names and indices, and the same in every process
@@ -97,7 +97,7 @@ def _holders_near(roots: Iterable[Any], restored: Iterable[Any]) -> list[Any]:
 
 def walk(
     roots: Iterable[Any], left_out: Iterable[Any] = (), admits_item: Callable[[tuple[Any, ...]], bool] = bool
-) -> Iterator[Found]:
+) -> Iterator[Reached]:
     """Yield what the roots lead to, the nearest first. `admits_item` is asked about the path of a container's item."""
     seen = set(map(id, (*global_generators(), *left_out)))
     waiting: list[tuple[tuple[Any, ...], Any, bool]] = [((number,), root, True) for number, root in enumerate(roots)]
@@ -106,12 +106,12 @@ def walk(
             continue
         seen.add(id(value))
         if is_generator(value):
-            yield Found(path, value, is_watched=True)
+            yield Reached(path, value, is_watched=True)
             continue
         is_container = isinstance(value, _CONTAINERS)
         if not (is_container or _is_array(value)):
             is_watched = isinstance(value, _ALWAYS_WATCHED) or _is_users(value)
-        yield Found(path, value, is_watched)
+        yield Reached(path, value, is_watched)
         inside = (((*path, name), inner, is_watched) for name, inner in _inside(value))
         waiting += [it for it in inside if not is_container or admits_item(it[0])]
 

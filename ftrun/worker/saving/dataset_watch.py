@@ -29,7 +29,7 @@ Facts = Counter[int]  # digests of statements such as "dataset.transform has a s
 
 
 @dataclass
-class _Watched:
+class _WatchedLoader:
     """One loader's dataset and collate function."""
 
     loader: weakref.ref[Any]
@@ -43,7 +43,7 @@ class DatasetWatch:
 
     def __init__(self, give_up: Callable[[str], None], warn: Callable[[str], None]) -> None:
         self._give_up, self._warn, self._has_warned = give_up, warn, False
-        self._by_loader: dict[str, _Watched] = {}
+        self._by_loader: dict[str, _WatchedLoader] = {}
         self._inherited: set[int] = set()  # the facts that had changed before this process resumed
         self.left_out: list[Any] = []  # the framework's objects, whose state is saved in other ways
         self.changes: dict[int, int] = {}  # the facts that `can_save` last found changed, and how often each was true
@@ -53,7 +53,7 @@ class DatasetWatch:
         known = self._by_loader.get(name)
         paths = known.paths if known else set()
         now = self._facts(loader, paths, is_first=not known)
-        self._by_loader[name] = _Watched(weakref.ref(loader), paths, known.first if known else now, now)
+        self._by_loader[name] = _WatchedLoader(weakref.ref(loader), paths, known.first if known else now, now)
 
     def begin_pass(self, name: str, loader: Any, has_counted: bool) -> None:
         if has_counted:  # a resume reads only one pass again
@@ -95,7 +95,7 @@ class DatasetWatch:
                 set_states(state, generators)
                 self.watch(name, loader)
 
-    def _read(self) -> list[tuple[_Watched, int, Facts]]:
+    def _read(self) -> list[tuple[_WatchedLoader, int, Facts]]:
         """For each loader that is still there, its number of workers and what is true of it now."""
         alive = [(it, loader) for it in self._by_loader.values() if (loader := it.loader()) is not None]
         return [(it, loader.num_workers, self._facts(loader, it.paths)) for it, loader in alive]
@@ -116,7 +116,7 @@ class DatasetWatch:
         return facts
 
 
-def _counted(facts: Iterable[int], read: list[tuple[_Watched, int, Facts]]) -> dict[int, int]:
+def _counted(facts: Iterable[int], read: list[tuple[_WatchedLoader, int, Facts]]) -> dict[int, int]:
     return {fact: sum(now[fact] for *_, now in read) for fact in facts}
 
 

@@ -41,7 +41,7 @@ def train(original: Method, trainer: Any, /, *arguments: Any, **options: Any) ->
         decline(reason)
         return original(trainer, *arguments, **options)
     with ExitStack() as stack:
-        adapter = _Adapter(trainer, package, stack)
+        adapter = _LightningAdapter(trainer, package, stack)
         try:
             result = original(trainer, *arguments, **options)
         except Exception as error:
@@ -60,7 +60,7 @@ def _obstacle(trainer: Any) -> str:
     return "" if plugin == "TorchCheckpointIO" else f"the script saves through {plugin}"
 
 
-class _Adapter:
+class _LightningAdapter:
     """Serves one call of `fit()`: it wraps the parts of Lightning's loop at which the session must save or restore."""
 
     _session: Session

@@ -41,13 +41,13 @@ def train(original: Method, trainer: Any, /, *arguments: Any, **options: Any) ->
     if call.arguments.get("trial") is not None:
         decline("the trials of a hyperparameter search are not resumed")
     elif session := Session.open(trainer.args.output_dir, trainer.args.world_size):
-        with _Adapter(trainer, session).training(call.arguments.get("resume_from_checkpoint")) as path:
+        with _TrainerAdapter(trainer, session).training(call.arguments.get("resume_from_checkpoint")) as path:
             call.arguments["resume_from_checkpoint"] = path
             return original(*call.args, **call.kwargs)
     return original(trainer, *arguments, **options)
 
 
-class _Adapter:
+class _TrainerAdapter:
     """Serves one call of `train()`: it wraps the methods of Trainer at which the session must save or restore."""
 
     def __init__(self, trainer: Any, session: Session) -> None:
@@ -160,9 +160,8 @@ class _Adapter:
 
     def _subject(self) -> Subject:
         trainer = self._trainer
-        others = {
-            name: it for name, it in vars(trainer).items() if isinstance(it, torch.nn.Module)
-        }  # as DPO's reference
+        # A trainer may keep further models, such as DPO's reference.
+        others = {name: it for name, it in vars(trainer).items() if isinstance(it, torch.nn.Module)}
         models = {"model": trainer.model} | {
             name: it for name, it in others.items() if not any(trainer.model is inner for inner in it.modules())
         }
