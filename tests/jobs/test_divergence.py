@@ -211,6 +211,23 @@ def test_weights_that_were_frozen_at_first_are_watched_but_no_mask_and_nan_shows
     )
 
 
+@pytest.mark.parametrize("head_until", [0, 20])
+def test_nan_is_noticed_between_saves_after_the_first_weights_have_been_frozen(job, head_until):
+    script = f"""
+        import torch
+        head, body = torch.ones(2), torch.ones(9)
+        optimizer = torch.optim.SGD([head, body], 0.01)
+        for step in range(1, 99):
+            head.requires_grad_(step <= {head_until}), body.requires_grad_(step > 20)
+            optimizer.zero_grad()
+            loss = head.sum() + body.sum() + torch.ones((), requires_grad=True)
+            (loss * (torch.nan if step == 60 else 1)).backward()
+            optimizer.step()
+        wait_for("seen")
+    """
+    job.start("--no-standby", job.script(script)).says("began with the loss")
+
+
 def test_quick_steps_show_nan_beyond_a_padding_row_and_a_deleted_model_is_freed(job):
     script = """
         import gc, torch, weakref

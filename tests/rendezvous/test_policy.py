@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from ftrun.agent.generation.progress import Progress
-from ftrun.rendezvous.protocol import hangs, policy, root_cause, seating
+from ftrun.rendezvous.protocol import divergence, hangs, policy, root_cause, seating
 from ftrun.rendezvous.protocol.actions import WritePlan
 from ftrun.rendezvous.protocol.decide import decide
 from ftrun.rendezvous.protocol.inputs import Observations, Timing, View
@@ -175,3 +175,13 @@ def test_a_rank_that_is_three_tenths_slower_is_named_and_one_that_is_a_tenth_slo
         return hangs.slow_ranks([node])
 
     assert named(1.3).startswith("rank 2 (a): steadily slower") and not named(1.1)
+
+
+def test_nan_that_was_first_seen_a_few_steps_late_is_the_same_when_its_exact_step_shows():
+    def comes_back(first, second):
+        return bool(divergence.repetition(replace(PLAN, budget=divergence.remember(PLAN, first, Budget())), second))
+
+    exact = Cause(kind="crash", summary="NaN", not_finite=True, step=25)
+    late = replace(exact, step=29, is_step_rough=True)
+    assert comes_back(late, exact) and comes_back(exact, late)
+    assert not comes_back(replace(late, is_step_rough=False), exact) and not comes_back(replace(late, step=99), exact)

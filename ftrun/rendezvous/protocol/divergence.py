@@ -34,7 +34,7 @@ def repetition(plan: Plan, cause: Cause) -> str:
     last, fault = plan.budget.last_fault, _fault_of(plan, cause)
     if not (last and fault and last.what == fault.what):
         return ""
-    if abs(last.place - fault.place) > _NAN_SEEN_WITHIN_STEPS * cause.is_step_rough:
+    if abs(last.place - fault.place) > _NAN_SEEN_WITHIN_STEPS * (last.is_step_rough or fault.is_step_rough):
         return ""
     place = f"step {cause.step}" if cause.step is not None else f"collective {cause.collective}"
     what = "NaN came back at the same step" if cause.not_finite else "the same failure came back at the same place"
@@ -62,4 +62,4 @@ def _fault_of(plan: Plan, cause: Cause) -> Fault | None:
     if place is None or not (cause.exception or cause.not_finite):
         return None
     what = re.sub(r"[\d.]+", "#", cause.exception), cause.not_finite, plan.source if cause.step is None else ""
-    return Fault(what=zlib.crc32(repr(what).encode()) >> 1, place=place)
+    return Fault(what=zlib.crc32(repr(what).encode()) >> 1, place=place, is_step_rough=cause.is_step_rough)

@@ -101,7 +101,7 @@ class _Weights:
         self._were_finite.update(id(it) for it in weights if id(it) not in masks)
         if any(id(weight) in masks for weight in self.watched):
             self._choose([weight for weight in weights if id(weight) not in masks] or weights)
-        was_finite, self.is_finite, self.later = self.is_finite, len(bad) == len(masks), None
+        was_finite, self.is_finite, self.later = self.is_finite, all(id(it) in masks for it in bad), None
         if was_finite and not self.is_finite:
             on_alarm("weights", steps.ticks, _first_bad_loss())
 
@@ -111,6 +111,10 @@ class _Weights:
         has_time = step_s > _SLOW_STEP_S
         self._stride = 1 if has_time else _STRIDE if step_s > _QUICK_STEP_S else 2 * _STRIDE
         self._looks, self._looked_at, self.due_tick = self._looks + 1, now, steps.ticks + self._stride
+        if not (self.watched and self.watched[self._looks % len(self.watched)].requires_grad):
+            self._choose(self._all())  # the script has frozen some, as when it goes on from the head to the body
+            if not self.watched:
+                return
         in_turn = self.watched[self._looks % len(self.watched)]
         address, numbers = self._in_memory.get(self._looks % len(self.watched), (None, None))
         # On a CPU, reading a few numbers takes a tenth of the time of any operation. The weight may have moved, though.
@@ -148,7 +152,7 @@ def watch(optimizer: Any, has_stepped: bool = False) -> _Weights | None:
 def after_step(optimizer: Any) -> int:
     """Returns the tick until which it has no need to hear of that optimizer's steps."""
     global is_finite
-    if not ((weights := watch(optimizer, has_stepped=True)) and weights.watched):
+    if not (weights := watch(optimizer, has_stepped=True)):
         return 0
     is_first, weights.stepped_at = weights.stepped_at < 0, steps.ticks
     if steps.ticks >= weights.due_tick:
@@ -157,7 +161,7 @@ def after_step(optimizer: Any) -> int:
                 weights.look_at_all()
             weights.look_at_some()
         except Exception:  # the script's next call on the GPU says what is wrong, if anything is
-            weights.watched = []
+            weights.due_tick = sys.maxsize
     is_finite = weights.is_finite
     return weights.due_tick
 

@@ -94,6 +94,7 @@ class Fault(Record, frozen=True, kw_only=True):
 
     what: Count  # a digest
     place: int  # a step, or else a collective
+    is_step_rough: bool = False  # as in Cause
 
 
 class Budget(Record, frozen=True, kw_only=True):
