@@ -1,8 +1,10 @@
 """Whether a resume under a framework notices that its dataset lacks what the script had made of it."""
 
 import argparse
+import functools
 import multiprocessing
 import os
+import tempfile
 
 import pytest
 import torch
@@ -19,6 +21,9 @@ class Rows(Dataset):
         self.config, self.args = {"language": "en"}, argparse.Namespace(size=1)
         self.mask, self.order, self.cache = torch.ones(1000), list(range(50_000)), {}
         self.transform, self.is_ready = torch.nn.ReLU(), False
+        self.transforms = torch.nn.Sequential(torch.nn.Dropout(0.1), torch.nn.Upsample((8, 8)))
+        self.cut, self.extras = functools.partial(torch.clamp, max=1), {"augment": None}
+        self.labels = torch.zeros(1 << 19)
 
     def __getitem__(self, index):
         self.is_ready = True
@@ -60,6 +65,13 @@ CHANGES = [
     "rows.args.size = 2",
     "rows.transform = lambda row: row",
     "rows.transform = abs",
+    "rows.transforms[0].p = 0.5",
+    "rows.transforms[1].size = 16, 16",
+    "rows.transforms.append(type(rows.transform)())",
+    "rows.cut.keywords['max'] = 2",
+    "rows.extras['augment'] = abs",
+    "rows.labels = rows.labels + 1",
+    "rows.labels[77] = 1",
 ]
 
 
@@ -79,6 +91,52 @@ def test_neither_the_frameworks_own_objects_nor_cached_samples_count():
     process = Process(workers=1)
     process.rows.model.loss, process.rows.cache[3] = 3.0, (torch.ones(2), 7)
     assert process.watch.can_save(True) and process.watch.can_save(False)
+
+
+def test_a_change_to_a_librarys_dataset_counts():
+    class Table:  # as one of Hugging Face's, which is no Dataset of torch's
+        __module__ = "argparse"
+
+    table, watch = Table(), DatasetWatch(print, print)
+    table._format = {}
+    watch.watch("loader", loader := DataLoader(table))
+    assert watch.can_save(False)
+    loader.dataset._format = {"transform": abs}
+    assert not watch.can_save(False)
+
+
+def test_a_large_tensor_is_known_by_its_numbers_and_not_by_how_often_it_was_filled():
+    first, resumed = Process(), Process()
+    for epoch in range(3):
+        first.rows.labels.fill_(epoch), first.begin_epoch()
+    resumed.rows.labels.fill_(2)
+    assert first.watch.can_save(True) and first.watch.changes and resumed.watch.has_all(first.watch.changes)
+
+
+def test_a_loader_stays_the_same_one_when_its_length_changes():
+    process = Process(workers=1)
+    process.loader.dataset.indices = [0, 1, 2]
+    process.watch.begin_pass("a shorter loader", process.loader, has_counted=False)
+    assert process.watch.can_save(True) and not process.said
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_an_evaluation_neither_stops_the_snapshots_nor_fails_a_resume(is_shared):
+    first, resumed = Process(workers=1), Process(workers=1)
+    for process in first, resumed:
+        process.held_out = process.rows if is_shared else Rows()
+        process.watch.left_out.append(process.held_out.model)
+        process.watch.watch_for_evaluation(process.held_out)
+    with first.watch.evaluating():
+        first.watch.begin_pass("evaluation", loader := DataLoader(first.held_out, num_workers=1), has_counted=False)
+        loader.dataset[0]  # which sets it up
+    for process in first, resumed:
+        process.rows.scale = 2.0
+        process.begin_epoch()
+    assert first.watch.can_save(True) and resumed.watch.has_all(first.watch.changes) and not first.said
+    first.held_out.phase = "hard"
+    first.watch.can_save(True)
+    assert not resumed.watch.has_all(first.watch.changes)
 
 
 def test_a_set_up_that_a_look_at_a_sample_has_caused_is_made_again():
@@ -112,6 +170,6 @@ def test_what_copies_of_a_process_share_is_no_entropy_and_stays_as_it_was():
         return calls.value
 
     assert not differs_by_itself(count, [calls]) and calls.value == 0
-    with open(__file__, "rb", buffering=0) as file:
-        file.seek(3)
+    with tempfile.TemporaryFile(buffering=0) as file:
+        file.write(b"abcdef"), file.seek(3)
         assert not differs_by_itself(lambda: file.read(1)[0], [file]) and file.tell() == 3

@@ -1,30 +1,10 @@
 """Loops whose state is easy to miss. Each is stopped by SIGTERM, after which no step is trained twice to tell."""
 
-import textwrap
-
 import pytest
+from support.stopping import run_and_stop, script, stopped_and_resumed
 
 from ftrun.worker.saving.variables import settings_among
 
-SET_UP = """
-    import torch, torch.distributed as dist
-    from torch.utils.data import DataLoader, TensorDataset
-    from ftrun.worker.saving import pace, requests, schedule
-    pace.steps_between = requests.steps_between = lambda *_: 1
-    schedule._PATIENCE_S = (0.5, 0.5, 0.5) if "UNEVEN" in os.environ else schedule._PATIENCE_S
-    dist.init_process_group("gloo")
-    torch.manual_seed(0)
-    model, x = torch.nn.Linear(4, 4), torch.randn(12, 4)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-
-    def train(loss, step):
-        optimizer.zero_grad(), loss.square().mean().backward(), optimizer.step()
-        note("step", step=step)
-        if step == 8 and os.path.exists("stop"):
-            os.kill(os.getpid(), signal.SIGTERM)
-"""
-ONE_IMPORT_LESS = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}  # for a run that only gives the result to compare with
-RESULT = '\nnote("result", weights=model.weight.tolist())'
 RESUMED = {
     "counts from its own save": """
         start = 0
@@ -127,30 +107,20 @@ PSEUDO_LABELS = """
 """
 
 
-def script(job, loop):
-    return job.script(textwrap.dedent(SET_UP) + textwrap.dedent(loop) + RESULT)
-
-
-def run_and_stop(job, path, **env):
-    job.touch("stop")
-    job.run("--autosave", "--no-standby", "--max-restarts=0", path, env=env, code=1)
-    (job.home / "stop").unlink()
-
-
-def stopped_and_resumed(job, loop):
-    """Returns the steps and the output of the last job."""
-    command = "--no-standby", "--max-restarts=1", "--restart-delay=0", script(job, loop)
-    job.run(*command, env=ONE_IMPORT_LESS)
-    run_and_stop(job, command[-1])
-    before, output = len(job.notes("step")), job.run("--autosave", *command).output
-    undisturbed, resumed = (note["weights"] for note in job.notes("result"))
-    assert resumed == undisturbed
-    return [note["step"] for note in job.notes("step")[before:]], output
-
-
 @pytest.mark.parametrize("name", RESUMED)
 def test_it_goes_on_as_an_undisturbed_run(job, name):
     assert stopped_and_resumed(job, RESUMED[name])[0] == [9, 10, 11]
+
+
+def test_frozen_weights_are_left_out_of_a_snapshot(job):
+    loop = """
+        frozen = torch.nn.Embedding(1 << 19, 4).requires_grad_(False)  # 8 MB
+        for step in range(12):
+            train(model(frozen(torch.tensor([step]))), step)
+    """
+    run_and_stop(job, script(job, loop))
+    [autosave] = job.home.glob(".ftrun-autosave/**/autosave-step=9.pt")
+    assert sum(path.stat().st_size for path in autosave.parent.rglob("*")) < 1 << 20
 
 
 def test_data_that_was_made_with_earlier_weights_is_not_made_up_with_later_ones(job):

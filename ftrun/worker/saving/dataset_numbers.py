@@ -98,22 +98,31 @@ def _holders_near(roots: Iterable[Any], restored: Iterable[Any]) -> list[Any]:
 def walk(
     roots: Iterable[Any], left_out: Iterable[Any] = (), admits_item: Callable[[tuple[Any, ...]], bool] = bool
 ) -> Iterator[Reached]:
-    """Yield what the roots lead to, the nearest first. `admits_item` is asked about the path of a container's item."""
+    """Yield what the roots lead to, the nearest first.
+
+    `admits_item` is asked about the path of a container's item, unless that is a transform, and so no sample.
+    """
     seen = set(map(id, (*global_generators(), *left_out)))
+    most_seen = len(seen) + _MOST_OBJECTS
     waiting: list[tuple[tuple[Any, ...], Any, bool]] = [((number,), root, True) for number, root in enumerate(roots)]
     for path, value, is_watched in waiting:
-        if id(value) in seen or _is_leaf(cast(type, type(value))) or len(seen) > _MOST_OBJECTS:
+        if id(value) in seen or _is_leaf(cast(type, type(value))) or len(seen) > most_seen:
             continue
         seen.add(id(value))
         if is_generator(value):
             yield Reached(path, value, is_watched=True)
             continue
         is_container = isinstance(value, _CONTAINERS)
-        if not (is_container or _is_array(value)):
+        if not (is_container or is_array(value)):
             is_watched = isinstance(value, _ALWAYS_WATCHED) or _is_users(value)
         yield Reached(path, value, is_watched)
         inside = (((*path, name), inner, is_watched) for name, inner in _inside(value))
-        waiting += [it for it in inside if not is_container or admits_item(it[0])]
+        waiting += [it for it in inside if not is_container or is_step(it[1]) or admits_item(it[0])]
+
+
+def is_step(value: Any) -> bool:
+    """Whether a dataset may call it on its samples. A sample with keys may be callable too, as a graph of PyG's is."""
+    return callable(value) and not hasattr(type(value), "keys")
 
 
 def _is_users(value: Any) -> bool:
@@ -170,7 +179,7 @@ def numbers_in(holder: Any) -> Any:
         return get_state(holder)
     if isinstance(holder, torch.Tensor):
         return holder.is_inference() or holder._version
-    if _is_array(holder):
+    if is_array(holder):
         return zlib.crc32(holder.tobytes())
     if isinstance(holder, list | deque | set | tuple):
         # A list of tokens or of file names is long, but has items of only one kind.
@@ -207,11 +216,11 @@ def _is_leaf(kind: type) -> bool:
     return issubclass(kind, str | bytes | None | Number | logging.Logger)
 
 
-def _is_array(value: Any) -> bool:
+def is_array(value: Any) -> bool:
     return isinstance(value, torch.Tensor) or (type(value).__name__, type(value).__module__) == ("ndarray", "numpy")
 
 
 def _size(holder: Any) -> int:
-    if _is_array(holder):
+    if is_array(holder):
         return 1 if isinstance(holder, torch.Tensor) else int(holder.size) // 50 + 1  # its bytes are read that fast
     return len(holder if isinstance(holder, list | deque | set | tuple) else named_in(holder))

@@ -40,13 +40,16 @@ def _is_shared(value: Any) -> bool:
 def _open_files_anew() -> None:
     """Or a copy's reads would move the original's place in them, behind the back of its buffers."""
     for fd in map(int, os.listdir("/proc/self/fd")):
-        with suppress(OSError):
-            flags = fcntl.fcntl(fd, fcntl.F_GETFL)
-            if stat.S_ISREG(os.fstat(fd).st_mode) and flags & os.O_ACCMODE != os.O_WRONLY:
-                own = os.open(f"/proc/self/fd/{fd}", flags)
-                os.lseek(own, os.lseek(fd, 0, os.SEEK_CUR), os.SEEK_SET)
-                os.dup2(own, fd)
-                os.close(own)
+        try:
+            flags, mode = fcntl.fcntl(fd, fcntl.F_GETFL), os.fstat(fd).st_mode
+        except OSError:  # it was the listing's own
+            continue
+        if stat.S_ISREG(mode) and flags & os.O_ACCMODE != os.O_WRONLY:
+            # A temporary file's other flags would fail here. If this fails all the same, the copy gives no answer.
+            own = os.open(f"/proc/self/fd/{fd}", flags & (os.O_ACCMODE | os.O_APPEND))
+            os.lseek(own, os.lseek(fd, 0, os.SEEK_CUR), os.SEEK_SET)
+            os.dup2(own, fd)
+            os.close(own)
 
 
 def _in_a_copy(load: Callable[[], int | None]) -> bytes:

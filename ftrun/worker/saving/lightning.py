@@ -94,7 +94,8 @@ class _LightningAdapter:
                 session.resume(self._settings(), [trainer.lightning_module], _named(asked)),
             )
             asked = session.instead_of(asked)
-            session.datasets.left_out = [trainer, trainer.lightning_module, trainer.datamodule, *trainer.callbacks]
+            modules = trainer.lightning_module.modules()
+            session.datasets.left_out = [trainer, *modules, trainer.datamodule, *trainer.callbacks]
             self._stack.callback(lambda: session.close(trainer.global_step, self.has_finished))
             self._wrap(connector, "restore_training_state", self._restore_training_state)
             self._wrap(trainer.fit_loop.epoch_loop, "on_run_start", self._on_epoch_start)

@@ -66,7 +66,7 @@ class _TrainerAdapter:
         trainer, session, has_finished = self._trainer, self._session, False
         settings = {name: value for name, value in trainer.args.to_dict().items() if name not in _NOT_SETTINGS}
         settings["data"] = describe_data(trainer.train_dataset)
-        session.datasets.left_out = [trainer, trainer.model, *trainer.callback_handler.callbacks]
+        session.datasets.left_out = [trainer, *trainer.model.modules(), *trainer.callback_handler.callbacks]
         session.may_clear_up = not trainer.args.auto_find_batch_size
         settings["model"] = getattr(getattr(trainer.model, "config", None), "name_or_path", "")
         self._path = session.resume(settings, [trainer.model], self._named(asked))
@@ -82,6 +82,7 @@ class _TrainerAdapter:
                 (trainer_module, "skip_first_batches", self._put_off_skipping),
                 (trainer, "get_batch_samples", self._before_fetch),
                 (trainer, "_save_checkpoint", self._scripts_own_save),
+                (trainer, "evaluation_loop", self._evaluate),
                 # Each version has one or two of these.
                 (trainer, "_sorted_checkpoints", self._without_ours),
                 (trainer_module, "sort_checkpoints", self._without_ours),
@@ -136,6 +137,9 @@ class _TrainerAdapter:
         loader = trainer.callback_handler.train_dataloader
         if isinstance(loader := getattr(loader, "base_dataloader", loader), torch.utils.data.DataLoader):
             session.datasets.watch(loaders.describe(loader), loader)
+        evaluated = trainer.eval_dataset
+        for dataset in evaluated.values() if isinstance(evaluated, dict) else [evaluated] * (evaluated is not None):
+            session.datasets.watch_for_evaluation(dataset)
         control = original(*arguments)
         if self._path:
             self._restore_callbacks()
@@ -154,6 +158,10 @@ class _TrainerAdapter:
             with session.rejecting():
                 subject.objects.restore(session.saved.objects)
         return control
+
+    def _evaluate(self, original: Method, *arguments: Any, **options: Any) -> Any:
+        with self._session.datasets.evaluating():
+            return original(*arguments, **options)
 
     def _can_save(self) -> bool:
         return self._session.datasets.can_save(is_within_an_epoch=self._fetched > 0)

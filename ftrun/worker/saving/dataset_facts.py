@@ -1,0 +1,123 @@
+"""What can be said of a dataset's state, in the same words in every process. `dataset_watch` compares these facts."""
+
+from __future__ import annotations
+
+import ctypes
+import enum
+import functools
+import types
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from ftrun.worker.saving import digests
+from ftrun.worker.saving.dataset_numbers import (
+    Reached,
+    affordable,
+    is_array,
+    is_step,
+    named_in,
+    numbers_in,
+    plain_name,
+    walk,
+)
+from ftrun.worker.saving.randomness import is_generator
+
+_FEW_ITEMS = 32  # a container with more texts than that holds samples, not settings
+_SMALL_BYTES, _HUGE_BYTES = 1 << 20, 1 << 30
+_PLAIN = (bool, int, float, str)
+
+Facts = Counter[int]  # digests of statements such as "dataset.transform has a scale of 2", and how often each is true
+
+
+class FactFinder:
+    """Finds the facts about one dataset, time after time."""
+
+    def __init__(self, left_out: Sequence[Any]) -> None:
+        self._left_out = left_out
+        # Of all that it led to the first time. Any new item of a container is a cached sample.
+        self._paths: set[tuple[Any, ...]] | None = None
+        self._checksums = WeakTensorKeyDictionary()
+
+    def find(self, roots: Iterable[Any]) -> Facts:
+        facts = Facts()
+        with suppress(Exception):  # an object may answer a look at it in any way
+            reached = list(walk(roots, self._left_out, bool if self._paths is None else self._paths.__contains__))
+            self._paths = self._paths or {it.path for it in reached}
+            # A generator's state belongs to the place in the data.
+            holders = [it for it in reached if it.is_watched and not is_generator(it.value)]
+            facts.update(digests.digest((it.path, _describe_step(it))) for it in _steps_among(reached))
+            for holder, is_whole in zip(holders, affordable([it.value for it in holders]), strict=True):
+                with suppress(Exception):  # as when a thread is filling a dict
+                    facts.update([digests.digest((holder.path, it)) for it in self._parts_of(holder.value, is_whole)])
+        return facts
+
+    def _parts_of(self, holder: Any, is_whole: bool) -> list[Any]:
+        """Unlike in `numbers_in`, flags count: a resume loads a batch, and so repeats any set-up that they tell of."""
+        if isinstance(holder, torch.Tensor):
+            return [(holder.shape, self._checksum(holder))]
+        if not is_whole:
+            return [len(holder), digests.batch_digest(holder) if is_array(holder) else 0]
+        numbers = numbers_in(holder)
+        if not isinstance(numbers, dict):
+            is_short_list = isinstance(holder, list | tuple) and len(holder) <= _FEW_ITEMS
+            return [numbers, [it for it in holder if type(it) in (bool, str)] if is_short_list else []]
+        named = named_in(holder)
+        kinds = (bool, str) if len(named) <= _FEW_ITEMS else (bool,)
+        parts = numbers | {name: it for name, it in named.items() if type(it) in kinds}
+        # A bare object stands for an iterator, whose position does not show.
+        shown = ((plain_name(name), it) for name, it in parts.items() if type(it) is not object)
+        return [type(holder).__name__, *shown]
+
+    def _checksum(self, tensor: torch.Tensor) -> Any:
+        """A large tensor is read again only if it shows a sign of change. Of a huge one, those signs must do."""
+        is_plain = digests.has_plain_numbers(tensor)
+        if is_plain and tensor.nbytes <= _SMALL_BYTES:
+            numbers = tensor.cpu().contiguous()
+            return zlib.crc32(ctypes.string_at(numbers.data_ptr(), numbers.nbytes))
+        signs = numbers_in(tensor), digests.batch_digest(tensor) if is_plain and tensor.is_contiguous() else 0
+        if not is_plain or tensor.nbytes > _HUGE_BYTES:
+            return signs
+        if self._checksums.get(tensor, (None,))[0] != signs:  # type: ignore[no-untyped-call]
+            self._checksums[tensor] = signs, digests.read({"": tensor.detach()}).sums
+        return self._checksums[tensor][1]
+
+
+def _steps_among(reached: Iterable[Reached]) -> Iterator[Reached]:
+    """What a dataset may call on its samples, such as a transform, and the transforms within that.
+
+    Other objects of a library's, such as an open database, are not entered, since they change by themselves.
+    """
+    entered: set[tuple[Any, ...]] = set()
+    for it in reached:
+        is_root = len(it.path) == 1
+        is_near = is_root or it.path[:-1] in entered
+        if is_near and is_step(it.value):
+            yield it
+        if is_root or it.is_watched or (is_near and (is_step(it.value) or isinstance(it.value, dict | list | tuple))):
+            entered.add(it.path)
+
+
+def _describe_step(reached: Reached) -> Any:
+    step = reached.value
+    if type(step) is types.FunctionType:
+        return step.__qualname__, step.__code__.co_firstlineno  # all lambdas have one name
+    if isinstance(step, type | types.BuiltinFunctionType):
+        return step.__name__
+    if reached.is_watched or type(step) is types.MethodType:  # other facts tell the rest
+        return type(step).__name__
+    # It is a library's, such as Resize(64). What it keeps privately, or in dicts, is mostly about its last call.
+    named = dict(enumerate(step.args)) | step.keywords if type(step) is functools.partial else named_in(step)
+    settings = [(name, it) for name, it in named.items() if not str(name).startswith("_") and _is_setting(it)]
+    return type(step).__name__, settings
+
+
+def _is_setting(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return len(value) <= _FEW_ITEMS and all(type(it) in _PLAIN for it in value)
+    return type(value) in _PLAIN or isinstance(value, enum.Enum)

@@ -1,0 +1,82 @@
+"""Features of Trainer and Lightning that a resume could disturb. Each job is stopped by SIGTERM, and run again."""
+
+import pytest
+from support.stopping import stopped_and_resumed
+
+TRAINER = """
+    import transformers
+    class Net(torch.nn.Sequential):
+        def forward(self, rows, return_loss=True):
+            return {"loss": self[0](rows).square().mean()}
+    class Rows(torch.utils.data.Dataset):
+        __len__ = lambda self: 6
+        __getitem__ = lambda self, index: {"rows": self.transform(x[index])}
+        def __init__(self):
+            self.transform = torch.nn.Hardtanh(-1.0, 1.0)
+    class Watch(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            note("step", step=state.global_step)
+            if state.global_step == 8 and os.path.exists("stop"):
+                os.kill(os.getpid(), signal.SIGTERM)
+    rows, callbacks = Rows(), [Watch()]
+    settings = dict(per_device_train_batch_size=1, use_cpu=True, report_to=[], eval_strategy="steps", eval_steps=2)
+    {set_up}
+    args = transformers.TrainingArguments("out", **settings)
+    trainer = transformers.Trainer(Net(model), args, train_dataset=rows, eval_dataset=Rows(), callbacks=callbacks)
+    trainer.train()
+"""
+
+
+def with_trainer(job, set_up):
+    return stopped_and_resumed(job, TRAINER.replace("{set_up}", set_up.strip()))
+
+
+def test_early_stopping_ends_at_the_same_step_with_an_evaluation_at_the_start(job):
+    set_up = """
+    callbacks.append(transformers.EarlyStoppingCallback(early_stopping_patience=6, early_stopping_threshold=1e9))
+    settings.update(eval_on_start=True, metric_for_best_model="loss", save_strategy="steps", save_steps=2)
+    """
+    steps, output = with_trainer(job, set_up)
+    undisturbed = [note["step"] for note in job.notes("step")][: steps[-1]]
+    assert undisturbed[-1] == steps[-1] < 18 and steps[0] == 9 and "are as they were saved" in output
+
+
+@pytest.mark.parametrize(("hook", "first_step"), [("on_epoch_begin", 9), ("on_epoch_end", 1)])
+def test_a_librarys_transform_that_a_callback_has_changed_is_not_lost(job, hook, first_step):
+    set_up = f"""
+    class Harder(transformers.TrainerCallback):
+        def {hook}(self, args, state, control, **_):
+            rows.transform.max_val = 9.0 if state.epoch < 2 else 0.1  # no sample shows it before the stop
+            rows.transform.min_val = -9.0
+    rows.transform.max_val, rows.transform.min_val = 8.0, -8.0
+    callbacks.append(Harder())
+    settings.update(save_strategy="no", dataloader_num_workers=1)
+    """
+    assert with_trainer(job, set_up)[0] == list(range(first_step, 19))
+
+
+LIGHTNING_CLI = """
+    import pickle, lightning
+    from lightning.pytorch.cli import LightningCLI
+    class Net(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.inner = model
+        training_step = lambda self, batch: self.inner(batch).square().mean()
+        configure_optimizers = lambda self: optimizer
+        train_dataloader = lambda self: DataLoader(x)
+        def on_train_batch_end(self, *_):
+            note("step", step=self.global_step)
+            pickle.dumps([self, self.trainer, self.trainer.train_dataloader])
+            if self.global_step == 8 and os.path.exists("stop"):
+                os.kill(os.getpid(), signal.SIGTERM)
+    options = dict(accelerator="cpu", max_epochs=1, logger=False, enable_checkpointing=False, enable_progress_bar=False)
+    if not os.path.exists("stop") and not os.path.exists("checkpoints"):
+        options["default_root_dir"] = "undisturbed"
+    LightningCLI(Net, args=["fit"], seed_everything_default=0, trainer_defaults=options)
+"""
+
+
+def test_lightning_cli_goes_on_where_it_has_saved_its_config_and_its_objects_still_pickle(job):
+    assert stopped_and_resumed(job, LIGHTNING_CLI)[0] == [9, 10, 11, 12]
+    assert (job.home / "config.yaml").exists()
