@@ -80,3 +80,36 @@ LIGHTNING_CLI = """
 def test_lightning_cli_goes_on_where_it_has_saved_its_config_and_its_objects_still_pickle(job):
     assert stopped_and_resumed(job, LIGHTNING_CLI)[0] == [9, 10, 11, 12]
     assert (job.home / "config.yaml").exists()
+
+
+VALIDATED = """
+    import lightning
+    class Rows(torch.utils.data.Dataset):
+        scale = 1.0
+        __len__ = lambda self: 3
+        __getitem__ = lambda self, index: x[index] * self.scale
+    class Net(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.inner, self.held_out = model, Rows()
+        training_step = lambda self, batch: self.inner(batch).square().mean()
+        configure_optimizers = lambda self: optimizer
+        train_dataloader = lambda self: DataLoader(Rows())
+        val_dataloader = lambda self: DataLoader(self.held_out)
+        def validation_step(self, batch):
+            optimizer.param_groups[0]["lr"] = 0.1 / (1 + batch.abs().mean().item())  # as a scheduler would
+        def on_train_batch_end(self, *_):
+            note("step", step=self.global_step)
+            if self.global_step == {changed_at}:
+                self.held_out.scale = 9.0
+            if self.global_step == 8 and os.path.exists("stop"):
+                os.kill(os.getpid(), signal.SIGTERM)
+    quiet = dict(accelerator="cpu", logger=False, enable_checkpointing=False, enable_progress_bar=False)
+    lightning.Trainer(max_epochs=5, check_val_every_n_epoch=2, **quiet).fit(Net())
+"""
+
+
+@pytest.mark.parametrize(("changed_at", "first_step"), [(2, 1), (10, 9)])
+def test_a_change_to_lightnings_validation_set_is_not_lost(job, changed_at, first_step):
+    steps, _ = stopped_and_resumed(job, VALIDATED.replace("{changed_at}", str(changed_at)))
+    assert steps == list(range(first_step, 16))

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader, Dataset
 
 from ftrun.worker.saving import format_1, loaders
 from ftrun.worker.saving.attributes import Attributes
@@ -98,6 +99,7 @@ class _LightningAdapter:
             session.datasets.left_out = [trainer, *modules, trainer.datamodule, *trainer.callbacks]
             self._stack.callback(lambda: session.close(trainer.global_step, self.has_finished))
             self._wrap(connector, "restore_training_state", self._restore_training_state)
+            self._wrap(trainer.fit_loop, "on_run_start", self._on_train_start)
             self._wrap(trainer.fit_loop.epoch_loop, "on_run_start", self._on_epoch_start)
             self._wrap(trainer.fit_loop.epoch_loop, "advance", self._before_batch)
         if not self._path:
@@ -142,6 +144,11 @@ class _LightningAdapter:
         is_loggers = Path(folder).parent.name in versions
         return folder if folder and not is_loggers else os.path.join(trainer.default_root_dir, "checkpoints")
 
+    def _on_train_start(self, original: Method) -> None:
+        original()
+        for dataset in _validation_datasets(self._trainer):
+            self._session.datasets.watch_for_evaluation(dataset)
+
     def _on_epoch_start(self, original: Method, fetcher: Any) -> None:
         original(fetcher)
         if self._has_begun:
@@ -184,7 +191,7 @@ class _LightningAdapter:
             count = min(progress.completed * self._saved_world_size // session.peers.size, loop.max_batches - 1)
             progress.ready = progress.started = progress.processed = progress.completed = count
             if not session.saved:  # from a world of another size
-                plain = (it for it in sources if isinstance(it, torch.utils.data.DataLoader))
+                plain = (it for it in sources if isinstance(it, DataLoader))
                 loaders.expect([{"loader": loaders.describe(it), "count": count} for it in plain])
             fetcher.teardown()
             with session.skipping():
@@ -251,6 +258,25 @@ class _LightningAdapter:
         ):
             trainer.strategy.save_checkpoint({**checkpoint, _WORLD_SIZE: trainer.world_size}, str(folder / name))
         return name
+
+
+def _validation_datasets(trainer: Any) -> list[Any]:
+    """Lightning may not have asked for their loaders yet, so this also looks at what the script's modules hold."""
+    loop = trainer.fit_loop.epoch_loop.val_loop
+    source = loop._data_source
+    if not source.is_defined():
+        return []
+    held = list(vars(source.instance).values()) if source.is_module() else [source.instance]
+    if not trainer.reload_dataloaders_every_n_epochs:  # or we would keep alive what the script has replaced
+        held.append(trainer.val_dataloaders)
+    trained_on = {id(getattr(loader, "dataset", None)) for loader in trainer.fit_loop._combined_loader.flattened}
+    found = {id(dataset): dataset for it in held for dataset in _datasets_in(it)}
+    return [dataset for key, dataset in found.items() if key not in trained_on]
+
+
+def _datasets_in(value: Any) -> list[Any]:
+    several = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+    return [it.dataset if isinstance(it, DataLoader) else it for it in several if isinstance(it, DataLoader | Dataset)]
 
 
 def _allow_the_same_config(callback: Any, original: Method, trainer: Any, *arguments: Any, **options: Any) -> None:
