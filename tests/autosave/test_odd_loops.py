@@ -1,6 +1,7 @@
 """Loops whose state is easy to miss. Each is stopped by SIGTERM, after which no step is trained twice to tell."""
 
 import pytest
+import torch
 from support.stopping import run_and_stop, script, stopped_and_resumed
 
 from ftrun.worker.saving.variables import settings_among
@@ -115,12 +116,18 @@ def test_it_goes_on_as_an_undisturbed_run(job, name):
 def test_frozen_weights_are_left_out_of_a_snapshot(job):
     loop = """
         frozen = torch.nn.Embedding(1 << 19, 4).requires_grad_(False)  # 8 MB
+        average = torch.nn.Linear(4, 1, bias=False).requires_grad_(False)
         for step in range(12):
-            train(model(frozen(torch.tensor([step]))), step)
+            average.weight.data.lerp_(model.bias.data, 0.1)
+            train(model(frozen(torch.tensor([step]))) - average(x[0]), step)
     """
-    run_and_stop(job, script(job, loop))
+    run_and_stop(job, path := script(job, loop))
     [autosave] = job.home.glob(".ftrun-autosave/**/autosave-step=9.pt")
     assert sum(path.stat().st_size for path in autosave.parent.rglob("*")) < 1 << 20
+    models = torch.load(autosave)["models"].values()
+    assert sorted(tuple(it.shape) for model in models for it in model.values()) == [(1, 4), (4,), (4, 4)]
+    assert "as they were saved" in job.run("--autosave", "--no-standby", path).output
+    assert [note["step"] for note in job.notes("step")] == list(range(12))
 
 
 def test_data_that_was_made_with_earlier_weights_is_not_made_up_with_later_ones(job):

@@ -173,6 +173,10 @@ class LiveState:
             self._first.pop(key, None)
         return key not in self._first or kind_of(key) in (MOMENT, GRADIENT)
 
+    def ids_of_frozen_weights(self) -> set[int]:
+        """Of those that a restart makes again, as `must_hold` last found."""
+        return {id(it) for key, it in self._weights.items() if key in self._first and not it.requires_grad}
+
     def describe(self, tensors: Mapping[str, torch.Tensor], sums: Mapping[str, int], blobs: Mapping[str, str]) -> Saved:
         """Everything but the tensors' numbers. Raises Unsavable if no resume could bring the model back."""
         if new := self._names_of_weights() - self._layers:  # as by pruning

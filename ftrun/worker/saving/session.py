@@ -155,6 +155,9 @@ class Session:
             add_time("loading_s", time.monotonic() - self._loading_since)
         loaders.expect(self.saved.places if self.saved else [])
 
+    def ids_of_frozen_weights(self) -> set[int]:
+        return self._state.ids_of_frozen_weights()
+
     @contextmanager
     def skipping(self, **how: bool) -> Iterator[None]:
         """A pass over a DataLoader that begins meanwhile is the one that was under way at the snapshot."""

@@ -235,7 +235,9 @@ class _TrainerAdapter:
         epoch, steps = divmod(step, self._steps_per_epoch)
         finds_place = (epoch, steps * trainer.args.gradient_accumulation_steps) == (self._epoch, self._fetched)
         finds_place |= self._can_be_told_its_place and self._fetched < self._batches_per_epoch
-        if not (finds_place or self._has_lost_its_place):
+        # Before 4.57, Trainer may ask for batches once more when the epoch has none left. The next epoch is fine.
+        is_past_the_end = self._can_be_told_its_place and 0 < self._batches_per_epoch <= self._fetched
+        if not (finds_place or is_past_the_end or self._has_lost_its_place):
             self._has_lost_its_place = True
             self._session.say(f"WARNING: Trainer could not find its place in the data again after step {step}, "
                               "so --autosave takes no snapshot from there on")  # fmt: skip

@@ -161,10 +161,11 @@ class Training:
         return f"{self.levels[-1]} cannot be resumed: {error} (the Checkpointer saves what a script names)"
 
     def _save(self, folder: Path) -> str:
-        """The weights, for whoever wants them without ftrun. All else lies beside this file."""
+        """The trained weights, for whoever wants them without ftrun. All else lies beside this file."""
         name = f"autosave-step={self.steps}.pt"
         if self.session.peers.rank == 0:
-            weights = {key: _plain_state(model) for key, model in self._models.items()}
+            frozen = self.session.ids_of_frozen_weights()
+            weights = {key: _plain_state(model, frozen) for key, model in self._models.items()}
             torch.save({"step": self.steps, "models": weights}, folder / name)
         return name
 
@@ -330,10 +331,11 @@ def _split(packed: Packed) -> tuple[Packed, Packed]:
     return (data, packed[1][:count]), (turns, packed[1][count:])
 
 
-def _plain_state(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """Without calling state_dict(), which may be a collective. Sharded weights are left out."""
+def _plain_state(model: torch.nn.Module, left_out: set[int]) -> dict[str, torch.Tensor]:
+    """Without calling state_dict(), which may be a collective. Sharded weights are left out too."""
     named = (*model.named_parameters(remove_duplicate=False), *model.named_buffers())
-    return {name: it.detach() for name, it in named if type(it) in (torch.Tensor, torch.nn.Parameter)}
+    plain = (torch.Tensor, torch.nn.Parameter)
+    return {name: it.detach() for name, it in named if type(it) in plain and id(it) not in left_out}
 
 
 def _folder() -> str:
