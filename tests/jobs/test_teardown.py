@@ -198,3 +198,27 @@ def test_a_process_that_cannot_be_killed_is_named(job, tmp_path):
         control("freezer.state", "THAWED")
         job.close()
         until(lambda: subprocess.run(["rmdir", freezer], capture_output=True).returncode == 0)
+
+
+def test_python_does_not_shut_down_while_gloo_frees_the_last_collectives_tensor(job):
+    script = job.script("""
+        import hashlib, threading, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        is_being_freed = threading.Event()
+
+        class SlowToFree(torch.Tensor):
+            def __del__(self):
+                is_being_freed.set()
+                hashlib.pbkdf2_hmac("sha256", b"", b"", 100_000)  # busy, without the GIL
+                note("freed", thread=open("/proc/thread-self/comm").read().strip())
+
+        if RANK == 0:
+            dist.all_reduce(torch.ones(1).as_subclass(SlowToFree), async_op=True)
+            open("dropped", "w").close()
+            is_being_freed.wait()
+        else:
+            wait_for("dropped")
+            dist.all_reduce(torch.ones(1))
+    """)
+    job.run("--nproc-per-node=2", "--max-restarts=0", "--no-standby", script)
+    assert [note["thread"] for note in job.notes("freed")] == ["pt_gloo_runloop"]

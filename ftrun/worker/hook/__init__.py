@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 from . import finite, reruns, saving, starts, steps, trackers
 from .agent_socket import AgentSocket
-from .collectives import turn_recorder_on
+from .collectives import turn_recorder_on, wait_for_gloo
 from .default_store import note_launch, route_default_store
 from .descriptors import files_being_written
 from .exits import watch_exit
@@ -65,6 +65,7 @@ def _after_exit_handlers(agent: AgentSocket) -> None:
     """Python then spends half a second on taking torch apart, which matters only if a file has yet to be flushed."""
     if hasattr(sys, "last_value") and agent.is_ours and not files_being_written():
         agent.send({"type": "spent"})
+    wait_for_gloo()
 
 
 def _install(agent: AgentSocket, agent_pid: int, stacks_fd: int, recorder: ImportRecorder) -> None:

@@ -10,6 +10,7 @@ import re
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from . import libraries, starts, torch_parts
@@ -22,6 +23,7 @@ _NEWER_NCCL = "nccl2"  # what "nccl" stands for from torch 2.15, whose record sh
 _C10D = "torch.distributed.distributed_c10d"
 _SIZE_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")  # from torch 2.8, and before
 _MAX_GROUPS = 64
+_GLOO_PATIENCE_S = 5.0
 
 _has_seen_version = False
 
@@ -34,6 +36,24 @@ def turn_recorder_on() -> None:
         _has_seen_version = True
         if numbers <= (2, 10) and not any(name in os.environ for name in _SIZE_VARIABLES):
             os.putenv(_SIZE_VARIABLES[numbers < (2, 8)], "2000")
+
+
+def wait_for_gloo() -> None:
+    """At exit. A thread of gloo's frees the last collective's tensors after the script has gone on, for which it needs
+    the interpreter. If that has begun to shut down by then, the process aborts, though the script has succeeded.
+    """
+    deadline = time.monotonic() + _GLOO_PATIENCE_S
+    with suppress(OSError):  # a thread may end meanwhile
+        while _C10D in sys.modules and time.monotonic() < deadline:
+            if not any(map(_is_gloos_and_running, os.listdir("/proc/self/task"))):
+                return
+            time.sleep(0.001)
+
+
+def _is_gloos_and_running(thread: str) -> bool:
+    """One that was waiting for the GIL counts as running too, since the reading releases that."""
+    with open(f"/proc/self/task/{thread}/stat", "rb") as file:
+        return b"(pt_gloo_runloop) R" in file.read()
 
 
 class Collectives:
