@@ -42,6 +42,7 @@ class Change(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     uses_optimizer: bool = False
     in_background: bool = False
     is_finite: bool = True  # the rank's weights
+    writes_finite: bool = False  # they are not, but all that goes into this file is
     # These four are known only for `torch.save`, whose argument the hook has in hand.
     holds: tuple[Content, ...] | None = None
     size_bytes: int = 0

@@ -122,6 +122,8 @@ class Follower:
         open_windows = [window for window in self.log.windows if not window.is_settled]
         for window in open_windows:
             self._examine(window)
+        if succeeded:
+            self.log.spare_finite_copies()
         self._settle([it for it in open_windows if it is not self.log.not_finite] if succeeded else self.log.ended())
         self._changed_at.clear()
         self._share()

@@ -27,6 +27,8 @@ class FileHistory(msgspec.Struct, omit_defaults=True):
     after: Version | None = None  # None until it has been examined
     defect: str = ""
     is_moved_save: bool = False  # a folder that is the last save, renamed to make way for this one
+    tick: int = 0  # of its last write
+    is_finite: bool = False  # it was seen to be, though the rank's weights were not
 
     @property
     def has_arrived(self) -> bool:
@@ -129,6 +131,28 @@ class SaveLog:
             self._made.difference_update(entries[:1])
         self.windows = [it for it in self.windows[:-_MAX_WINDOWS] if it.is_needed] + self.windows[-_MAX_WINDOWS:]
         return save
+
+    def spare_finite_copies(self) -> None:
+        """After a success. A script that has met NaN may have ended by saving an earlier copy of its weights.
+
+        Such files must not be undone with the saves that hold NaN. One that was written together with those is a part
+        of their checkpoint, unless it is named as the best.
+        """
+        if not (window := self.not_finite):
+            return
+        state = self._state(window)
+        spoilt_ticks = {file.tick for file in state.values() if not file.is_finite or file.defect}
+        sound_ticks = {file.tick for file in state.values() if "weights" in (file.holds or ())} - spoilt_ticks
+        if sound_ticks and not spoilt_ticks:
+            dumps = {path for path, it in window.files.items() if self._is_state(path, it)} - state.keys()
+            window.files = {path: it for path, it in window.files.items() if it.writers and path not in dumps}
+            window.is_finite, self.not_finite = True, None
+            return
+        for path, file in list(window.files.items()):
+            folder = self._naming.folder_of(self._naming.entry_of(path))
+            is_best = file.is_finite and not file.defect and names.is_best(path, folder)
+            if file.writers and (is_best or file.tick in sound_ticks):
+                del window.files[path]
 
     def on_disk(self, window: Window) -> dict[str, FileHistory]:
         """The files written in this window, except those that a faster rank has since replaced in a later one."""
@@ -235,6 +259,7 @@ class SaveLog:
         elif len(window.files) < _MAX_FILES:
             file = window.files.setdefault(change.path, FileHistory())
             file.writers.add(rank)
+            file.tick, file.is_finite = change.tick, change.writes_finite
             file.holds, file.after = None if change.holds is None else frozenset(change.holds), None
 
     def _window_for(self, change: Change, rank: int) -> Window:
@@ -306,6 +331,7 @@ class SaveLog:
         for path, file in moved.items():
             target = window.files.setdefault(change.path + path[len(change.source) :], FileHistory())
             target.writers, target.holds, target.after = target.writers | file.writers, file.holds, None
+            target.tick, target.is_finite = file.tick, file.is_finite
         if change.is_folder and any(self._may_be_state(change.path + path[len(change.source) :]) for path in moved):
             self._shapes.add(shape_of(change.path))  # a folder that is put in place as a whole is one save
             self._drafts.update({shape_of(change.source)} - self._shapes)

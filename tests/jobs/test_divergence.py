@@ -321,3 +321,35 @@ def test_the_step_time_starts_afresh_with_each_python_of_a_wrapper():
         progress.excuse()
         progress.hear(rank, Pulse(ticks=steps, under_way=True))
     assert progress.spent.step_s == 0.1
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        "torch.save(best, 'out/model.pt')",
+        "torch.save(best, 'out/model.tmp'), os.replace('out/model.tmp', 'out/model.pt')",
+        "torch.save(best, 'out/best.pt'), torch.save(net.state_dict(), 'out/last.pt')",
+        "open('out/config.json', 'w').close(), save_file(best, 'out/model.safetensors')",
+    ],
+)
+def test_a_finite_copy_that_a_script_saves_after_nan_is_what_the_next_job_finds(job, save):
+    script = f"""
+        import copy, glob, torch
+        from safetensors.torch import load_file, save_file
+        if found := sorted(glob.glob("out/[blm]*")):
+            loaded = (torch.load(it) if it.endswith(".pt") else load_file(it) for it in found)
+            note("found", biases=[it["bias"].item() for it in loaded])
+            sys.exit()
+        os.mkdir("out")
+        net = torch.nn.Linear(1, 1)
+        torch.nn.init.zeros_(net.bias)
+        optimizer = torch.optim.SGD(net.parameters(), 1)
+        for step in range(1, 21):
+            optimizer.zero_grad(), (-net(torch.zeros(1)) * (1 if step < 10 else torch.nan)).backward(), optimizer.step()
+            best = copy.deepcopy(net.state_dict()) if step < 10 else best
+            if step in (5, 20):
+                {save}
+    """
+    job.run(path := job.script(script))
+    job.run(path)
+    assert job.notes("found")[0]["biases"] == ([9, 5] if "last" in save else [9])

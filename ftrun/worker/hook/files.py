@@ -38,6 +38,7 @@ class _Thread(_thread._local):
     """What each thread of the script is saving just now."""
 
     saving: payload.Payload | None = None  # what `torch.save` has in hand
+    state: Any = None  # that object itself
     has_told = False  # of that file
     writes_state = False
 
@@ -72,7 +73,7 @@ class FileWatch:
             "shutil.copyfile": self._copy,
             "socket.connect": self._connect,
             libraries.FIRST_STEP_EVENT: lambda: self._agent.send({"type": "stepped"}),
-            libraries.WRITE_EVENT: lambda file: self._report("write", file),
+            libraries.WRITE_EVENT: lambda file, state: self._report("write", file, state=state),
         }
         audits.listen(handlers)
 
@@ -83,7 +84,7 @@ class FileWatch:
             seen = payload.describe(state, sys.modules["torch"])
         except Exception:  # it may be anything, and torch says what is wrong with it
             seen = payload.Payload([], 0, None)
-        self._thread.saving, self._thread.has_told = seen, False
+        self._thread.saving, self._thread.state, self._thread.has_told = seen, state, False
         try:
             if seen.holds and not is_path:
                 name = getattr(file, "name", "")
@@ -95,7 +96,7 @@ class FileWatch:
                     raise
             return save()
         finally:
-            self._thread.saving = None
+            self._thread.saving = self._thread.state = None
 
     def _ask_for_room(self, file: Any, size_bytes: int) -> bool:
         lacking = max(size_bytes - os.path.getsize(file), 0)
@@ -159,7 +160,7 @@ class FileWatch:
         for ours in [it for it in self._folders if it == path or (with_parents and it.startswith(f"{path}/"))]:
             self._agent.ask({"type": "changing", "action": "list", "path": ours})
 
-    def _report(self, action: Action, file: Any, is_folder: bool = False, source: str = "") -> None:
+    def _report(self, action: Action, file: Any, is_folder: bool = False, source: str = "", state: Any = None) -> None:
         thread, name = self._thread, os.fsdecode(file)
         saving_now = thread.saving if action in ("write", "buffer") else None
         is_state = bool(saving_now and saving_now.holds) or name.endswith((".distcp", ".metadata"))
@@ -187,6 +188,9 @@ class FileWatch:
         if saving_now:
             change.update({"holds": saving_now.holds, "size_bytes": saving_now.size_bytes, "best": saving_now.best})
             change["mark"] = change.get("mark") or saving_now.mark
+        if not finite.is_finite and (state := thread.state if saving_now else state) is not None:
+            with suppress(Exception):  # it may be anything
+                change["writes_finite"] = payload.is_finite(state, sys.modules["torch"])
         if not is_background:
             steps.after_next = lambda: self._agent.tell({"type": "changing", "action": "step"})
         is_due = may_be_state and time.monotonic() > self._asked_at + _ASK_EVERY_S and action != "make folder"

@@ -38,13 +38,14 @@ _is_capturing = False
 captures: list[tuple[float, float]] = []  # of those: when each began and ended
 
 
-def _writes_first(arguments: tuple[Any, ...], _options: dict[str, Any]) -> None:
+def _writes_first(arguments: tuple[Any, ...], _options: dict[str, Any], state: Any = None) -> None:
     if arguments and isinstance(arguments[0], (str, os.PathLike)):
-        sys.audit(WRITE_EVENT, arguments[0])
+        sys.audit(WRITE_EVENT, arguments[0], state)
 
 
 def _writes_second(arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
-    _writes_first(arguments[1:] or (options.get("filename"),), {})
+    """The native function gets only addresses. The tensors are an argument of its caller, `save_file`."""
+    _writes_first(arguments[1:] or (options.get("filename"),), {}, sys._getframe(2).f_locals.get("tensors"))
 
 
 def _opens(arguments: tuple[Any, ...], _options: dict[str, Any]) -> None:

@@ -115,6 +115,7 @@ class Changing(TypedDict, total=False):
     mark: int | None
     best: int | None
     is_finite: bool
+    writes_finite: bool
     has_fetched: bool
 
 

@@ -59,6 +59,16 @@ def describe(state: Any, torch: Any) -> Payload:
     return Payload(sorted(holds), sum(sizes.values()), _digest(counters), _digest([float(it) for it in scores]))
 
 
+def is_finite(state: Any, torch: Any) -> bool:
+    """Whether all of its tensors are. That reads every number, so ask only when the live weights are not."""
+    if isinstance(state, torch.Tensor):
+        return bool(getattr(state, "_local_tensor", state).isfinite().all())
+    if isinstance(state, torch.nn.Module):
+        return is_finite([*state.parameters(), *state.buffers()], torch)
+    inside = state.values() if isinstance(state, Mapping) else state if isinstance(state, (list, tuple)) else ()
+    return not isinstance(state, torch.optim.Optimizer) and all(is_finite(it, torch) for it in inside)
+
+
 def _is_a_number(value: Any, torch: Any) -> bool:
     return isinstance(value, (int, float)) or (type(value) is torch.Tensor and not (value.dim() or value.requires_grad))
 

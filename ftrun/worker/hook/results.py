@@ -91,7 +91,7 @@ class ResultWatch:
             size_bytes = os.path.getsize(path) if os.path.exists(path) else 0
             self._agent.tell({"type": "touched", "path": path, "how": "appends", "size_bytes": size_bytes})
 
-    def _write(self, file: Any) -> None:
+    def _write(self, file: Any, _state: object = None) -> None:
         """A cache or a download is written once. A script's place is written again and again."""
         if libraries.steps or (spelling := os.fsencode(file).translate(None, b"0123456789")) in self._told:
             return
