@@ -5,10 +5,11 @@ import functools
 import multiprocessing
 import os
 import tempfile
+from pathlib import Path
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, Dataset, Subset
+from torch.utils.data import DataLoader, Dataset, Subset, WeightedRandomSampler
 
 from ftrun.worker.saving.dataset_watch import DatasetWatch
 from ftrun.worker.saving.entropy import differs_by_itself
@@ -24,6 +25,7 @@ class Rows(Dataset):
         self.transforms = torch.nn.Sequential(torch.nn.Dropout(0.1), torch.nn.Upsample((8, 8)))
         self.cut, self.extras = functools.partial(torch.clamp, max=1), {"augment": None}
         self.labels = torch.zeros(1 << 19)
+        self.files, self.samples = [f"{n}.png" for n in range(250_000)], [(Path(str(n)), 0) for n in range(300)]
 
     def __getitem__(self, index):
         self.is_ready = True
@@ -42,12 +44,13 @@ class Process:
 
     def __init__(self, workers=0):
         self.rows, self.said, self._workers = Rows(), [], workers
+        self.sampler, self.rows.noise = WeightedRandomSampler(torch.ones(6), 6), multiprocessing.Value("d")
         self.watch = DatasetWatch(self.said.append, self.said.append)
         self.watch.left_out = [self.rows.model]
         self.begin_epoch()
 
     def begin_epoch(self):
-        self.loader = DataLoader(Subset(self.rows, range(6)), num_workers=self._workers)
+        self.loader = DataLoader(Subset(self.rows, range(6)), sampler=self.sampler, num_workers=self._workers)
         self.watch.begin_pass("loader", self.loader, has_counted=False)
 
 
@@ -72,17 +75,22 @@ CHANGES = [
     "rows.extras['augment'] = abs",
     "rows.labels = rows.labels + 1",
     "rows.labels[77] = 1",
+    "rows.files[123_456] = 'other.png'",
+    "rows.files = rows.files[::-1]",
+    "rows.samples[299] = rows.samples[0]",
+    "rows.noise.value = 0.2",
+    "sampler.weights = sampler.weights.cumsum(0)",
 ]
 
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_is_missed_until_the_script_has_made_it_again(change):
     first, resumed = Process(), Process()
-    exec(change, {"rows": first.rows})
+    exec(change, dict(vars(first)))
     first.begin_epoch()
     assert not first.watch.can_save(is_within_an_epoch=False) and first.watch.can_save(is_within_an_epoch=True)
     assert not resumed.watch.has_all(first.watch.changes)
-    exec(change, {"rows": resumed.rows})
+    exec(change, dict(vars(resumed)))
     assert resumed.watch.has_all(first.watch.changes)
     assert resumed.watch.can_save(True) and not Process().watch.has_all(resumed.watch.changes)
 

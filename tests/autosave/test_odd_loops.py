@@ -27,6 +27,36 @@ RESUMED = {
             if step == 4 and os.path.exists("stop"):
                 torch.save((5, model.state_dict()), "own.pt")
     """,
+    "keeps an average of more tensors than rows of data would be": """
+        extra = torch.nn.ParameterList(torch.zeros(4) for _ in range(520))
+        average = {number: it.detach().clone() for number, it in enumerate(extra)}
+        for step in range(12):
+            average[519].data.lerp_(model.bias.data, 0.5)
+            train(model(x) - average[519], step)
+    """,
+    "makes a teacher share the weights' memory on the way": """
+        teacher = torch.nn.Linear(4, 4).requires_grad_(False)
+        for step in range(12):
+            if step == 3:
+                teacher.weight.data = model.weight.data
+            train(model(x) + teacher(x), step)
+    """,
+    "adds a group to its optimizer": """
+        late = torch.nn.Parameter(torch.ones(4))
+        optimizer = torch.optim.Adam(model.parameters(), 0.1)
+        for epoch in range(4):
+            if epoch == 1:
+                optimizer.add_param_group({"params": [late]})
+            for turn in range(3):
+                train(model(x) * late, 3 * epoch + turn)
+    """,
+    "counts in memory that it shares with workers": """
+        import multiprocessing
+        scale = multiprocessing.Value("d", 1.0)
+        for step in range(12):
+            scale.value += 0.1
+            train(model(x) * scale.value, step)
+    """,
     "draws from a Sobol sequence beside a sparse matrix": """
         points, adjacency = torch.quasirandom.SobolEngine(4), torch.eye(12).to_sparse_csr()
         for step in range(12):
@@ -128,6 +158,18 @@ def test_frozen_weights_are_left_out_of_a_snapshot(job):
     assert sorted(tuple(it.shape) for model in models for it in model.values()) == [(1, 4), (4,), (4, 4)]
     assert "as they were saved" in job.run("--autosave", "--no-standby", path).output
     assert [note["step"] for note in job.notes("step")] == list(range(12))
+
+
+@pytest.mark.parametrize("row", ["torch.zeros(4)", "torch.zeros(4).numpy()"])
+def test_a_change_to_one_of_many_rows_is_declined_though_it_leaves_no_trace_in_a_version(job, row):
+    loop = f"""
+        bank = [{row} for _ in range(600)]
+        for step in range(12):
+            torch.as_tensor(bank[599]).data.add_(1)
+            train(model(x) - torch.as_tensor(bank[599]), step)
+    """
+    steps, output = stopped_and_resumed(job, loop)
+    assert steps == list(range(12)) and "one of too many to follow" in output
 
 
 def test_data_that_was_made_with_earlier_weights_is_not_made_up_with_later_ones(job):

@@ -80,6 +80,7 @@ class Saved:
     plain_moments: dict[tuple[int, int, str], Any] = field(default_factory=dict)  # of its state, but no tensors
     schedules: list[Any] = field(default_factory=list)
     frozen: list[str] = field(default_factory=list)
+    shared: dict[str, str] = field(default_factory=dict)  # for a tensor's key, that of another with the same memory
     evaluating: list[str] = field(default_factory=list)  # modules
     gradient_orders: list[list[int]] = field(default_factory=list)
     extra: Any = None  # the adapter's
@@ -151,6 +152,10 @@ class LiveState:
     def tensors(self) -> dict[str, torch.Tensor]:
         """All plain tensors of the state, by key. Of a sharded one, it gives the part that this rank holds."""
         self._find_parts()
+        shards = ((key, local(it)) for key, it in self._originals().items() if isinstance(it, torch.Tensor))
+        return {key: shard for key, shard in shards if has_plain_numbers(shard)}
+
+    def _originals(self) -> dict[str, Any]:
         found: dict[str, Any] = dict(self._weights)
         for path, module in self._modules.items():
             found.update({f"{BUFFER}/{path}/{name}": it for name, it in module._buffers.items()})
@@ -158,8 +163,7 @@ class LiveState:
         if not self.subject.is_sharded:
             found.update({f"{GRADIENT}/{key}": weight.grad for key, weight in self._weights.items()})
         found.update({f"{OTHER}/{key}": tensor for key, tensor in self.subject.objects.tensors().items()})
-        shards = ((key, local(it)) for key, it in found.items() if isinstance(it, torch.Tensor))
-        return {key: shard for key, shard in shards if has_plain_numbers(shard)}
+        return found
 
     def read(self, tensors: Mapping[str, torch.Tensor]) -> Reading:
         trained = {key for key, weight in self._weights.items() if weight.requires_grad}
@@ -199,6 +203,7 @@ class LiveState:
             plain_moments={key: it for key, it in self._moments().items() if not isinstance(it, torch.Tensor)},
             schedules=[schedule.state_dict() for schedule in self.subject.schedules()],
             frozen=[key for key, weight in self._weights.items() if not weight.requires_grad],
+            shared={} if self.subject.is_sharded else _sharing_among(tensors),
             evaluating=[path for path, module in self._modules.items() if not module.training],
             gradient_orders=self._order.orders,
             objects=self.subject.objects.capture(),
@@ -242,8 +247,18 @@ class LiveState:
         for key in wrong:
             numbers = _load(described[key], *find(described[key].blob))
             self._put(key, numbers, described[key].is_on_cpu, tensors.get(key))
+        self._share_again(saved.shared)
         tensors = self.tensors()
-        return {key: sums.get(key, 0) for key in tensors} | read({key: tensors[key] for key in wrong}).sums
+        read_again = read({key: tensors[key] for key in wrong if key in tensors})
+        return {key: sums.get(key, 0) for key in tensors} | read_again.sums
+
+    def _share_again(self, shared: Mapping[str, str]) -> None:
+        """After `teacher.data = student.data`, each step changes both."""
+        originals = self._originals()
+        for keys in shared.items():
+            follower, leader = sorted((originals[key] for key in keys), key=lambda it: it.requires_grad)
+            if local(follower).data_ptr() != local(leader).data_ptr():
+                follower.data = leader.data
 
     def _put(self, key: str, saved: torch.Tensor, is_on_cpu: bool, live: Any) -> None:
         modules, weights = self._modules, self._weights
@@ -254,6 +269,8 @@ class LiveState:
         elif kind == MOMENT:
             number, index, name = rest.split("/", 2)
             optimizer = self.subject.optimizers[int(number)]
+            if int(index) >= len(_parameters_of(optimizer)):
+                return  # a group that the script has added comes back with its objects, and another repair follows
             weight = _parameters_of(optimizer)[int(index)]
             optimizer.state[weight][name] = (
                 saved if is_on_cpu and not saved.dim() else _placed(saved, weight, is_on_cpu)
@@ -295,6 +312,17 @@ def settings_digest(optimizers: Sequence[Any]) -> str:
 
 def _described(saved: Saved) -> dict[str, Described]:
     return msgspec.msgpack.decode(saved.tensors, type=dict[str, Described]) if saved.tensors else {}
+
+
+def _sharing_among(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
+    """For each tensor that lies just where an earlier one does, the key of that one."""
+    firsts: dict[int, str] = {}
+    shared = {}
+    for key, tensor in tensors.items():
+        if (first := firsts.setdefault(tensor.data_ptr(), key)) != key and tensor.numel():
+            is_same = tensor.is_set_to(tensors[first]) and tensor.dtype == tensors[first].dtype
+            shared.update({key: first} if is_same and kind_of(key) in (WEIGHT, BUFFER, OTHER) else {})
+    return shared
 
 
 def _groups_of(optimizer: Any) -> list[dict[str, Any]]:

@@ -5,11 +5,14 @@ from __future__ import annotations
 import ctypes
 import enum
 import functools
+import operator
 import types
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import compress, count, islice
+from pathlib import PurePath
 from typing import Any
 
 import torch
@@ -29,6 +32,7 @@ from ftrun.worker.saving.dataset_numbers import (
 from ftrun.worker.saving.randomness import is_generator
 
 _FEW_ITEMS = 32  # a container with more texts than that holds samples, not settings
+_MOST_NEW_NAMES = 1000  # that are compared in one list
 _SMALL_BYTES, _HUGE_BYTES = 1 << 20, 1 << 30
 _PLAIN = (bool, int, float, str)
 
@@ -43,6 +47,7 @@ class FactFinder:
         # Of all that it led to the first time. Any new item of a container is a cached sample.
         self._paths: set[tuple[Any, ...]] | None = None
         self._checksums = WeakTensorKeyDictionary()
+        self._first_names: dict[tuple[Any, ...], Sequence[Any]] = {}  # by path, a copy of each long list of them
 
     def find(self, roots: Iterable[Any]) -> Facts:
         facts = Facts()
@@ -52,10 +57,31 @@ class FactFinder:
             # A generator's state belongs to the place in the data.
             holders = [it for it in reached if it.is_watched and not is_generator(it.value)]
             facts.update(digests.digest((it.path, _describe_step(it))) for it in _steps_among(reached))
+            for it in reached:
+                facts.update(digests.digest((it.path, part)) for part in (*self._new_names(it), *_shared_bytes(it)))
             for holder, is_whole in zip(holders, affordable([it.value for it in holders]), strict=True):
                 with suppress(Exception):  # as when a thread is filling a dict
                     facts.update([digests.digest((holder.path, it)) for it in self._parts_of(holder.value, is_whole)])
         return facts
+
+    def _new_names(self, reached: Reached) -> list[Any]:
+        """The places at which a long list of texts or files differs from how it was at first, and what they hold now.
+
+        Comparing with a copy is quick even for millions, since most items are still the very same objects.
+        """
+        names = reached.value
+        if not (reached.is_watched and type(names) in (list, tuple) and len(names) > _FEW_ITEMS and _is_name(names[0])):
+            return []
+        if (first := self._first_names.get(reached.path)) is None:
+            self._first_names[reached.path] = names[:]
+            return []
+        with suppress(RuntimeError, ValueError):  # an item holds a tensor or an array
+            if names == first:
+                return []
+        places = islice(compress(count(), map(operator.is_not, names, first)), _MOST_NEW_NAMES)
+        # An item of another type is a sample that has been cached in place of its name.
+        new = [(place, _digest_of_name(names[place])) for place in places if type(names[place]) is type(first[place])]
+        return [new] if new else []
 
     def _parts_of(self, holder: Any, is_whole: bool) -> list[Any]:
         """Unlike in `numbers_in`, flags count: a resume loads a batch, and so repeats any set-up that they tell of."""
@@ -86,6 +112,32 @@ class FactFinder:
         if self._checksums.get(tensor, (None,))[0] != signs:  # type: ignore[no-untyped-call]
             self._checksums[tensor] = signs, digests.read({"": tensor.detach()}).sums
         return self._checksums[tensor][1]
+
+
+def _is_name(item: Any) -> bool:
+    """A text, a path or an index, alone or at the head of a tuple such as ("cat.png", 3)."""
+    return isinstance(item[0] if type(item) is tuple and item else item, str | int | PurePath)
+
+
+def _digest_of_name(item: Any) -> int:
+    parts = item if type(item) is tuple else [item]
+    return digests.batch_digest([str(it) if isinstance(it, PurePath) else it for it in parts])
+
+
+def _shared_bytes(reached: Reached) -> list[Any]:
+    """Of a few numbers that the script shares with the workers. More would be a cache of samples."""
+    numbers = digests.shared_numbers(reached.value)
+    return [] if numbers is None or numbers.nbytes > 8 * _FEW_ITEMS else [numbers.tolist()]
+
+
+def sampler_settings(loader: Any, left_out: Sequence[Any]) -> list[dict[str, Any]]:
+    """What each of its samplers draws by, such as weights. Whole numbers are left out, as they count its epochs."""
+    reached = walk([loader.sampler, loader.batch_sampler], [loader.dataset, *left_out])
+    samplers = (it.value for it in reached if issubclass(type(it.value), torch.utils.data.Sampler))
+    return [
+        {name: it for name, it in named_in(sampler).items() if is_array(it) or type(it) in (float, list)}
+        for sampler in samplers
+    ]
 
 
 def _steps_among(reached: Iterable[Reached]) -> Iterator[Reached]:

@@ -9,23 +9,40 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from typing import Any
 
 from torch.utils.data import DataLoader
 
-from ftrun.worker.saving.dataset_facts import FactFinder, Facts
+from ftrun.worker.saving.dataset_facts import FactFinder, Facts, sampler_settings
 from ftrun.worker.saving.randomness import generators_in, get_states, set_states
 
 
-@dataclass
 class _WatchedLoader:
-    """One loader's dataset and collate function."""
+    """One loader's dataset, collate function and samplers."""
 
-    loader: weakref.ref[Any]
-    finder: FactFinder
-    first: Facts
-    as_the_pass_began: Facts
+    def __init__(self, loader: Any, left_out: list[Any]) -> None:
+        self.loader, self._left_out = weakref.ref(loader), left_out
+        self._of_workers, self._of_samplers = FactFinder(left_out), FactFinder(left_out)
+        self._in_workers = Facts()  # at the last look, the facts about what each worker has a copy of
+        self.first = self.look(loader)
+        self._as_the_pass_began = self._in_workers
+
+    def look(self, loader: Any) -> Facts:
+        self._in_workers, settings = self._of_workers.find([loader.dataset, loader.collate_fn]), []
+        with suppress(Exception):  # an object may answer a look at it in any way
+            settings = sampler_settings(loader, self._left_out)
+        return self._in_workers + self._of_samplers.find(settings)
+
+    def begin_pass(self, loader: Any) -> None:
+        self.loader, self._as_the_pass_began = (
+            weakref.ref(loader),
+            self._of_workers.find([loader.dataset, loader.collate_fn]),
+        )
+
+    @property
+    def is_ahead_of_its_workers(self) -> bool:
+        """They keep the dataset that they began with, whereas a resume would start them with that of the last look."""
+        return bool(getattr(self.loader(), "num_workers", 0)) and self._in_workers != self._as_the_pass_began
 
 
 class DatasetWatch:
@@ -44,10 +61,9 @@ class DatasetWatch:
         """Call it before any of the script's hooks has run, if that is before the loader's first pass."""
         # A name holds the loader's length, which a hook may have changed since its last pass.
         old_name = next((key for key, it in self._by_loader.items() if it.loader() is loader), name)
-        known = self._by_loader.pop(old_name, None)
-        finder = known.finder if known else FactFinder(self.left_out)
-        now = finder.find([loader.dataset, loader.collate_fn])
-        self._by_loader[name] = _WatchedLoader(weakref.ref(loader), finder, known.first if known else now, now)
+        if known := self._by_loader.pop(old_name, None):
+            known.begin_pass(loader)
+        self._by_loader[name] = known or _WatchedLoader(loader, self.left_out)
 
     def watch_for_evaluation(self, dataset: Any) -> None:
         """A resumed process must watch the same datasets, though it may not have evaluated yet."""
@@ -72,12 +88,11 @@ class DatasetWatch:
     def can_save(self, is_within_an_epoch: bool) -> bool:
         """Finds the `changes`, and says whether a resume from here could tell if it has them."""
         read = self._read()
-        changed = {fact for watched, _, now in read for fact in (now - watched.first) + (watched.first - now)}
+        changed = {fact for watched, now in read for fact in (now - watched.first) + (watched.first - now)}
         self.changes = _counted(changed | self._inherited, read)
         if not is_within_an_epoch:  # it would check before the epoch's pass has begun
             return not self.changes
-        # Workers keep the dataset that they began with, whereas a resume would start them with today's.
-        is_ahead = any(workers and watched.as_the_pass_began != now for watched, workers, now in read)
+        is_ahead = any(watched.is_ahead_of_its_workers for watched, _ in read)
         if is_ahead and not self._has_warned:
             self._has_warned = True
             self._warn(
@@ -105,10 +120,10 @@ class DatasetWatch:
                     self.watch(name, loader)
         return _counted(changes, self._read()) == changes
 
-    def _read(self) -> list[tuple[_WatchedLoader, int, Facts]]:
-        """For each loader that is still there, its number of workers and what is true of it now."""
+    def _read(self) -> list[tuple[_WatchedLoader, Facts]]:
+        """For each loader that is still there, what is true of it now."""
         alive = [(it, loader) for it in self._by_loader.values() if (loader := it.loader()) is not None]
-        return [(it, loader.num_workers, it.finder.find([loader.dataset, loader.collate_fn])) for it, loader in alive]
+        return [(it, it.look(loader)) for it, loader in alive]
 
 
 def _load_a_sample(dataset: Any) -> None:
@@ -119,5 +134,5 @@ def _load_a_sample(dataset: Any) -> None:
     set_states(state, generators)
 
 
-def _counted(facts: Iterable[int], read: list[tuple[_WatchedLoader, int, Facts]]) -> dict[int, int]:
-    return {fact: sum(now[fact] for *_, now in read) for fact in facts}
+def _counted(facts: Iterable[int], read: list[tuple[_WatchedLoader, Facts]]) -> dict[int, int]:
+    return {fact: sum(now[fact] for _, now in read) for fact in facts}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import math
 import zlib
@@ -11,6 +12,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
+from multiprocessing.sharedctypes import SynchronizedBase
 from typing import Any
 
 import torch
@@ -40,6 +42,13 @@ def has_plain_numbers(tensor: torch.Tensor) -> bool:
 def is_odd(tensor: torch.Tensor) -> bool:
     """It has numbers, but not such that a snapshot could copy them."""
     return not (torch.nn.parameter.is_lazy(tensor) or has_plain_numbers(local(tensor)))
+
+
+def shared_numbers(value: Any) -> torch.Tensor | None:
+    """The bytes of a `multiprocessing.Value` or `Array`, by which a script steers its DataLoader's workers."""
+    raw = value.get_obj() if issubclass(type(value), SynchronizedBase) else value
+    is_shared = issubclass(type(raw), ctypes._SimpleCData | ctypes.Array) and hasattr(raw, "_wrapper")
+    return torch.frombuffer(raw, dtype=torch.uint8) if is_shared and ctypes.sizeof(raw) else None
 
 
 @dataclass

@@ -13,7 +13,7 @@ import torch
 from torch.utils import data
 
 from ftrun.worker.saving import files, loaders, streams
-from ftrun.worker.saving.digests import ODD, is_odd
+from ftrun.worker.saving.digests import ODD, is_odd, local, read, shared_numbers
 from ftrun.worker.saving.objects import MISSING, Heap, Path, is_array, words_for
 from ftrun.worker.saving.pickling import Packed, Unsavable
 
@@ -50,6 +50,7 @@ class Kept:
         self.may_jump = not any(map(streams.keeps_items, self._streams.values()))
         self.heap.always_save(lambda _name, value: bool(loaders.place_of(value)))
         self._tensors, self._rows = self._loose_tensors()
+        self._first_marks = self._marks_of_rows()
 
     def attributes(self, value: Any) -> dict[str, Any] | None:
         raise NotImplementedError
@@ -60,28 +61,29 @@ class Kept:
     def set_frames(self, values: Frames) -> None:
         pass
 
-    def _loose_tensors(self) -> tuple[dict[str, torch.Tensor], dict[Path, int]]:
-        """Finds the tensors and arrays that belong to no module. Returns those to copy, and the versions of the rest.
+    def _loose_tensors(self) -> tuple[dict[str, torch.Tensor], dict[Path, torch.Tensor]]:
+        """Finds the tensors and arrays that belong to no module. Returns those to copy, and the rest.
 
         Rows of data are too many to copy, and odd tensors cannot be. A change in one of those ends the snapshots.
         """
         heap, loose, rows = self.heap, {}, {}
         modules = [inner for module in heap.of_type(torch.nn.Module).values() for inner in module.modules()]
         owned = {id(it) for module in modules for it in (*module._parameters.values(), *module._buffers.values())}
+        most = max(_MAX_TENSORS_IN_ONE, len(owned))  # an average of the weights has as many as the model
         for path, value in heap.objects.items():
-            if issubclass(type(value), torch.Tensor) and id(value) not in owned:
-                if _is_among_many(heap, path) or is_odd(value):
-                    rows.update({} if value.is_inference() else {path: value._version})
-                elif 0 not in value.stride():
-                    loose[".".join(map(str, path))] = value
-            elif (
-                is_array(value)
-                and value.flags.writeable
-                and not (hasattr(value, "_mmap") or _is_among_many(heap, path))
-            ):
-                with suppress(TypeError, ValueError):  # it holds texts or objects
-                    loose[".".join(map(str, path))] = torch.from_numpy(value)
+            if id(value) in owned or (tensor := _as_tensor(value)) is None:
+                continue
+            if _is_among_many(heap, path, most) or is_odd(tensor):
+                rows[path] = tensor
+            elif 0 not in tensor.stride():
+                loose[".".join(map(str, path))] = tensor
         return loose, rows
+
+    def _marks_of_rows(self) -> dict[Path, int]:
+        """A tensor's version misses a change through `.data` or NumPy, so it serves only where no checksum can."""
+        plain = {path: local(it) for path, it in self._rows.items() if not is_odd(it) and 0 not in it.stride()}
+        versions = {path: it._version for path, it in self._rows.items() if not it.is_inference()}
+        return versions | read(plain).sums  # type: ignore[arg-type, return-value]
 
     def tensors(self) -> Mapping[str, torch.Tensor]:
         return self._tensors
@@ -100,8 +102,8 @@ class Kept:
         frames, moved = self.frames(), {}
         for path in self._queues:
             raise Unsavable(f"{words_for(path)} is a queue, so another thread may hold some state")
-        for path, version in self._rows.items():
-            if self.heap.objects[path]._version != version:
+        for path, mark in self._marks_of_rows().items():
+            if mark != self._first_marks[path]:
                 raise Unsavable(f"{words_for(path)} has changed, and is {ODD} or one of too many to follow")
         for path, first in self._positions.items():
             now = self._position(path)
@@ -187,6 +189,16 @@ def _source_of(stream: Any) -> Any:
     return None
 
 
-def _is_among_many(heap: Heap, path: Path) -> bool:
+def _as_tensor(value: Any) -> torch.Tensor | None:
+    """One that has the value's own memory, if that holds numbers which may change."""
+    if issubclass(type(value), torch.Tensor):
+        return None if torch.nn.parameter.is_lazy(value) else value
+    if is_array(value) and value.flags.writeable and not hasattr(value, "_mmap"):
+        with suppress(TypeError, ValueError):  # it holds texts or objects
+            return torch.from_numpy(value)
+    return shared_numbers(value)
+
+
+def _is_among_many(heap: Heap, path: Path, most: int) -> bool:
     holders = (heap.objects.get(path[:depth]) for depth in range(1, len(path)))
-    return any(type(it) in (list, tuple, dict) and len(it) > _MAX_TENSORS_IN_ONE for it in holders)  # type: ignore[arg-type]
+    return any(type(it) in (list, tuple, dict) and len(it) > most for it in holders)  # type: ignore[arg-type]
