@@ -140,19 +140,23 @@ class SaveLog:
         """
         if not (window := self.not_finite):
             return
+        # The window may span many rounds of saving, each at a tick of its own.
         state = self._state(window)
         spoilt_ticks = {file.tick for file in state.values() if not file.is_finite or file.defect}
         sound_ticks = {file.tick for file in state.values() if "weights" in (file.holds or ())} - spoilt_ticks
         if sound_ticks and not spoilt_ticks:
+            # No save with NaN is left, so the window becomes an ordinary save. Dumps are no part of that.
             dumps = {path for path, it in window.files.items() if self._is_state(path, it)} - state.keys()
             window.files = {path: it for path, it in window.files.items() if it.writers and path not in dumps}
             window.is_finite, self.not_finite = True, None
-            return
-        for path, file in list(window.files.items()):
-            folder = self._naming.folder_of(self._naming.entry_of(path))
-            is_best = file.is_finite and not file.defect and names.is_best(path, folder)
-            if file.writers and (is_best or file.tick in sound_ticks):
+        else:
+            spared = (path for path, it in window.files.items() if it.writers and it.tick in sound_ticks)
+            best = (path for path, it in state.items() if it.is_finite and not it.defect and self._is_best(path))
+            for path in {*spared, *best}:
                 del window.files[path]
+
+    def _is_best(self, path: str) -> bool:
+        return names.is_best(path, self._naming.folder_of(self._naming.entry_of(path)))
 
     def on_disk(self, window: Window) -> dict[str, FileHistory]:
         """The files written in this window, except those that a faster rank has since replaced in a later one."""

@@ -95,6 +95,21 @@ def test_a_change_is_missed_until_the_script_has_made_it_again(change):
     assert resumed.watch.can_save(True) and not Process().watch.has_all(resumed.watch.changes)
 
 
+def test_a_list_that_is_made_anew_is_compared_by_its_texts():
+    first, resumed = Process(), Process()
+    first.rows.files = [f"{n}.png" for n in range(250_000)]
+    first.rows.files[4000], resumed.rows.files[4000] = "one.png", "another.png"
+    assert first.watch.can_save(True) and not resumed.watch.has_all(first.watch.changes)
+    resumed.rows.files[4000] = "one.png"
+    assert resumed.watch.has_all(first.watch.changes)
+
+
+def test_workers_are_not_behind_a_number_that_they_share():
+    process = Process(workers=2)
+    process.rows.noise.value = 0.5
+    assert process.watch.can_save(is_within_an_epoch=True) and process.watch.changes and not process.said
+
+
 def test_neither_the_frameworks_own_objects_nor_cached_samples_count():
     process = Process(workers=1)
     process.rows.model.loss, process.rows.cache[3] = 3.0, (torch.ones(2), 7)

@@ -34,12 +34,20 @@ RESUMED = {
             average[519].data.lerp_(model.bias.data, 0.5)
             train(model(x) - average[519], step)
     """,
-    "makes a teacher share the weights' memory on the way": """
-        teacher = torch.nn.Linear(4, 4).requires_grad_(False)
+    "makes two teachers share the weights' memory on the way": """
+        first, second = (torch.nn.Linear(4, 4).requires_grad_(False) for _ in range(2))
+        student = torch.nn.Linear(4, 4)
+        optimizer.add_param_group({"params": student.parameters()})
         for step in range(12):
             if step == 3:
-                teacher.weight.data = model.weight.data
-            train(model(x) + teacher(x), step)
+                first.weight.data = second.weight.data = student.weight.data
+            train(model(x) + student(x) + first(x) - second(x) / 2, step)
+    """,
+    "adds to an array that has a stride of zero": """
+        mean = torch.zeros(4).numpy()[None]
+        for step in range(12):
+            mean += 0.1
+            train(model(x) - torch.tensor(mean), step)
     """,
     "adds a group to its optimizer": """
         late = torch.nn.Parameter(torch.ones(4))

@@ -15,6 +15,7 @@ from support.torch_versions import needs_gloos_recorder
 
 from ftrun.agent.generation.progress import Progress
 from ftrun.node.processes.channel import Pulse
+from ftrun.worker.hook import payload
 
 # Saves every fifth step, keeps two numbered saves and last.pt, and resumes from the newest by itself.
 TRAINING = """
@@ -321,6 +322,13 @@ def test_the_step_time_starts_afresh_with_each_python_of_a_wrapper():
         progress.excuse()
         progress.hear(rank, Pulse(ticks=steps, under_way=True))
     assert progress.spent.step_s == 0.1
+
+
+def test_only_what_can_be_looked_into_passes_for_a_finite_copy():
+    weights = {"weight": torch.ones(1)}
+    assert payload.is_finite({"model": weights, "epoch": 3, "random": [torch.ones(1).numpy()]}, torch)
+    for other in torch.tensor(torch.nan), torch.tensor([torch.nan]).numpy(), object():
+        assert not payload.is_finite({"model": weights, "other": other}, torch)
 
 
 @pytest.mark.parametrize(

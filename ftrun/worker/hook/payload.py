@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import zlib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -65,8 +66,11 @@ def is_finite(state: Any, torch: Any) -> bool:
         return bool(getattr(state, "_local_tensor", state).isfinite().all())
     if isinstance(state, torch.nn.Module):
         return is_finite([*state.parameters(), *state.buffers()], torch)
-    inside = state.values() if isinstance(state, Mapping) else state if isinstance(state, (list, tuple)) else ()
-    return not isinstance(state, torch.optim.Optimizer) and all(is_finite(it, torch) for it in inside)
+    if isinstance(state, (Mapping, list, tuple)):
+        return all(is_finite(it, torch) for it in (state.values() if isinstance(state, Mapping) else state))
+    if type(state).__module__ == "numpy":
+        return math.isfinite(state.sum())
+    return state is None or isinstance(state, (str, int, float))  # any other object might hide NaN
 
 
 def _is_a_number(value: Any, torch: Any) -> bool:

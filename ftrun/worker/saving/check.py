@@ -255,10 +255,14 @@ class LiveState:
     def _share_again(self, shared: Mapping[str, str]) -> None:
         """After `teacher.data = student.data`, each step changes both."""
         originals = self._originals()
-        for keys in shared.items():
-            follower, leader = sorted((originals[key] for key in keys), key=lambda it: it.requires_grad)
-            if local(follower).data_ptr() != local(leader).data_ptr():
-                follower.data = leader.data
+        groups = {first: [originals[first]] for first in shared.values()}
+        for key, first in shared.items():
+            groups[first].append(originals[key])
+        for group in groups.values():
+            leader = max(group, key=lambda it: it.requires_grad)  # an optimizer or a graph may know its address
+            for tensor in group:
+                if local(tensor).data_ptr() != local(leader).data_ptr():
+                    tensor.data = leader.data
 
     def _put(self, key: str, saved: torch.Tensor, is_on_cpu: bool, live: Any) -> None:
         modules, weights = self._modules, self._weights

@@ -5,13 +5,12 @@ from __future__ import annotations
 import ctypes
 import enum
 import functools
-import operator
 import types
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import compress, count, islice
+from itertools import islice
 from pathlib import PurePath
 from typing import Any
 
@@ -46,6 +45,7 @@ class FactFinder:
         self._left_out = left_out
         # Of all that it led to the first time. Any new item of a container is a cached sample.
         self._paths: set[tuple[Any, ...]] | None = None
+        self.shared = Facts()  # what the last `find` saw in memory that is shared with the workers
         self._checksums = WeakTensorKeyDictionary()
         self._first_names: dict[tuple[Any, ...], Sequence[Any]] = {}  # by path, a copy of each long list of them
 
@@ -57,8 +57,8 @@ class FactFinder:
             # A generator's state belongs to the place in the data.
             holders = [it for it in reached if it.is_watched and not is_generator(it.value)]
             facts.update(digests.digest((it.path, _describe_step(it))) for it in _steps_among(reached))
-            for it in reached:
-                facts.update(digests.digest((it.path, part)) for part in (*self._new_names(it), *_shared_bytes(it)))
+            facts.update(digests.digest((it.path, new)) for it in reached if (new := self._new_names(it)))
+            self.shared = Facts(digests.digest((it.path, data)) for it in reached if (data := _shared_bytes(it)))
             for holder, is_whole in zip(holders, affordable([it.value for it in holders]), strict=True):
                 with suppress(Exception):  # as when a thread is filling a dict
                     facts.update([digests.digest((holder.path, it)) for it in self._parts_of(holder.value, is_whole)])
@@ -75,13 +75,12 @@ class FactFinder:
         if (first := self._first_names.get(reached.path)) is None:
             self._first_names[reached.path] = names[:]
             return []
-        with suppress(RuntimeError, ValueError):  # an item holds a tensor or an array
-            if names == first:
-                return []
-        places = islice(compress(count(), map(operator.is_not, names, first)), _MOST_NEW_NAMES)
-        # An item of another type is a sample that has been cached in place of its name.
-        new = [(place, _digest_of_name(names[place])) for place in places if type(names[place]) is type(first[place])]
-        return [new] if new else []
+        with suppress(RuntimeError, ValueError):  # an item holds a tensor or an array, so it is a sample
+            pairs = () if names == first else enumerate(zip(names, first, strict=False))
+            # An item of another type is a sample that has been cached in place of its name.
+            new = ((place, now) for place, (now, then) in pairs if type(now) is type(then) and now != then)
+            return [(place, _digest_of_name(name)) for place, name in islice(new, _MOST_NEW_NAMES)]
+        return []
 
     def _parts_of(self, holder: Any, is_whole: bool) -> list[Any]:
         """Unlike in `numbers_in`, flags count: a resume loads a batch, and so repeats any set-up that they tell of."""
@@ -127,7 +126,7 @@ def _digest_of_name(item: Any) -> int:
 def _shared_bytes(reached: Reached) -> list[Any]:
     """Of a few numbers that the script shares with the workers. More would be a cache of samples."""
     numbers = digests.shared_numbers(reached.value)
-    return [] if numbers is None or numbers.nbytes > 8 * _FEW_ITEMS else [numbers.tolist()]
+    return [] if numbers is None or numbers.nbytes > 8 * _FEW_ITEMS else numbers.tolist()
 
 
 def sampler_settings(loader: Any, left_out: Sequence[Any]) -> list[dict[str, Any]]:

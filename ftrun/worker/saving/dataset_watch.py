@@ -31,7 +31,7 @@ class _WatchedLoader:
         self._in_workers, settings = self._of_workers.find([loader.dataset, loader.collate_fn]), []
         with suppress(Exception):  # an object may answer a look at it in any way
             settings = sampler_settings(loader, self._left_out)
-        return self._in_workers + self._of_samplers.find(settings)
+        return self._in_workers + self._of_workers.shared + self._of_samplers.find(settings)
 
     def begin_pass(self, loader: Any) -> None:
         self.loader, self._as_the_pass_began = (

@@ -75,13 +75,13 @@ class Kept:
                 continue
             if _is_among_many(heap, path, most) or is_odd(tensor):
                 rows[path] = tensor
-            elif 0 not in tensor.stride():
+            elif not _is_expanded(tensor):
                 loose[".".join(map(str, path))] = tensor
         return loose, rows
 
     def _marks_of_rows(self) -> dict[Path, int]:
         """A tensor's version misses a change through `.data` or NumPy, so it serves only where no checksum can."""
-        plain = {path: local(it) for path, it in self._rows.items() if not is_odd(it) and 0 not in it.stride()}
+        plain = {path: local(it) for path, it in self._rows.items() if not (is_odd(it) or _is_expanded(it))}
         versions = {path: it._version for path, it in self._rows.items() if not it.is_inference()}
         return versions | read(plain).sums  # type: ignore[arg-type, return-value]
 
@@ -98,11 +98,12 @@ class Kept:
                 return files.position(value)
         return None
 
-    def capture(self) -> Packed:
+    def capture(self, checks_rows: bool = True) -> Packed:
+        """Checking the rows of data reads them all, and need be done only once for each snapshot."""
         frames, moved = self.frames(), {}
         for path in self._queues:
             raise Unsavable(f"{words_for(path)} is a queue, so another thread may hold some state")
-        for path, mark in self._marks_of_rows().items():
+        for path, mark in self._marks_of_rows().items() if checks_rows else ():
             if mark != self._first_marks[path]:
                 raise Unsavable(f"{words_for(path)} has changed, and is {ODD} or one of too many to follow")
         for path, first in self._positions.items():
@@ -197,6 +198,11 @@ def _as_tensor(value: Any) -> torch.Tensor | None:
         with suppress(TypeError, ValueError):  # it holds texts or objects
             return torch.from_numpy(value)
     return shared_numbers(value)
+
+
+def _is_expanded(tensor: torch.Tensor) -> bool:
+    """It repeats the numbers of another tensor, and cannot be written to."""
+    return any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 def _is_among_many(heap: Heap, path: Path, most: int) -> bool:

@@ -269,7 +269,7 @@ class Training:
 
     def _note_head(self, level: Level) -> None:
         try:
-            data, tensors = self.state.capture()
+            data, tensors = self.state.capture(checks_rows=False)
             level.turn.stream = self._note_stream(level)
         except Unsavable as error:
             self.session.give_up(self._declining(error))
