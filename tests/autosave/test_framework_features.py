@@ -113,3 +113,12 @@ VALIDATED = """
 def test_a_change_to_lightnings_validation_set_is_not_lost(job, changed_at, first_step):
     steps, _ = stopped_and_resumed(job, VALIDATED.replace("{changed_at}", str(changed_at)))
     assert steps == list(range(first_step, 16))
+
+
+@pytest.mark.parametrize(("changed_at", "first_step"), [(7, 1), (13, 9)])
+def test_a_change_to_a_validation_set_that_is_made_while_training_is_not_lost(job, changed_at, first_step):
+    loop = VALIDATED.replace("DataLoader(self.held_out)", "DataLoader(Rows())")
+    loop = loop.replace("self.held_out.scale", "self.trainer.val_dataloaders.dataset.scale")
+    loop = loop.replace("max_epochs=5", "max_epochs=5, num_sanity_val_steps=0")
+    steps, _ = stopped_and_resumed(job, loop.replace("{changed_at}", str(changed_at)))
+    assert steps == list(range(first_step, 16))

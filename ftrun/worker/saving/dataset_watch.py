@@ -67,6 +67,8 @@ class DatasetWatch:
 
     def watch_for_evaluation(self, dataset: Any) -> None:
         """A resumed process must watch the same datasets, though it may not have evaluated yet."""
+        if any(loader.dataset is dataset for loader in self._for_evaluation):
+            return
         self._for_evaluation.append(DataLoader(dataset))
         self.watch(f"evaluation {len(self._for_evaluation)}", self._for_evaluation[-1])
 

@@ -146,6 +146,18 @@ class _LightningAdapter:
 
     def _on_train_start(self, original: Method) -> None:
         original()
+        self._watch_validation_sets()
+        if not self._trainer.reload_dataloaders_every_n_epochs:
+            self._wrap(self._trainer.fit_loop.epoch_loop.val_loop, "setup_data", self._set_up_validation)
+
+    def _set_up_validation(self, original: Method) -> None:
+        """Without a sanity check, `val_dataloader()` may make its dataset only for the first validation."""
+        is_first = self._trainer.val_dataloaders is None
+        original()
+        if is_first and self._trainer.val_dataloaders is not None:
+            self._watch_validation_sets()
+
+    def _watch_validation_sets(self) -> None:
         for dataset in _validation_datasets(self._trainer):
             self._session.datasets.watch_for_evaluation(dataset)
 
