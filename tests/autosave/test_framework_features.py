@@ -115,10 +115,53 @@ def test_a_change_to_lightnings_validation_set_is_not_lost(job, changed_at, firs
     assert steps == list(range(first_step, 16))
 
 
-@pytest.mark.parametrize(("changed_at", "first_step"), [(7, 1), (13, 9)])
+@pytest.mark.parametrize(("changed_at", "first_step"), [(7, 1), (10, 9)])
 def test_a_change_to_a_validation_set_that_is_made_while_training_is_not_lost(job, changed_at, first_step):
     loop = VALIDATED.replace("DataLoader(self.held_out)", "DataLoader(Rows())")
     loop = loop.replace("self.held_out.scale", "self.trainer.val_dataloaders.dataset.scale")
     loop = loop.replace("max_epochs=5", "max_epochs=5, num_sanity_val_steps=0")
     steps, _ = stopped_and_resumed(job, loop.replace("{changed_at}", str(changed_at)))
     assert steps == list(range(first_step, 16))
+
+
+def with_reloads(every, train="Rows()", validation="self.held_out", change="pass"):
+    """The job is stopped in the middle of its third epoch, just after the `change`."""
+    scaled = """    def scaled(scale):
+        rows = Rows()
+        rows.scale = scale
+        return rows
+    class Net("""
+    loop = VALIDATED.replace("    class Net(", scaled).replace("{changed_at}", "8")
+    loop = loop.replace("check_val_every_n_epoch=2", f"reload_dataloaders_every_n_epochs={every}")
+    loop = loop.replace("DataLoader(Rows())", f"DataLoader({train})").replace("self.held_out.scale = 9.0", change)
+    return loop.replace("DataLoader(self.held_out)", f"DataLoader({validation})")
+
+
+@pytest.mark.parametrize("every", [1, 3])
+def test_lightning_makes_the_same_loaders_in_the_same_epochs_after_a_resume(job, every):
+    loop = with_reloads(every, "scaled(self.current_epoch + 1.0)", "scaled(self.current_epoch + 2.0)")
+    assert stopped_and_resumed(job, loop)[0] == list(range(9, 16))
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        pytest.param(
+            {"validation": "Rows()", "change": "self.trainer.val_dataloaders.dataset.scale = 9.0"}, id="changed"
+        ),
+        pytest.param({"validation": "scaled(torch.rand(1).item())"}, id="drawn"),
+    ],
+)
+def test_a_reloaded_validation_set_that_a_resume_cannot_make_again_is_not_lost(job, how):
+    loop = with_reloads(1, **how).replace("max_epochs=5", "max_epochs=5, val_check_interval=1")
+    steps, output = stopped_and_resumed(job, loop)
+    assert steps == list(range(1, 16)) and "has failed its check" in output
+
+
+@pytest.mark.parametrize("sanity_steps", [0, 2])
+def test_a_validation_set_that_is_drawn_at_the_start_is_drawn_alike_after_a_resume(job, sanity_steps):
+    loop = with_reloads(0, validation="scaled(torch.rand(1).item())")
+    steps, _ = stopped_and_resumed(
+        job, loop.replace("max_epochs=5", f"max_epochs=5, num_sanity_val_steps={sanity_steps}")
+    )
+    assert steps == list(range(9, 16))

@@ -31,7 +31,9 @@ class _WatchedLoader:
         self._in_workers, settings = self._of_workers.find([loader.dataset, loader.collate_fn]), []
         with suppress(Exception):  # an object may answer a look at it in any way
             settings = sampler_settings(loader, self._left_out)
-        return self._in_workers + self._of_workers.shared + self._of_samplers.find(settings)
+        facts = self._in_workers.copy()
+        facts.update(self._of_workers.shared + self._of_samplers.find(settings))
+        return facts
 
     def begin_pass(self, loader: Any) -> None:
         self.loader, self._as_the_pass_began = (
@@ -51,7 +53,8 @@ class DatasetWatch:
     def __init__(self, give_up: Callable[[str], None], warn: Callable[[str], None]) -> None:
         self._give_up, self._warn, self._has_warned = give_up, warn, False
         self._by_loader: dict[str, _WatchedLoader] = {}
-        self._for_evaluation: list[Any] = []  # loaders of our own, which only hold a dataset
+        # By a dataset's id, a loader of our own that only holds it.
+        self._for_evaluation: dict[int, tuple[Any, _WatchedLoader]] = {}
         self._is_evaluating = False
         self._inherited: set[int] = set()  # the facts that had changed before this process resumed
         self.left_out: list[Any] = []  # the framework's objects, whose state is saved in other ways
@@ -65,12 +68,18 @@ class DatasetWatch:
             known.begin_pass(loader)
         self._by_loader[name] = known or _WatchedLoader(loader, self.left_out)
 
-    def watch_for_evaluation(self, dataset: Any) -> None:
-        """A resumed process must watch the same datasets, though it may not have evaluated yet."""
-        if any(loader.dataset is dataset for loader in self._for_evaluation):
-            return
-        self._for_evaluation.append(DataLoader(dataset))
-        self.watch(f"evaluation {len(self._for_evaluation)}", self._for_evaluation[-1])
+    def watch_for_evaluation(self, datasets: Iterable[Any], are_made_late: bool = False) -> None:
+        """Watches these in place of any earlier ones. A resumed process must do so too, though it has not evaluated.
+
+        A resume may make other datasets than those that `are_made_late`, so all facts about them count as changes.
+        """
+        earlier, self._for_evaluation = self._for_evaluation, {}
+        for dataset in datasets:
+            if (known := earlier.get(id(dataset)) or self._for_evaluation.get(id(dataset))) is None:
+                loader = DataLoader(dataset)
+                known = loader, _WatchedLoader(loader, self.left_out)
+                known[1].first = Facts() if are_made_late else known[1].first
+            self._for_evaluation[id(dataset)] = known
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -90,7 +99,7 @@ class DatasetWatch:
     def can_save(self, is_within_an_epoch: bool) -> bool:
         """Finds the `changes`, and says whether a resume from here could tell if it has them."""
         read = self._read()
-        changed = {fact for watched, now in read for fact in (now - watched.first) + (watched.first - now)}
+        changed = {fact for watched, now in read for fact, _ in now.items() ^ watched.first.items()}
         self.changes = _counted(changed | self._inherited, read)
         if not is_within_an_epoch:  # it would check before the epoch's pass has begun
             return not self.changes
@@ -113,7 +122,7 @@ class DatasetWatch:
             return True
         # Reading a sample may have made a dataset set itself up in this process: in an evaluation, or in a hook that
         # logs one though workers do the training's reading.
-        for loader in self._for_evaluation:
+        for loader, _ in self._for_evaluation.values():
             _load_a_sample(loader.dataset)
         if _counted(changes, self._read()) != changes:
             for name, watched in list(self._by_loader.items()):
@@ -124,7 +133,8 @@ class DatasetWatch:
 
     def _read(self) -> list[tuple[_WatchedLoader, Facts]]:
         """For each loader that is still there, what is true of it now."""
-        alive = [(it, loader) for it in self._by_loader.values() if (loader := it.loader()) is not None]
+        watched = [*self._by_loader.values(), *(it for _, it in self._for_evaluation.values())]
+        alive = [(it, loader) for it in watched if (loader := it.loader()) is not None]
         return [(it, it.look(loader)) for it, loader in alive]
 
 

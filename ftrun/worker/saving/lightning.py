@@ -18,13 +18,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
 from ftrun.worker.saving import format_1, loaders
 from ftrun.worker.saving.attributes import Attributes
 from ftrun.worker.saving.check import Subject, settings_digest
 from ftrun.worker.saving.digests import digest
 from ftrun.worker.saving.identity import describe_data
+from ftrun.worker.saving.lightning_data import LoaderBuilds
 from ftrun.worker.saving.patching import Method, wrapped
 from ftrun.worker.saving.resuming import Named, was_looked_up
 from ftrun.worker.saving.session import Session, decline
@@ -99,7 +100,9 @@ class _LightningAdapter:
             session.datasets.left_out = [trainer, *modules, trainer.datamodule, *trainer.callbacks]
             self._stack.callback(lambda: session.close(trainer.global_step, self.has_finished))
             self._wrap(connector, "restore_training_state", self._restore_training_state)
-            self._wrap(trainer.fit_loop, "on_run_start", self._on_train_start)
+            self._builds = LoaderBuilds(trainer, session.datasets, self._wrap)
+            if session.saved and len(session.saved.extra) > 2:
+                self._builds.expect(session.saved.extra[2])
             self._wrap(trainer.fit_loop.epoch_loop, "on_run_start", self._on_epoch_start)
             self._wrap(trainer.fit_loop.epoch_loop, "advance", self._before_batch)
         if not self._path:
@@ -144,23 +147,6 @@ class _LightningAdapter:
         is_loggers = Path(folder).parent.name in versions
         return folder if folder and not is_loggers else os.path.join(trainer.default_root_dir, "checkpoints")
 
-    def _on_train_start(self, original: Method) -> None:
-        original()
-        self._watch_validation_sets()
-        if not self._trainer.reload_dataloaders_every_n_epochs:
-            self._wrap(self._trainer.fit_loop.epoch_loop.val_loop, "setup_data", self._set_up_validation)
-
-    def _set_up_validation(self, original: Method) -> None:
-        """Without a sanity check, `val_dataloader()` may make its dataset only for the first validation."""
-        is_first = self._trainer.val_dataloaders is None
-        original()
-        if is_first and self._trainer.val_dataloaders is not None:
-            self._watch_validation_sets()
-
-    def _watch_validation_sets(self) -> None:
-        for dataset in _validation_datasets(self._trainer):
-            self._session.datasets.watch_for_evaluation(dataset)
-
     def _on_epoch_start(self, original: Method, fetcher: Any) -> None:
         original(fetcher)
         if self._has_begun:
@@ -181,18 +167,24 @@ class _LightningAdapter:
         if self._path and self._old_places and len(self._old_places) == session.peers.size:
             sources = trainer.fit_loop._combined_loader.flattened
             session.saved = format_1.from_lightning(self._old_places[session.peers.rank], sources)
-        session.begin(self._step, subject, self._metrics, self._can_save)
+        session.begin(self._step, subject, self._extra, self._can_save)
         if session.saved and session.saved.objects:
-            self._restore_metrics(*session.saved.extra)
+            self._restore_metrics(*session.saved.extra[:2])
             with session.rejecting():
                 subject.objects.restore(session.saved.objects)
         if self._saved_world_size:
             self._go_back(fetcher)
-        session.restore()
+        session.restore(has_missed_its_place=not self._builds.are_as_saved)
+
+    def _extra(self) -> tuple[Any, ...]:
+        """Autosaves store it, so add to its end only."""
+        return *self._metrics(), self._builds.as_stored()
 
     def _can_save(self) -> bool:
         is_within_an_epoch = self._trainer.fit_loop.epoch_loop.batch_progress.current.completed > 0
-        return self._session.datasets.can_save(is_within_an_epoch)
+        # A resume asks the script for the loaders again, and only a batch can show whether they are the same.
+        is_in_doubt = self._builds.has_reloaded and not is_within_an_epoch
+        return self._session.datasets.can_save(is_within_an_epoch) and not is_in_doubt
 
     def _go_back(self, fetcher: Any) -> None:
         """Then the epoch goes on as if it had just begun here, and Lightning has nothing to make up for."""
@@ -270,25 +262,6 @@ class _LightningAdapter:
         ):
             trainer.strategy.save_checkpoint({**checkpoint, _WORLD_SIZE: trainer.world_size}, str(folder / name))
         return name
-
-
-def _validation_datasets(trainer: Any) -> list[Any]:
-    """Lightning may not have asked for their loaders yet, so this also looks at what the script's modules hold."""
-    loop = trainer.fit_loop.epoch_loop.val_loop
-    source = loop._data_source
-    if not source.is_defined():
-        return []
-    held = list(vars(source.instance).values()) if source.is_module() else [source.instance]
-    if not trainer.reload_dataloaders_every_n_epochs:  # or we would keep alive what the script has replaced
-        held.append(trainer.val_dataloaders)
-    trained_on = {id(getattr(loader, "dataset", None)) for loader in trainer.fit_loop._combined_loader.flattened}
-    found = {id(dataset): dataset for it in held for dataset in _datasets_in(it)}
-    return [dataset for key, dataset in found.items() if key not in trained_on]
-
-
-def _datasets_in(value: Any) -> list[Any]:
-    several = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
-    return [it.dataset if isinstance(it, DataLoader) else it for it in several if isinstance(it, DataLoader | Dataset)]
 
 
 def _allow_the_same_config(callback: Any, original: Method, trainer: Any, *arguments: Any, **options: Any) -> None:
