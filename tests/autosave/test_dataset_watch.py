@@ -7,6 +7,7 @@ import os
 import tempfile
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, Subset, WeightedRandomSampler
@@ -26,6 +27,9 @@ class Rows(Dataset):
         self.cut, self.extras = functools.partial(torch.clamp, max=1), {"augment": None}
         self.labels = torch.zeros(1 << 19)
         self.files, self.samples = [f"{n}.png" for n in range(250_000)], [(Path(str(n)), 0) for n in range(300)]
+        self.table = [
+            {"tokens": [1, 2, 3], "mask": torch.ones(3), "label": 0, "sound": numpy.ones(2)} for _ in range(99)
+        ]
 
     def __getitem__(self, index):
         self.is_ready = True
@@ -78,6 +82,11 @@ CHANGES = [
     "rows.files[123_456] = 'other.png'",
     "rows.files = rows.files[::-1]",
     "rows.samples[299] = rows.samples[0]",
+    "rows.table[50]['tokens'][1] = 7",
+    "rows.table[50]['mask'].data[1] = 7",
+    "rows.table[50]['sound'][1] = 7",
+    "rows.table[98]['label'] = 1",
+    "rows.table.pop()",
     "rows.noise.value = 0.2",
     "sampler.weights = sampler.weights.cumsum(0)",
 ]
@@ -113,6 +122,7 @@ def test_workers_are_not_behind_a_number_that_they_share():
 def test_neither_the_frameworks_own_objects_nor_cached_samples_count():
     process = Process(workers=1)
     process.rows.model.loss, process.rows.cache[3] = 3.0, (torch.ones(2), 7)
+    process.rows.table[3]["image"] = torch.ones(2)
     assert process.watch.can_save(True) and process.watch.can_save(False)
 
 
@@ -149,7 +159,7 @@ def test_an_evaluation_neither_stops_the_snapshots_nor_fails_a_resume(is_shared)
     for process in first, resumed:
         process.held_out = process.rows if is_shared else Rows()
         process.watch.left_out.append(process.held_out.model)
-        process.watch.watch_for_evaluation(process.held_out)
+        process.watch.watch_for_evaluation([process.held_out])
     with first.watch.evaluating():
         first.watch.begin_pass("evaluation", loader := DataLoader(first.held_out, num_workers=1), has_counted=False)
         loader.dataset[0]  # which sets it up

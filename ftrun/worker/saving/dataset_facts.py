@@ -19,6 +19,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from ftrun.worker.saving import digests
 from ftrun.worker.saving.dataset_numbers import (
+    MOST_FOLLOWED,
     Reached,
     affordable,
     is_array,
@@ -28,10 +29,12 @@ from ftrun.worker.saving.dataset_numbers import (
     plain_name,
     walk,
 )
+from ftrun.worker.saving.fingerprint import fingerprint
 from ftrun.worker.saving.randomness import is_generator
 
 _FEW_ITEMS = 32  # a container with more texts than that holds samples, not settings
 _MOST_NEW_NAMES = 1000  # that are compared in one list
+_MOST_TABLES = 4  # in one dataset
 _SMALL_BYTES, _HUGE_BYTES = 1 << 20, 1 << 30
 _PLAIN = (bool, int, float, str)
 
@@ -48,11 +51,12 @@ class FactFinder:
         self.shared = Facts()  # what the last `find` saw in memory that is shared with the workers
         self._checksums = WeakTensorKeyDictionary()
         self._first_names: dict[tuple[Any, ...], Sequence[Any]] = {}  # by path, a copy of each long list of them
+        self._tables: dict[tuple[Any, ...], _Table] = {}  # by path
 
     def find(self, roots: Iterable[Any]) -> Facts:
         facts = Facts()
         with suppress(Exception):  # an object may answer a look at it in any way
-            reached = list(walk(roots, self._left_out, bool if self._paths is None else self._paths.__contains__))
+            reached = list(self._walk(roots))
             self._paths = self._paths or {it.path for it in reached}
             # A generator's state belongs to the place in the data.
             holders = [it for it in reached if it.is_watched and not is_generator(it.value)]
@@ -62,7 +66,24 @@ class FactFinder:
             for holder, is_whole in zip(holders, affordable([it.value for it in holders]), strict=True):
                 with suppress(Exception):  # as when a thread is filling a dict
                     facts.update([digests.digest((holder.path, it)) for it in self._parts_of(holder.value, is_whole)])
+            for it in reached:
+                if table := self._tables.get(it.path):
+                    facts.update(table.facts_about(it))
         return facts
+
+    def _walk(self, roots: Iterable[Any]) -> Iterator[Reached]:
+        """It passes over the rows of each table that it has come upon the first time."""
+        paths, tables = self._paths, self._tables
+        for it in walk(roots, self._left_out, lambda at: at[:-1] not in tables and (paths is None or at in paths)):
+            if paths is None and len(tables) < _MOST_TABLES and self._is_table(it):
+                tables[it.path] = _Table(self._left_out)
+            yield it
+
+    def _is_table(self, reached: Reached) -> bool:
+        rows = reached.value
+        is_long = reached.is_watched and type(rows) in (list, tuple) and len(rows) > _FEW_ITEMS
+        has_samples = is_long and not isinstance(rows[0], _PLAIN)
+        return has_samples and fingerprint(rows[:MOST_FOLLOWED], self._checksum) is not None
 
     def _new_names(self, reached: Reached) -> list[Any]:
         """The places at which a long list of texts or files differs from how it was at first, and what they hold now.
@@ -111,6 +132,29 @@ class FactFinder:
         if self._checksums.get(tensor, (None,))[0] != signs:  # type: ignore[no-untyped-call]
             self._checksums[tensor] = signs, digests.read({"": tensor.detach()}).sums
         return self._checksums[tensor][1]
+
+
+class _Table(FactFinder):
+    """The first rows of a long list of plain samples. It looks through them only when they have changed."""
+
+    def __init__(self, left_out: Sequence[Any]) -> None:
+        super().__init__(left_out)
+        self._fingerprint: bytes | None = None
+        self._facts = Facts()
+
+    def facts_about(self, table: Reached) -> Facts:
+        rows = list(table.value[:MOST_FOLLOWED]) if isinstance(table.value, list | tuple) else []
+        before, self._fingerprint = self._fingerprint, fingerprint(rows, self._checksum)
+        if before is None or before != self._fingerprint:
+            self._facts = Facts(digests.digest((table.path, fact)) for fact in self.find([rows]).elements())
+        return self._facts
+
+    def _is_table(self, reached: Reached) -> bool:
+        return False
+
+    def _new_names(self, reached: Reached) -> list[Any]:
+        """Of the rows themselves, the dataset's own finder compares all."""
+        return super()._new_names(reached) if len(reached.path) > 1 else []
 
 
 def _is_name(item: Any) -> bool:

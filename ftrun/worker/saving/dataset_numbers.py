@@ -26,7 +26,7 @@ import torch
 from ftrun.worker.hook.places import is_installed, is_pythons_or_ours
 from ftrun.worker.saving.randomness import get_state, global_generators, is_generator
 
-_MOST_OBJECTS, _MOST_FOLLOWED = 2000, 200  # in all, and of one container's items
+_MOST_OBJECTS, MOST_FOLLOWED = 2000, 200  # in all, and of one container's items
 _MOST_ITEMS = 200_000  # that are compared. Of the containers beyond them, only the length is.
 _ITEMS_PER_BATCH = 1000  # a dataset with more is not looked at after every batch
 _CONTAINERS = (dict, list, deque, set, tuple, types.CellType)
@@ -134,7 +134,7 @@ def _is_users(value: Any) -> bool:
 def _inside(value: Any) -> list[tuple[Any, Any]]:
     """What it leads to, each under a name or an index."""
     if isinstance(value, list | deque | tuple):
-        items = list(islice(value, _MOST_FOLLOWED))
+        items = list(islice(value, MOST_FOLLOWED))
         return [] if all(map(_is_leaf, set(map(type, items)))) else list(enumerate(items))
     if type(value) is types.MethodType:
         return list(enumerate([value.__self__, value.__func__]))
@@ -143,13 +143,13 @@ def _inside(value: Any) -> list[tuple[Any, Any]]:
     if type(value) is types.FunctionType and _is_users(value):
         return [*enumerate([value.__closure__, value.__defaults__]), *named_in(value).items()]
     if type(value) is dict:
-        return [(plain_name(name), it) for name, it in islice(value.items(), _MOST_FOLLOWED)]
+        return [(plain_name(name), it) for name, it in islice(value.items(), MOST_FOLLOWED)]
     if type(value) is torch.Tensor and not vars(value):
         return []
     if isinstance(value, types.ModuleType | types.FunctionType) or (isinstance(value, type) and not _is_users(value)):
         return []
     classes = value.__bases__ if isinstance(value, type) else [type(value)]
-    named = islice(named_in(value).items(), _MOST_FOLLOWED)
+    named = islice(named_in(value).items(), MOST_FOLLOWED)
     return [*((it.__name__, it) for it in classes), *((plain_name(name), it) for name, it in named)]
 
 
