@@ -31,7 +31,7 @@ def _die_after_lines(count):
         nonlocal count
         if not frame.f_code.co_filename.endswith(("saving/image.py", "saving/saver.py")):
             return None
-        count -= event == "line" and frame.f_code.co_name in ("_copy", "copying")
+        count -= event == "line" and frame.f_code.co_name in ("_copy", "copying_ahead", "_copying_pairs")
         return trace if count else die()
 
     sys.settrace(trace)

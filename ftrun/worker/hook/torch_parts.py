@@ -49,6 +49,7 @@ PARTS = {
     "torch.utils.data.dataloader:_DatasetKind.create_fetcher": SNAPSHOTS,
     f"{_C10D}:_get_default_store": SNAPSHOTS,
     "torch:Tensor._version": SNAPSHOTS,
+    "torch:_foreach_copy_": SNAPSHOTS,
     f"{_LOADER}.__init__#_dataset": SNAPSHOTS,
     f"{_LOADER}.__init__#_base_seed": SNAPSHOTS,
     f"{_LOADER}.__init__#_persistent_workers": SNAPSHOTS,

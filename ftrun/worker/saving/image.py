@@ -8,16 +8,22 @@ import mmap
 import os
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 import torch
 
 from ftrun.node.memory import available_bytes
 from ftrun.snapshots.slot import HEADER_BYTES, Slot
+from ftrun.worker.saving.digests import has_plain_numbers, local
 
 MEMORY_SHARE = 0.8  # of what is free; the rest is the training's to grow into
 _FOR_ALL_GPUS = 1  # cudaHostRegisterPortable
+
+Placed = Mapping[int, torch.Tensor]  # by their offsets in a slot
+CopiedAhead = dict[torch.Tensor, tuple[torch.Tensor, int]]  # for a view of a slot: the tensor there, and its version
+_Pair = tuple[torch.Tensor, torch.Tensor]  # a view of a slot, and the tensor to copy there
 
 
 def view(memory: mmap.mmap, offset: int, dtype: torch.dtype, shape: torch.Size) -> torch.Tensor:
@@ -67,27 +73,57 @@ class Image:
         self._memory[HEADER_BYTES + offset : HEADER_BYTES + offset + len(data)] = data
 
     @contextmanager
-    def copying(self, tensors: Iterable[tuple[int, torch.Tensor]]) -> Iterator[None]:
+    def copying_ahead(self, tensors: Placed) -> Iterator[CopiedAhead]:
+        """Copies those tensors that are like the last ones at their offsets, while the `with` block takes digests.
+
+        That empties the slot. The block must not change the tensors. Hand what it yields to `copying`.
+        """
+        copied: CopiedAhead = {}
+        pairs: list[_Pair] = []
+        for offset, tensor in tensors.items():
+            own = local(tensor)
+            target = self._views.get((offset, own.dtype, own.shape))
+            if target is not None and has_plain_numbers(own) and not own.is_inference():
+                copied[target] = tensor, own._version
+                pairs.append((target, own))
+        if pairs:
+            self.slot.forget()
+        on_cpu, elsewhere = [it for it in pairs if it[1].is_cpu], [it for it in pairs if not it[1].is_cpu]
+        with _on_another_thread(on_cpu), self._copying_pairs(elsewhere):
+            yield copied
+
+    def copying(self, tensors: Placed, copied_ahead: CopiedAhead) -> AbstractContextManager[None]:
         """Copies each tensor to its offset. A GPU does so on a stream of its own, while the `with` block runs."""
         assert self._memory
-        on_gpus: dict[torch.device, list[tuple[torch.Tensor, torch.Tensor]]] = defaultdict(list)
-        views, self._views = self._views, {}
-        for offset, tensor in tensors:
-            key = offset, tensor.dtype, tensor.shape
+        views, self._views, pairs = self._views, {}, []
+        for offset, tensor in tensors.items():
+            own = local(tensor)
+            key = offset, own.dtype, own.shape
             target = self._views[key] = views[key] if key in views else view(self._memory, *key)
-            if not (tensor.is_cuda and self._unpin):
+            copied, version = copied_ahead.get(target, (None, 0))
+            if copied is not tensor or version != own._version:  # a hook of the script's may have changed it since
+                pairs.append((target, own))
+        return self._copying_pairs(pairs)
+
+    @contextmanager
+    def _copying_pairs(self, pairs: Iterable[_Pair]) -> Iterator[None]:
+        on_gpus: dict[torch.device, list[_Pair]] = defaultdict(list)
+        for target, tensor in pairs:
+            if tensor.is_cuda and self._unpin:
+                on_gpus[tensor.device].append((target, tensor))
+            else:
                 target.copy_(tensor)
-                continue
-            on_gpus[tensor.device].append((target, tensor))
-        for gpu, pairs in on_gpus.items():
+        for gpu, own in on_gpus.items():
             with torch.cuda.device(gpu):  # or leaving the stream would touch the script's current GPU
                 _side_stream(gpu).wait_stream(torch.cuda.current_stream())
                 with torch.cuda.stream(_side_stream(gpu)):
-                    for target, tensor in pairs:
+                    for target, tensor in own:
                         target.copy_(tensor, non_blocking=True)
-        yield
-        for gpu in on_gpus:
-            _side_stream(gpu).synchronize()
+        try:
+            yield
+        finally:
+            for gpu in on_gpus:
+                _side_stream(gpu).synchronize()
 
     def release(self) -> None:
         self.unmap()
@@ -108,6 +144,22 @@ class Image:
             else:
                 with suppress(RuntimeError):  # the next kernel reports the error, and so clears it
                     torch.ones(1, device=gpu)
+
+
+@contextmanager
+def _on_another_thread(pairs: list[_Pair]) -> Iterator[None]:
+    """One call copies all, since after each call the thread would have to wait for the interpreter's lock."""
+    if not pairs:
+        yield
+        return
+    copy = functools.partial(torch._foreach_copy_, [target for target, _ in pairs], [it for _, it in pairs])
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            finish: Callable[[], object] = pool.submit(copy).result
+        except RuntimeError:  # a script may save as Python exits, when no thread can be started
+            finish = copy
+        yield
+        finish()
 
 
 @functools.cache

@@ -24,7 +24,7 @@ from ftrun.worker.saving import randomness
 from ftrun.worker.saving.capture import Contents, as_torch_file, capture, contents_of
 from ftrun.worker.saving.check import LiveState, gpu_generators_of
 from ftrun.worker.saving.digests import digest
-from ftrun.worker.saving.image import MEMORY_SHARE, Image, has_room
+from ftrun.worker.saving.image import MEMORY_SHARE, CopiedAhead, Image, has_room
 from ftrun.worker.saving.pace import Pace
 from ftrun.worker.saving.peers import Peers, ask_agent
 from ftrun.worker.saving.pickling import Unsavable
@@ -71,6 +71,7 @@ class Draft:
     tensors: dict[str, torch.Tensor]
     sums: dict[str, int]
     is_for_disk: bool
+    copied_ahead: CopiedAhead
     names: dict[str, str] = field(default_factory=dict)  # of the blobs, for those tensors that some rank is to hold
     held: dict[str, torch.Tensor] = field(default_factory=dict)  # by this rank
     unchanging: dict[str, int] = field(default_factory=dict)  # the checksums of those that are frozen
@@ -88,6 +89,7 @@ class Saver:
         self._peers, self._run, self._agent, self._state = peers, run, agent, state
         self._images = [Image(slot) for slot in slots]
         self._unchanging: dict[Image, set[tuple[int, str, int]]] = {}  # what each holds: offset, blob and checksum
+        self._offsets: dict[Image, dict[str, int]] = {}  # by key, where each has last taken the tensors that change
         self._token, self._taken = peers.from_first(lambda: os.urandom(8).hex()), 0
         self._own_keys: set[str] = set()  # of tensors that have differed between the ranks
         self._weights_files: Files | None = None
@@ -99,17 +101,21 @@ class Saver:
         self.has_given_up = False  # on all ranks
         self._must_give_up = False  # on this one
 
-    def read(self, pace: Pace, wants_disk: bool) -> Draft | None:
+    def read(self, pace: Pace, wants_disk: bool, will_save: bool) -> Draft | None:
         """None if any rank cannot save here. Raises NotFinite on all if the state of any holds NaN or infinity."""
         peers, state = self._peers, self._state
         tensors = state.tensors()
         pace.wait_for({tensor.device for tensor in tensors.values() if tensor.is_cuda})
-        reading = state.read(tensors)
+        # Only the digests tell who is to hold what, but that is nearly always as it was the last time.
+        offsets = self._offsets.pop(self._older(), {}) if will_save else {}
+        likely = {offset: tensors[key] for key, offset in offsets.items() if key in tensors}
+        with self._older().copying_ahead(likely) as copied_ahead:
+            reading, can_save = state.read(tensors), self.can_save()
         wanted = {
             key: (total, tensors[key].nbytes) for key, total in reading.sums.items() if state.must_hold(key, total)
         }
         total = digest([pair for pair in wanted.items() if pair[0] not in self._own_keys])
-        flags = bool(reading.not_finite), not self.can_save(), wants_disk, self._weights_files is None
+        flags = bool(reading.not_finite), not can_save, wants_disk, self._weights_files is None
         not_finite, cannot_save, is_for_disk, lacks_files, greatest, negated_least = peers.greatest(
             *flags, total, -total, as_the_script=True
         )
@@ -121,7 +127,7 @@ class Saver:
             return None
         if greatest != -negated_least:
             self._own_keys |= peers.ask_first(wanted, _differing)
-        draft = Draft(tensors, reading.sums, bool(is_for_disk))
+        draft = Draft(tensors, reading.sums, bool(is_for_disk), copied_ahead)
         shared_bytes, offset = sum(size for key, (_, size) in wanted.items() if key not in self._own_keys), 0
         for key, (_, size_bytes) in sorted(wanted.items()):
             is_own = key in self._own_keys
@@ -274,8 +280,9 @@ class Saver:
         new = {
             name: offset for name, offset in new.items() if (offset, name, draft.unchanging.get(name)) not in is_there
         }
-        with image.copying((offset, draft.held[name]) for name, offset in new.items()):
+        with image.copying({offset: draft.held[name] for name, offset in new.items()}, draft.copied_ahead):
             image.write(end, encoded)
+        self._offsets[image] = {key: new[name] for key, name in draft.names.items() if name in new}
         self._unchanging[image] = {(blobs[name][0], name, total) for name, total in draft.unchanging.items()}
         image.slot.mark_busy(header.for_disk)
         sizes = {"shard_bytes": end, "metadata_bytes": len(encoded)}

@@ -281,7 +281,7 @@ class Session:
         pace.begin()
         times = None
         is_asked = self._wants_disk or bool(request and request.to_disk)
-        if draft := self._read(wants_disk=is_asked or behind_s >= DISK_EVERY_S):
+        if draft := self._read(wants_disk=is_asked or behind_s >= DISK_EVERY_S, will_save=True):
             to_disk = draft.is_for_disk
             header = Header(
                 id="0",
@@ -306,10 +306,10 @@ class Session:
         self._wants_disk = False
         pace.end(self._step, times or peers.greatest(*pace.own_times()))
 
-    def _read(self, wants_disk: bool = False) -> Draft | None:
+    def _read(self, wants_disk: bool = False, will_save: bool = False) -> Draft | None:
         assert self._saver and self._schedule
         try:
-            draft = self._saver.read(self._schedule.pace, wants_disk)
+            draft = self._saver.read(self._schedule.pace, wants_disk, will_save)
         except NotFinite:
             if not self._has_said_not_finite:
                 self._keep_the_last_finite()

@@ -11,6 +11,7 @@ import os
 import sys
 import time
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,7 @@ from ftrun.worker.saving.checkpointer.shard import Shard, write_directly
 from ftrun.worker.saving.checkpointer.state import Flat, State, outline_key
 from ftrun.worker.saving.checkpointer.writer import Writer
 from ftrun.worker.saving.digests import Reading, digest
-from ftrun.worker.saving.image import has_room
+from ftrun.worker.saving.image import CopiedAhead, has_room
 from ftrun.worker.saving.peers import Peers
 from ftrun.worker.saving.requests import Request, hook, timed
 from ftrun.worker.saving.schedule import Schedule
@@ -163,10 +164,9 @@ class Checkpointer:
     def _snapshot(self, to_disk: bool, is_failing: bool = False) -> Header | None:
         peers, step = self._peers, self._current_step()
         self._schedule.pace.begin()
-        flat, reading = self._flatten(step)
+        flat, reading, copied_ahead = self._flatten(step)
         objects = {key: layout.pickled(value) for key, value in flat.objects.items()}
         wants_disk = time.monotonic() - self._written_at >= self._save_every_s
-        # Past this point every rank has sealed the last snapshot, so the one before it may be overwritten.
         not_finite, reshaped, busy, disk_due, failing, committed, fenced_writes = peers.greatest(
             bool(reading.not_finite),
             not self._layout.fits(flat, objects),
@@ -196,7 +196,7 @@ class Checkpointer:
         usual: Occasion = "regular" if self._unproven_from is None else "unproven"
         header = self._next_header(step, "failure" if failing or not_finite else usual)
         if self._has_room and not not_finite and (to_disk or self._under_agent):
-            self._copy(header, flat, objects, to_disk)
+            self._copy(header, flat, objects, to_disk, copied_ahead)
         if to_disk and (not_finite or not self._has_room):
             write = functools.partial(write_directly, self._layout, flat.tensors, objects)
             self._writer.write(header, lambda: self._staging.add(header, write, self._layout.metadata))
@@ -219,19 +219,26 @@ class Checkpointer:
                 self._peers.barrier()  # rank 0 clears away all other shards at its next write
         self._peers.warn(f"the state at step {step} holds NaN or infinity, so the Checkpointer {kept}")
 
-    def _flatten(self, step: int) -> tuple[Flat, Reading]:
+    def _flatten(self, step: int) -> tuple[Flat, Reading, CopiedAhead]:
         """A model's or an optimizer's tensor is saved once for all ranks, unless it differs between them."""
         peers = self._peers
         flat = self._state.flatten(step, peers.size, self._passes.ended)
         self._schedule.pace.wait_for(flat.gpus)
-        reading = self._checks.read(flat.trained)
+        with self._copying_ahead(flat) as copied_ahead:
+            reading = self._checks.read(flat.trained)
         sums = {key: reading.sums.get(key, 0) for key in flat.shared}
         greatest, negated_least = peers.greatest(total := digest(sums), -total)
         if greatest != -negated_least and (differing := peers.ask_first(sums, _differing)):
             self._state.own_keys |= differing
             flat = self._state.flatten(step, peers.size, self._passes.ended)
         flat.objects[outline_key(peers.rank)]["digests"] = digests_of(flat.trained, reading)
-        return flat, reading
+        return flat, reading, copied_ahead
+
+    def _copying_ahead(self, flat: Flat) -> AbstractContextManager[CopiedAhead]:
+        """Into the older slot, unless the writer may be reading that."""
+        older = self._images[1 - self._newest]
+        is_free = self._under_agent and self._being_written in (None, self._newest)
+        return older.copying_ahead(older.places_for(flat) if is_free else {})
 
     def _next_header(self, step: int, occasion: Occasion) -> Header:
         self._taken += 1
@@ -268,18 +275,18 @@ class Checkpointer:
         for image in self._images:
             image.release()
 
-    def _copy(self, header: Header, flat: Flat, objects: dict[str, bytes], to_disk: bool) -> None:
+    def _copy(self, header: Header, flat: Flat, objects: dict[str, bytes], to_disk: bool, ahead: CopiedAhead) -> None:
         spared = self._newest if self._being_written is None else self._being_written
         index = 1 - spared if self._under_agent else 0  # with no agent to outlive us, a second would be of no use
         image, failed = self._images[index], False
         try:
             with self._schedule.pace.setting_up():
                 image.prepare(self._layout, flat.gpus)
-            image.fill(self._layout, flat, objects)
+            image.fill(self._layout, flat, objects, ahead)
             image.slot.seal(header)
         except OSError:
             failed = True
-        if self._peers.on_any_rank(failed):
+        if self._peers.on_any_rank(failed):  # past this, all ranks have it, so the one before may be overwritten
             self._do_without_memory()
             return
         self._newest = index

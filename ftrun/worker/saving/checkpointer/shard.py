@@ -11,7 +11,7 @@ from ftrun.snapshots.staging import write_at
 from ftrun.worker.saving.checkpointer.layout import ShardLayout
 from ftrun.worker.saving.checkpointer.state import Flat
 from ftrun.worker.saving.digests import local
-from ftrun.worker.saving.image import Image, as_buffer
+from ftrun.worker.saving.image import CopiedAhead, Image, Placed, as_buffer
 
 
 class Shard(Image):
@@ -30,9 +30,14 @@ class Shard(Image):
             self.write(offset, data)
         self._layout = layout
 
-    def fill(self, layout: ShardLayout, flat: Flat, objects: Mapping[str, bytes]) -> None:
-        chunks = ((chunk.numbers_at(offset), chunk.key) for chunk, offset in layout.chunks if chunk.size_bytes)
-        with self.copying((offset, local(flat.tensors[key])) for offset, key in chunks):
+    def places_for(self, flat: Flat) -> Placed:
+        """Where its layout puts the tensors."""
+        chunks = self._layout.chunks if self._layout else []
+        offsets = {chunk.numbers_at(offset): chunk.key for chunk, offset in chunks if chunk.size_bytes}
+        return {offset: flat.tensors[key] for offset, key in offsets.items() if key in flat.tensors}
+
+    def fill(self, layout: ShardLayout, flat: Flat, objects: Mapping[str, bytes], copied_ahead: CopiedAhead) -> None:
+        with self.copying(self.places_for(flat), copied_ahead):
             for key, data in objects.items():
                 self.write(layout.rooms[key][0], data)
 
