@@ -58,6 +58,9 @@ class FactFinder:
         with suppress(Exception):  # an object may answer a look at it in any way
             reached = list(self._walk(roots))
             self._paths = self._paths or {it.path for it in reached}
+            for it in reached:  # these come first, since an empty Counter is filled much faster
+                if table := self._tables.get(it.path):
+                    facts.update(table.facts_about(it))
             # A generator's state belongs to the place in the data.
             holders = [it for it in reached if it.is_watched and not is_generator(it.value)]
             facts.update(digests.digest((it.path, _describe_step(it))) for it in _steps_among(reached))
@@ -66,15 +69,12 @@ class FactFinder:
             for holder, is_whole in zip(holders, affordable([it.value for it in holders]), strict=True):
                 with suppress(Exception):  # as when a thread is filling a dict
                     facts.update([digests.digest((holder.path, it)) for it in self._parts_of(holder.value, is_whole)])
-            for it in reached:
-                if table := self._tables.get(it.path):
-                    facts.update(table.facts_about(it))
         return facts
 
     def _walk(self, roots: Iterable[Any]) -> Iterator[Reached]:
         """It passes over the rows of each table that it has come upon the first time."""
         paths, tables = self._paths, self._tables
-        for it in walk(roots, self._left_out, lambda at: at[:-1] not in tables and (paths is None or at in paths)):
+        for it in walk(roots, self._left_out, bool if paths is None else paths.__contains__, not_entered=tables):
             if paths is None and len(tables) < _MOST_TABLES and self._is_table(it):
                 tables[it.path] = _Table(self._left_out)
             yield it
@@ -177,10 +177,11 @@ def sampler_settings(loader: Any, left_out: Sequence[Any]) -> list[dict[str, Any
     """What each of its samplers draws by, such as weights. Whole numbers are left out, as they count its epochs."""
     reached = walk([loader.sampler, loader.batch_sampler], [loader.dataset, *left_out])
     samplers = (it.value for it in reached if issubclass(type(it.value), torch.utils.data.Sampler))
-    return [
-        {name: it for name, it in named_in(sampler).items() if is_array(it) or type(it) in (float, list)}
-        for sampler in samplers
-    ]
+
+    def is_setting(value: Any) -> bool:
+        return value is not loader.dataset and (is_array(value) or type(value) in (float, list))
+
+    return [{name: it for name, it in named_in(sampler).items() if is_setting(it)} for sampler in samplers]
 
 
 def _steps_among(reached: Iterable[Reached]) -> Iterator[Reached]:

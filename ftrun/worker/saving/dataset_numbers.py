@@ -15,7 +15,7 @@ import sys
 import types
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import suppress
 from itertools import accumulate, islice
 from numbers import Number
@@ -96,11 +96,15 @@ def _holders_near(roots: Iterable[Any], restored: Iterable[Any]) -> list[Any]:
 
 
 def walk(
-    roots: Iterable[Any], left_out: Iterable[Any] = (), admits_item: Callable[[tuple[Any, ...]], bool] = bool
+    roots: Iterable[Any],
+    left_out: Iterable[Any] = (),
+    admits_item: Callable[[tuple[Any, ...]], bool] = bool,
+    not_entered: Container[tuple[Any, ...]] = (),
 ) -> Iterator[Reached]:
     """Yield what the roots lead to, the nearest first.
 
     `admits_item` is asked about the path of a container's item, unless that is a transform, and so no sample.
+    An object whose path is `not_entered` is yielded, but what it leads to is not.
     """
     seen = set(map(id, (*global_generators(), *left_out)))
     most_seen = len(seen) + _MOST_OBJECTS
@@ -116,6 +120,8 @@ def walk(
         if not (is_container or is_array(value)):
             is_watched = isinstance(value, _ALWAYS_WATCHED) or _is_users(value)
         yield Reached(path, value, is_watched)
+        if path in not_entered:
+            continue
         inside = (((*path, name), inner, is_watched) for name, inner in _inside(value))
         waiting += [it for it in inside if not is_container or is_step(it[1]) or admits_item(it[0])]
 
