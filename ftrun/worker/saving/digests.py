@@ -20,8 +20,8 @@ import torch
 ODD = "a sparse tensor or of a subclass"  # for a message
 _COLUMNS = 251  # a prime, so that swapping two rows of a matrix moves numbers to other columns
 _ROW_BYTES = 8 * _COLUMNS
-_WIDE_ROWS, _FEW_ROWS = 32, 4
-_CACHED_BYTES = 2048 * _ROW_BYTES  # a CPU reads so much a second time from its cache
+_WIDE_ROWS, _FEW_ROWS = 8, 4
+_CACHED_BYTES = 2200 * _ROW_BYTES  # a CPU reads so much a second time from its cache; a little over 4 MiB
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _SAMPLED_NUMBERS, _SAMPLED_PARTS = 32, 8
 
