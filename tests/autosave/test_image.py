@@ -12,6 +12,11 @@ from ftrun.worker.saving.image import Image, view
 HEADER = Header(id="1", step=1, rank=0, world_size=1, shard_bytes=0, metadata_bytes=0, keep=1, taken_at=1)
 
 
+@pytest.fixture(autouse=True)
+def one_thread(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+
+
 def used_image():
     """It has had 4 numbers at offset 0, and 4 at offset 64."""
     image = Image(Slot())
@@ -59,6 +64,7 @@ def test_what_was_copied_ahead_is_copied_again_after_a_change(meanwhile):
 def test_it_copies_ahead_while_python_exits():
     code = f"""if True:
         import atexit, runpy, torch
+        torch.set_num_threads(1)
         tests = runpy.run_path({__file__!r})
         @atexit.register
         def save():

@@ -80,9 +80,10 @@ class Image:
         """
         copied: CopiedAhead = {}
         pairs: list[_Pair] = []
+        is_cpu_busy = torch.get_num_threads() > 1  # the digests would then share their cores with the copy
         for offset, tensor in tensors.items():
             own = local(tensor)
-            target = self._views.get((offset, own.dtype, own.shape))
+            target = None if own.is_cpu and is_cpu_busy else self._views.get((offset, own.dtype, own.shape))
             if target is not None and has_plain_numbers(own) and not own.is_inference():
                 copied[target] = tensor, own._version
                 pairs.append((target, own))
