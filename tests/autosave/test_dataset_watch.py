@@ -113,6 +113,24 @@ def test_a_list_that_is_made_anew_is_compared_by_its_texts():
     assert resumed.watch.has_all(first.watch.changes)
 
 
+def test_what_has_replaced_a_list_of_samples_is_compared():
+    first, resumed = Process(), Process()
+    first.rows.table, resumed.rows.table = Subset(first.rows.table, [1, 2]), Subset(resumed.rows.table, [3, 4])
+    assert first.watch.can_save(True) and not resumed.watch.has_all(first.watch.changes)
+    resumed.rows.table.indices = [1, 2]
+    assert resumed.watch.has_all(first.watch.changes)
+
+
+@pytest.mark.parametrize(("indices", "is_alike"), [([1, 2], True), ([2, 1], False)])
+def test_a_validation_loader_that_is_made_while_training_is_compared_in_whole(indices, is_alike):
+    first, resumed = Process(), Process()
+    for process, own in (first, [1, 2]), (resumed, indices):
+        process.validation = DataLoader(process.rows, sampler=own)
+        process.watch.watch_validation_loaders([process.validation], [process.rows], are_late=True)
+    assert first.watch.can_save(is_within_an_epoch=False)
+    assert resumed.watch.has_all(first.watch.changes) == is_alike
+
+
 def test_workers_are_not_behind_a_number_that_they_share():
     process = Process(workers=2)
     process.rows.noise.value = 0.5
@@ -159,7 +177,7 @@ def test_an_evaluation_neither_stops_the_snapshots_nor_fails_a_resume(is_shared)
     for process in first, resumed:
         process.held_out = process.rows if is_shared else Rows()
         process.watch.left_out.append(process.held_out.model)
-        process.watch.watch_for_evaluation([process.held_out])
+        process.watch.watch_for_evaluation(process.held_out)
     with first.watch.evaluating():
         first.watch.begin_pass("evaluation", loader := DataLoader(first.held_out, num_workers=1), has_counted=False)
         loader.dataset[0]  # which sets it up

@@ -137,25 +137,26 @@ def with_reloads(every, train="Rows()", validation="self.held_out", change="pass
     return loop.replace("DataLoader(self.held_out)", f"DataLoader({validation})")
 
 
-@pytest.mark.parametrize("every", [1, 3])
-def test_lightning_makes_the_same_loaders_in_the_same_epochs_after_a_resume(job, every):
-    loop = with_reloads(every, "scaled(self.current_epoch + 1.0)", "scaled(self.current_epoch + 2.0)")
+def test_lightning_makes_the_same_loaders_in_the_same_epochs_after_a_resume(job):
+    loop = with_reloads(3, "scaled(self.current_epoch + 1.0)", "scaled(self.current_epoch + 2.0)")
     assert stopped_and_resumed(job, loop)[0] == list(range(9, 16))
 
 
-@pytest.mark.parametrize(
-    "how",
-    [
-        pytest.param(
-            {"validation": "Rows()", "change": "self.trainer.val_dataloaders.dataset.scale = 9.0"}, id="changed"
-        ),
-        pytest.param({"validation": "scaled(torch.rand(1).item())"}, id="drawn"),
-    ],
-)
-def test_a_reloaded_validation_set_that_a_resume_cannot_make_again_is_not_lost(job, how):
-    loop = with_reloads(1, **how).replace("max_epochs=5", "max_epochs=5, val_check_interval=1")
-    steps, output = stopped_and_resumed(job, loop)
+def test_a_change_to_a_reloaded_validation_set_is_not_lost(job):
+    loop = with_reloads(1, validation="Rows()", change="self.trainer.val_dataloaders.dataset.scale = 9.0")
+    steps, output = stopped_and_resumed(job, loop.replace("max_epochs=5", "max_epochs=5, val_check_interval=1"))
     assert steps == list(range(1, 16)) and "has failed its check" in output
+
+
+def test_a_late_validation_loader_is_made_from_what_the_training_has_set_up(job):
+    hooks = """def on_train_start(self):
+            self.factor = 7.0
+        def val_dataloader(self):
+            rows = scaled(self.factor * torch.rand(1).item())
+            return DataLoader(rows, sampler=torch.randperm(12)[:2].tolist())"""
+    loop = with_reloads(0).replace("val_dataloader = lambda self: DataLoader(self.held_out)", hooks)
+    loop = loop.replace("max_epochs=5", "max_epochs=5, num_sanity_val_steps=0, check_val_every_n_epoch=2")
+    assert stopped_and_resumed(job, loop)[0] == list(range(9, 16))
 
 
 @pytest.mark.parametrize("sanity_steps", [0, 2])

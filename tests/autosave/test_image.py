@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ftrun.snapshots.slot import Header, Slot
-from ftrun.worker.saving.image import Image, view
+from ftrun.worker.saving.image import CopiedAhead, Image, view
 
 HEADER = Header(id="1", step=1, rank=0, world_size=1, shard_bytes=0, metadata_bytes=0, keep=1, taken_at=1)
 
@@ -21,7 +21,7 @@ def used_image():
     """It has had 4 numbers at offset 0, and 4 at offset 64."""
     image = Image(Slot())
     image.resize(256, None)
-    with image.copying({0: torch.zeros(4), 64: torch.zeros(4)}, {}):
+    with image.copying({0: torch.zeros(4), 64: torch.zeros(4)}, CopiedAhead()):
         image.slot.seal(HEADER)
     return image
 
@@ -59,6 +59,13 @@ def test_what_was_copied_ahead_is_copied_again_after_a_change(meanwhile):
     with names["image"].copying({0: names["tensor"]}, copied):
         pass
     assert held(names["image"], 0) == names["tensor"].tolist()
+
+
+def test_it_copies_ahead_in_inference_mode():
+    tensor = torch.ones(4)
+    with torch.inference_mode(), (image := used_image()).copying_ahead({0: tensor}):
+        pass
+    assert held(image, 0) == [1] * 4
 
 
 def test_it_copies_ahead_while_python_exits():

@@ -44,8 +44,8 @@ Facts = Counter[int]  # digests of statements such as "dataset.transform has a s
 class FactFinder:
     """Finds the facts about one dataset, time after time."""
 
-    def __init__(self, left_out: Sequence[Any]) -> None:
-        self._left_out = left_out
+    def __init__(self, left_out: Sequence[Any], most_tables: int = _MOST_TABLES) -> None:
+        self._left_out, self._most_tables = left_out, most_tables
         # Of all that it led to the first time. Any new item of a container is a cached sample.
         self._paths: set[tuple[Any, ...]] | None = None
         self.shared = Facts()  # what the last `find` saw in memory that is shared with the workers
@@ -56,10 +56,11 @@ class FactFinder:
     def find(self, roots: Iterable[Any]) -> Facts:
         facts = Facts()
         with suppress(Exception):  # an object may answer a look at it in any way
-            reached = list(self._walk(roots))
+            admits_item = bool if self._paths is None else self._paths.__contains__
+            reached = list(walk(roots, self._left_out, admits_item, enters=lambda it: not self._table_for(it)))
             self._paths = self._paths or {it.path for it in reached}
             for it in reached:  # these come first, since an empty Counter is filled much faster
-                if table := self._tables.get(it.path):
+                if table := self._table_for(it):
                     facts.update(table.facts_about(it))
             # A generator's state belongs to the place in the data.
             holders = [it for it in reached if it.is_watched and not is_generator(it.value)]
@@ -71,19 +72,16 @@ class FactFinder:
                     facts.update([digests.digest((holder.path, it)) for it in self._parts_of(holder.value, is_whole)])
         return facts
 
-    def _walk(self, roots: Iterable[Any]) -> Iterator[Reached]:
-        """It passes over the rows of each table that it has come upon the first time."""
-        paths, tables = self._paths, self._tables
-        for it in walk(roots, self._left_out, bool if paths is None else paths.__contains__, not_entered=tables):
-            if paths is None and len(tables) < _MOST_TABLES and self._is_table(it):
-                tables[it.path] = _Table(self._left_out)
-            yield it
-
-    def _is_table(self, reached: Reached) -> bool:
+    def _table_for(self, reached: Reached) -> _Table | None:
+        """The one that looks after this list's rows. The first `find` makes one for each long list of plain samples."""
         rows = reached.value
-        is_long = reached.is_watched and type(rows) in (list, tuple) and len(rows) > _FEW_ITEMS
-        has_samples = is_long and not isinstance(rows[0], _PLAIN)
-        return has_samples and fingerprint(rows[:MOST_FOLLOWED], self._checksum) is not None
+        if type(rows) not in (list, tuple):
+            return None
+        is_first = self._paths is None and len(self._tables) < self._most_tables
+        has_samples = is_first and reached.is_watched and len(rows) > _FEW_ITEMS and not isinstance(rows[0], _PLAIN)
+        if has_samples and fingerprint(rows[:MOST_FOLLOWED], self.checksum):
+            self._tables[reached.path] = _Table(FactFinder(self._left_out, most_tables=0))
+        return self._tables.get(reached.path)
 
     def _new_names(self, reached: Reached) -> list[Any]:
         """The places at which a long list of texts or files differs from how it was at first, and what they hold now.
@@ -106,7 +104,7 @@ class FactFinder:
     def _parts_of(self, holder: Any, is_whole: bool) -> list[Any]:
         """Unlike in `numbers_in`, flags count: a resume loads a batch, and so repeats any set-up that they tell of."""
         if isinstance(holder, torch.Tensor):
-            return [(holder.shape, self._checksum(holder))]
+            return [(holder.shape, self.checksum(holder))]
         if not is_whole:
             return [len(holder), digests.batch_digest(holder) if is_array(holder) else 0]
         numbers = numbers_in(holder)
@@ -120,7 +118,7 @@ class FactFinder:
         shown = ((plain_name(name), it) for name, it in parts.items() if type(it) is not object)
         return [type(holder).__name__, *shown]
 
-    def _checksum(self, tensor: torch.Tensor) -> Any:
+    def checksum(self, tensor: torch.Tensor) -> Any:
         """A large tensor is read again only if it shows a sign of change. Of a huge one, those signs must do."""
         is_plain = digests.has_plain_numbers(tensor)
         if is_plain and tensor.nbytes <= _SMALL_BYTES:
@@ -134,27 +132,19 @@ class FactFinder:
         return self._checksums[tensor][1]
 
 
-class _Table(FactFinder):
-    """The first rows of a long list of plain samples. It looks through them only when they have changed."""
+class _Table:
+    """The first rows of a long list of plain samples. Its finder looks through them only when they have changed."""
 
-    def __init__(self, left_out: Sequence[Any]) -> None:
-        super().__init__(left_out)
+    def __init__(self, finder: FactFinder) -> None:
+        self._finder, self._facts = finder, Facts()
         self._fingerprint: bytes | None = None
-        self._facts = Facts()
 
     def facts_about(self, table: Reached) -> Facts:
-        rows = list(table.value[:MOST_FOLLOWED]) if isinstance(table.value, list | tuple) else []
-        before, self._fingerprint = self._fingerprint, fingerprint(rows, self._checksum)
+        rows = list(table.value[:MOST_FOLLOWED])
+        before, self._fingerprint = self._fingerprint, fingerprint(rows, self._finder.checksum)
         if before is None or before != self._fingerprint:
-            self._facts = Facts(digests.digest((table.path, fact)) for fact in self.find([rows]).elements())
+            self._facts = Facts(digests.digest((table.path, fact)) for fact in self._finder.find([rows]).elements())
         return self._facts
-
-    def _is_table(self, reached: Reached) -> bool:
-        return False
-
-    def _new_names(self, reached: Reached) -> list[Any]:
-        """Of the rows themselves, the dataset's own finder compares all."""
-        return super()._new_names(reached) if len(reached.path) > 1 else []
 
 
 def _is_name(item: Any) -> bool:
@@ -181,7 +171,9 @@ def sampler_settings(loader: Any, left_out: Sequence[Any]) -> list[dict[str, Any
     def is_setting(value: Any) -> bool:
         return value is not loader.dataset and (is_array(value) or type(value) in (float, list))
 
-    return [{name: it for name, it in named_in(sampler).items() if is_setting(it)} for sampler in samplers]
+    settings = [{name: it for name, it in named_in(sampler).items() if is_setting(it)} for sampler in samplers]
+    # Plain indices may serve as a sampler.
+    return settings + [{"indices": it} for it in (loader.sampler, loader.batch_sampler) if is_setting(it)]
 
 
 def _steps_among(reached: Iterable[Reached]) -> Iterator[Reached]:

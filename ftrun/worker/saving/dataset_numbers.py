@@ -15,7 +15,7 @@ import sys
 import types
 import zlib
 from collections import deque
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import accumulate, islice
 from numbers import Number
@@ -99,12 +99,12 @@ def walk(
     roots: Iterable[Any],
     left_out: Iterable[Any] = (),
     admits_item: Callable[[tuple[Any, ...]], bool] = bool,
-    not_entered: Container[tuple[Any, ...]] = (),
+    enters: Callable[[Reached], bool] = bool,
 ) -> Iterator[Reached]:
     """Yield what the roots lead to, the nearest first.
 
     `admits_item` is asked about the path of a container's item, unless that is a transform, and so no sample.
-    An object whose path is `not_entered` is yielded, but what it leads to is not.
+    `enters` is asked about each object that has been yielded, before what that leads to is followed.
     """
     seen = set(map(id, (*global_generators(), *left_out)))
     most_seen = len(seen) + _MOST_OBJECTS
@@ -119,8 +119,8 @@ def walk(
         is_container = isinstance(value, _CONTAINERS)
         if not (is_container or is_array(value)):
             is_watched = isinstance(value, _ALWAYS_WATCHED) or _is_users(value)
-        yield Reached(path, value, is_watched)
-        if path in not_entered:
+        yield (reached := Reached(path, value, is_watched))
+        if not enters(reached):
             continue
         inside = (((*path, name), inner, is_watched) for name, inner in _inside(value))
         waiting += [it for it in inside if not is_container or is_step(it[1]) or admits_item(it[0])]

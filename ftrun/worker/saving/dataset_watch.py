@@ -14,6 +14,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from ftrun.worker.saving.dataset_facts import FactFinder, Facts, sampler_settings
+from ftrun.worker.saving.digests import digest
 from ftrun.worker.saving.randomness import generators_in, get_states, set_states
 
 
@@ -47,14 +48,26 @@ class _WatchedLoader:
         return bool(getattr(self.loader(), "num_workers", 0)) and self._in_workers != self._as_the_pass_began
 
 
+class _LateLoader(_WatchedLoader):
+    """A loader that was made while training. A resume may make another, so all its facts count as a change."""
+
+    def __init__(self, loader: Any, left_out: list[Any]) -> None:
+        super().__init__(loader, left_out)
+        self.first = Facts()
+
+    def look(self, loader: Any) -> Facts:
+        return Facts([digest(sorted(super().look(loader).items()))])
+
+
 class DatasetWatch:
     """Watches the datasets that one training reads."""
 
     def __init__(self, give_up: Callable[[str], None], warn: Callable[[str], None]) -> None:
         self._give_up, self._warn, self._has_warned = give_up, warn, False
         self._by_loader: dict[str, _WatchedLoader] = {}
-        # By a dataset's id, a loader of our own that only holds it.
-        self._for_evaluation: dict[int, tuple[Any, _WatchedLoader]] = {}
+        self._holders: list[Any] = []  # loaders of our own, each of which only holds a dataset for evaluation
+        self._for_evaluation: list[_WatchedLoader] = []  # of those
+        self._for_validation: list[_WatchedLoader] = []  # of the script's
         self._is_evaluating = False
         self._inherited: set[int] = set()  # the facts that had changed before this process resumed
         self.left_out: list[Any] = []  # the framework's objects, whose state is saved in other ways
@@ -68,18 +81,16 @@ class DatasetWatch:
             known.begin_pass(loader)
         self._by_loader[name] = known or _WatchedLoader(loader, self.left_out)
 
-    def watch_for_evaluation(self, datasets: Iterable[Any], are_made_late: bool = False) -> None:
-        """Watches these in place of any earlier ones. A resumed process must do so too, though it has not evaluated.
+    def watch_for_evaluation(self, dataset: Any) -> None:
+        """A resumed process must watch the same datasets, though it may not have evaluated yet."""
+        if not any(loader.dataset is dataset for loader in self._holders):
+            self._holders.append(DataLoader(dataset))
+            self._for_evaluation.append(_WatchedLoader(self._holders[-1], self.left_out))
 
-        A resume may make other datasets than those that `are_made_late`, so all facts about them count as changes.
-        """
-        earlier, self._for_evaluation = self._for_evaluation, {}
-        for dataset in datasets:
-            if (known := earlier.get(id(dataset)) or self._for_evaluation.get(id(dataset))) is None:
-                loader = DataLoader(dataset)
-                known = loader, _WatchedLoader(loader, self.left_out)
-                known[1].first = Facts() if are_made_late else known[1].first
-            self._for_evaluation[id(dataset)] = known
+    def watch_validation_loaders(self, loaders: list[Any], watched_anyway: list[Any], are_late: bool) -> None:
+        """Watches these in place of any earlier ones. They `are_late` if they were made while training."""
+        kind = _LateLoader if are_late else _WatchedLoader
+        self._for_validation = [kind(loader, [*self.left_out, *watched_anyway]) for loader in loaders]
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -99,11 +110,11 @@ class DatasetWatch:
     def can_save(self, is_within_an_epoch: bool) -> bool:
         """Finds the `changes`, and says whether a resume from here could tell if it has them."""
         read = self._read()
-        changed = {fact for watched, now in read for fact, _ in now.items() ^ watched.first.items()}
-        self.changes = _counted(changed | self._inherited, read)
+        self.changes = _counted(_changed(read) | self._inherited, read)
+        training = [(watched, now) for watched, now in read if watched in self._by_loader.values()]
         if not is_within_an_epoch:  # it would check before the epoch's pass has begun
-            return not self.changes
-        is_ahead = any(watched.is_ahead_of_its_workers for watched, _ in read)
+            return not (_changed(training) or any(_counted(self._inherited, training).values()))
+        is_ahead = any(watched.is_ahead_of_its_workers for watched, _ in training)
         if is_ahead and not self._has_warned:
             self._has_warned = True
             self._warn(
@@ -122,7 +133,7 @@ class DatasetWatch:
             return True
         # Reading a sample may have made a dataset set itself up in this process: in an evaluation, or in a hook that
         # logs one though workers do the training's reading.
-        for loader, _ in self._for_evaluation.values():
+        for _, loader in _alive([*self._for_evaluation, *self._for_validation]):
             _load_a_sample(loader.dataset)
         if _counted(changes, self._read()) != changes:
             for name, watched in list(self._by_loader.items()):
@@ -133,9 +144,16 @@ class DatasetWatch:
 
     def _read(self) -> list[tuple[_WatchedLoader, Facts]]:
         """For each loader that is still there, what is true of it now."""
-        watched = [*self._by_loader.values(), *(it for _, it in self._for_evaluation.values())]
-        alive = [(it, loader) for it in watched if (loader := it.loader()) is not None]
-        return [(it, it.look(loader)) for it, loader in alive]
+        watched = [*self._by_loader.values(), *self._for_evaluation, *self._for_validation]
+        return [(it, it.look(loader)) for it, loader in _alive(watched)]
+
+
+def _alive(watched: list[_WatchedLoader]) -> list[tuple[_WatchedLoader, Any]]:
+    return [(it, loader) for it in watched if (loader := it.loader()) is not None]
+
+
+def _changed(read: list[tuple[_WatchedLoader, Facts]]) -> set[int]:
+    return {fact for watched, now in read for fact, _ in now.items() ^ watched.first.items()}
 
 
 def _load_a_sample(dataset: Any) -> None:

@@ -22,13 +22,13 @@ MEMORY_SHARE = 0.8  # of what is free; the rest is the training's to grow into
 _FOR_ALL_GPUS = 1  # cudaHostRegisterPortable
 
 Placed = Mapping[int, torch.Tensor]  # by their offsets in a slot
-CopiedAhead = dict[torch.Tensor, tuple[torch.Tensor, int]]  # for a view of a slot: the tensor there, and its version
 _Pair = tuple[torch.Tensor, torch.Tensor]  # a view of a slot, and the tensor to copy there
 
 
 def view(memory: mmap.mmap, offset: int, dtype: torch.dtype, shape: torch.Size) -> torch.Tensor:
     """A tensor whose numbers lie in the slot at that offset. The shape must not be empty."""
-    return torch.frombuffer(memory, dtype=dtype, count=shape.numel(), offset=HEADER_BYTES + offset).view(shape)
+    with torch.inference_mode(False):  # or it could be written to only in that mode
+        return torch.frombuffer(memory, dtype=dtype, count=shape.numel(), offset=HEADER_BYTES + offset).view(shape)
 
 
 def as_buffer(numbers: torch.Tensor) -> memoryview:
@@ -40,6 +40,21 @@ def has_room(images: Iterable[Image], size_bytes: int, local_ranks: int) -> bool
     """Whether the node's free memory lets each of its ranks hold so much in each of its slots."""
     more_bytes = sum(max(0, size_bytes - image.size_bytes) for image in images)
     return not more_bytes or more_bytes * local_ranks <= MEMORY_SHARE * available_bytes()
+
+
+class CopiedAhead:
+    """What one call of `Image.copying_ahead` has copied. It goes by the views of the slot, which `resize` replaces."""
+
+    def __init__(self) -> None:
+        self._by_view: dict[torch.Tensor, tuple[torch.Tensor, int]] = {}
+
+    def add(self, target: torch.Tensor, tensor: torch.Tensor, version: int) -> None:
+        self._by_view[target] = tensor, version
+
+    def holds(self, target: torch.Tensor, tensor: torch.Tensor) -> bool:
+        """Not if the tensor has changed since, as by a hook of the script's."""
+        copied, version = self._by_view.get(target, (None, 0))
+        return copied is tensor and version == local(tensor)._version
 
 
 class Image:
@@ -78,19 +93,19 @@ class Image:
 
         That empties the slot. The block must not change the tensors. Hand what it yields to `copying`.
         """
-        copied: CopiedAhead = {}
-        pairs: list[_Pair] = []
-        is_cpu_busy = torch.get_num_threads() > 1  # the digests would then share their cores with the copy
+        copied, on_cpu, on_gpus = CopiedAhead(), list[_Pair](), list[_Pair]()
+        has_spare_core = torch.get_num_threads() == 1  # or else the digests take them all
         for offset, tensor in tensors.items():
             own = local(tensor)
-            target = None if own.is_cpu and is_cpu_busy else self._views.get((offset, own.dtype, own.shape))
-            if target is not None and has_plain_numbers(own) and not own.is_inference():
-                copied[target] = tensor, own._version
-                pairs.append((target, own))
-        if pairs:
+            target = self._views.get((offset, own.dtype, own.shape))
+            # Any other copy might fail, or need memory of its own while the digests do.
+            is_plain = has_plain_numbers(own) and own.is_contiguous() and not own.is_inference()
+            if target is not None and is_plain and (has_spare_core if own.is_cpu else own.is_cuda):
+                copied.add(target, tensor, own._version)
+                (on_cpu if own.is_cpu else on_gpus).append((target, own))
+        if on_cpu or on_gpus:
             self.slot.forget()
-        on_cpu, elsewhere = [it for it in pairs if it[1].is_cpu], [it for it in pairs if not it[1].is_cpu]
-        with _on_another_thread(on_cpu), self._copying_pairs(elsewhere):
+        with _on_another_thread(on_cpu), self._copying_pairs(on_gpus):
             yield copied
 
     def copying(self, tensors: Placed, copied_ahead: CopiedAhead) -> AbstractContextManager[None]:
@@ -101,8 +116,7 @@ class Image:
             own = local(tensor)
             key = offset, own.dtype, own.shape
             target = self._views[key] = views[key] if key in views else view(self._memory, *key)
-            copied, version = copied_ahead.get(target, (None, 0))
-            if copied is not tensor or version != own._version:  # a hook of the script's may have changed it since
+            if not copied_ahead.holds(target, tensor):
                 pairs.append((target, own))
         return self._copying_pairs(pairs)
 
@@ -114,13 +128,13 @@ class Image:
                 on_gpus[tensor.device].append((target, tensor))
             else:
                 target.copy_(tensor)
-        for gpu, own in on_gpus.items():
-            with torch.cuda.device(gpu):  # or leaving the stream would touch the script's current GPU
-                _side_stream(gpu).wait_stream(torch.cuda.current_stream())
-                with torch.cuda.stream(_side_stream(gpu)):
-                    for target, tensor in own:
-                        target.copy_(tensor, non_blocking=True)
         try:
+            for gpu, own in on_gpus.items():
+                with torch.cuda.device(gpu):  # or leaving the stream would touch the script's current GPU
+                    _side_stream(gpu).wait_stream(torch.cuda.current_stream())
+                    with torch.cuda.stream(_side_stream(gpu)):
+                        for target, tensor in own:
+                            target.copy_(tensor, non_blocking=True)
             yield
         finally:
             for gpu in on_gpus:

@@ -15,7 +15,7 @@ from collections.abc import Collection
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader
@@ -35,6 +35,14 @@ _SETTINGS_OF_DATA = ("limit_train_batches", "overfit_batches", "val_check_interv
 _WORLD_SIZE = "ftrun_world_size"  # in the checkpoint
 _TUNERS = {"LearningRateFinder", "BatchSizeFinder"}
 _RUNNING_TOTALS = ("value", "cumulated_batch_size")  # of a metric that is reduced over an epoch
+
+
+class _Extra(NamedTuple):
+    """This adapter's own state. Autosaves store it as a tuple, so add fields at the end only."""
+
+    logged: dict[str, Any]
+    totals: dict[str, Any]
+    builds: dict[str, Any] | None = None
 
 
 def train(original: Method, trainer: Any, /, *arguments: Any, **options: Any) -> Any:
@@ -100,9 +108,9 @@ class _LightningAdapter:
             session.datasets.left_out = [trainer, *modules, trainer.datamodule, *trainer.callbacks]
             self._stack.callback(lambda: session.close(trainer.global_step, self.has_finished))
             self._wrap(connector, "restore_training_state", self._restore_training_state)
-            self._builds = LoaderBuilds(trainer, session.datasets, self._wrap)
-            if session.saved and len(session.saved.extra) > 2:
-                self._builds.expect(session.saved.extra[2])
+            self._builds = LoaderBuilds(trainer, session, self._wrap)
+            if session.saved and (builds := _Extra(*session.saved.extra).builds):
+                self._builds.expect(builds)
             self._wrap(trainer.fit_loop.epoch_loop, "on_run_start", self._on_epoch_start)
             self._wrap(trainer.fit_loop.epoch_loop, "advance", self._before_batch)
         if not self._path:
@@ -169,21 +177,20 @@ class _LightningAdapter:
             session.saved = format_1.from_lightning(self._old_places[session.peers.rank], sources)
         session.begin(self._step, subject, self._extra, self._can_save)
         if session.saved and session.saved.objects:
-            self._restore_metrics(*session.saved.extra[:2])
+            self._restore_metrics(_Extra(*session.saved.extra))
             with session.rejecting():
                 subject.objects.restore(session.saved.objects)
         if self._saved_world_size:
             self._go_back(fetcher)
-        session.restore(has_missed_its_place=not self._builds.are_as_saved)
+        session.restore(has_missed_its_place=not self._builds.finish_resume())
 
     def _extra(self) -> tuple[Any, ...]:
-        """Autosaves store it, so add to its end only."""
-        return *self._metrics(), self._builds.as_stored()
+        return tuple(_Extra(*self._metrics(), self._builds.as_stored()))
 
     def _can_save(self) -> bool:
         is_within_an_epoch = self._trainer.fit_loop.epoch_loop.batch_progress.current.completed > 0
         # A resume asks the script for the loaders again, and only a batch can show whether they are the same.
-        is_in_doubt = self._builds.has_reloaded and not is_within_an_epoch
+        is_in_doubt = self._builds.has_other_training_loaders and not is_within_an_epoch
         return self._session.datasets.can_save(is_within_an_epoch) and not is_in_doubt
 
     def _go_back(self, fetcher: Any) -> None:
@@ -230,13 +237,13 @@ class _LightningAdapter:
         }
         return {name: it.tolist() for name, it in logged.items()}, totals
 
-    def _restore_metrics(self, logged: dict[str, Any], totals: dict[str, Any]) -> None:
+    def _restore_metrics(self, saved: _Extra) -> None:
         """A scheduler or a callback may go by them."""
         trainer, results = self._trainer, self._trainer.fit_loop._results
-        trainer.callback_metrics.update({name: torch.tensor(value) for name, value in logged.items()})
+        trainer.callback_metrics.update({name: torch.tensor(value) for name, value in saved.logged.items()})
 
         def update(original: Method, key: str, *arguments: Any) -> None:
-            for name, total in totals.pop(key, {}).items():  # the metric exists only once it is logged again
+            for name, total in saved.totals.pop(key, {}).items():  # the metric exists only once it is logged again
                 setattr(results[key], name, getattr(results[key], name).new_tensor(total))
             original(key, *arguments)
 

@@ -6,121 +6,139 @@ Lightning may ask for the validation loaders only at the first validation, and i
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
 from torch.utils.data import DataLoader, Dataset
 
 from ftrun.worker.saving import loaders, randomness
-from ftrun.worker.saving.dataset_watch import DatasetWatch
 from ftrun.worker.saving.patching import Method
+from ftrun.worker.saving.session import Session
 
-_TRAIN, _VALIDATION = "train", "val"  # as in the names of Lightning's own attributes
-_SANITY_CHECK, _START, _LATER = "sanity check", "start", "later"  # the moments at which it asks
+# The training loaders, and the validation loaders by the moment at which Lightning has asked for them.
+_TRAINING, _IN_SANITY_CHECK, _AT_START, _LATE = "training", "sanity check", "start", "late"
 
 
 class _Build(NamedTuple):
-    """The last time that Lightning asked for one loop's loaders. Autosaves store it as a tuple."""
+    """One call in which Lightning has asked for loaders. Autosaves store it as a tuple."""
 
     epoch: int
-    reload_epoch: float  # from which Lightning counts the epochs to the next reload
-    moment: str
     descriptions: list[str]
+    reload_epoch: float = 0  # from which Lightning counts the epochs to the next reload of the validation loaders
+    random: randomness.RandomState = ()  # before the call
 
 
 class LoaderBuilds:
-    """Notes each call that makes new loaders in one `fit()`. After a resume, it repeats the last ones."""
+    """Notes the last build of each kind in one `fit()`. After a resume, it repeats each at its moment."""
 
-    def __init__(self, trainer: Any, datasets: DatasetWatch, wrap: Callable[[Any, str, Method], None]) -> None:
-        self._trainer, self._datasets = trainer, datasets
-        self._loops = {_TRAIN: trainer.fit_loop, _VALIDATION: trainer.fit_loop.epoch_loop.val_loop}
+    def __init__(self, trainer: Any, session: Session, wrap: Callable[[Any, str, Method], None]) -> None:
+        self._trainer, self._session = trainer, session
+        self._fit_loop, self._val_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop
         self._builds: dict[str, _Build] = {}
-        self._saved: dict[str, _Build] | None = None
+        self._saved: dict[str, _Build] | None = None  # until the resume has repeated them all
+        # Weakly, since the script may replace them.
+        self._set_ups_datasets = [weakref.ref(it) for it in self._held_datasets() if type(it).__weakrefoffset__]
         self._has_started = False
-        for name, loop in self._loops.items():
-            wrap(loop, "setup_data", partial(self._set_up, name))
-        wrap(trainer.fit_loop, "run", self._after_sanity_check)
-        wrap(trainer.fit_loop, "on_run_start", self._on_train_start)
+        self.has_other_training_loaders = False  # of another kind or length than those that the run began with
+        wrap(self._fit_loop, "setup_data", self._set_up_training)
+        wrap(self._val_loop, "setup_data", self._set_up_validation)
+        wrap(self._fit_loop, "run", self._run)
+        wrap(self._fit_loop, "on_run_start", self._on_train_start)
 
-    def as_stored(self) -> dict[str, tuple[Any, ...]]:
-        return {name: tuple(build) for name, build in self._builds.items()}
+    def as_stored(self) -> dict[str, Any]:
+        builds = {kind: tuple(build) for kind, build in self._builds.items()}
+        return {"builds": builds, "has_other_training_loaders": self.has_other_training_loaders}
 
-    def expect(self, stored: dict[str, tuple[Any, ...]]) -> None:
+    def expect(self, stored: dict[str, Any]) -> None:
         """Takes what `as_stored` gave at the snapshot. Call it before Lightning sets its loops up."""
-        self._saved = {name: _Build(*build) for name, build in stored.items()}
+        self._saved = {kind: _Build(*build) for kind, build in stored["builds"].items()}
+        self.has_other_training_loaders = stored["has_other_training_loaders"]
 
-    @property
-    def are_as_saved(self) -> bool:
-        return self._saved is None or self._saved == self._builds
+    def finish_resume(self) -> bool:
+        """Call it once the script's objects are back. Returns whether the loaders are like those at the snapshot."""
+        self._repeat_validation(_LATE)
+        saved, self._saved = self._saved or {}, None
+        return all(kind in self._builds and self._builds[kind] == build for kind, build in saved.items())
 
-    @property
-    def has_reloaded(self) -> bool:
-        """Whether the training's loaders are no longer those of the set-up."""
-        return _TRAIN in self._builds and self._builds[_TRAIN].moment == _LATER
-
-    def _after_sanity_check(self, original: Method) -> None:
-        """A resume skips that check. What it draws, or a later reload, has no effect on the set-up's random numbers."""
-        if self._saved and _VALIDATION in self._saved and self._saved[_VALIDATION].moment != _START:
-            states = randomness.get_states()
-            self._ask_for_validation_loaders()
-            randomness.set_states(states)
+    def _run(self, original: Method) -> None:
+        """The sanity check has just ended, unless this is a resume, which skips it."""
+        states = randomness.get_states()
+        self._repeat_validation(_IN_SANITY_CHECK)
+        randomness.set_states(states)  # as Lightning does after that check
         original()
-
-    def _ask_for_validation_loaders(self) -> None:
-        self._trainer.validating = True
-        self._loops[_VALIDATION].setup_data()
-        self._trainer.training = True
 
     def _on_train_start(self, original: Method) -> None:
-        if self._saved and _VALIDATION in self._saved and _VALIDATION not in self._builds:
-            self._ask_for_validation_loaders()
+        self._repeat_validation(_AT_START)
         original()
         self._has_started = True
-        self._datasets.watch_for_evaluation(self._validation_datasets())
+        for dataset in self._held_datasets() if self._val_loop._data_source.is_defined() else ():
+            if not any(loader.dataset is dataset for loader in _loaders_of(self._fit_loop)):
+                self._session.datasets.watch_for_evaluation(dataset)
+        self._watch_validation_loaders(are_late=False)
 
-    def _set_up(self, name: str, original: Method) -> None:
-        """Lightning calls this often. It makes new loaders only if there are none, or if a reload is due."""
-        loop, before = self._loops[name], self._loops[name]._combined_loader
-        if self._saved is not None and not self._has_started:
-            if name in self._saved:
-                self._repeat(name, self._saved[name], original)
-                return
-            if name == _VALIDATION:  # the undisturbed run had not asked for these yet
-                return
-        original()
-        if loop._combined_loader is not before:
-            reload_epoch = getattr(loop, f"_last_{name}_dl_reload_epoch")
-            moment = _LATER if self._has_started else _SANITY_CHECK if self._trainer.sanity_checking else _START
-            self._builds[name] = _Build(self._trainer.current_epoch, reload_epoch, moment, _describe(loop))
-            if name == _VALIDATION and self._has_started:
-                self._datasets.watch_for_evaluation(self._validation_datasets(), are_made_late=True)
-
-    def _repeat(self, name: str, saved: _Build, set_up: Method) -> None:
-        loop, progress = self._loops[name], self._trainer.fit_loop.epoch_progress.current
-        if progress.completed < saved.epoch:  # `estimated_stepping_batches` asks before the checkpoint has been loaded
-            set_up()
+    def _set_up_training(self, original: Method) -> None:
+        """Lightning calls this at each epoch. It makes new loaders only if there are none, or if a reload is due."""
+        before, saved = self._fit_loop._combined_loader, (self._saved or {}).get(_TRAINING)
+        # `estimated_stepping_batches` may ask before the checkpoint has been loaded, and so in epoch 0.
+        if saved and not self._has_started and saved.epoch <= self._trainer.current_epoch:
+            self._call_in_epoch(saved.epoch, original)
+            self._builds[_TRAINING] = _Build(saved.epoch, _describe(self._fit_loop))
             return
-        with patch.object(progress, "completed", saved.epoch):  # which the script reads as `current_epoch`
-            set_up()
-        setattr(loop, f"_last_{name}_dl_reload_epoch", saved.reload_epoch)
-        self._builds[name] = saved._replace(descriptions=_describe(loop))
+        original()
+        if self._fit_loop._combined_loader is not before:
+            new, last = _Build(self._trainer.current_epoch, _describe(self._fit_loop)), self._builds.get(_TRAINING)
+            self.has_other_training_loaders |= bool(last and last.descriptions != new.descriptions)
+            self._builds[_TRAINING] = new
 
-    def _validation_datasets(self) -> list[Any]:
-        """Lightning may not have asked for their loaders yet, so this also looks at what the script's modules hold."""
-        source = self._loops[_VALIDATION]._data_source
-        if not source.is_defined():
-            return []
-        held = list(vars(source.instance).values()) if source.is_module() else [source.instance]
-        trained_on = {id(getattr(it, "dataset", None)) for it in self._loops[_TRAIN]._combined_loader.flattened}
-        found = (dataset for it in (*held, self._trainer.val_dataloaders) for dataset in _datasets_in(it))
-        return [dataset for dataset in found if id(dataset) not in trained_on]
+    def _set_up_validation(self, original: Method, is_repeated: bool = False) -> None:
+        """Lightning calls this at each validation, and as the training starts."""
+        if self._saved is not None and not is_repeated:  # the undisturbed run may not have asked yet
+            return
+        loop, before, states = self._val_loop, self._val_loop._combined_loader, randomness.get_states()
+        original()
+        if loop._combined_loader is not before and not is_repeated:
+            kind = _LATE if self._has_started else _IN_SANITY_CHECK if self._trainer.sanity_checking else _AT_START
+            reload_epoch, random = loop._last_val_dl_reload_epoch, states if kind == _LATE else ()
+            self._builds[kind] = _Build(self._trainer.current_epoch, _describe(loop), reload_epoch, random)
+            if kind == _LATE:
+                self._watch_validation_loaders(are_late=True)
+
+    def _repeat_validation(self, kind: str) -> None:
+        if not (saved := (self._saved or {}).get(kind)):
+            return
+        self._val_loop._combined_loader, self._trainer.validating = None, True
+        randomness.set_states(saved.random)
+        self._call_in_epoch(saved.epoch, lambda: self._val_loop.setup_data(is_repeated=True))
+        self._val_loop._last_val_dl_reload_epoch, self._trainer.training = saved.reload_epoch, True
+        self._builds[kind] = saved._replace(descriptions=_describe(self._val_loop))
+        if kind == _LATE:
+            self._watch_validation_loaders(are_late=True)
+
+    def _call_in_epoch(self, epoch: int, set_up: Callable[[], object]) -> None:
+        """The script reads it as `current_epoch`. It may fail for lack of something that it made while training."""
+        with self._session.rejecting(), patch.object(self._fit_loop.epoch_progress.current, "completed", epoch):
+            set_up()
+
+    def _watch_validation_loaders(self, are_late: bool) -> None:
+        watched_anyway = [dataset() for dataset in self._set_ups_datasets]
+        self._session.datasets.watch_validation_loaders(_loaders_of(self._val_loop), watched_anyway, are_late)
+
+    def _held_datasets(self) -> list[Any]:
+        """Those that the script has given to `fit()` for validation, or that its module holds."""
+        source = self._val_loop._data_source
+        held = vars(source.instance).values() if source.is_module() else [source.instance]
+        return [dataset for it in held for dataset in _datasets_in(it)]
+
+
+def _loaders_of(loop: Any) -> list[Any]:
+    sources = [] if loop._combined_loader is None else loop._combined_loader.flattened
+    return [it for it in sources if isinstance(it, DataLoader)]
 
 
 def _describe(loop: Any) -> list[str]:
-    sources = loop._combined_loader.flattened if loop._combined_loader is not None else []
-    return [loaders.describe(it) for it in sources if isinstance(it, DataLoader)]
+    return list(map(loaders.describe, _loaders_of(loop)))
 
 
 def _datasets_in(value: Any) -> list[Any]:

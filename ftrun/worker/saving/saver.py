@@ -106,11 +106,13 @@ class Saver:
         peers, state = self._peers, self._state
         tensors = state.tensors()
         pace.wait_for({tensor.device for tensor in tensors.values() if tensor.is_cuda})
-        # Only the digests tell who is to hold what, but that is nearly always as it was the last time.
-        offsets = self._offsets.pop(self._older(), {}) if will_save else {}
+        can_save = self.can_save()
+        # Only the digests tell who is to hold what, but that is nearly always as it was the last time. The offsets
+        # are used up, so that a snapshot which is refused again and again costs no copies.
+        offsets = self._offsets.pop(self._older(), {}) if will_save and can_save else {}
         likely = {offset: tensors[key] for key, offset in offsets.items() if key in tensors}
         with self._older().copying_ahead(likely) as copied_ahead:
-            reading, can_save = state.read(tensors), self.can_save()
+            reading = state.read(tensors)
         wanted = {
             key: (total, tensors[key].nbytes) for key, total in reading.sums.items() if state.must_hold(key, total)
         }
@@ -256,7 +258,9 @@ class Saver:
         draft.files |= {path: [(data, blob_for(it)) for data, it in pieces] for path, pieces in files.items()}
 
     def _older(self) -> Image:
-        return min(self._images, key=lambda image: header.taken_at if (header := image.slot.header()) else 0.0)
+        """It goes by the clock only until it has taken a snapshot itself, since the clock may be set back."""
+        others = [image for image in self._images if image.slot is not self.newest]
+        return min(others, key=lambda image: header.taken_at if (header := image.slot.header()) else 0.0)
 
     def _copy(self, draft: Draft, step: int, header: Header, pace: Pace) -> None:
         blobs, end = {}, 0

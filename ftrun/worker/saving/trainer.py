@@ -137,8 +137,9 @@ class _TrainerAdapter:
         loader = trainer.callback_handler.train_dataloader
         if isinstance(loader := getattr(loader, "base_dataloader", loader), torch.utils.data.DataLoader):
             session.datasets.watch(loaders.describe(loader), loader)
-        evaluated = trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else {"": trainer.eval_dataset}
-        session.datasets.watch_for_evaluation(it for it in evaluated.values() if it is not None)
+        evaluated = trainer.eval_dataset
+        for dataset in evaluated.values() if isinstance(evaluated, dict) else [evaluated] * (evaluated is not None):
+            session.datasets.watch_for_evaluation(dataset)
         control = original(*arguments)
         if self._path:
             self._restore_callbacks()

@@ -282,7 +282,7 @@ class Checkpointer:
         try:
             with self._schedule.pace.setting_up():
                 image.prepare(self._layout, flat.gpus)
-            image.fill(self._layout, flat, objects, ahead)
+            image.fill(flat, objects, ahead)
             image.slot.seal(header)
         except OSError:
             failed = True

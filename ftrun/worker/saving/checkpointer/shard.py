@@ -36,10 +36,11 @@ class Shard(Image):
         offsets = {chunk.numbers_at(offset): chunk.key for chunk, offset in chunks if chunk.size_bytes}
         return {offset: flat.tensors[key] for offset, key in offsets.items() if key in flat.tensors}
 
-    def fill(self, layout: ShardLayout, flat: Flat, objects: Mapping[str, bytes], copied_ahead: CopiedAhead) -> None:
+    def fill(self, flat: Flat, objects: Mapping[str, bytes], copied_ahead: CopiedAhead) -> None:
+        assert self._layout
         with self.copying(self.places_for(flat), copied_ahead):
             for key, data in objects.items():
-                self.write(layout.rooms[key][0], data)
+                self.write(self._layout.rooms[key][0], data)
 
 
 def write_directly(
