@@ -12,6 +12,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, Subset, WeightedRandomSampler
 
+from ftrun.worker.saving.dataset_facts import digest_of_contents
 from ftrun.worker.saving.dataset_watch import DatasetWatch
 from ftrun.worker.saving.entropy import differs_by_itself
 
@@ -27,8 +28,9 @@ class Rows(Dataset):
         self.cut, self.extras = functools.partial(torch.clamp, max=1), {"augment": None}
         self.labels = torch.zeros(1 << 19)
         self.files, self.samples = [f"{n}.png" for n in range(250_000)], [(Path(str(n)), 0) for n in range(300)]
+        self.records = [argparse.Namespace(label=0) for _ in range(400)]
         self.table = [
-            {"tokens": [1, 2, 3], "mask": torch.ones(3), "label": 0, "sound": numpy.ones(2)} for _ in range(99)
+            {"tokens": [1, 2, 3], "mask": torch.ones(3), "label": 0, "sound": numpy.ones(2)} for _ in range(400)
         ]
 
     def __getitem__(self, index):
@@ -86,6 +88,12 @@ CHANGES = [
     "rows.table[50]['mask'].data[1] = 7",
     "rows.table[50]['sound'][1] = 7",
     "rows.table[98]['label'] = 1",
+    "rows.table[350]['tokens'][1] = 7",
+    "rows.table[350]['mask'][1] = 7",
+    "rows.table[350]['sound'][1] = 7",
+    "rows.table[350]['label'] = 1",
+    "rows.table[350] = rows.table[350] | {'mask': rows.weights * 2}",
+    "rows.records[350].label = 1",
     "rows.table.pop()",
     "rows.noise.value = 0.2",
     "sampler.weights = sampler.weights.cumsum(0)",
@@ -111,6 +119,12 @@ def test_a_list_that_is_made_anew_is_compared_by_its_texts():
     assert first.watch.can_save(True) and not resumed.watch.has_all(first.watch.changes)
     resumed.rows.files[4000] = "one.png"
     assert resumed.watch.has_all(first.watch.changes)
+
+
+def test_rows_that_are_made_anew_with_the_same_numbers_are_no_change():
+    process = Process()
+    process.rows.table = Rows().table
+    assert process.watch.can_save(is_within_an_epoch=False) and not process.watch.changes
 
 
 def test_what_has_replaced_a_list_of_samples_is_compared():
@@ -224,3 +238,13 @@ def test_what_copies_of_a_process_share_is_no_entropy_and_stays_as_it_was():
     with tempfile.TemporaryFile(buffering=0) as file:
         file.write(b"abcdef"), file.seek(3)
         assert not differs_by_itself(lambda: file.read(1)[0], [file]) and file.tell() == 3
+
+
+@pytest.mark.parametrize(
+    ("change", "is_alike"),
+    [("rows.made_at = '/tmp/other'", True), ("rows.table[350]['label'] = 1", False), ("rows.labels[77] = 1", False)],
+)
+def test_the_contents_of_a_dataset_are_its_numbers(change, is_alike):
+    rows = Rows()
+    exec(change, {"rows": rows})
+    assert (digest_of_contents(rows, []) == digest_of_contents(Rows(), [])) == is_alike

@@ -166,3 +166,14 @@ def test_a_validation_set_that_is_drawn_at_the_start_is_drawn_alike_after_a_resu
         job, loop.replace("max_epochs=5", f"max_epochs=5, num_sanity_val_steps={sanity_steps}")
     )
     assert steps == list(range(9, 16))
+
+
+def test_targets_that_the_first_model_has_made_are_not_made_again_by_a_later_one(job):
+    loop = with_reloads(0, train="TensorDataset(model(x[:4]).detach())").replace("max_epochs=5", "max_epochs=4")
+    steps, output = stopped_and_resumed(job, loop.replace("self.inner(batch)", "self.inner(batch[0])"))
+    assert steps == list(range(1, 17)) and "has failed its check" in output
+
+
+def test_a_validation_loader_that_lightning_is_about_to_replace_need_not_come_back(job):
+    loop = with_reloads(1, validation="scaled(self.global_step + 1.0)")
+    assert stopped_and_resumed(job, loop)[0] == list(range(9, 16))

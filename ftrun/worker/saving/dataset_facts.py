@@ -18,6 +18,7 @@ import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from ftrun.worker.saving import digests
+from ftrun.worker.saving.dataset_columns import Column, columns_of
 from ftrun.worker.saving.dataset_numbers import (
     MOST_FOLLOWED,
     Reached,
@@ -52,12 +53,16 @@ class FactFinder:
         self._checksums = WeakTensorKeyDictionary()
         self._first_names: dict[tuple[Any, ...], Sequence[Any]] = {}  # by path, a copy of each long list of them
         self._tables: dict[tuple[Any, ...], _Table] = {}  # by path
+        self._columns: dict[tuple[Any, ...], list[Column]] = {}  # the same
 
     def find(self, roots: Iterable[Any]) -> Facts:
         facts = Facts()
         with suppress(Exception):  # an object may answer a look at it in any way
             admits_item = bool if self._paths is None else self._paths.__contains__
             reached = list(walk(roots, self._left_out, admits_item, enters=lambda it: not self._table_for(it)))
+            if self._paths is None:
+                longest = _longest_tables(reached, self._most_tables)
+                self._columns = {it.path: columns_of(it.value, self.checksum) for it in longest}
             self._paths = self._paths or {it.path for it in reached}
             for it in reached:  # these come first, since an empty Counter is filled much faster
                 if table := self._table_for(it):
@@ -66,10 +71,11 @@ class FactFinder:
             holders = [it for it in reached if it.is_watched and not is_generator(it.value)]
             facts.update(digests.digest((it.path, _describe_step(it))) for it in _steps_among(reached))
             facts.update(digests.digest((it.path, new)) for it in reached if (new := self._new_names(it)))
+            facts.update(digests.digest((it.path, new)) for it in reached if (new := self._new_cells(it)))
             self.shared = Facts(digests.digest((it.path, data)) for it in reached if (data := _shared_bytes(it)))
             for holder, is_whole in zip(holders, affordable([it.value for it in holders]), strict=True):
                 with suppress(Exception):  # as when a thread is filling a dict
-                    facts.update([digests.digest((holder.path, it)) for it in self._parts_of(holder.value, is_whole)])
+                    facts.update([digests.digest((holder.path, it)) for it in self.parts_of(holder.value, is_whole)])
         return facts
 
     def _table_for(self, reached: Reached) -> _Table | None:
@@ -78,10 +84,14 @@ class FactFinder:
         if type(rows) not in (list, tuple):
             return None
         is_first = self._paths is None and len(self._tables) < self._most_tables
-        has_samples = is_first and reached.is_watched and len(rows) > _FEW_ITEMS and not isinstance(rows[0], _PLAIN)
-        if has_samples and fingerprint(rows[:MOST_FOLLOWED], self.checksum):
+        if is_first and _has_samples(reached) and fingerprint(rows[:MOST_FOLLOWED], self.checksum):
             self._tables[reached.path] = _Table(FactFinder(self._left_out, most_tables=0))
         return self._tables.get(reached.path)
+
+    def _new_cells(self, reached: Reached) -> list[Any]:
+        """The columns in which a long list of samples differs from how it was at first, and what they hold now."""
+        columns = self._columns.get(reached.path, ()) if type(reached.value) in (list, tuple) else ()
+        return [(number, change) for number, it in enumerate(columns) if (change := it.change(reached.value))]
 
     def _new_names(self, reached: Reached) -> list[Any]:
         """The places at which a long list of texts or files differs from how it was at first, and what they hold now.
@@ -101,7 +111,7 @@ class FactFinder:
             return [(place, _digest_of_name(name)) for place, name in islice(new, _MOST_NEW_NAMES)]
         return []
 
-    def _parts_of(self, holder: Any, is_whole: bool) -> list[Any]:
+    def parts_of(self, holder: Any, is_whole: bool) -> list[Any]:
         """Unlike in `numbers_in`, flags count: a resume loads a batch, and so repeats any set-up that they tell of."""
         if isinstance(holder, torch.Tensor):
             return [(holder.shape, self.checksum(holder))]
@@ -145,6 +155,34 @@ class _Table:
         if before is None or before != self._fingerprint:
             self._facts = Facts(digests.digest((table.path, fact)) for fact in self._finder.find([rows]).elements())
         return self._facts
+
+
+def _has_samples(reached: Reached) -> bool:
+    """Whether it is a long list of more than names, numbers or room for a cache."""
+    rows = reached.value
+    is_long = reached.is_watched and type(rows) in (list, tuple) and len(rows) > _FEW_ITEMS
+    return is_long and not isinstance(rows[0], (*_PLAIN, PurePath, type(None)))
+
+
+def _longest_tables(reached: Iterable[Reached], count: int) -> list[Reached]:
+    return sorted(filter(_has_samples, reached), key=lambda it: -len(it.value))[:count]
+
+
+def digest_of_contents(dataset: Any, left_out: Sequence[Any]) -> int:
+    """Of the numbers in the tensors, arrays and lists that it leads to.
+
+    Other attributes and texts are left out, since they may differ between processes, as a temporary folder does.
+    """
+    finder, contents = FactFinder(left_out), list[Any]()
+    with suppress(Exception):  # an object may answer a look at it in any way
+        reached = [it for it in walk([dataset], left_out) if it.is_watched]
+        for table in _longest_tables(reached, _MOST_TABLES):
+            contents += [column.of_numbers() for column in columns_of(table.value, finder.checksum)]
+        holders = [it.value for it in reached if is_array(it.value) or isinstance(it.value, list | tuple)]
+        for holder, is_whole in zip(holders, affordable(holders), strict=True):
+            is_list = is_whole and not is_array(holder)
+            contents.append(numbers_in(holder) if is_list else finder.parts_of(holder, is_whole))
+    return digests.digest(contents)
 
 
 def _is_name(item: Any) -> bool:

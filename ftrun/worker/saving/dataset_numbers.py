@@ -118,7 +118,7 @@ def walk(
             continue
         is_container = isinstance(value, _CONTAINERS)
         if not (is_container or is_array(value)):
-            is_watched = isinstance(value, _ALWAYS_WATCHED) or _is_users(value)
+            is_watched = is_watched_object(value)
         yield (reached := Reached(path, value, is_watched))
         if not enters(reached):
             continue
@@ -129,6 +129,11 @@ def walk(
 def is_step(value: Any) -> bool:
     """Whether a dataset may call it on its samples. A sample with keys may be callable too, as a graph of PyG's is."""
     return callable(value) and not hasattr(type(value), "keys")
+
+
+def is_watched_object(value: Any) -> bool:
+    """Whether its attributes count as state. A library's objects change by themselves."""
+    return isinstance(value, _ALWAYS_WATCHED) or _is_users(value)
 
 
 def _is_users(value: Any) -> bool:

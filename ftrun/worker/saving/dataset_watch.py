@@ -92,6 +92,11 @@ class DatasetWatch:
         kind = _LateLoader if are_late else _WatchedLoader
         self._for_validation = [kind(loader, [*self.left_out, *watched_anyway]) for loader in loaders]
 
+    def drop_validation_loaders(self, but_of: list[Any]) -> None:
+        """Stops watching them, except for those that read one of these datasets."""
+        kept = set(map(id, but_of))
+        self._for_validation = [it for it, loader in _alive(self._for_validation) if id(loader.dataset) in kept]
+
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Passes that begin meanwhile are no training, though gradients may be on."""

@@ -189,6 +189,7 @@ class _LightningAdapter:
 
     def _can_save(self) -> bool:
         is_within_an_epoch = self._trainer.fit_loop.epoch_loop.batch_progress.current.completed > 0
+        self._builds.forget_spent_loaders()
         # A resume asks the script for the loaders again, and only a batch can show whether they are the same.
         is_in_doubt = self._builds.has_other_training_loaders and not is_within_an_epoch
         return self._session.datasets.can_save(is_within_an_epoch) and not is_in_doubt

@@ -14,6 +14,7 @@ from unittest.mock import patch
 from torch.utils.data import DataLoader, Dataset
 
 from ftrun.worker.saving import loaders, randomness
+from ftrun.worker.saving.dataset_facts import digest_of_contents
 from ftrun.worker.saving.patching import Method
 from ftrun.worker.saving.session import Session
 
@@ -28,6 +29,7 @@ class _Build(NamedTuple):
     descriptions: list[str]
     reload_epoch: float = 0  # from which Lightning counts the epochs to the next reload of the validation loaders
     random: randomness.RandomState = ()  # before the call
+    contents: tuple[int, ...] = ()  # digests of the training's datasets, which the script may have made with its model
 
 
 class LoaderBuilds:
@@ -39,7 +41,8 @@ class LoaderBuilds:
         self._builds: dict[str, _Build] = {}
         self._saved: dict[str, _Build] | None = None  # until the resume has repeated them all
         # Weakly, since the script may replace them.
-        self._set_ups_datasets = [weakref.ref(it) for it in self._held_datasets() if type(it).__weakrefoffset__]
+        held = [*_datasets_of(self._fit_loop), *_datasets_of(self._val_loop)]
+        self._set_ups_datasets = [weakref.ref(it) for it in held if type(it).__weakrefoffset__]
         self._has_started = False
         self.has_other_training_loaders = False  # of another kind or length than those that the run began with
         wrap(self._fit_loop, "setup_data", self._set_up_training)
@@ -60,7 +63,15 @@ class LoaderBuilds:
         """Call it once the script's objects are back. Returns whether the loaders are like those at the snapshot."""
         self._repeat_validation(_LATE)
         saved, self._saved = self._saved or {}, None
+        if self.forget_spent_loaders():
+            saved.pop(_LATE, None)
         return all(kind in self._builds and self._builds[kind] == build for kind, build in saved.items())
+
+    def forget_spent_loaders(self) -> bool:
+        """Whether Lightning will replace the validation loaders before it next uses any. They then do not matter."""
+        if are_spent := bool(self._val_loop._should_reload_val_dl):
+            self._session.datasets.drop_validation_loaders(but_of=_datasets_of(self._val_loop))
+        return are_spent
 
     def _run(self, original: Method) -> None:
         """The sanity check has just ended, unless this is a resume, which skips it."""
@@ -73,7 +84,7 @@ class LoaderBuilds:
         self._repeat_validation(_AT_START)
         original()
         self._has_started = True
-        for dataset in self._held_datasets() if self._val_loop._data_source.is_defined() else ():
+        for dataset in _datasets_of(self._val_loop) if self._val_loop._data_source.is_defined() else ():
             if not any(loader.dataset is dataset for loader in _loaders_of(self._fit_loop)):
                 self._session.datasets.watch_for_evaluation(dataset)
         self._watch_validation_loaders(are_late=False)
@@ -84,13 +95,18 @@ class LoaderBuilds:
         # `estimated_stepping_batches` may ask before the checkpoint has been loaded, and so in epoch 0.
         if saved and not self._has_started and saved.epoch <= self._trainer.current_epoch:
             self._call_in_epoch(saved.epoch, original)
-            self._builds[_TRAINING] = _Build(saved.epoch, _describe(self._fit_loop))
+            self._builds[_TRAINING] = self._training_build(saved.epoch)
             return
         original()
         if self._fit_loop._combined_loader is not before:
-            new, last = _Build(self._trainer.current_epoch, _describe(self._fit_loop)), self._builds.get(_TRAINING)
+            new, last = self._training_build(self._trainer.current_epoch), self._builds.get(_TRAINING)
             self.has_other_training_loaders |= bool(last and last.descriptions != new.descriptions)
             self._builds[_TRAINING] = new
+
+    def _training_build(self, epoch: int) -> _Build:
+        left_out = [*self._session.datasets.left_out, *(dataset() for dataset in self._set_ups_datasets)]
+        contents = tuple(digest_of_contents(loader.dataset, left_out) for loader in _loaders_of(self._fit_loop))
+        return _Build(epoch, _describe(self._fit_loop), contents=contents)
 
     def _set_up_validation(self, original: Method, is_repeated: bool = False) -> None:
         """Lightning calls this at each validation, and as the training starts."""
@@ -125,11 +141,12 @@ class LoaderBuilds:
         watched_anyway = [dataset() for dataset in self._set_ups_datasets]
         self._session.datasets.watch_validation_loaders(_loaders_of(self._val_loop), watched_anyway, are_late)
 
-    def _held_datasets(self) -> list[Any]:
-        """Those that the script has given to `fit()` for validation, or that its module holds."""
-        source = self._val_loop._data_source
-        held = vars(source.instance).values() if source.is_module() else [source.instance]
-        return [dataset for it in held for dataset in _datasets_in(it)]
+
+def _datasets_of(loop: Any) -> list[Any]:
+    """Those that the script has given to `fit()` for that loop, or else all that its module holds."""
+    source = loop._data_source
+    held = vars(source.instance).values() if source.is_module() else [source.instance]
+    return [dataset for it in held for dataset in _datasets_in(it)]
 
 
 def _loaders_of(loop: Any) -> list[Any]:
