@@ -128,7 +128,10 @@ def test_log_folders_are_closed_to_other_users(job):
 def test_what_a_stopped_job_had_not_saved_is_lost(job, saves):
     script = job.script(f"""
         from ftrun.worker import heartbeat
-        signal.signal(signal.SIGTERM, lambda *_: (time.sleep(0.1), {saves} and save("c/step-9.pt"), sys.exit()))
+        def stop(*_):
+            time.sleep(0.1), {saves} and save("c/step-9.pt")
+            time.sleep(2.5), sys.exit()  # it is slow to end, so its agent hears of the last steps after the save
+        signal.signal(signal.SIGTERM, stop)
         for step in range(10**6):
             heartbeat(step); time.sleep(0.05)
     """)

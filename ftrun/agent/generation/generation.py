@@ -129,7 +129,9 @@ class Generation:
         )
 
     def last_progress(self) -> tuple[float | None, int | None]:
-        return self._progress.moved_at_wall, self._progress.step
+        """A pulse that is heard after the ranks were told to end tells of steps from before their last save."""
+        moved_at = self._progress.moved_at_wall
+        return moved_at and min(moved_at, self.ended_at), self._progress.step
 
     def time_spent(self) -> TimeSpent:
         return self._progress.spent
