@@ -1,6 +1,7 @@
 """Whether a resume under a framework notices that its dataset lacks what the script had made of it."""
 
 import argparse
+import collections
 import functools
 import multiprocessing
 import os
@@ -125,6 +126,16 @@ def test_rows_that_are_made_anew_with_the_same_numbers_are_no_change():
     process = Process()
     process.rows.table = Rows().table
     assert process.watch.can_save(is_within_an_epoch=False) and not process.watch.changes
+
+
+def test_looking_at_rows_of_defaultdicts_adds_nothing_to_them():
+    rows = [collections.defaultdict(int, label=0) for _ in range(400)]
+    rows[0]["weight"] = 2
+    watch = DatasetWatch(print, print)
+    watch.watch_for_evaluation(rows)
+    assert watch.can_save(True) and not watch.changes and rows[1] == {"label": 0}
+    rows[350]["label"] = 1
+    assert watch.can_save(True) and watch.changes
 
 
 def test_what_has_replaced_a_list_of_samples_is_compared():

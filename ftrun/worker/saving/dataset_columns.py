@@ -63,7 +63,9 @@ def columns_of(rows: Sequence[Any], checksum: Checksum) -> list[Column]:
     row = rows[0]
     getters: list[Callable[[Any], Any]] = [lambda row: row]
     if isinstance(row, dict):
-        getters = [operator.itemgetter(key) for key, cell in row.items() if cell is not None]
+        # Indexing a subclass may run its code, and a defaultdict would gain each key that it lacks.
+        getter: Callable[[Any], Any] = operator.itemgetter if type(row) is dict else _plain_getter
+        getters = [getter(key) for key, cell in dict.items(row) if cell is not None]
     elif isinstance(row, tuple) and len(row) <= _MOST_COLUMNS:
         getters = [operator.itemgetter(place) for place, cell in enumerate(row) if cell is not None]
     elif is_watched_object(row) and hasattr(row, "__dict__") and not isinstance(row, torch.utils.data.Dataset):
@@ -73,6 +75,10 @@ def columns_of(rows: Sequence[Any], checksum: Checksum) -> list[Column]:
         with suppress(LookupError, AttributeError, TypeError):  # not all rows have that field
             columns.append(Column(get, rows, checksum))
     return columns
+
+
+def _plain_getter(key: Any) -> Callable[[Any], Any]:
+    return lambda row: dict.get(row, key)
 
 
 def _versions_of(cells: list[Any]) -> list[int]:
